@@ -1,0 +1,1 @@
+//! libfabric transport: providers, registration, RDMA and messages.

@@ -1,0 +1,1 @@
+//! Shared-memory transport: mapped regions, message rings and cross-memory attach.

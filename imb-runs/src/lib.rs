@@ -1,0 +1,1 @@
+//! Runs IMB and the rsrdma benchmark on several MPIs, side by side.

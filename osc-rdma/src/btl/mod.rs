@@ -1,0 +1,240 @@
+//! The byte transfer layer (BTL): what the engine asks of a transport.
+//!
+//! A BTL moves bytes and knows nothing of windows, epochs or datatypes. It belongs to the process, is
+//! called under the engine's lock from any thread, never blocks, and never calls back: whatever happens
+//! comes out of [`Btl::poll`]. It promises no order, among messages or among transfers.
+
+mod region;
+
+use std::{sync::Arc, time::Duration};
+
+pub use region::{Key, Registration, RemoteRegion, RemoteSlice};
+
+use crate::{
+    memory::Span,
+    reduce::{Element, Op},
+};
+
+/// A transport's failure, in words that a user can act on.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct BtlError(pub String);
+
+/// One BTL's name for a process, which may be this one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Endpoint(pub u32);
+
+/// The engine's name for a transfer, returned in [`Event::Transferred`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Token(pub u64);
+
+/// The processes that a BTL can talk to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Those of this host. Peers served by such a BTL also map each other's memory where they can.
+    Host,
+    /// All of them.
+    Anywhere,
+}
+
+/// A BTL that is not open yet. The engine opens one only when a window needs it.
+pub trait Driver: Send {
+    /// The name that users know it by.
+    fn name(&self) -> &'static str;
+
+    /// The processes that it will be able to talk to.
+    fn reach(&self) -> Reach;
+
+    /// The ways in which it could open. The ranks take the best one that all of them list.
+    fn offers(&mut self) -> Offers;
+
+    /// Opens with one of the [`Offers::usable`].
+    fn open(&mut self, choice: &str) -> Result<Box<dyn Btl>, BtlError>;
+}
+
+/// The answer to [`Driver::offers`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Offers {
+    /// Best first. Two processes that open with the same name can talk to each other.
+    pub usable: Vec<String>,
+    /// What else was tried, each with why it was refused.
+    pub refused: Vec<String>,
+}
+
+/// The sizes that a BTL works with. They hold for all its peers and never change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The longest message: at least [`Limits::MIN_MESSAGE`]. Bulk data is cut to fit it.
+    pub max_message: usize,
+    /// How many bytes of messages to keep under way to one peer, and as many of its replies.
+    pub max_in_flight: usize,
+    /// The size from which [`Btl::write`] and [`Btl::read`] beat messages; `usize::MAX` for never.
+    pub rdma_threshold: usize,
+}
+
+impl Limits {
+    /// The least `max_message` that the engine works with.
+    pub const MIN_MESSAGE: usize = 256;
+}
+
+/// What became of a transfer that a BTL accepted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Posted {
+    /// It is over already, and no event follows.
+    Done,
+    /// Exactly one [`Event::Transferred`] follows.
+    Pending,
+}
+
+/// What a fabric atomic does to each element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AtomicKind {
+    /// Applies the operation.
+    Update(Op),
+    /// Applies the operation and returns the old value.
+    Fetch(Op),
+    /// Replaces a value that equals another, and returns the old value.
+    CompareSwap,
+}
+
+/// An atomic operation on consecutive elements, carried out by the fabric.
+#[derive(Clone, Copy, Debug)]
+pub struct Atomic<'a> {
+    /// What to do.
+    pub kind: AtomicKind,
+    /// What `target` holds.
+    pub element: Element,
+    /// The elements to work on.
+    pub target: RemoteSlice,
+    /// As long as `target`, or empty for [`Op::NoOp`]. Copied before the call returns.
+    pub operand: &'a [u8],
+    /// The value to compare with, or empty. Copied before the call returns.
+    pub compare: &'a [u8],
+    /// Where the old values go, or empty for [`AtomicKind::Update`].
+    pub result: Span,
+}
+
+/// Something that happened in a BTL.
+#[derive(Debug)]
+pub enum Event {
+    /// A message came. Its bytes stay as they are until the next [`Btl::poll`] or [`Btl::arm`].
+    Message(Span),
+    /// A transfer is over: a write or an atomic is visible at its target, and fetched bytes are here.
+    Transferred(Token, Result<(), BtlError>),
+    /// Messages to or from a peer, or any peer if none is named, may have been lost.
+    Failed(Option<Endpoint>, BtlError),
+}
+
+/// An open transport.
+///
+/// # Safety
+/// The span of an [`Event::Message`] must be readable and unchanged for as long as that event says. A
+/// transfer must touch no local memory but its own operands, and none after its event or `Drop`.
+pub unsafe trait Btl: Send {
+    /// The sizes that it works with.
+    fn limits(&self) -> Limits;
+
+    /// What a peer passes to [`add_peer`](Self::add_peer) to reach this process.
+    fn address(&self) -> &[u8];
+
+    /// Learns of a process, once, and checks what it cheaply can. It connects on first use.
+    ///
+    /// No message comes from a process before this call, and none is sent to it before its own.
+    fn add_peer(&mut self, address: &[u8]) -> Result<Endpoint, BtlError>;
+
+    /// Opens non-empty memory to the transfers of peers.
+    ///
+    /// # Safety
+    /// `memory` must stay readable and writable until it is deregistered, or the BTL is dropped.
+    unsafe fn register(&mut self, memory: Span) -> Result<Registration, BtlError>;
+
+    /// Closes memory to peers again.
+    fn deregister(&mut self, registration: Registration);
+
+    /// Lends the buffer for a message of exactly `0 < len <= max_message` bytes, or `None` while there
+    /// is no room. Room comes back if both ends poll. The next call is [`send`](Self::send).
+    fn reserve(&mut self, to: Endpoint, len: usize) -> Result<Option<&mut [u8]>, BtlError>;
+
+    /// Sends the message just reserved. It arrives once, or an [`Event::Failed`] says otherwise.
+    fn send(&mut self, to: Endpoint) -> Result<(), BtlError>;
+
+    /// Starts to copy `from` to `to`, of equal and any length. After an error nothing is under way, and
+    /// the engine sends the bytes as messages instead.
+    ///
+    /// # Safety
+    /// `from` must stay readable until the transfer is over.
+    unsafe fn write(
+        &mut self,
+        from: Span,
+        to: RemoteSlice,
+        token: Token,
+    ) -> Result<Posted, BtlError>;
+
+    /// As [`write`](Self::write), in the other direction.
+    ///
+    /// # Safety
+    /// `to` must stay writable until the transfer is over.
+    unsafe fn read(
+        &mut self,
+        from: RemoteSlice,
+        to: Span,
+        token: Token,
+    ) -> Result<Posted, BtlError>;
+
+    /// How many elements one [`atomic`](Self::atomic) of this kind may cover: zero if it has none.
+    fn atomic_limit(&self, _kind: AtomicKind, _element: Element) -> usize {
+        0
+    }
+
+    /// Starts an atomic operation within [`atomic_limit`](Self::atomic_limit).
+    ///
+    /// # Safety
+    /// `atomic.result` must stay writable until the transfer is over.
+    unsafe fn atomic(&mut self, _atomic: Atomic<'_>, _token: Token) -> Result<Posted, BtlError> {
+        Err(BtlError("this transport has no atomics".into()))
+    }
+
+    /// Makes progress, and returns the next event if there is one.
+    fn poll(&mut self) -> Option<Event>;
+
+    /// Whether all that it accepted is on its way and needs no more polling at this end.
+    fn is_drained(&self) -> bool;
+
+    /// How often it had to put an operation off for want of resources.
+    fn retries(&self) -> u64;
+
+    /// Wakes the helper thread of a peer that seems not to poll. See [`Wakeup::Nudge`].
+    fn nudge(&mut self, _peer: Endpoint) {}
+
+    /// Prepares for [`Watch::sleep`]. Returns false if there is something to poll first.
+    fn arm(&mut self) -> bool;
+
+    /// The part of the BTL that is used without the engine's lock.
+    fn watch(&self) -> Arc<dyn Watch>;
+}
+
+/// What ends a [`Watch::sleep`] early, beside [`Watch::wake`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wakeup {
+    /// A peer's [`Btl::nudge`]. Traffic alone wakes nobody, and so costs no system call.
+    Nudge,
+    /// Any traffic. A sleeper then slows a thread that polls, so the engine keeps them apart.
+    Traffic,
+    /// Nothing: the transport has to be polled.
+    Never,
+}
+
+/// Lets threads look at, and wait for, a BTL without locking it. It may outlive the BTL.
+pub trait Watch: Send + Sync {
+    /// What ends a sleep early.
+    fn wakeup(&self) -> Wakeup;
+
+    /// False if [`Btl::poll`] would find nothing. It takes a few loads; when in doubt, it says true.
+    fn may_have_events(&self) -> bool;
+
+    /// Sleeps until `timeout`, or the first wake-up since the last [`Btl::arm`]. It may return early.
+    fn sleep(&self, timeout: Duration);
+
+    /// Ends the current sleep, or else the next one.
+    fn wake(&self);
+}

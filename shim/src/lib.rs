@@ -1,0 +1,1 @@
+//! The osc and mpool components that Open MPI loads.

@@ -1,0 +1,1 @@
+//! Starts MPI jobs on private test hosts.
