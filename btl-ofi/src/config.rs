@@ -1,0 +1,46 @@
+//! What a user can choose.
+
+use std::path::PathBuf;
+
+/// How memory is registered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum MrMode {
+    /// Whatever the provider asks for.
+    #[default]
+    Auto,
+    /// Virtual addresses and the provider's own keys, as most hardware has it.
+    Basic,
+}
+
+/// The settings of the libfabric transport.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// The only providers to use, best first. Empty for any.
+    pub provider_include: Vec<String>,
+    /// Providers never to use.
+    pub provider_exclude: Vec<String>,
+    /// The interfaces (libfabric's domains) to use, with commas between them. `None` for any.
+    pub interface: Option<String>,
+    /// The most interfaces to stripe large transfers over.
+    pub rails: usize,
+    /// How memory is registered.
+    pub mr_mode: MrMode,
+    /// The most operations to hand to one rail at a time. `None` for the provider's own limit.
+    pub queue_size: Option<usize>,
+    /// Where the MPI library is. A libfabric there is preferred to the system's.
+    pub library_directory: Option<PathBuf>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            provider_include: Vec::new(),
+            provider_exclude: Vec::new(),
+            interface: None,
+            rails: 1,
+            mr_mode: MrMode::Auto,
+            queue_size: None,
+            library_directory: None,
+        }
+    }
+}
