@@ -1,1 +1,4 @@
 //! MPI one-sided communication in Rust.
+
+#[cfg(feature = "engine")]
+pub mod component;

@@ -1,1 +1,3 @@
 //! The osc and mpool components that Open MPI loads.
+
+pub mod ompi;

@@ -1,0 +1,67 @@
+//! Builds the component from `shim/`, so that this package can carry it.
+//!
+//! `RSRDMA_COMPONENT` may name a component that is built already, to be carried instead.
+
+use std::{
+    env,
+    error::Error,
+    fs,
+    hash::{DefaultHasher, Hasher},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+/// What the component is built from.
+const SOURCES: [&str; 5] = ["Cargo.toml", "shim", "osc-rdma", "btl-sm", "btl-ofi"];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=build.rs");
+    if env::var_os("CARGO_FEATURE_ENGINE").is_none() {
+        return Ok(());
+    }
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    println!("cargo::rerun-if-env-changed=RSRDMA_COMPONENT");
+    let component = match env::var_os("RSRDMA_COMPONENT").filter(|path| !path.is_empty()) {
+        Some(prebuilt) => {
+            println!("cargo::rerun-if-changed={}", prebuilt.display());
+            PathBuf::from(prebuilt)
+        }
+        None => build(&out)?,
+    };
+    let bytes = fs::read(&component)
+        .map_err(|error| format!("cannot read the component {}: {error}", component.display()))?;
+    let mut digest = DefaultHasher::new();
+    digest.write(&bytes);
+    println!("cargo::rustc-env=RSRDMA_COMPONENT_DIGEST={:016x}", digest.finish());
+    Ok(fs::write(out.join("mca_osc_rsrdma.so"), bytes)?)
+}
+
+/// Runs a second cargo, since a package cannot yet depend on another's shared library.
+fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
+    for source in SOURCES {
+        println!("cargo::rerun-if-changed={source}");
+    }
+    let target = env::var("TARGET")?;
+    let directory = shared_directory(out);
+    let mut cargo = Command::new(env::var("CARGO")?);
+    // The component is optimised in every profile: a debug build of an application wants it fast too.
+    cargo.args(["build", "--release", "--package", "rsrdma-shim", "--target", &target]);
+    cargo.arg("--target-dir").arg(&directory).env("CARGO_BUILD_BUILD_DIR", &directory);
+    // The component turns panics into MPI errors, whatever the application does with its own.
+    cargo.env("CARGO_PROFILE_RELEASE_PANIC", "unwind");
+    // Under `cargo clippy` these would lint the component, and so build it anew.
+    cargo.env_remove("RUSTC_WORKSPACE_WRAPPER").env_remove("CLIPPY_ARGS");
+    if !cargo.stdout(std::io::stderr()).status()?.success() {
+        return Err("the component did not build. It needs libfabric's headers and libclang \
+                    (libfabric-dev and libclang-dev on Debian); for the Rust API alone, turn off the \
+                    feature `engine`"
+            .into());
+    }
+    Ok(directory.join(target).join("release/libmca_osc_rsrdma.so"))
+}
+
+/// One folder for all profiles and commands: `out` is `TARGET/PROFILE/build/PACKAGE/out`.
+fn shared_directory(out: &Path) -> PathBuf {
+    let build = out.ancestors().find(|folder| folder.ends_with("build"));
+    build.and_then(|build| build.ancestors().nth(2)).unwrap_or(out).join("rsrdma-component")
+}

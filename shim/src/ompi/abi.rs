@@ -1,0 +1,1 @@
+//! The tables that Open MPI and its components exchange.

@@ -1,0 +1,167 @@
+//! Finds the Open MPI that loaded the component, and its symbols.
+
+use std::{
+    ffi::{CStr, CString, c_void},
+    ptr::NonNull,
+    sync::OnceLock,
+};
+
+use super::mpi::{self, Calls, LargeCountCalls};
+
+/// A release series of Open MPI. Its internal interfaces stay the same within one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[allow(missing_docs)]
+pub enum Series {
+    V4_1,
+    V5_0,
+    V6_0,
+}
+
+impl Series {
+    /// Reads the series from a version such as `Open MPI v5.0.7`.
+    fn of(version: &str) -> Option<Self> {
+        let mut numbers = version.strip_prefix("Open MPI v")?.split('.');
+        match (numbers.next()?, numbers.next()?) {
+            ("4", "1") => Some(Self::V4_1),
+            ("5", "0") => Some(Self::V5_0),
+            ("6", "0") => Some(Self::V6_0),
+            _ => None,
+        }
+    }
+}
+
+/// Why the component cannot work in this process.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unsupported {
+    /// The process is a tool or a daemon that uses only Open MPI's lower layers.
+    #[error("this process has not loaded Open MPI's libmpi.so.40")]
+    NoLibrary,
+    /// The library's version is none that we know the inside of.
+    #[error("{0} is not supported: rsrdma works with Open MPI 4.1, 5.0 and 6.0")]
+    Series(String),
+    /// The library lacks something that its series should have.
+    #[error("this build of Open MPI is not supported: it has no symbol {0}")]
+    Symbol(String),
+}
+
+/// The symbols of `libmpi.so.40` and of the libraries that it needs.
+#[derive(Clone, Copy)]
+pub(super) struct Symbols(NonNull<c_void>);
+
+// SAFETY: the dynamic loader's handles may be used from any thread, and this one is never closed.
+unsafe impl Send for Symbols {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Symbols {}
+
+impl Symbols {
+    fn open() -> Option<Self> {
+        // SAFETY: with `RTLD_NOLOAD` no code is loaded or run.
+        let loaded =
+            unsafe { libc::dlopen(c"libmpi.so.40".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        NonNull::new(loaded).map(Self)
+    }
+
+    fn find(scope: *mut c_void, name: &str) -> Option<NonNull<c_void>> {
+        let name = CString::new(name).ok()?;
+        // SAFETY: `scope` is `RTLD_DEFAULT` or an open handle.
+        NonNull::new(unsafe { libc::dlsym(scope, name.as_ptr()) })
+    }
+
+    /// Looks in the library alone: in an application on the standard ABI, the global scope has
+    /// functions of the same names that take other handles.
+    ///
+    /// # Safety
+    /// `F` must be a pointer to a function that is declared as `name` is.
+    pub(super) unsafe fn function<F: Copy>(self, name: &str) -> Result<F, Unsupported> {
+        const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
+        let address =
+            Self::find(self.0.as_ptr(), name).ok_or_else(|| Unsupported::Symbol(name.into()))?;
+        // SAFETY: the caller's promise.
+        Ok(unsafe { std::mem::transmute_copy(&address) })
+    }
+
+    /// Looks in the global scope first: an executable holds its own copy of each object that it names,
+    /// and then the library's is dead. Python loads the library outside that scope.
+    pub(super) fn object(self, name: &str) -> Result<NonNull<c_void>, Unsupported> {
+        Self::find(libc::RTLD_DEFAULT, name)
+            .or_else(|| Self::find(self.0.as_ptr(), name))
+            .ok_or_else(|| Unsupported::Symbol(name.into()))
+    }
+}
+
+/// The Open MPI of this process.
+pub struct Library {
+    symbols: Symbols,
+    /// Its name and version, such as `Open MPI v5.0.7`.
+    pub version: String,
+    /// The series of that version.
+    pub series: Series,
+    /// Its MPI calls.
+    pub calls: Calls,
+    /// Its large-count calls, if it has them.
+    pub large_count_calls: Option<LargeCountCalls>,
+}
+
+impl Library {
+    fn find() -> Result<Self, Unsupported> {
+        let symbols = Symbols::open().ok_or(Unsupported::NoLibrary)?;
+        let calls = Calls::resolve(symbols)?;
+        let version = version(&calls);
+        let series = Series::of(&version).ok_or_else(|| Unsupported::Series(version.clone()))?;
+        let large_count_calls = LargeCountCalls::resolve(symbols).ok();
+        Ok(Self { symbols, version, series, calls, large_count_calls })
+    }
+
+    /// The address of a global object. That of `ompi_mpi_int` is the handle `MPI_INT`, and so on.
+    pub fn object(&self, name: &str) -> Option<*mut c_void> {
+        self.symbols.object(name).ok().map(NonNull::as_ptr)
+    }
+
+    /// A function that the tables lack.
+    ///
+    /// # Safety
+    /// `F` must be a pointer to a function that is declared as `name` is.
+    pub unsafe fn function<F: Copy>(&self, name: &str) -> Option<F> {
+        // SAFETY: the caller's promise.
+        unsafe { self.symbols.function(name) }.ok()
+    }
+}
+
+fn version(calls: &Calls) -> String {
+    let mut text = [0u8; mpi::MAX_LIBRARY_VERSION_STRING as usize + 1];
+    // SAFETY: the buffer is as long as MPI asks, and the call is legal before `MPI_Init`.
+    unsafe { (calls.get_library_version)(text.as_mut_ptr().cast(), &mut 0) };
+    let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
+    text.split(',').next().unwrap_or_default().to_owned()
+}
+
+static LIBRARY: OnceLock<Result<Library, Unsupported>> = OnceLock::new();
+
+/// Finds the library, once.
+pub fn load() -> Result<&'static Library, &'static Unsupported> {
+    LIBRARY.get_or_init(Library::find).as_ref()
+}
+
+/// The library that [`load`] found. Open MPI calls nothing more in a component that declined.
+#[inline]
+pub fn library() -> &'static Library {
+    match LIBRARY.get() {
+        Some(Ok(library)) => library,
+        _ => unreachable!("the component runs without its library"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Series;
+
+    #[test]
+    fn only_known_series_are_recognised() {
+        assert_eq!(Series::of("Open MPI v4.1.4"), Some(Series::V4_1));
+        assert_eq!(Series::of("Open MPI v5.0.11"), Some(Series::V5_0));
+        assert_eq!(Series::of("Open MPI v6.0.0rc2"), Some(Series::V6_0));
+        for other in ["Open MPI v4.0.7", "Open MPI v4.10.0", "Open MPI v6.1.0a1", "MPICH 4.1", ""] {
+            assert_eq!(Series::of(other), None, "{other}");
+        }
+    }
+}

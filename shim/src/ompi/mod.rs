@@ -1,0 +1,10 @@
+//! Open MPI 4.1, 5.0 and 6.0 as a component sees them.
+//!
+//! Everything is declared by hand and resolved at run time, so one binary serves every series and
+//! building it needs no MPI.
+
+pub mod abi;
+mod library;
+pub mod mpi;
+
+pub use library::{Library, Series, Unsupported, library, load};
