@@ -1,0 +1,34 @@
+# Every target installs the system packages that it lacks, and says so. docs/testing.md describes the tests.
+
+CARGO ?= cargo
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+
+# $(NEED_DEBIAN) PACKAGE...         installs Debian packages
+# $$($(NEED_CONDA) NAME SPEC...)    installs conda-forge packages under target/, and gives their prefix
+NEED_DEBIAN := scripts/need-debian
+NEED_CONDA := scripts/need-conda
+
+.PHONY: build
+build: build-packages
+	$(CARGO) build --release
+
+.PHONY: build-packages
+build-packages:
+	@$(NEED_DEBIAN) build-essential pkg-config libclang-dev libopenmpi-dev openmpi-bin libfabric-dev
+
+.PHONY: test-packages
+test-packages: build-packages
+	@$(NEED_DEBIAN) gfortran iproute2 util-linux mount hostname
+
+.PHONY: test
+test: test-packages
+	$(CARGO) build --workspace --all-targets
+	$(CARGO) test --workspace
+
+.PHONY: lint
+lint: build-packages
+	@$(NEED_DEBIAN) shellcheck
+	$(CARGO) fmt --all --check
+	$(CARGO) check --workspace
+	$(CARGO) clippy --workspace --all-targets -- -D warnings
+	git grep -lE '^#!/(usr/)?bin/(env )?(ba)?sh' -- ':!*.rs' ':!*.md' | xargs shellcheck

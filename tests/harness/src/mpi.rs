@@ -1,0 +1,133 @@
+//! An installed MPI: its launcher and its compilers.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::SystemTime;
+use std::{env, fs, process};
+
+use crate::{build_directory, source_root};
+
+/// An installed MPI.
+#[derive(Clone, Debug, Hash)]
+pub struct Mpi {
+    prefix: Option<PathBuf>,
+    open_mpi_major: Option<u32>,
+}
+
+impl Mpi {
+    /// The MPI under test: the one at `RSRDMA_TEST_MPI`, or else the one on `PATH`.
+    pub fn selected() -> &'static Self {
+        static SELECTED: LazyLock<Mpi> =
+            LazyLock::new(|| Mpi::probe(env::var_os("RSRDMA_TEST_MPI").map(Into::into)));
+        &SELECTED
+    }
+
+    /// The MPI whose commands are in `prefix/bin`.
+    pub fn at(prefix: impl Into<PathBuf>) -> Self {
+        Self::probe(Some(prefix.into()))
+    }
+
+    fn probe(prefix: Option<PathBuf>) -> Self {
+        let prefix = prefix
+            .map(|prefix| std::path::absolute(prefix).expect("the MPI's prefix is not empty"));
+        let mut mpi = Self { prefix, open_mpi_major: None };
+        let launcher = mpi.tool("mpirun");
+        let answer = Command::new(&launcher).arg("--version").output();
+        let answer = answer
+            .unwrap_or_else(|error| panic!("cannot run {}: {error}", launcher.display()))
+            .stdout;
+        mpi.open_mpi_major = String::from_utf8_lossy(&answer)
+            .split_once("(Open MPI) ")
+            .and_then(|(_, version)| version.split('.').next()?.parse().ok());
+        mpi
+    }
+
+    /// The major version, if this is Open MPI. Any other MPI is taken to have MPICH's launcher.
+    pub fn open_mpi_major(&self) -> Option<u32> {
+        self.open_mpi_major
+    }
+
+    /// One of this MPI's commands, such as `ompi_info`.
+    pub fn tool(&self, name: &str) -> PathBuf {
+        self.prefix.as_ref().map_or_else(|| name.into(), |prefix| prefix.join("bin").join(name))
+    }
+
+    /// Compiles `tests/programs/NAME.c` or `NAME.f90` unless that is done already. Panics on any warning.
+    pub fn compile(&self, name: &str) -> PathBuf {
+        static COMPILING: Mutex<()> = Mutex::new(());
+        let _alone = COMPILING.lock().unwrap_or_else(PoisonError::into_inner);
+
+        let (programs, include) =
+            (source_root().join("tests/programs"), source_root().join("include"));
+        let fortran = programs.join(format!("{name}.f90"));
+        let (source, compiler, flags) = if fortran.exists() {
+            (fortran, "mpifort", ["-std=f2018", "-Wno-unused-parameter", "-Wno-compare-reals"])
+        } else {
+            (
+                programs.join(format!("{name}.c")),
+                "mpicc",
+                ["-std=gnu11", "-pthread", "-D_GNU_SOURCE"],
+            )
+        };
+        assert!(source.exists(), "there is no {}", source.display());
+
+        let executable = self.output_directory().join(name);
+        let newest_input =
+            headers(&programs).chain(headers(&include)).map(|path| modified(&path)).max().flatten();
+        if modified(&executable) > newest_input.max(modified(&source)) {
+            return executable;
+        }
+
+        // Another test process may be running the old file.
+        let unfinished = executable.with_extension(process::id().to_string());
+        let mut command = Command::new(self.tool(compiler));
+        // conda-forge's wrappers would otherwise look for conda's own compilers.
+        command.envs([
+            ("OMPI_CC", "gcc"),
+            ("MPICH_CC", "gcc"),
+            ("OMPI_FC", "gfortran"),
+            ("MPICH_FC", "gfortran"),
+        ]);
+        command
+            .current_dir(self.output_directory())
+            .args(["-O1", "-g", "-Wall", "-Wextra", "-Werror"])
+            .args(flags);
+        command
+            .arg("-I")
+            .arg(include)
+            .arg(&source)
+            .arg("-o")
+            .arg(&unfinished)
+            .args(["-ldl", "-lm"]);
+        let output =
+            command.output().unwrap_or_else(|error| panic!("cannot run {compiler}: {error}"));
+        assert!(
+            output.status.success(),
+            "{command:?}\n{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        fs::rename(unfinished, &executable).expect("the compiler wrote its output");
+        executable
+    }
+
+    fn output_directory(&self) -> PathBuf {
+        let mut hasher = DefaultHasher::new();
+        self.hash(&mut hasher);
+        let directory = build_directory().join(format!("programs/{:016x}", hasher.finish()));
+        fs::create_dir_all(&directory).expect("the build directory is writable");
+        directory
+    }
+}
+
+fn headers(directory: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries
+        .map(|entry| entry.path())
+        .filter(|path| path.extension().is_some_and(|extension| extension == "h"))
+}
+
+fn modified(path: &Path) -> Option<SystemTime> {
+    fs::metadata(path).and_then(|metadata| metadata.modified()).ok()
+}
