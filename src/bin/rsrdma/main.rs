@@ -1,5 +1,6 @@
 //! The `rsrdma` command.
 
+mod bench;
 #[cfg(feature = "engine")]
 mod exec;
 
@@ -20,12 +21,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Bench(bench::Arguments),
     #[cfg(feature = "engine")]
     Exec(exec::Arguments),
 }
 
 fn main() -> ExitCode {
     let outcome: Outcome = match Cli::parse().command {
+        Command::Bench(arguments) => bench::run(&arguments),
         #[cfg(feature = "engine")]
         Command::Exec(arguments) => exec::run(arguments),
     };

@@ -1,0 +1,148 @@
+//! Element types, operations, and the shapes that an access takes at the target.
+
+use std::fmt::Debug;
+
+use mpi_sys as ffi;
+
+use super::world::count;
+
+/// A number that MPI has a name for.
+pub trait Element: Copy + Default + PartialEq + Debug {
+    fn datatype() -> ffi::MPI_Datatype;
+}
+
+macro_rules! elements {
+    ($($rust:ty => $mpi:ident),*) => {$(
+        impl Element for $rust {
+            fn datatype() -> ffi::MPI_Datatype {
+                // SAFETY: a C constant.
+                unsafe { ffi::$mpi }
+            }
+        }
+    )*};
+}
+
+elements!(f32 => RSMPI_FLOAT, f64 => RSMPI_DOUBLE, i16 => RSMPI_INT16_T, i32 => RSMPI_INT32_T, u64 => RSMPI_UINT64_T);
+
+/// The predefined operations that the cases use.
+#[derive(Clone, Copy)]
+pub enum Op {
+    Sum,
+    Max,
+    BitXor,
+    Replace,
+    Keep,
+}
+
+impl Op {
+    pub fn handle(self) -> ffi::MPI_Op {
+        // SAFETY: C constants, and conversions of predefined handles.
+        unsafe {
+            // mpi-sys lacks MPI_REPLACE and MPI_NO_OP. In Open MPI and in MPICH's family their Fortran
+            // handles follow MPI_BXOR and the two location operations. Elsewhere a case's check would fail.
+            let after_xor = |steps| ffi::RSMPI_Op_f2c(ffi::RSMPI_Op_c2f(ffi::RSMPI_BXOR) + steps);
+            match self {
+                Self::Sum => ffi::RSMPI_SUM,
+                Self::Max => ffi::RSMPI_MAX,
+                Self::BitXor => ffi::RSMPI_BXOR,
+                Self::Replace => after_xor(3),
+                Self::Keep => after_xor(4),
+            }
+        }
+    }
+}
+
+/// Blocks of `block` elements that start `stride` elements apart. The origin's side is always dense.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    blocks: usize,
+    block: usize,
+    stride: usize,
+}
+
+impl Shape {
+    /// As many adjacent `T` as cover `bytes`.
+    pub fn dense<T>(bytes: usize) -> Self {
+        let block = bytes.div_ceil(size_of::<T>());
+        Self { blocks: 1, block, stride: block }
+    }
+
+    /// As many blocks of `T` as cover `bytes`.
+    pub fn strided<T>(bytes: usize, block: usize, stride: usize) -> Self {
+        assert!(block <= stride, "blocks may not overlap");
+        Self { blocks: bytes.div_ceil(block * size_of::<T>()), block, stride }
+    }
+
+    /// The number of elements that move.
+    pub fn elements(self) -> usize {
+        self.blocks * self.block
+    }
+
+    /// The number of elements from the first block to the end of the last gap.
+    pub fn extent(self) -> usize {
+        self.blocks * self.stride
+    }
+
+    /// Where the origin's element `index` is at the target.
+    pub fn target_index(self, index: usize) -> usize {
+        index / self.block * self.stride + index % self.block
+    }
+
+    /// Which of the origin's elements is at the target's `index`, if any.
+    pub fn origin_index(self, index: usize) -> Option<usize> {
+        let (block, within) =
+            if self.blocks == 1 { (0, index) } else { (index / self.stride, index % self.stride) };
+        (block < self.blocks && within < self.block).then(|| block * self.block + within)
+    }
+}
+
+/// A shape as MPI takes it.
+pub struct Described {
+    pub count: i32,
+    pub datatype: ffi::MPI_Datatype,
+    derived: bool,
+}
+
+impl Described {
+    pub fn new<T: Element>(Shape { blocks, block, stride }: Shape) -> Self {
+        let mut datatype = T::datatype();
+        if blocks == 1 {
+            return Self { count: count(block), datatype, derived: false };
+        }
+        // SAFETY: both calls write only the handle.
+        unsafe {
+            ffi::MPI_Type_vector(
+                count(blocks),
+                count(block),
+                count(stride),
+                T::datatype(),
+                &mut datatype,
+            );
+            ffi::MPI_Type_commit(&mut datatype);
+        }
+        Self { count: 1, datatype, derived: true }
+    }
+}
+
+impl Drop for Described {
+    fn drop(&mut self) {
+        if self.derived {
+            // SAFETY: the handle is ours.
+            unsafe { ffi::MPI_Type_free(&mut self.datatype) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn indices_map_both_ways_and_skip_gaps() {
+        let shape = Shape::strided::<f32>(16, 2, 3);
+        let sources: Vec<_> = (0..7).map(|index| shape.origin_index(index)).collect();
+        assert_eq!(sources, [Some(0), Some(1), None, Some(2), Some(3), None, None]);
+        assert_eq!([0, 1, 2, 3].map(|index| shape.target_index(index)), [0, 1, 3, 4]);
+        assert_eq!([1, 2].map(|index| Shape::dense::<f32>(8).origin_index(index)), [Some(1), None]);
+    }
+}

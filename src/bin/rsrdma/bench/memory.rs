@@ -1,0 +1,155 @@
+//! The four ways to get a window, and who serves one.
+
+use std::alloc::{self, Layout};
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::{fmt, mem, ptr, thread};
+
+use clap::ValueEnum;
+use mpi_sys as ffi;
+use nix::libc;
+use serde::{Deserialize, Serialize};
+
+use super::world::{World, text};
+
+/// Where a window's memory comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Memory {
+    /// MPI_Win_allocate
+    Allocate,
+    /// MPI_Win_create over MPI_Alloc_mem
+    AllocMem,
+    /// MPI_Win_create over malloc
+    Malloc,
+    /// MPI_Win_create_dynamic, with memory from malloc attached
+    Dynamic,
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().expect("no variant is hidden").get_name())
+    }
+}
+
+/// Uninitialised heap memory. It starts on a cache line, so that times do not depend on the heap's past.
+pub struct Heap {
+    pub start: *mut c_void,
+    layout: Layout,
+}
+
+impl Heap {
+    pub fn new(len: usize) -> Self {
+        let layout = Layout::from_size_align(len.max(1), 64).expect("case sizes are below 2 GiB");
+        // SAFETY: the size is not zero.
+        let start = unsafe { alloc::alloc(layout) };
+        if start.is_null() {
+            alloc::handle_alloc_error(layout);
+        }
+        Self { start: start.cast(), layout }
+    }
+}
+
+impl Drop for Heap {
+    fn drop(&mut self) {
+        // SAFETY: allocated in `new` with this layout.
+        unsafe { alloc::dealloc(self.start.cast(), self.layout) };
+    }
+}
+
+/// An MPI window and the memory behind it, untouched. Making and dropping one are collective.
+pub struct Exposure<'w> {
+    pub world: &'w World,
+    pub handle: ffi::MPI_Win,
+    pub start: *mut c_void,
+    pub memory: Memory,
+    _heap: Option<Heap>,
+}
+
+impl<'w> Exposure<'w> {
+    pub fn new(world: &'w World, memory: Memory, len: usize) -> Self {
+        let heap = matches!(memory, Memory::Malloc | Memory::Dynamic).then(|| Heap::new(len));
+        let mut start = heap.as_ref().map_or(ptr::null_mut(), |heap| heap.start);
+        let len = len as ffi::MPI_Aint;
+        // SAFETY: `start` holds `len` bytes by the time that it is exposed, and until the window is freed.
+        let handle = unsafe {
+            let (info, mut handle) = (ffi::RSMPI_INFO_NULL, ffi::RSMPI_WIN_NULL);
+            if memory == Memory::AllocMem {
+                ffi::MPI_Alloc_mem(len, info, (&raw mut start).cast());
+            }
+            match memory {
+                Memory::Allocate => ffi::MPI_Win_allocate(
+                    len,
+                    1,
+                    info,
+                    world.comm,
+                    (&raw mut start).cast(),
+                    &mut handle,
+                ),
+                Memory::AllocMem | Memory::Malloc => {
+                    ffi::MPI_Win_create(start, len, 1, info, world.comm, &mut handle)
+                }
+                Memory::Dynamic => {
+                    ffi::MPI_Win_create_dynamic(info, world.comm, &mut handle);
+                    ffi::MPI_Win_attach(handle, start, len)
+                }
+            };
+            handle
+        };
+        Self { world, handle, start, memory, _heap: heap }
+    }
+
+    /// The displacement of the target's first byte. Collective.
+    pub fn target_displacement(&self) -> ffi::MPI_Aint {
+        match self.memory {
+            Memory::Dynamic => self.world.share(self.world.target, self.start as ffi::MPI_Aint),
+            _ => 0,
+        }
+    }
+
+    /// What serves the window: `rsrdma/` and the path to the target, or else the MPI's own code.
+    pub fn served_by(&self) -> String {
+        if let Some(path) = self.rsrdma_path() {
+            return format!("rsrdma/{path}");
+        }
+        // Open MPI's components, but for `sm`, sign their windows: "rdma window 3".
+        // SAFETY: the window is open and the buffer long enough.
+        let name = text(|buffer, len| unsafe { ffi::MPI_Win_get_name(self.handle, buffer, len) });
+        name.split_once(" window")
+            .map_or("stock".into(), |(component, _)| format!("stock/{component}"))
+    }
+
+    fn rsrdma_path(&self) -> Option<String> {
+        type WinPath = unsafe extern "C" fn(ffi::MPI_Win, c_int) -> *const c_char;
+        // SAFETY: RTLD_NOLOAD only finds a component that Open MPI holds open. Its symbol has this
+        // type, as rsrdma.h declares, and returns null or a static string.
+        unsafe {
+            let component =
+                libc::dlopen(c"mca_osc_rsrdma.so".as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_LAZY);
+            if component.is_null() {
+                return None;
+            }
+            let symbol = libc::dlsym(component, c"rsrdma_win_path".as_ptr());
+            libc::dlclose(component);
+            let path = mem::transmute::<*mut c_void, Option<WinPath>>(symbol)?(
+                self.handle,
+                self.world.target,
+            );
+            (!path.is_null()).then(|| CStr::from_ptr(path).to_string_lossy().into_owned())
+        }
+    }
+}
+
+impl Drop for Exposure<'_> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            return;
+        }
+        // SAFETY: undoes `new`. Freeing the window detaches its memory, and comes first.
+        unsafe {
+            ffi::MPI_Win_free(&mut self.handle);
+            if self.memory == Memory::AllocMem {
+                ffi::MPI_Free_mem(self.start);
+            }
+        }
+    }
+}

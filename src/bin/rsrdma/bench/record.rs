@@ -1,0 +1,61 @@
+//! What a run reports. With `--json`, each [`Event`] is one line.
+
+use std::fmt::{Debug, Display};
+
+use serde::{Deserialize, Serialize};
+
+use super::memory::Memory;
+
+/// One line of a run's JSON output.
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "kebab-case")]
+pub enum Event {
+    /// MPI has started.
+    Job {
+        library: String,
+        ranks: i32,
+        one_host: bool,
+    },
+    /// A case begins. If no result follows, it is the one that crashed or hung.
+    Start(Subject),
+    Result(Record),
+    /// Every selected case has run.
+    End,
+}
+
+/// A case at one size on one kind of memory.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Subject {
+    pub case: String,
+    pub bytes: usize,
+    /// Absent where the window's memory plays no part.
+    pub memory: Option<Memory>,
+}
+
+/// A subject's figure, or why it has none.
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    #[serde(flatten)]
+    pub subject: Subject,
+    /// Absent where the case opens no window.
+    pub served_by: Option<String>,
+    /// In microseconds; for the `helper-` cases, in percent of a core.
+    pub value: Option<f64>,
+    pub failure: Option<Failure>,
+}
+
+/// Why a case has no figure.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "kind", content = "detail", rename_all = "kebab-case")]
+pub enum Failure {
+    /// The MPI gave a wrong result.
+    Wrong(String),
+    /// The case cannot run here, such as shared memory between two hosts.
+    Unavailable(String),
+}
+
+impl Failure {
+    pub fn mismatch<T: Debug>(what: impl Display, found: T, expected: T) -> Self {
+        Self::Wrong(format!("{what} is {found:?}, not {expected:?}"))
+    }
+}

@@ -1,0 +1,309 @@
+//! A window together with the origin's buffer, and the one-sided calls between the two.
+//!
+//! MPI may touch either until an epoch ends, so both are reached only through raw pointers and are
+//! freed after the window. Each call is one MPI call with arguments worked out beforehand.
+
+use std::ffi::{c_int, c_void};
+
+use mpi_sys as ffi;
+
+use super::datatype::{Described, Element, Op, Shape};
+use super::memory::{Exposure, Heap, Memory};
+use super::record::Failure;
+use super::world::{Group, World, count};
+
+/// Elements after the shape's extent, which must come through a case unchanged.
+const GUARD: usize = 16;
+
+/// Elements that the buffer has at least: the operand, comparand and result of an atomic call.
+const SLOTS: usize = 3;
+
+/// A window of `T` on every rank, and a buffer that fills one [`Shape`] of the target's.
+pub struct Window<'w, T> {
+    pub exposure: Exposure<'w>,
+    shape: Shape,
+    described: Described,
+    element: ffi::MPI_Datatype,
+    count: c_int,
+    target: c_int,
+    displacement: ffi::MPI_Aint,
+    buffer: *mut T,
+    _heap: Heap,
+}
+
+/// Defines methods that make one synchronisation call, whose last argument is the window.
+macro_rules! synchronisation {
+    ($this:ident; $($name:ident($($parameter:ident: $type:ty),*) => $call:ident($($argument:expr),*);)*) => {$(
+        #[inline]
+        pub fn $name(&$this $(, $parameter: $type)*) {
+            // SAFETY: the window is open, and the call takes no buffer.
+            unsafe { ffi::$call($($argument,)* $this.exposure.handle) };
+        }
+    )*};
+}
+
+impl<'w, T: Element> Window<'w, T> {
+    /// Makes the window and fills it from `exposed`, and the buffer from `local`. Collective.
+    pub fn new(
+        world: &'w World,
+        memory: Memory,
+        shape: Shape,
+        exposed: impl Fn(usize) -> T,
+        local: impl Fn(usize) -> T,
+    ) -> Self {
+        let exposure = Exposure::new(world, memory, (shape.extent() + GUARD) * size_of::<T>());
+        let heap = Heap::new(shape.elements().max(SLOTS) * size_of::<T>());
+        let window = Self {
+            shape,
+            described: Described::new::<T>(shape),
+            element: T::datatype(),
+            count: count(shape.elements()),
+            target: world.target,
+            displacement: exposure.target_displacement(),
+            buffer: heap.start.cast(),
+            exposure,
+            _heap: heap,
+        };
+        if world.is_origin() {
+            (0..shape.elements().max(SLOTS)).for_each(|index| window.store(index, local(index)));
+        }
+        // SAFETY: `own_elements` gives pointers into the window's memory, under its lock.
+        window.own_elements(|index, element| unsafe { element.write_unaligned(exposed(index)) });
+        world.barrier();
+        window
+    }
+
+    /// Visits each element of the window on the target, and none elsewhere.
+    fn own_elements(&self, mut visit: impl FnMut(usize, *mut T)) {
+        if self.exposure.world.is_target() {
+            self.lock();
+            let start = self.exposure.start.cast::<T>();
+            (0..self.shape.extent() + GUARD)
+                .for_each(|index| visit(index, start.wrapping_add(index)));
+            self.unlock();
+        }
+    }
+
+    /// Checks each element of the target's window. Collective, and outside any epoch.
+    pub fn verify_target(&self, expected: impl Fn(usize) -> T) -> Result<(), Failure> {
+        self.exposure.world.barrier();
+        let mut verdict = Ok(());
+        self.own_elements(|index, element| {
+            // SAFETY: as in `new`, which initialised the element.
+            let found = unsafe { element.read_unaligned() };
+            if found != expected(index) && verdict.is_ok() {
+                verdict = Err(Failure::mismatch(
+                    format_args!("target element {index}"),
+                    found,
+                    expected(index),
+                ));
+            }
+        });
+        self.exposure.world.agree(verdict)
+    }
+
+    /// Checks each element of the origin's buffer. Collective, and outside any epoch.
+    pub fn verify_origin(&self, expected: impl Fn(usize) -> T) -> Result<(), Failure> {
+        let world = self.exposure.world;
+        let len = if world.is_origin() { self.shape.elements() } else { 0 };
+        world.agree((0..len).find(|&index| self.load(index) != expected(index)).map_or(
+            Ok(()),
+            |index| {
+                Err(Failure::mismatch(
+                    format_args!("fetched element {index}"),
+                    self.load(index),
+                    expected(index),
+                ))
+            },
+        ))
+    }
+
+    #[inline]
+    fn slot(&self, index: usize) -> *mut c_void {
+        assert!(index < SLOTS || index < self.count as usize);
+        self.buffer.wrapping_add(index).cast()
+    }
+
+    /// Reads an element of the origin's buffer.
+    #[inline]
+    pub fn load(&self, index: usize) -> T {
+        assert!(self.exposure.world.is_origin(), "only the origin's buffer is initialised");
+        // SAFETY: in bounds, aligned, and initialised by `new`.
+        unsafe { self.slot(index).cast::<T>().read() }
+    }
+
+    /// Writes an element of the origin's buffer.
+    #[inline]
+    pub fn store(&self, index: usize, value: T) {
+        // SAFETY: in bounds and aligned.
+        unsafe { self.slot(index).cast::<T>().write(value) }
+    }
+
+    #[inline]
+    pub fn put(&self) {
+        let Self { count, element, target, displacement, described: ref to, .. } = *self;
+        // SAFETY: the buffer holds `count` elements and outlives the window.
+        unsafe {
+            ffi::MPI_Put(
+                self.slot(0),
+                count,
+                element,
+                target,
+                displacement,
+                to.count,
+                to.datatype,
+                self.handle(),
+            )
+        };
+    }
+
+    #[inline]
+    pub fn get(&self) {
+        let Self { count, element, target, displacement, described: ref from, .. } = *self;
+        // SAFETY: as in `put`.
+        unsafe {
+            ffi::MPI_Get(
+                self.slot(0),
+                count,
+                element,
+                target,
+                displacement,
+                from.count,
+                from.datatype,
+                self.handle(),
+            )
+        };
+    }
+
+    #[inline]
+    pub fn accumulate(&self, op: ffi::MPI_Op) {
+        let Self { count, element, target, displacement, described: ref to, .. } = *self;
+        let window = self.handle();
+        // SAFETY: as in `put`.
+        unsafe {
+            ffi::MPI_Accumulate(
+                self.slot(0),
+                count,
+                element,
+                target,
+                displacement,
+                to.count,
+                to.datatype,
+                op,
+                window,
+            )
+        };
+    }
+
+    /// Accumulates the buffer's element `index` into the window's.
+    #[inline]
+    pub fn accumulate_one(&self, index: usize, op: ffi::MPI_Op) {
+        let Self { element, target, .. } = *self;
+        let displacement = self.displacement + (index * size_of::<T>()) as ffi::MPI_Aint;
+        // SAFETY: `slot` checks the index, and the window is no shorter than the buffer.
+        unsafe {
+            ffi::MPI_Accumulate(
+                self.slot(index),
+                1,
+                element,
+                target,
+                displacement,
+                1,
+                element,
+                op,
+                self.handle(),
+            )
+        };
+    }
+
+    /// Returns the call that reads the shape by `MPI_Get_accumulate` with `MPI_NO_OP`.
+    pub fn atomic_reader(&self) -> impl Fn() {
+        let Self { count, element, target, displacement, described: ref from, .. } = *self;
+        let (buffer, op, window) = (self.slot(0), Op::Keep.handle(), self.handle());
+        let (unused, n, datatype) = (std::ptr::null(), from.count, from.datatype);
+        move || {
+            // SAFETY: as in `put`; MPI_NO_OP ignores the origin's three arguments.
+            unsafe {
+                ffi::MPI_Get_accumulate(
+                    unused,
+                    0,
+                    element,
+                    buffer,
+                    count,
+                    element,
+                    target,
+                    displacement,
+                    n,
+                    datatype,
+                    op,
+                    window,
+                )
+            };
+        }
+    }
+
+    /// `MPI_Fetch_and_op` on the first element, and the flush that delivers its old value.
+    #[inline]
+    pub fn fetch_and_op(&self, operand: T, op: ffi::MPI_Op) -> T {
+        let Self { element, target, displacement, .. } = *self;
+        self.store(0, operand);
+        // SAFETY: the buffer has both slots.
+        unsafe {
+            ffi::MPI_Fetch_and_op(
+                self.slot(0),
+                self.slot(1),
+                element,
+                target,
+                displacement,
+                op,
+                self.handle(),
+            )
+        };
+        self.flush();
+        self.load(1)
+    }
+
+    /// `MPI_Compare_and_swap` on the first element, and the flush that delivers its old value.
+    #[inline]
+    pub fn compare_and_swap(&self, expected: T, new: T) -> T {
+        let Self { element, target, displacement, .. } = *self;
+        self.store(0, new);
+        self.store(1, expected);
+        let [new, expected, old] = [0, 1, 2].map(|index| self.slot(index));
+        // SAFETY: the buffer has all three slots.
+        unsafe {
+            ffi::MPI_Compare_and_swap(
+                new,
+                expected,
+                old,
+                element,
+                target,
+                displacement,
+                self.handle(),
+            )
+        };
+        self.flush();
+        self.load(2)
+    }
+
+    #[inline]
+    fn handle(&self) -> ffi::MPI_Win {
+        self.exposure.handle
+    }
+
+    synchronisation! { self;
+        lock() => MPI_Win_lock(ffi::MPI_LOCK_EXCLUSIVE as c_int, self.target, 0);
+        unlock() => MPI_Win_unlock(self.target);
+        lock_all() => MPI_Win_lock_all(0);
+        unlock_all() => MPI_Win_unlock_all();
+        flush() => MPI_Win_flush(self.target);
+        flush_all() => MPI_Win_flush_all();
+        flush_local_all() => MPI_Win_flush_local_all();
+        fence() => MPI_Win_fence(0);
+        last_fence() => MPI_Win_fence(ffi::MPI_MODE_NOSUCCEED as c_int);
+        post(origins: &Group) => MPI_Win_post(origins.0, 0);
+        start(targets: &Group) => MPI_Win_start(targets.0, 0);
+        complete() => MPI_Win_complete();
+        wait() => MPI_Win_wait();
+    }
+}
