@@ -1,37 +1,135 @@
 //! The predefined operations, and the elements that they work on.
 
-/// A predefined MPI operation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub enum Op {
-    Sum,
-    Prod,
-    Min,
-    Max,
-    LogicalAnd,
-    LogicalOr,
-    LogicalXor,
-    BitAnd,
-    BitOr,
-    BitXor,
-    MinLoc,
-    MaxLoc,
-    Replace,
-    NoOp,
+mod arithmetic;
+mod element;
+mod kernel;
+mod table;
+
+use std::sync::LazyLock;
+
+pub use element::Element;
+use kernel::{Kernel, Level};
+
+/// Declares a fieldless enum with `ALL` and a one-byte code for the wire.
+macro_rules! coded_enum {
+    ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[allow(missing_docs)]
+        #[repr(u8)]
+        pub enum $name { $($(#[$variant_doc])* $variant,)* }
+
+        impl $name {
+            /// Every value, in the order of their codes.
+            pub const ALL: [Self; [$(Self::$variant),*].len()] = [$(Self::$variant),*];
+
+            /// The value's name on the wire.
+            #[inline]
+            pub const fn code(self) -> u8 {
+                self as u8
+            }
+
+            /// The inverse of [`code`](Self::code).
+            #[inline]
+            pub fn from_code(code: u8) -> Option<Self> {
+                Self::ALL.get(usize::from(code)).copied()
+            }
+        }
+    };
+}
+use coded_enum;
+
+coded_enum! {
+    /// A predefined MPI operation.
+    Op {
+        Sum,
+        Prod,
+        Min,
+        Max,
+        LogicalAnd,
+        LogicalOr,
+        LogicalXor,
+        BitAnd,
+        BitOr,
+        BitXor,
+        MinLoc,
+        MaxLoc,
+        Replace,
+        NoOp,
+    }
 }
 
-/// The machine representation of a predefined datatype.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub enum Element {
-    I8,
-    I16,
-    I32,
-    I64,
-    U8,
-    U16,
-    U32,
-    U64,
-    F32,
-    F64,
+/// An operation on an element that MPI allows it for, with the best code that this CPU has for it.
+#[derive(Clone, Copy, Debug)]
+pub struct Reduction {
+    kernel: Kernel,
+    op: Op,
+    element: Option<Element>,
+    unit: u8,
+}
+
+impl PartialEq for Reduction {
+    fn eq(&self, other: &Self) -> bool {
+        (self.op, self.element) == (other.op, other.element)
+    }
+}
+
+impl Eq for Reduction {}
+
+/// A row for each element, and a last one for mixed types.
+type Table = [[Option<Reduction>; Op::ALL.len()]; Element::ALL.len() + 1];
+
+static REDUCTIONS: LazyLock<Table> = LazyLock::new(|| {
+    let level = Level::best();
+    std::array::from_fn(|row| {
+        Op::ALL.map(|op| Reduction::at_level(level, op, Element::ALL.get(row).copied()))
+    })
+});
+
+impl Reduction {
+    /// `None` if MPI does not allow it. No element stands for a mixed type, which is taken as bytes and
+    /// admits only [`Op::Replace`] and [`Op::NoOp`].
+    #[inline]
+    pub fn new(op: Op, element: Option<Element>) -> Option<Self> {
+        REDUCTIONS[element.map_or(Element::ALL.len(), |element| element as usize)][op as usize]
+    }
+
+    fn at_level(level: Level, op: Op, element: Option<Element>) -> Option<Self> {
+        let unit = element.map_or(1, Element::size) as u8;
+        Some(Self { kernel: table::kernel(level, op, element)?, op, element, unit })
+    }
+
+    /// The operation.
+    #[inline]
+    pub fn op(self) -> Op {
+        self.op
+    }
+
+    /// The element, or `None` for a mixed type.
+    #[inline]
+    pub fn element(self) -> Option<Element> {
+        self.element
+    }
+
+    /// The packed bytes of one element: what an accumulate may be cut at.
+    #[inline]
+    pub fn unit(self) -> usize {
+        self.unit.into()
+    }
+
+    /// Combines the packed elements of `origin` into those of `target`, at any alignment.
+    ///
+    /// # Safety
+    /// `len` must be a multiple of the unit, `target` readable and writable for as many bytes, and
+    /// `origin` readable for them unless the operation is [`Op::NoOp`].
+    #[inline]
+    pub(crate) unsafe fn apply(self, target: *mut u8, origin: *const u8, len: usize) {
+        // SAFETY: the caller's promise; the kernel was chosen for this CPU.
+        unsafe { (self.kernel)(target, origin, len) }
+    }
+}
+
+/// The vector instructions that reductions use here: `avx512`, `avx2` or `portable`.
+pub fn vector_level() -> &'static str {
+    Level::best().name()
 }

@@ -1,0 +1,19 @@
+//! The one place that swaps in loom, so that the shipped code is what gets checked.
+//!
+//! Only structures that live in shared memory use it.
+
+#![allow(unused_imports)]
+
+#[cfg(not(loom))]
+pub(crate) use std::{
+    hint::spin_loop,
+    sync::atomic::{AtomicU32, AtomicU64, Ordering, fence},
+    thread::yield_now,
+};
+
+#[cfg(loom)]
+pub(crate) use loom::{
+    hint::spin_loop,
+    sync::atomic::{AtomicU32, AtomicU64, Ordering, fence},
+    thread::yield_now,
+};
