@@ -1,1 +1,27 @@
-//! Shared-memory transport: mapped regions, message rings and cross-memory attach.
+//! The shared-memory transport of rsrdma, for the processes of one Linux host.
+//!
+//! - A [`Heap`] hands out memory that peers can map. Windows on it need no transport at all.
+//! - Each process has one message ring in its heap, which all its peers write to.
+//! - Bulk transfers to private memory use cross-memory attach (CMA) where the system allows it.
+
+mod bell;
+mod cma;
+mod heap;
+mod host;
+mod ring;
+mod sync;
+mod transport;
+
+pub use cma::probe_cma;
+pub use heap::{Heap, HeapConfig};
+pub use host::host_id;
+pub use transport::{Config, SmDriver};
+
+use std::{fmt::Display, io};
+
+use osc_rdma::btl::BtlError;
+
+/// The error for a system call that failed while trying to do `what`.
+fn cannot(what: impl Display, cause: impl Into<io::Error>) -> BtlError {
+    BtlError(format!("cannot {what}: {}", cause.into()))
+}

@@ -1,0 +1,169 @@
+//! The nameless file behind a heap, and how a peer opens it.
+
+use std::{
+    fs::{self, File, OpenOptions, Permissions},
+    io,
+    ops::Range,
+    os::{
+        fd::AsRawFd,
+        unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
+    },
+    path::Path,
+    process,
+};
+
+use bytemuck::{Pod, Zeroable};
+use nix::{
+    errno::Errno,
+    fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl},
+    sys::{
+        memfd::{MFdFlags, memfd_create},
+        resource::{Resource, getrlimit},
+    },
+};
+use osc_rdma::btl::BtlError;
+
+use crate::cannot;
+
+const OWNER_ONLY: u32 = 0o600;
+
+/// A file with no name, so that nothing is left of it however the job ends.
+pub(super) struct BackingFile {
+    file: File,
+    locator: Locator,
+    /// Whether touching a page that is not reserved may raise `SIGBUS`.
+    must_reserve: bool,
+    /// Where it is, for messages.
+    place: String,
+}
+
+impl BackingFile {
+    /// Creates an empty file in `directory`, or else in memory.
+    pub fn create(directory: Option<&Path>) -> Result<Self, BtlError> {
+        let (file, place, must_reserve) = match directory {
+            Some(directory) => (create_in(directory), format!(" in {}", directory.display()), true),
+            None => (create_in_memory(), String::new(), overcommit_is_strict()),
+        };
+        let (locator, file) = file
+            .and_then(|file| Ok((Locator::of(&file)?, file)))
+            .map_err(|cause| cannot(format_args!("create shared memory{place}"), cause))?;
+        Ok(Self { file, locator, must_reserve, place })
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn locator(&self) -> Locator {
+        self.locator
+    }
+
+    /// Lengthens the file with a hole.
+    pub fn grow_to(&self, len: u64) -> Result<(), BtlError> {
+        // Past this limit the kernel would not just refuse, but send SIGXFSZ.
+        if let Ok((limit, _)) = getrlimit(Resource::RLIMIT_FSIZE)
+            && len > limit
+        {
+            return Err(BtlError(format!(
+                "cannot grow shared memory to {len} bytes: the file size limit (ulimit -f) is {limit}"
+            )));
+        }
+        self.file.set_len(len).map_err(|cause| {
+            cannot(format_args!("grow shared memory{} to {len} bytes", self.place), cause)
+        })
+    }
+
+    /// Makes sure that touching these bytes cannot raise `SIGBUS`.
+    pub fn reserve(&self, bytes: Range<u64>) -> Result<(), BtlError> {
+        // A signal undoes the call that it interrupts, so one long call might never finish.
+        const STEP: u64 = 2 << 20;
+        let mut start = bytes.start;
+        while self.must_reserve && start < bytes.end {
+            let end = bytes.end.min(start + STEP);
+            match self.fallocate(FallocateFlags::empty(), start..end) {
+                Ok(()) => start = end,
+                Err(Errno::EINTR) => {}
+                Err(cause) => {
+                    let (len, place) = (bytes.end - bytes.start, &self.place);
+                    return Err(cannot(
+                        format!("reserve {len} bytes of shared memory{place}"),
+                        cause,
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives whole pages back to the system, in every process that maps them.
+    pub fn discard(&self, pages: Range<u64>) {
+        let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        if let Err(cause) = self.fallocate(flags, pages) {
+            tracing::debug!("freed shared memory{} stays in use: {cause}", self.place);
+        }
+    }
+
+    fn fallocate(&self, flags: FallocateFlags, bytes: Range<u64>) -> nix::Result<()> {
+        fallocate(&self.file, flags, bytes.start as i64, (bytes.end - bytes.start) as i64)
+    }
+}
+
+fn create_in_memory() -> io::Result<File> {
+    let file =
+        File::from(memfd_create(c"rsrdma", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+    file.set_permissions(Permissions::from_mode(OWNER_ONLY))?;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL))?;
+    Ok(file)
+}
+
+fn create_in(directory: &Path) -> io::Result<File> {
+    read_write().custom_flags(libc::O_TMPFILE | libc::O_EXCL).mode(OWNER_ONLY).open(directory)
+}
+
+fn read_write() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true);
+    options
+}
+
+/// Whether the kernel charges a memory file page by page, and may refuse one when it is touched.
+fn overcommit_is_strict() -> bool {
+    fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2"))
+}
+
+/// How another process finds a [`BackingFile`], and knows it for the right one.
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Locator {
+    pid: u32,
+    descriptor: i32,
+    device: u64,
+    inode: u64,
+}
+
+impl Locator {
+    fn of(file: &File) -> io::Result<Self> {
+        let status = file.metadata()?;
+        let (device, inode) = (status.dev(), status.ino());
+        Ok(Self { pid: process::id(), descriptor: file.as_raw_fd(), device, inode })
+    }
+
+    /// Opens the file, which must have at least `len` bytes. The kernel admits only its owner's user.
+    pub fn open(&self, len: u64) -> Result<File, BtlError> {
+        let open = || {
+            // The descriptor may be another's by now, and opening a pipe or a device has effects.
+            let path = format!("/proc/{}/fd/{}", self.pid, self.descriptor);
+            let handle = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)?;
+            let status = handle.metadata()?;
+            let same =
+                status.is_file() && (status.dev(), status.ino()) == (self.device, self.inode);
+            if !same || status.len() < len {
+                return Err(io::Error::other("it is not the file that was shared"));
+            }
+            read_write().open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
+        };
+        open().map_err(|cause| {
+            cannot(format_args!("open the shared memory of process {}", self.pid), cause)
+        })
+    }
+}

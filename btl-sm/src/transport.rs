@@ -1,0 +1,315 @@
+//! The BTL: a ring for messages, and cross-memory attach for transfers.
+
+use std::{ptr::NonNull, slice, sync::Arc, time::Duration};
+
+use bytemuck::{Pod, Zeroable};
+use osc_rdma::{
+    btl::{
+        Btl, BtlError, Driver, Endpoint, Event, Key, Limits, Offers, Posted, Reach, Registration,
+        RemoteSlice, Token, Wakeup, Watch,
+    },
+    memory::{Share, SharedMemory, Span},
+};
+
+use crate::{
+    Heap,
+    bell::Bell,
+    cma::{self, Beacon, Probe, Process},
+    ring::{BadLength, CELL, Claim, MAX_MESSAGE, Receiver, Ring, Sender},
+};
+
+/// Names the layout of [`Mailbox`] and [`Address`], so that only builds that agree on it connect.
+const OFFER: &str = "ring-1";
+
+const SLOTS: usize = 512;
+const RDMA_THRESHOLD: usize = 64 * 1024;
+
+/// The settings of the transport.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// Whether to use cross-memory attach where the system allows it.
+    pub cma: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { cma: true }
+    }
+}
+
+/// The shared-memory BTL, before it is opened.
+pub struct SmDriver {
+    heap: Arc<Heap>,
+    config: Config,
+}
+
+impl SmDriver {
+    /// A driver whose ring will lie in `heap`.
+    pub fn new(heap: Arc<Heap>, config: Config) -> Self {
+        Self { heap, config }
+    }
+}
+
+impl Driver for SmDriver {
+    fn name(&self) -> &'static str {
+        "sm"
+    }
+
+    fn reach(&self) -> Reach {
+        Reach::Host
+    }
+
+    fn offers(&mut self) -> Offers {
+        Offers { usable: vec![OFFER.into()], refused: Vec::new() }
+    }
+
+    fn open(&mut self, choice: &str) -> Result<Box<dyn Btl>, BtlError> {
+        if choice != OFFER {
+            return Err(BtlError(format!("sm offers {OFFER}, not {choice}")));
+        }
+        let (inbox, share) = MappedMailbox::create(&self.heap)?;
+        let beacon = Beacon::new();
+        let cma = if self.config.cma {
+            beacon.probe().run().map(|_| cma::admit_peers())
+        } else {
+            Err(BtlError("cross-memory attach is switched off".into()))
+        };
+        if let Err(reason) = &cma {
+            tracing::info!("sm moves all data through its ring: {reason}");
+        }
+        let address = Address { mailbox: bytemuck::cast(share.0), probe: beacon.probe() };
+        Ok(Box::new(Sm {
+            inbox,
+            receiver: Some(Receiver::default()),
+            peers: Vec::new(),
+            reserved: None,
+            retries: 0,
+            address,
+            cma,
+            _beacon: beacon,
+        }))
+    }
+}
+
+/// What a process shares with those that send to it.
+#[repr(C)]
+struct Mailbox {
+    bell: Bell,
+    ring: Ring<SLOTS>,
+}
+
+/// The mailbox of this process or of a peer, with the heap that keeps it mapped.
+#[derive(Clone)]
+struct MappedMailbox {
+    mailbox: NonNull<Mailbox>,
+    heap: Arc<Heap>,
+}
+
+// SAFETY: it is a shared reference to a `Mailbox`, which is `Sync`.
+unsafe impl Send for MappedMailbox {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for MappedMailbox {}
+
+impl MappedMailbox {
+    /// The memory is never freed: a late message from a peer must not land in its next user's data.
+    fn create(heap: &Arc<Heap>) -> Result<(Self, Share), BtlError> {
+        let start = heap.alloc(size_of::<Mailbox>(), align_of::<Mailbox>())?;
+        let mailbox = start.cast::<Mailbox>();
+        // SAFETY: the memory is new, and has a mailbox's size and alignment.
+        unsafe {
+            (&raw mut (*mailbox.as_ptr()).bell).write(Bell::new());
+            Ring::init(&raw mut (*mailbox.as_ptr()).ring);
+        }
+        let share = heap.export(Span::new(start.as_ptr(), size_of::<Mailbox>()));
+        Ok((Self { mailbox, heap: heap.clone() }, share.expect("a heap exports its own memory")))
+    }
+
+    fn attach(heap: &Arc<Heap>, share: &Share) -> Result<Self, BtlError> {
+        let start = heap.attach(share, size_of::<Mailbox>())?.start();
+        let mailbox = NonNull::new(start.cast::<Mailbox>()).filter(|mailbox| mailbox.is_aligned());
+        let mailbox = mailbox.ok_or_else(|| BtlError("a peer's ring is misaligned".into()))?;
+        Ok(Self { mailbox, heap: heap.clone() })
+    }
+
+    fn get(&self) -> &Mailbox {
+        // SAFETY: `heap` keeps it mapped, any bytes are a valid mailbox, and all of them are in cells.
+        unsafe { self.mailbox.as_ref() }
+    }
+
+    fn ring(&self) -> &Ring<SLOTS> {
+        &self.get().ring
+    }
+}
+
+impl Watch for MappedMailbox {
+    fn wakeup(&self) -> Wakeup {
+        Wakeup::Nudge
+    }
+
+    fn may_have_events(&self) -> bool {
+        self.ring().has_message()
+    }
+
+    fn sleep(&self, timeout: Duration) {
+        self.get().bell.sleep(timeout);
+    }
+
+    fn wake(&self) {
+        self.get().bell.ring();
+    }
+}
+
+/// What a process tells its peers.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Address {
+    mailbox: [u64; 6],
+    probe: Probe,
+}
+
+struct Peer {
+    mailbox: MappedMailbox,
+    sender: Sender,
+    /// The way to its private memory, or why there is none.
+    process: Result<Process, BtlError>,
+}
+
+struct Sm {
+    inbox: MappedMailbox,
+    /// Gone once the ring was found damaged.
+    receiver: Option<Receiver>,
+    /// By endpoint.
+    peers: Vec<Peer>,
+    reserved: Option<(Endpoint, Claim)>,
+    retries: u64,
+    address: Address,
+    cma: Result<(), BtlError>,
+    _beacon: Beacon,
+}
+
+impl Sm {
+    /// The process behind a transfer, once its operands are seen to fit each other.
+    fn process(&self, local: Span, remote: RemoteSlice) -> Result<Process, BtlError> {
+        if local.len() != remote.len() {
+            return Err(BtlError(format!(
+                "a transfer of {} to {} bytes",
+                local.len(),
+                remote.len()
+            )));
+        }
+        let endpoint = remote.endpoint();
+        self.peers.get(endpoint.0 as usize).ok_or_else(|| unknown(endpoint))?.process.clone()
+    }
+}
+
+#[cold]
+fn unknown(endpoint: Endpoint) -> BtlError {
+    BtlError(format!("sm has no peer {}", endpoint.0))
+}
+
+// SAFETY: senders keep off a message until it is released, which only `poll` and `arm` do. A transfer
+// touches only its operands, and is over when its call returns.
+unsafe impl Btl for Sm {
+    fn limits(&self) -> Limits {
+        Limits {
+            max_message: MAX_MESSAGE,
+            max_in_flight: SLOTS * CELL,
+            rdma_threshold: if self.cma.is_ok() { RDMA_THRESHOLD } else { usize::MAX },
+        }
+    }
+
+    fn address(&self) -> &[u8] {
+        bytemuck::bytes_of(&self.address)
+    }
+
+    fn add_peer(&mut self, address: &[u8]) -> Result<Endpoint, BtlError> {
+        let address: Address = bytemuck::try_pod_read_unaligned(address)
+            .map_err(|_| BtlError(format!("no sm address has {} bytes", address.len())))?;
+        // Mapping touches no memory. Done now, its failure fails a constructor and not an operation.
+        let share = Share(bytemuck::cast(address.mailbox));
+        let mailbox = MappedMailbox::attach(&self.inbox.heap, &share)?;
+        let process = self.cma.clone().and_then(|()| {
+            address.probe.run().inspect_err(|reason| tracing::info!("sm uses its ring: {reason}"))
+        });
+        self.peers.push(Peer { mailbox, sender: Sender::default(), process });
+        Ok(Endpoint(self.peers.len() as u32 - 1))
+    }
+
+    unsafe fn register(&mut self, memory: Span) -> Result<Registration, BtlError> {
+        let base = memory.start().expose_provenance() as u64;
+        Ok(Registration { id: 0, base, len: memory.len() as u64, key: Key::default() })
+    }
+
+    fn deregister(&mut self, _registration: Registration) {}
+
+    fn reserve(&mut self, to: Endpoint, len: usize) -> Result<Option<&mut [u8]>, BtlError> {
+        if self.reserved.is_some() {
+            return Err(BtlError("the last message was reserved but not sent".into()));
+        }
+        if !(1..=MAX_MESSAGE).contains(&len) {
+            return Err(BtlError(format!("a message has 1 to {MAX_MESSAGE} bytes, not {len}")));
+        }
+        let peer = self.peers.get_mut(to.0 as usize).ok_or_else(|| unknown(to))?;
+        let Some((claim, room)) = peer.sender.claim(peer.mailbox.ring(), len) else {
+            self.retries += 1;
+            return Ok(None);
+        };
+        self.reserved = Some((to, claim));
+        // SAFETY: the bytes are mapped, and this sender's alone until `send`, which ends the borrow.
+        Ok(Some(unsafe { slice::from_raw_parts_mut(room.start(), room.len()) }))
+    }
+
+    fn send(&mut self, to: Endpoint) -> Result<(), BtlError> {
+        let Some((_, claim)) = self.reserved.take_if(|(endpoint, _)| *endpoint == to) else {
+            return Err(BtlError(format!("no message is reserved for peer {}", to.0)));
+        };
+        claim.send(self.peers[to.0 as usize].mailbox.ring());
+        Ok(())
+    }
+
+    unsafe fn write(&mut self, from: Span, to: RemoteSlice, _: Token) -> Result<Posted, BtlError> {
+        // SAFETY: a remote slice lies in memory that its owner registered.
+        unsafe { self.process(from, to)?.write(from, to.address()) }.map(|()| Posted::Done)
+    }
+
+    unsafe fn read(&mut self, from: RemoteSlice, to: Span, _: Token) -> Result<Posted, BtlError> {
+        // SAFETY: the caller lends `to` for writing.
+        unsafe { self.process(to, from)?.read(from.address(), to) }.map(|()| Posted::Done)
+    }
+
+    fn poll(&mut self) -> Option<Event> {
+        match self.receiver.as_mut()?.receive(self.inbox.ring()) {
+            Ok(message) => message.map(Event::Message),
+            Err(BadLength(len)) => {
+                self.receiver = None;
+                let cause = format!("the message ring was overwritten: it states {len} bytes");
+                Some(Event::Failed(None, BtlError(cause)))
+            }
+        }
+    }
+
+    fn is_drained(&self) -> bool {
+        true
+    }
+
+    fn retries(&self) -> u64 {
+        self.retries
+    }
+
+    fn nudge(&mut self, peer: Endpoint) {
+        if let Some(peer) = self.peers.get(peer.0 as usize) {
+            peer.mailbox.wake();
+        }
+    }
+
+    fn arm(&mut self) -> bool {
+        let Some(receiver) = &mut self.receiver else { return true };
+        receiver.release(self.inbox.ring());
+        // A message that is only claimed counts too: one whose nudge is spent may wait behind it.
+        self.inbox.ring().is_empty()
+    }
+
+    fn watch(&self) -> Arc<dyn Watch> {
+        Arc::new(self.inbox.clone())
+    }
+}
