@@ -1,3 +1,4 @@
 //! The osc and mpool components that Open MPI loads.
 
+pub mod datatype;
 pub mod ompi;

@@ -1,0 +1,92 @@
+//! Parts of multidimensional arrays: the subarray and darray constructors.
+//!
+//! Each returns `None` if its numbers are not those of the constructor.
+
+use std::ffi::c_int;
+
+use osc_rdma::layout::{Join, Layout, LayoutError};
+
+use crate::ompi::mpi;
+
+/// The indices taken of a dimension's `size`: `len` from `start`, and again every `period`.
+struct Selection {
+    size: isize,
+    start: isize,
+    len: isize,
+    period: isize,
+}
+
+impl Selection {
+    /// The selected ones of an array of `item`s, with the extent of the whole array.
+    fn of(&self, item: &Layout) -> Result<Layout, LayoutError> {
+        let bytes = |items: isize| items.checked_mul(item.extent()).ok_or(LayoutError::Overflow);
+        let ahead = (self.size - self.start).max(0);
+        let (periods, rest) = (ahead / self.period, ahead % self.period);
+        // The last block is cut short if the dimension ends within it.
+        let (whole, cut) = if rest >= self.len { (periods + 1, 0) } else { (periods, rest) };
+        let blocks = item.array(self.len as usize)?.repeat(whole as usize, bytes(self.period)?)?;
+        let mut join = Join::default();
+        join.push(bytes(self.start)?, 1, &blocks)?;
+        join.push(bytes(self.start + periods * self.period)?, cut as usize, item)?;
+        join.finish(bytes(self.size)?)
+    }
+}
+
+fn select(
+    mut dimensions: Vec<Selection>,
+    order: isize,
+    item: &Layout,
+) -> Result<Layout, LayoutError> {
+    if order == mpi::ORDER_C as isize {
+        dimensions.reverse();
+    }
+    dimensions.iter().try_fold(item.clone(), |inner, dimension| dimension.of(&inner))
+}
+
+/// Cuts `numbers` into `N` arrays with one entry for each dimension.
+fn per_dimension<const N: usize>(numbers: &[isize], dimensions: isize) -> Option<Vec<[isize; N]>> {
+    let dimensions = usize::try_from(dimensions).ok()?;
+    let row = |index| std::array::from_fn(|array| numbers[array * dimensions + index]);
+    (numbers.len() == N * dimensions).then(|| (0..dimensions).map(row).collect())
+}
+
+pub(super) fn subarray(numbers: &[isize], item: &Layout) -> Option<Result<Layout, LayoutError>> {
+    let [dimensions, arrays @ .., order] = numbers else { return None };
+    let selection =
+        |[size, len, start]: [isize; 3]| Selection { size, start, len, period: size.max(1) };
+    let dimensions = per_dimension(arrays, *dimensions)?.into_iter().map(selection);
+    Some(select(dimensions.collect(), *order, item))
+}
+
+pub(super) fn darray(numbers: &[isize], item: &Layout) -> Option<Result<Layout, LayoutError>> {
+    let &[mut processes, mut rank, dimensions, ref arrays @ .., order] = numbers else {
+        return None;
+    };
+    let mut selections = Vec::new();
+    for [size, distribution, argument, width] in per_dimension(arrays, dimensions)? {
+        // The grid of processes is in row-major order, whatever the array's.
+        processes = processes.checked_div(width)?;
+        let coordinate = rank.checked_div(processes)?;
+        rank %= processes;
+        let default = argument == mpi::DISTRIBUTE_DFLT_DARG as isize;
+        let len = match distribution as c_int {
+            mpi::DISTRIBUTE_CYCLIC if default => 1,
+            mpi::DISTRIBUTE_CYCLIC | mpi::DISTRIBUTE_BLOCK if !default => argument,
+            _ => (size + width - 1) / width,
+        };
+        let period = match distribution as c_int {
+            mpi::DISTRIBUTE_CYCLIC => len.checked_mul(width)?,
+            _ => size.max(len),
+        };
+        selections.push(match distribution as c_int {
+            // Open MPI spreads such a dimension in blocks in C order, if it has several processes.
+            mpi::DISTRIBUTE_NONE if order != mpi::ORDER_C as isize => {
+                Selection { size, start: 0, len: size, period: period.max(1) }
+            }
+            _ => {
+                Selection { size, start: len.checked_mul(coordinate)?, len, period: period.max(1) }
+            }
+        });
+    }
+    Some(select(selections, order, item))
+}

@@ -1,0 +1,97 @@
+//! Replays a datatype's constructors on layouts.
+//!
+//! Extents come from MPI at each level, so alignment padding and explicit bounds are as it has them.
+
+use osc_rdma::layout::{Join, Layout, LayoutError};
+use smallvec::SmallVec;
+
+use super::{
+    DatatypeError, array,
+    contents::{self, Contents},
+    predefined,
+};
+use crate::ompi::mpi::{self, Datatype};
+
+/// # Safety
+/// `handle` must be a live datatype, or null.
+pub(super) unsafe fn compile(handle: Datatype) -> Result<Layout, DatatypeError> {
+    if let Some(layout) = predefined::layouts().get(&handle) {
+        return Ok(layout.clone());
+    }
+    if predefined::is_null(handle) {
+        return Err(DatatypeError::Null);
+    }
+    // SAFETY: the caller's promise.
+    let (contents, size, extent) =
+        unsafe { (Contents::of(handle)?, contents::size(handle)?, contents::extent(handle)?) };
+    // SAFETY: `contents` keeps its types alive.
+    let inner = contents.types.iter().map(|&inner| unsafe { compile(inner) });
+    let inner: SmallVec<[Layout; 2]> = inner.collect::<Result<_, _>>()?;
+    let layout = construct(contents.combiner, &contents.numbers, &inner, size)
+        .ok_or(DatatypeError::Constructor(contents.combiner))??;
+    if layout.size() != size {
+        return Err(DatatypeError::Size { stated: size, found: layout.size() });
+    }
+    Ok(if layout.extent() == extent { layout } else { layout.resized(extent) })
+}
+
+/// The layout, but for its extent; `None` if the arguments do not fit the constructor.
+fn construct(
+    combiner: std::ffi::c_int,
+    numbers: &[isize],
+    types: &[Layout],
+    size: usize,
+) -> Option<Result<Layout, LayoutError>> {
+    let vector = |old: &Layout, count: isize, len: isize, stride: Option<isize>| {
+        old.array(len as usize)?.repeat(count as usize, stride.ok_or(LayoutError::Overflow)?)
+    };
+    Some(match (combiner, numbers, types) {
+        (mpi::COMBINER_DUP | mpi::COMBINER_RESIZED, _, [old]) => Ok(old.clone()),
+        (mpi::COMBINER_CONTIGUOUS, &[count], [old]) => old.array(count as usize),
+        (mpi::COMBINER_VECTOR, &[count, len, stride], [old]) => {
+            vector(old, count, len, stride.checked_mul(old.extent()))
+        }
+        (mpi::COMBINER_HVECTOR, &[count, len, stride], [old]) => {
+            vector(old, count, len, Some(stride))
+        }
+        (mpi::COMBINER_INDEXED | mpi::COMBINER_HINDEXED, [count, rest @ ..], [old]) => {
+            let (lens, offsets) = rest.split_at_checked(*count as usize)?;
+            let unit = if combiner == mpi::COMBINER_INDEXED { old.extent() } else { 1 };
+            join(offsets, unit, lens.iter().map(|&len| (len, old)))
+        }
+        (
+            mpi::COMBINER_INDEXED_BLOCK | mpi::COMBINER_HINDEXED_BLOCK,
+            [_, len, offsets @ ..],
+            [old],
+        ) => {
+            let unit = if combiner == mpi::COMBINER_INDEXED_BLOCK { old.extent() } else { 1 };
+            join(offsets, unit, std::iter::repeat((*len, old)))
+        }
+        (mpi::COMBINER_STRUCT, [count, rest @ ..], _) => {
+            let (lens, offsets) = rest.split_at_checked(*count as usize)?;
+            join(offsets, 1, lens.iter().copied().zip(types))
+        }
+        (mpi::COMBINER_SUBARRAY, _, [old]) => array::subarray(numbers, old)?,
+        (mpi::COMBINER_DARRAY, _, [old]) => array::darray(numbers, old)?,
+        // Open MPI makes these from C's types.
+        (mpi::COMBINER_F90_INTEGER, ..) => Ok(predefined::member(predefined::SIGNED, size)?),
+        (mpi::COMBINER_F90_REAL, ..) => Ok(predefined::member(predefined::C_REAL, size)?),
+        (mpi::COMBINER_F90_COMPLEX, ..) => Ok(predefined::member(predefined::C_COMPLEX, size)?),
+        // MPI_LB and MPI_UB.
+        (mpi::COMBINER_NAMED, ..) if size == 0 => Join::default().finish(0),
+        _ => return None,
+    })
+}
+
+/// Arrays, each a length and a layout, at `offsets` that count in `unit` bytes.
+fn join<'a>(
+    offsets: &[isize],
+    unit: isize,
+    arrays: impl Iterator<Item = (isize, &'a Layout)>,
+) -> Result<Layout, LayoutError> {
+    let mut join = Join::default();
+    for (offset, (len, layout)) in offsets.iter().zip(arrays) {
+        join.push(offset.checked_mul(unit).ok_or(LayoutError::Overflow)?, len as usize, layout)?;
+    }
+    join.finish(0)
+}
