@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
+use nix::sys::signal::{SigSet, SigmaskHow};
 use osc_rdma::btl::{Btl, BtlError, Driver, Offers, Reach};
 
-use crate::Config;
+use crate::{Config, fabric, select, transport::Transport};
 
 /// What libfabric has to offer to this process.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,8 +19,20 @@ pub struct Survey {
 }
 
 /// Loads libfabric and lists its providers.
-pub fn survey(_config: &Config) -> Result<Survey, BtlError> {
-    Err(BtlError("the libfabric transport is not built yet".into()))
+pub fn survey(config: &Config) -> Result<Survey, BtlError> {
+    with_signals_blocked(|| {
+        let library = fabric::library(config.library_directory.as_deref())?;
+        let offers = select::offers(library, config);
+        Ok(Survey { library: library.path.clone(), version: library.version.to_string(), offers })
+    })
+}
+
+/// Threads that a provider starts inherit the mask, and so take none of the application's signals.
+fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
+    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK);
+    let result = work();
+    _ = before.and_then(|mask| mask.thread_set_mask());
+    result
 }
 
 /// Opens the libfabric transport.
@@ -52,6 +65,13 @@ impl Driver for OfiDriver {
     }
 
     fn open(&mut self, choice: &str) -> Result<Box<dyn Btl>, BtlError> {
-        Err(BtlError(format!("cannot open {choice}: the libfabric transport is not built yet")))
+        let transport = with_signals_blocked(|| {
+            let library = fabric::library(self.config.library_directory.as_deref())?;
+            Transport::open(select::plan(library, &self.config, choice).map_err(BtlError)?)
+        });
+        match transport {
+            Ok(transport) => Ok(Box::new(transport)),
+            Err(why) => Err(BtlError(format!("cannot open libfabric's provider {choice}: {why}"))),
+        }
     }
 }

@@ -1,7 +1,34 @@
-//! libfabric transport: providers, registration, RDMA and messages.
+//! The libfabric transport: providers, registration, RDMA and messages.
+//!
+//! [`OfiDriver`] loads libfabric on first need, ranks its providers (`select`, `interface`) and opens a
+//! `transport`. That turns `messages` and `transfers` into operations on memory from the `registry`,
+//! which a `queue` feeds to the rails. Only `fabric` calls the library, and only `quirks` knows
+//! providers by name.
 
+#![deny(unsafe_code)]
+
+mod address;
 mod config;
 mod driver;
+#[allow(unsafe_code)]
+mod fabric;
+mod interface;
+mod keys;
+#[allow(unsafe_code)]
+mod messages;
+#[allow(unsafe_code)]
+mod pool;
+#[allow(unsafe_code)]
+mod queue;
+mod quirks;
+#[allow(unsafe_code)]
+mod registry;
+mod select;
+#[allow(unsafe_code)]
+mod transfers;
+#[allow(unsafe_code)]
+mod transport;
+mod watch;
 
 pub use config::{Config, MrMode};
 pub use driver::{OfiDriver, Survey, survey};

@@ -1,1 +1,16 @@
-//! Bindings to the system's libfabric.
+//! Bindings to the system's libfabric, with no link-time dependency on it.
+//!
+//! Most of libfabric's calls are inline functions over the tables of an open object; they are plain
+//! functions here. The few that the library exports are fields of a [`Library`].
+
+mod library;
+mod signals;
+
+pub use bindings::*;
+pub use library::{Library, Version};
+pub use signals::keeping_signal_handlers;
+
+#[allow(missing_docs, nonstandard_style, unsafe_op_in_unsafe_fn, clippy::all, clippy::restriction)]
+mod bindings {
+    include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
+}

@@ -1,0 +1,103 @@
+//! libfabric's objects as Rust values. Every call into the library is made below this module.
+
+mod info;
+mod rail;
+mod request;
+
+use std::{
+    env,
+    ffi::{CStr, c_char, c_int},
+    path::Path,
+    ptr,
+    sync::OnceLock,
+};
+
+pub use info::{Demands, Info, Modes, providers};
+use libfabric_sys::{self as sys, Library};
+use osc_rdma::btl::BtlError;
+pub use rail::{Access, Completion, Descriptor, Fault, MemoryRegion, Rail};
+pub use request::{AtomicCall, Context, Local, Remote, Request};
+
+use crate::quirks;
+
+static LIBRARY: OnceLock<Result<Library, BtlError>> = OnceLock::new();
+
+/// The process's libfabric, loaded by the first call.
+pub fn library(directory: Option<&Path>) -> Result<&'static Library, BtlError> {
+    let load = || {
+        let library = Library::load(directory)
+            .map_err(|cause| BtlError(format!("cannot load libfabric: {cause}")))?;
+        start(&library);
+        Ok(library)
+    };
+    LIBRARY.get_or_init(load).as_ref().map_err(Clone::clone)
+}
+
+/// The first query makes libfabric load its providers and read its environment, unless MPI has done so.
+fn start(library: &Library) {
+    let unset: Vec<_> =
+        quirks::ENVIRONMENT.iter().filter(|(name, _)| env::var_os(name).is_none()).collect();
+    for (name, value) in &unset {
+        // SAFETY: libfabric takes these settings in no other way. This happens once in a process's life,
+        // inside an MPI call, and Open MPI's own calls change the environment in the same way.
+        unsafe { env::set_var(name, value) };
+    }
+    sys::keeping_signal_handlers(|| providers(library));
+    for (name, _) in unset {
+        // SAFETY: as above.
+        unsafe { env::remove_var(name) };
+    }
+}
+
+/// Turns a negative return value into libfabric's words for it.
+fn check(library: &Library, call: &str, code: c_int) -> Result<(), BtlError> {
+    if code < 0 { Err(BtlError(format!("{call}: {}", library.describe(code)))) } else { Ok(()) }
+}
+
+/// # Safety
+/// `string` must be null or a C string.
+unsafe fn text(string: *const c_char) -> String {
+    if string.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller vouches for it.
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().into()
+}
+
+/// An open libfabric object, closed on drop. Each `T` starts with a `fid`.
+struct Object<T>(*mut T);
+
+// SAFETY: under `FI_THREAD_DOMAIN` any thread may use an object, one at a time. All the objects of a
+// domain belong to one transport, which is not `Sync`.
+unsafe impl<T> Send for Object<T> {}
+
+impl<T> Object<T> {
+    /// Keeps the object that `open` stores through its argument.
+    fn open(
+        library: &Library,
+        call: &str,
+        open: impl FnOnce(*mut *mut T) -> c_int,
+    ) -> Result<Self, BtlError> {
+        let mut object = ptr::null_mut();
+        check(library, call, open(&mut object))?;
+        Ok(Self(object))
+    }
+
+    fn fid(&self) -> *mut sys::fid {
+        self.0.cast()
+    }
+
+    /// Closes it, unless something is still bound to it.
+    fn close(&mut self) {
+        // SAFETY: a pointer that is not null is an open object.
+        if !self.0.is_null() && unsafe { sys::fi_close(self.fid()) } == 0 {
+            self.0 = ptr::null_mut();
+        }
+    }
+}
+
+impl<T> Drop for Object<T> {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

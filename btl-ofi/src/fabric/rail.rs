@@ -1,0 +1,321 @@
+//! One endpoint on one interface, with all that it stands on.
+
+use std::{
+    ffi::{c_int, c_void},
+    mem::MaybeUninit,
+    os::fd::{BorrowedFd, OwnedFd},
+    ptr,
+};
+
+use libfabric_sys::{self as sys, Library};
+use osc_rdma::{btl::BtlError, memory::Span};
+
+use super::{Context, Info, Modes, Object, check, text};
+use crate::quirks::Wait;
+
+/// The most completions that one look at the queue takes.
+const BATCH: usize = 64;
+
+/// What a registration is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// The origin of writes. The memory may be read-only.
+    Source,
+    /// The destination of reads.
+    Destination,
+    /// Any local operand.
+    Buffers,
+    /// Any local operand, and the target of peers.
+    Window,
+}
+
+impl Access {
+    fn bits(self) -> u64 {
+        match self {
+            Self::Source => sys::FI_WRITE,
+            Self::Destination => sys::FI_READ,
+            Self::Buffers => sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE,
+            Self::Window => {
+                sys::FI_READ | sys::FI_WRITE | sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE
+            }
+        }
+    }
+}
+
+/// How one rail knows registered local memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Descriptor(pub(super) *mut c_void);
+
+// SAFETY: only the provider looks behind the pointer, as for an `Object`.
+unsafe impl Send for Descriptor {}
+
+impl Descriptor {
+    /// For providers that take any memory.
+    pub const UNREGISTERED: Self = Self(ptr::null_mut());
+}
+
+/// Memory registered with one rail, which must outlive it.
+pub struct MemoryRegion(Object<sys::fid_mr>);
+
+impl MemoryRegion {
+    /// What peers must show.
+    pub fn key(&self) -> u64 {
+        // SAFETY: the region is open.
+        unsafe { sys::fi_mr_key(self.0.0) }
+    }
+
+    /// What local operations must show.
+    pub fn descriptor(&self) -> Descriptor {
+        // SAFETY: the region is open.
+        Descriptor(unsafe { sys::fi_mr_desc(self.0.0) })
+    }
+}
+
+/// Why an operation failed.
+#[derive(Debug)]
+pub struct Fault {
+    /// A message was longer than the buffer that it came into.
+    pub truncated: bool,
+    /// In libfabric's words.
+    pub text: String,
+}
+
+/// The end of an operation.
+pub struct Completion {
+    /// The index of its [`Context`]. Some failures belong to no operation.
+    pub index: Option<usize>,
+    /// The bytes received, if it was a receive.
+    pub outcome: Result<usize, Fault>,
+}
+
+/// An enabled endpoint. The objects close in the order of the fields.
+pub struct Rail {
+    pub(super) endpoint: Object<sys::fid_ep>,
+    addresses: Object<sys::fid_av>,
+    completions: Object<sys::fid_cq>,
+    wait_set: Option<Object<sys::fid_wait>>,
+    pub(super) domain: Object<sys::fid_domain>,
+    fabric: Object<sys::fid_fabric>,
+    pub(super) library: &'static Library,
+    modes: Modes,
+    has_string_addresses: bool,
+}
+
+impl Rail {
+    /// Opens an endpoint that will have up to `receives` buffers posted.
+    pub fn open(info: &Info, wait: Wait, receives: usize) -> Result<Self, BtlError> {
+        let (library, none) = (info.library(), ptr::null_mut());
+        // SAFETY: each call gets an entry from `fi_getinfo`, objects opened just before, and attributes
+        // that outlive it.
+        unsafe {
+            let fabric = Object::open(library, "fi_fabric", |out| {
+                (library.fabric)((*info.raw).fabric_attr, out, none)
+            })?;
+            let domain = Object::open(library, "fi_domain", |out| {
+                sys::fi_domain(fabric.0, info.raw, out, none)
+            })?;
+            let mut attributes = sys::fi_wait_attr { wait_obj: sys::FI_WAIT_FD, flags: 0 };
+            let wait_set = (wait == Wait::Set).then(|| {
+                Object::open(library, "fi_wait_open", |out| {
+                    sys::fi_wait_open(fabric.0, &mut attributes, out)
+                })
+            });
+            let wait_set = wait_set.transpose()?;
+            let open_queue = |wait_obj| {
+                let mut attributes = sys::fi_cq_attr {
+                    size: info.transmit_depth() + receives,
+                    format: sys::FI_CQ_FORMAT_MSG,
+                    wait_obj,
+                    wait_set: wait_set.as_ref().map_or(ptr::null_mut(), |set| set.0),
+                    ..Default::default()
+                };
+                Object::open(library, "fi_cq_open", |out| {
+                    sys::fi_cq_open(domain.0, &mut attributes, out, none)
+                })
+            };
+            let completions = match wait {
+                Wait::Set => open_queue(sys::FI_WAIT_SET),
+                Wait::Queue => {
+                    open_queue(sys::FI_WAIT_FD).or_else(|_| open_queue(sys::FI_WAIT_NONE))
+                }
+                Wait::Never => open_queue(sys::FI_WAIT_NONE),
+            }?;
+            let mut attributes =
+                sys::fi_av_attr { type_: (*(*info.raw).domain_attr).av_type, ..Default::default() };
+            let addresses = Object::open(library, "fi_av_open", |out| {
+                sys::fi_av_open(domain.0, &mut attributes, out, none)
+            })?;
+            let endpoint = Object::open(library, "fi_endpoint", |out| {
+                sys::fi_endpoint(domain.0, info.raw, out, none)
+            })?;
+            let both_ways = sys::FI_TRANSMIT | sys::FI_RECV;
+            for (object, flags) in [(addresses.fid(), 0), (completions.fid(), both_ways)] {
+                check(library, "fi_ep_bind", sys::fi_ep_bind(endpoint.0, object, flags))?;
+            }
+            check(library, "fi_enable", sys::fi_enable(endpoint.0))?;
+            Ok(Self {
+                endpoint,
+                addresses,
+                completions,
+                wait_set,
+                domain,
+                fabric,
+                library,
+                modes: info.modes(),
+                has_string_addresses: info.has_string_addresses(),
+            })
+        }
+    }
+
+    /// Ends all operations. Under `FI_MR_ENDPOINT` that may have to wait until the rail is dropped.
+    ///
+    /// # Safety
+    /// Nothing but dropping it may follow.
+    pub unsafe fn shut_down(&mut self) {
+        self.endpoint.close();
+    }
+
+    /// The endpoint's address.
+    pub fn name(&self) -> Result<Vec<u8>, BtlError> {
+        let mut name = vec![0; u8::MAX.into()];
+        let mut len = name.len();
+        // SAFETY: the buffer is as long as `len` says.
+        let code =
+            unsafe { sys::fi_getname(self.endpoint.fid(), name.as_mut_ptr().cast(), &mut len) };
+        check(self.library, "fi_getname", code)?;
+        name.truncate(len);
+        Ok(name)
+    }
+
+    /// Learns the [`name`](Self::name) of another endpoint. Nothing is connected yet.
+    pub fn insert(&mut self, name: &[u8]) -> Result<sys::fi_addr_t, BtlError> {
+        let well_formed = match self.has_string_addresses {
+            true => name.contains(&0),
+            false => name.len() == self.name()?.len(),
+        };
+        if !well_formed {
+            return Err(BtlError("its address is of another family than this process's".into()));
+        }
+        // Providers read the address in place, as a structure.
+        let mut aligned = vec![0_u64; name.len().div_ceil(8)];
+        let mut address = 0;
+        // SAFETY: `aligned` has room for the name, which is one whole address of this rail's format.
+        let inserted = unsafe {
+            let copy = aligned.as_mut_ptr().cast::<u8>();
+            copy.copy_from_nonoverlapping(name.as_ptr(), name.len());
+            sys::fi_av_insert(self.addresses.0, copy.cast(), 1, &mut address, 0, ptr::null_mut())
+        };
+        check(
+            self.library,
+            "fi_av_insert",
+            if inserted == 0 { -sys::FI_EINVAL } else { inserted },
+        )?;
+        Ok(address)
+    }
+
+    /// Registers memory. `key` counts only where the provider does not choose.
+    ///
+    /// # Safety
+    /// The memory must allow `access` whenever an operation, local or a peer's, names it.
+    pub unsafe fn register(
+        &self,
+        memory: Span,
+        access: Access,
+        key: u64,
+    ) -> Result<MemoryRegion, BtlError> {
+        let (start, len, bits) = (memory.start().cast(), memory.len(), access.bits());
+        // SAFETY: the objects are open, and the caller vouches for the memory.
+        unsafe {
+            let region = Object::open(self.library, "fi_mr_reg", |out| {
+                sys::fi_mr_reg(self.domain.0, start, len, bits, 0, key, 0, out, ptr::null_mut())
+            })?;
+            if self.modes.endpoint {
+                check(
+                    self.library,
+                    "fi_mr_bind",
+                    sys::fi_mr_bind(region.0, self.endpoint.fid(), 0),
+                )?;
+                check(self.library, "fi_mr_enable", sys::fi_mr_enable(region.0))?;
+            }
+            Ok(MemoryRegion(region))
+        }
+    }
+
+    /// Makes progress, and hands over some of the operations that have ended.
+    pub fn poll(&mut self, mut ended: impl FnMut(Completion)) {
+        let mut entries = [MaybeUninit::<sys::fi_cq_msg_entry>::uninit(); BATCH];
+        // SAFETY: there is room for `BATCH` entries of the queue's format.
+        let count =
+            unsafe { sys::fi_cq_read(self.completions.0, entries.as_mut_ptr().cast(), BATCH) };
+        match count as c_int {
+            0.. => entries[..count as usize].iter().for_each(|entry| {
+                // SAFETY: the provider filled in `count` entries, with contexts that we posted.
+                let (index, len) = unsafe {
+                    let entry = entry.assume_init();
+                    (Context::index_of(entry.op_context), entry.len)
+                };
+                ended(Completion { index, outcome: Ok(len) });
+            }),
+            code if code == -sys::FI_EAGAIN || code == -sys::FI_EINTR => {}
+            code if code == -(sys::FI_EAVAIL as c_int) => self.read_error().into_iter().for_each(ended),
+            code => ended(Completion { index: None, outcome: Err(self.fault(code)) }),
+        }
+    }
+
+    #[cold]
+    fn read_error(&mut self) -> Option<Completion> {
+        let mut entry = sys::fi_cq_err_entry::default();
+        let mut buffer = [0; 256];
+        // SAFETY: the entry lends no buffer, so its data is the provider's and lasts until the next read.
+        unsafe {
+            let queue = self.completions.0;
+            if sys::fi_cq_readerr(queue, &mut entry, 0) != 1 {
+                return None;
+            }
+            let mut fault = self.fault(entry.err);
+            if entry.prov_errno != 0 {
+                let (buffer, len) = (buffer.as_mut_ptr(), buffer.len() - 1);
+                let detail =
+                    text(sys::fi_cq_strerror(queue, entry.prov_errno, entry.err_data, buffer, len));
+                if !detail.is_empty() && detail != fault.text {
+                    fault.text = format!("{} ({detail})", fault.text);
+                }
+            }
+            Some(Completion { index: Context::index_of(entry.op_context), outcome: Err(fault) })
+        }
+    }
+
+    pub(super) fn fault(&self, code: c_int) -> Fault {
+        Fault { truncated: code.unsigned_abs() == sys::FI_ETRUNC, text: self.library.describe(code) }
+    }
+
+    /// A descriptor that traffic makes readable after [`try_wait`](Self::try_wait), if there is one.
+    pub fn wait_descriptor(&self) -> Option<OwnedFd> {
+        let object = self.wait_set.as_ref().map_or(self.completions.fid(), Object::fid);
+        let mut descriptor: c_int = -1;
+        // SAFETY: the wait object is a descriptor or nothing, and a descriptor lasts as long as the rail.
+        unsafe {
+            let code =
+                sys::fi_control(object, sys::FI_GETWAIT as c_int, (&raw mut descriptor).cast());
+            (code == 0 && descriptor >= 0).then(|| BorrowedFd::borrow_raw(descriptor))
+        }?
+        .try_clone_to_owned()
+        .ok()
+    }
+
+    /// Whether it is safe to block on the wait descriptor; `None` if the provider cannot tell.
+    pub fn try_wait(&mut self) -> Option<bool> {
+        // SAFETY: the objects are open.
+        let (code, idle, busy) = unsafe {
+            match &self.wait_set {
+                Some(set) => (sys::fi_wait(set.0, 0), -sys::FI_ETIMEDOUT, 0),
+                None => (
+                    sys::fi_trywait(self.fabric.0, &mut self.completions.fid(), 1),
+                    0,
+                    -sys::FI_EAGAIN,
+                ),
+            }
+        };
+        (code == idle || code == busy).then_some(code == idle)
+    }
+}

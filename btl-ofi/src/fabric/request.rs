@@ -1,0 +1,253 @@
+//! The operations that a rail carries out.
+
+use std::{
+    cell::UnsafeCell,
+    ffi::{c_int, c_void},
+    ptr::{self, NonNull},
+};
+
+use libfabric_sys as sys;
+use osc_rdma::{
+    btl::AtomicKind,
+    memory::Span,
+    reduce::{Element, Op},
+};
+
+use super::{Descriptor, Fault, Rail};
+
+/// What the provider knows an operation by. It never moves, and has the room of `FI_CONTEXT2`.
+pub struct Context(NonNull<Record>);
+
+#[repr(C)]
+struct Record {
+    for_provider: UnsafeCell<sys::fi_context2>,
+    index: usize,
+}
+
+// SAFETY: the record is owned like a box, and only the provider looks at its pointers.
+unsafe impl Send for Context {}
+
+impl Context {
+    /// A context that completions will name by `index`.
+    pub fn new(index: usize) -> Self {
+        Self(Box::leak(Box::new(Record { for_provider: UnsafeCell::default(), index })).into())
+    }
+
+    /// # Safety
+    /// `raw` must be null, or come from a context that still lives.
+    pub(super) unsafe fn index_of(raw: *mut c_void) -> Option<usize> {
+        // SAFETY: the caller vouches for it.
+        unsafe { raw.cast::<Record>().as_ref() }.map(|record| record.index)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: it came from a box.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+/// A local operand, as one rail knows it.
+#[derive(Clone, Copy, Debug)]
+pub struct Local {
+    /// The bytes.
+    pub span: Span,
+    /// Their registration.
+    pub descriptor: Descriptor,
+}
+
+/// The start of a remote operand, as one rail knows it.
+#[derive(Clone, Copy, Debug)]
+pub struct Remote {
+    /// In the address space of its registration.
+    pub address: u64,
+    /// The registration's key on this rail.
+    pub key: u64,
+}
+
+/// An atomic operation in libfabric's terms.
+#[derive(Clone, Copy, Debug)]
+pub struct AtomicCall {
+    datatype: sys::fi_datatype,
+    op: sys::fi_op,
+    /// Zero, `FI_FETCH_ATOMIC` or `FI_COMPARE_ATOMIC`.
+    class: u64,
+    /// The bytes in an element.
+    pub element_size: usize,
+}
+
+impl AtomicCall {
+    /// `None` if libfabric has no such operation.
+    pub fn new(kind: AtomicKind, element: Element) -> Option<Self> {
+        let (datatype, element_size) = match element {
+            Element::I8 => (sys::FI_INT8, 1),
+            Element::U8 => (sys::FI_UINT8, 1),
+            Element::I16 => (sys::FI_INT16, 2),
+            Element::U16 => (sys::FI_UINT16, 2),
+            Element::I32 => (sys::FI_INT32, 4),
+            Element::U32 => (sys::FI_UINT32, 4),
+            Element::I64 => (sys::FI_INT64, 8),
+            Element::U64 => (sys::FI_UINT64, 8),
+            Element::F32 => (sys::FI_FLOAT, 4),
+            Element::F64 => (sys::FI_DOUBLE, 8),
+            _ => return None,
+        };
+        let (op, class) = match kind {
+            AtomicKind::Update(Op::NoOp) => return None,
+            AtomicKind::Update(op) => (Self::op(op)?, 0),
+            AtomicKind::Fetch(op) => (Self::op(op)?, sys::FI_FETCH_ATOMIC),
+            AtomicKind::CompareSwap => (sys::FI_CSWAP, sys::FI_COMPARE_ATOMIC),
+        };
+        Some(Self { datatype, op, class, element_size })
+    }
+
+    fn op(op: Op) -> Option<sys::fi_op> {
+        Some(match op {
+            Op::Sum => sys::FI_SUM,
+            Op::Prod => sys::FI_PROD,
+            Op::Min => sys::FI_MIN,
+            Op::Max => sys::FI_MAX,
+            Op::LogicalAnd => sys::FI_LAND,
+            Op::LogicalOr => sys::FI_LOR,
+            Op::LogicalXor => sys::FI_LXOR,
+            Op::BitAnd => sys::FI_BAND,
+            Op::BitOr => sys::FI_BOR,
+            Op::BitXor => sys::FI_BXOR,
+            Op::Replace => sys::FI_ATOMIC_WRITE,
+            Op::NoOp => sys::FI_ATOMIC_READ,
+            Op::MinLoc | Op::MaxLoc => return None,
+        })
+    }
+}
+
+/// What to do with a local operand.
+#[derive(Clone, Copy, Debug)]
+pub enum Request {
+    /// Fill it with a message from anybody.
+    Receive,
+    /// Send it.
+    Send,
+    /// Copy it to a peer, asking for `FI_DELIVERY_COMPLETE`.
+    Write(Remote),
+    /// Fill it from a peer.
+    Read(Remote),
+    /// Use its thirds as the operand, the value to compare with, and the result.
+    Atomic(Remote, AtomicCall),
+}
+
+impl Rail {
+    /// How many elements the provider takes in one such call.
+    pub fn atomic_limit(&self, call: AtomicCall) -> usize {
+        let mut found = sys::fi_atomic_attr::default();
+        // SAFETY: the domain is open.
+        let code = unsafe {
+            sys::fi_query_atomic(self.domain.0, call.datatype, call.op, &mut found, call.class)
+        };
+        if code == 0 && found.size == call.element_size { found.count } else { 0 }
+    }
+
+    /// Sends a short message with no completion. Returns false if the provider did not take it.
+    pub fn inject(&mut self, message: &[u8], peer: sys::fi_addr_t) -> bool {
+        // SAFETY: the provider copies the message before it returns.
+        unsafe {
+            sys::fi_inject(self.endpoint.0, message.as_ptr().cast(), message.len(), peer) == 0
+        }
+    }
+
+    /// Starts an operation. Returns false if the provider has no room for it now.
+    ///
+    /// # Safety
+    /// The operand, its registration and the context must last, and serve nothing else, until the
+    /// operation's completion or the endpoint's end.
+    pub unsafe fn post(
+        &mut self,
+        request: Request,
+        local: Local,
+        peer: sys::fi_addr_t,
+        context: &Context,
+    ) -> Result<bool, Fault> {
+        let (endpoint, context) = (self.endpoint.0, context.0.as_ptr().cast());
+        let (start, len) = (local.span.start().cast(), local.span.len());
+        let mut descriptor = local.descriptor.0;
+        // SAFETY: the caller vouches for what outlives the call. Without `FI_ASYNC_IOV`, which we do not
+        // offer, the vectors need not.
+        let code = unsafe {
+            match request {
+                Request::Receive => sys::fi_recv(endpoint, start, len, descriptor, peer, context),
+                Request::Send => sys::fi_send(endpoint, start, len, descriptor, peer, context),
+                Request::Write(remote) | Request::Read(remote) => {
+                    let message = sys::fi_msg_rma {
+                        msg_iov: &sys::iovec { iov_base: start, iov_len: len },
+                        desc: &mut descriptor,
+                        iov_count: 1,
+                        addr: peer,
+                        rma_iov: &sys::fi_rma_iov { addr: remote.address, len, key: remote.key },
+                        rma_iov_count: 1,
+                        context,
+                        data: 0,
+                    };
+                    match request {
+                        Request::Write(_) => sys::fi_writemsg(endpoint, &message, DELIVERED),
+                        _ => sys::fi_readmsg(endpoint, &message, sys::FI_COMPLETION),
+                    }
+                }
+                Request::Atomic(remote, call) => {
+                    post_atomic(endpoint, call, local, peer, remote, context)
+                }
+            }
+        };
+        match code as c_int {
+            0 => Ok(true),
+            code if code == -sys::FI_EAGAIN => Ok(false),
+            code => Err(self.fault(code)),
+        }
+    }
+}
+
+const DELIVERED: u64 = sys::FI_COMPLETION | sys::FI_DELIVERY_COMPLETE;
+
+/// # Safety
+/// As for [`Rail::post`].
+unsafe fn post_atomic(
+    endpoint: *mut sys::fid_ep,
+    call: AtomicCall,
+    local: Local,
+    peer: sys::fi_addr_t,
+    remote: Remote,
+    context: *mut c_void,
+) -> isize {
+    let third = local.span.len() / 3;
+    let count = third / call.element_size;
+    let [operand, compare, mut result] = [0, 1, 2].map(|part| sys::fi_ioc {
+        addr: local.span.start().wrapping_add(part * third).cast(),
+        count,
+    });
+    let mut descriptor = local.descriptor.0;
+    let descriptor = ptr::from_mut(&mut descriptor);
+    let message = sys::fi_msg_atomic {
+        msg_iov: &operand,
+        desc: descriptor,
+        iov_count: 1,
+        addr: peer,
+        rma_iov: &sys::fi_rma_ioc { addr: remote.address, count, key: remote.key },
+        rma_iov_count: 1,
+        datatype: call.datatype,
+        op: call.op,
+        context,
+        data: 0,
+    };
+    let (result, fetched) = (&mut result, sys::FI_COMPLETION);
+    // SAFETY: the caller vouches for the operands.
+    unsafe {
+        match call.class {
+            sys::FI_COMPARE_ATOMIC => sys::fi_compare_atomicmsg(
+                endpoint, &message, &compare, descriptor, 1, result, descriptor, 1, fetched,
+            ),
+            sys::FI_FETCH_ATOMIC => {
+                sys::fi_fetch_atomicmsg(endpoint, &message, result, descriptor, 1, fetched)
+            }
+            _ => sys::fi_atomicmsg(endpoint, &message, DELIVERED),
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Chooses among one provider's interfaces.
+//!
+//! Rail `i` of a process talks to rail `i` of its peers, so all must put their networks in the same
+//! order. Nearness therefore decides only among the interfaces of one network.
+
+use std::{fs, net::IpAddr, path::PathBuf, process};
+
+use nix::{sched::sched_getaffinity, unistd::Pid};
+
+/// One of libfabric's domains, with one of its addresses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    /// Such as `eth0` or `mlx5_0`.
+    pub name: String,
+    /// libfabric's name for the fabric: a subnet, where there are any.
+    pub network: String,
+    /// Its IP address, if it is known by one.
+    pub ip: Option<IpAddr>,
+    /// Its PCI address, if the provider tells.
+    pub pci: Option<String>,
+}
+
+/// How likely an interface is to lead to other hosts, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Scope {
+    Ipv4OrNative,
+    Ipv6,
+    LinkLocal,
+    Loopback,
+}
+
+/// Where an interface is attached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Attachment {
+    /// A device that is local to all the CPUs that this process may use.
+    Near,
+    /// Another device.
+    Far,
+    /// No device: a bridge or a tunnel, such as a container runtime makes alike on every host.
+    Virtual,
+}
+
+impl Interface {
+    /// Whether it leads to this host only.
+    pub fn is_loopback(&self) -> bool {
+        self.scope() == Scope::Loopback
+    }
+
+    fn scope(&self) -> Scope {
+        match self.ip {
+            Some(ip) if ip.is_loopback() => Scope::Loopback,
+            Some(IpAddr::V4(ip)) if ip.is_link_local() => Scope::LinkLocal,
+            Some(IpAddr::V6(ip)) if ip.is_unicast_link_local() => Scope::LinkLocal,
+            Some(IpAddr::V6(_)) => Scope::Ipv6,
+            _ => Scope::Ipv4OrNative,
+        }
+    }
+
+    /// Asks the kernel where it is attached.
+    pub fn attachment(&self) -> Attachment {
+        let device = match &self.pci {
+            Some(pci) => Some(PathBuf::from(format!("/sys/bus/pci/devices/{pci}"))),
+            None => ["net", "infiniband"]
+                .iter()
+                .map(|class| PathBuf::from(format!("/sys/class/{class}/{}/device", self.name)))
+                .find(|device| device.exists()),
+        };
+        let Some(device) = device else {
+            // A bond or a VLAN has no device of its own, but stands on some.
+            return if self.stands_on_a_device() { Attachment::Far } else { Attachment::Virtual };
+        };
+        let local = fs::read_to_string(device.join("local_cpulist")).unwrap_or_default();
+        let near = sched_getaffinity(Pid::from_raw(0)).is_ok_and(|allowed| {
+            (0..nix::sched::CpuSet::count())
+                .all(|cpu| allowed.is_set(cpu) != Ok(true) || lists_cpu(&local, cpu))
+        });
+        if near { Attachment::Near } else { Attachment::Far }
+    }
+
+    fn stands_on_a_device(&self) -> bool {
+        fn below(interface: PathBuf) -> bool {
+            fs::read_dir(interface).into_iter().flatten().flatten().any(|entry| {
+                let name = entry.file_name();
+                name == "device"
+                    || (name.as_encoded_bytes().starts_with(b"lower_") && below(entry.path()))
+            })
+        }
+        below(format!("/sys/class/net/{}", self.name).into())
+    }
+}
+
+/// Whether a list such as `0-3,8` holds `cpu`.
+fn lists_cpu(list: &str, cpu: usize) -> bool {
+    list.trim().split(',').any(|range| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        matches!((first.parse(), last.parse()), (Ok(first), Ok(last)) if (first..=last).contains(&cpu))
+    })
+}
+
+/// The indices of the interfaces to use, best first. `wanted` is the user's list of names or subnets.
+pub fn choose(interfaces: &[Interface], wanted: Option<&str>) -> Vec<usize> {
+    let attachments: Vec<_> = interfaces.iter().map(Interface::attachment).collect();
+    order(interfaces, &attachments, wanted, process::id() as usize)
+}
+
+/// `turn` differs between the processes of a host, and spreads them over equally good interfaces.
+fn order(
+    interfaces: &[Interface],
+    attachments: &[Attachment],
+    wanted: Option<&str>,
+    turn: usize,
+) -> Vec<usize> {
+    let place_in_list = |interface: &Interface| match wanted {
+        None => Some(0),
+        Some(list) => list
+            .split(',')
+            .position(|entry| entry.trim() == interface.name || entry.trim() == interface.network),
+    };
+    let mut ranked: Vec<_> = (interfaces.iter().zip(attachments).enumerate())
+        .filter_map(|(index, (interface, &attachment))| {
+            let network = interfaces.iter().position(|other| other.network == interface.network);
+            let is_virtual = attachment == Attachment::Virtual;
+            let is_far = attachment != Attachment::Near;
+            Some((
+                (place_in_list(interface)?, interface.scope(), is_virtual, network, is_far),
+                index,
+            ))
+        })
+        .collect();
+    ranked.sort();
+    let mut chosen: Vec<usize> = Vec::new();
+    for equals in ranked.chunk_by(|a, b| a.0 == b.0) {
+        let start = chosen.len();
+        for &(_, index) in equals {
+            let interface = &interfaces[index];
+            let is_new = chosen.iter().all(|&other| interfaces[other].name != interface.name);
+            let is_as_good = chosen.first().is_none_or(|&best| {
+                wanted.is_some() || interfaces[best].scope() == interface.scope()
+            });
+            if is_new && is_as_good {
+                chosen.push(index);
+            }
+        }
+        let added = &mut chosen[start..];
+        added.rotate_left(turn.checked_rem(added.len()).unwrap_or(0));
+    }
+    chosen
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Attachment::*, *};
+
+    /// Each entry is a name, a subnet or another network's name, and an attachment.
+    fn names(host: &[(&str, &str, Attachment)], wanted: Option<&str>, turn: usize) -> Vec<String> {
+        let interfaces: Vec<_> = (host.iter())
+            .map(|&(name, network, _)| Interface {
+                name: name.into(),
+                network: network.into(),
+                ip: network.split_once('/').map(|(ip, _)| ip.parse().unwrap()),
+                pci: None,
+            })
+            .collect();
+        let attachments: Vec<_> = host.iter().map(|entry| entry.2).collect();
+        let chosen = order(&interfaces, &attachments, wanted, turn);
+        chosen.into_iter().map(|index| interfaces[index].name.clone()).collect()
+    }
+
+    const HOST: &[(&str, &str, Attachment)] = &[
+        ("lo", "127.0.0.1/32", Virtual),
+        ("veth0", "fe80::/64", Virtual),
+        ("docker0", "172.17.0.0/16", Virtual),
+        ("eth0", "fd00::/64", Far),
+        ("eth0", "10.0.0.0/24", Far),
+        ("eth1", "10.0.1.0/24", Near),
+    ];
+
+    #[test]
+    fn devices_come_first_and_nearness_does_not_reorder_networks() {
+        assert_eq!(names(HOST, None, 1), ["eth0", "eth1", "docker0"]);
+    }
+
+    #[test]
+    fn loopback_serves_only_when_it_is_alone_or_named() {
+        assert_eq!(names(&HOST[..1], None, 0), ["lo"]);
+        assert_eq!(names(HOST, Some("lo"), 0), ["lo"]);
+    }
+
+    #[test]
+    fn the_users_list_of_names_and_subnets_sets_the_order() {
+        assert_eq!(names(HOST, Some("10.0.1.0/24, eth0"), 0), ["eth1", "eth0"]);
+        assert!(names(HOST, Some("ib0"), 0).is_empty());
+    }
+
+    #[test]
+    fn processes_share_out_the_near_interfaces_of_a_network() {
+        let host = [("cxi0", "cxi", Far), ("cxi1", "cxi", Near), ("cxi2", "cxi", Near)];
+        assert_eq!(names(&host, None, 40), ["cxi1", "cxi2", "cxi0"]);
+        assert_eq!(names(&host, None, 41), ["cxi2", "cxi1", "cxi0"]);
+    }
+
+    #[test]
+    fn the_kernels_cpu_lists_are_understood() {
+        let listed: Vec<_> = (0..10).filter(|&cpu| lists_cpu("0-2,8\n", cpu)).collect();
+        assert_eq!(listed, [0, 1, 2, 8]);
+        assert!(!lists_cpu("", 0));
+    }
+}

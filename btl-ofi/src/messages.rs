@@ -1,0 +1,207 @@
+//! Messages, from and into pooled buffers.
+
+use std::slice;
+
+use osc_rdma::{
+    btl::{BtlError, Endpoint, Event},
+    memory::Span,
+};
+
+use crate::{
+    fabric::{Fault, Request},
+    pool::Pool,
+    queue::{Operation, Owner, Queue, Route},
+    registry::{Operand, Registry},
+};
+
+/// The longest message that takes a short buffer.
+const SHORT: usize = 4 << 10;
+
+/// The most bytes in send buffers: short ones, and long ones.
+const BUDGETS: [usize; 2] = [2 << 20, 8 << 20];
+
+/// One peer may hold this fraction of a budget, so that one that does not poll holds up no other.
+const SHARES: usize = 4;
+
+/// The buffers that wait for messages.
+pub struct Inbox {
+    /// Keeps the buffers, all of which are always in use.
+    _pool: Pool,
+    /// The buffer whose message the engine is reading.
+    lent: Option<Operand>,
+}
+
+impl Inbox {
+    /// Posts `count` buffers of `size` bytes. The inbox must outlive the queue's endpoints.
+    pub fn open(
+        queue: &mut Queue,
+        registry: &mut Registry,
+        size: usize,
+        count: usize,
+    ) -> Result<Self, BtlError> {
+        let mut pool = Pool::new(size);
+        let buffers: Result<Vec<_>, _> =
+            (0..count).map(|_| pool.take(registry, queue.rails())).collect();
+        buffers?.into_iter().for_each(|buffer| Self::post(queue, registry, buffer));
+        Ok(Self { _pool: pool, lent: None })
+    }
+
+    fn post(queue: &mut Queue, registry: &Registry, buffer: Operand) {
+        let operation = Operation {
+            route: Route { peer: None, rail: 0 },
+            request: Request::Receive,
+            local: registry.on_rail(buffer, 0),
+            owner: Owner::Inbox(buffer),
+        };
+        // SAFETY: the buffer is the pool's, and the engine has done with its last message.
+        unsafe { queue.submit(operation) };
+    }
+
+    /// Posts the buffer of the last message again.
+    pub fn reclaim(&mut self, queue: &mut Queue, registry: &Registry) {
+        if let Some(buffer) = self.lent.take() {
+            Self::post(queue, registry, buffer);
+        }
+    }
+
+    /// Handles the end of a receive. [`reclaim`](Self::reclaim) comes between any two calls.
+    pub fn received(&mut self, buffer: Operand, outcome: Result<usize, Fault>) -> Option<Event> {
+        self.lent = Some(buffer);
+        match outcome {
+            // No peer sends an empty or an overlong message, so those are a stranger's.
+            Ok(0) | Err(Fault { truncated: true, .. }) => None,
+            Ok(len) => buffer.span.slice(0, len).map(Event::Message),
+            Err(fault) => {
+                Some(Event::Failed(None, BtlError(format!("a receive failed: {}", fault.text))))
+            }
+        }
+    }
+}
+
+/// The send buffers of one size, and who holds them.
+struct Class {
+    pool: Pool,
+    limit: usize,
+    in_use: usize,
+    by_peer: Vec<u16>,
+}
+
+/// The buffers that messages are sent from.
+pub struct Outbox {
+    classes: [Class; 2],
+    max_inject: usize,
+    /// The buffer that the engine is filling, and the message's length.
+    reserved: Option<(Operand, usize)>,
+    refusals: u64,
+}
+
+impl Outbox {
+    /// An outbox that injects up to `max_inject` bytes. It must outlive the queue's endpoints.
+    pub fn new(max_message: usize, max_inject: usize) -> Self {
+        let class = |size: usize, budget: usize| Class {
+            pool: Pool::new(size),
+            limit: (budget / size.max(SHORT)).max(SHARES),
+            in_use: 0,
+            by_peer: Vec::new(),
+        };
+        let classes = [class(SHORT.min(max_message), BUDGETS[0]), class(max_message, BUDGETS[1])];
+        Self { classes, max_inject, reserved: None, refusals: 0 }
+    }
+
+    /// Makes room for the accounts of one more peer.
+    pub fn add_peer(&mut self) {
+        self.classes.iter_mut().for_each(|class| class.by_peer.push(0));
+    }
+
+    fn class(&mut self, len: usize) -> &mut Class {
+        &mut self.classes[usize::from(len > self.classes[0].pool.size())]
+    }
+
+    /// Lends the buffer for a message, unless the budget or the peer's share of it is spent.
+    pub fn reserve(
+        &mut self,
+        queue: &Queue,
+        registry: &mut Registry,
+        to: Endpoint,
+        len: usize,
+    ) -> Result<Option<&mut [u8]>, BtlError> {
+        if let Some((abandoned, _)) = self.reserved.take() {
+            self.class(abandoned.span.len()).pool.give(abandoned);
+        }
+        let class = self.class(len);
+        if len == 0 || len > class.pool.size() {
+            return Err(BtlError(format!("a message cannot have {len} bytes")));
+        }
+        let held = usize::from(class.by_peer[to.0 as usize]);
+        if class.in_use == class.limit || held == class.limit / SHARES {
+            self.refusals += 1;
+            return Ok(None);
+        }
+        let buffer = match class.pool.take(registry, queue.rails()) {
+            // Short of memory, make do with the buffers that will come back.
+            Err(_) if class.in_use > 0 => return Ok(None),
+            taken => taken?,
+        };
+        self.reserved = Some((buffer, len));
+        // SAFETY: the buffer holds `len` initialised bytes, and is lent to nobody else.
+        Ok(Some(unsafe { slice::from_raw_parts_mut(buffer.span.start(), len) }))
+    }
+
+    /// Sends the message just reserved.
+    pub fn send(
+        &mut self,
+        queue: &mut Queue,
+        registry: &Registry,
+        to: Endpoint,
+    ) -> Result<(), BtlError> {
+        let (buffer, len) =
+            self.reserved.take().ok_or_else(|| BtlError("no message is reserved".into()))?;
+        let (route, message) = (Route { peer: Some(to), rail: 0 }, buffer.part(0, len));
+        // SAFETY: as in `reserve`, whose loan has ended.
+        let injected =
+            len <= self.max_inject && queue.inject(route, unsafe { bytes(message.span) });
+        let class = self.class(len);
+        if injected {
+            class.pool.give(buffer);
+            return Ok(());
+        }
+        class.in_use += 1;
+        class.by_peer[to.0 as usize] += 1;
+        let (local, owner) = (registry.on_rail(message, 0), Owner::Outbox(to, buffer));
+        // SAFETY: the buffer goes back to the pool only in `sent`.
+        unsafe { queue.submit(Operation { route, request: Request::Send, local, owner }) };
+        Ok(())
+    }
+
+    /// Handles the end of a send.
+    pub fn sent(
+        &mut self,
+        to: Endpoint,
+        buffer: Operand,
+        outcome: Result<usize, Fault>,
+    ) -> Option<Event> {
+        let class = self.class(buffer.span.len());
+        class.in_use -= 1;
+        class.by_peer[to.0 as usize] -= 1;
+        class.pool.give(buffer);
+        let fault = outcome.err()?;
+        Some(Event::Failed(Some(to), BtlError(format!("a send failed: {}", fault.text))))
+    }
+
+    /// Whether every send has ended.
+    pub fn is_empty(&self) -> bool {
+        self.classes.iter().all(|class| class.in_use == 0)
+    }
+
+    /// How often it had no buffer to lend.
+    pub fn refusals(&self) -> u64 {
+        self.refusals
+    }
+}
+
+/// # Safety
+/// The span must be initialised, and unchanged while the slice is used.
+unsafe fn bytes<'a>(span: Span) -> &'a [u8] {
+    // SAFETY: the caller vouches for it.
+    unsafe { slice::from_raw_parts(span.start(), span.len()) }
+}

@@ -1,0 +1,64 @@
+//! Registered buffers of one size.
+
+use memmap2::{MmapMut, MmapRaw};
+use osc_rdma::{btl::BtlError, memory::Span};
+
+use crate::{
+    fabric::{Access, Rail},
+    registry::{Operand, Registry},
+};
+
+/// How much a pool grows by, unless one buffer is larger.
+const CHUNK: usize = 256 << 10;
+const CACHE_LINE: usize = 64;
+
+/// Grows on demand and never shrinks, so its users bound how much they take. It must outlive the
+/// endpoints and the registry.
+pub struct Pool {
+    size: usize,
+    /// The buffer given back last goes out first, while it is still in the cache.
+    free: Vec<Operand>,
+    chunks: Vec<MmapRaw>,
+}
+
+impl Pool {
+    /// An empty pool of buffers of `size` bytes.
+    pub fn new(size: usize) -> Self {
+        Self { size, free: Vec::new(), chunks: Vec::new() }
+    }
+
+    /// The bytes in a buffer.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Lends a buffer.
+    pub fn take(&mut self, registry: &mut Registry, rails: &[Rail]) -> Result<Operand, BtlError> {
+        loop {
+            match self.free.pop() {
+                Some(buffer) => return Ok(buffer),
+                None => self.grow(registry, rails)?,
+            }
+        }
+    }
+
+    /// Takes a buffer back.
+    pub fn give(&mut self, buffer: Operand) {
+        self.free.push(buffer);
+    }
+
+    #[cold]
+    fn grow(&mut self, registry: &mut Registry, rails: &[Rail]) -> Result<(), BtlError> {
+        let stride = self.size.next_multiple_of(CACHE_LINE);
+        let count = (CHUNK / stride).max(1);
+        let chunk = MmapMut::map_anon(count * stride)
+            .map(MmapRaw::from)
+            .map_err(|error| BtlError(format!("cannot allocate message buffers: {error}")))?;
+        let span = Span::new(chunk.as_mut_ptr(), chunk.len());
+        // SAFETY: the chunk lasts as long as the pool, which outlives the registry.
+        let whole = unsafe { registry.acquire(rails, span, Access::Buffers) }?;
+        self.chunks.push(chunk);
+        self.free.extend((0..count).rev().map(|index| whole.part(index * stride, self.size)));
+        Ok(())
+    }
+}

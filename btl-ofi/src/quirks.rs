@@ -1,0 +1,114 @@
+//! All that this transport knows about particular providers, beyond what `fi_getinfo` says.
+
+use osc_rdma::btl::Limits;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// Room for the engine's headers beside a power of two of data.
+const HEADERS: usize = 256;
+
+/// Settings that libfabric reads when it starts. The user's own values win.
+pub const ENVIRONMENT: &[(&str, &str)] = &[
+    // The providers' registration cache patches `munmap`, which undoes Open MPI's own patch; without
+    // that hook it would go stale.
+    ("FI_MR_CACHE_MAX_COUNT", "0"),
+];
+
+/// How a thread can sleep until traffic comes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// On the completion queue's descriptor, if the provider gives one.
+    Queue,
+    /// On a wait set's descriptor, because `fi_trywait` does nothing.
+    Set,
+    /// It cannot.
+    Never,
+}
+
+/// How to treat one provider.
+#[derive(Clone, Copy, Debug)]
+pub struct Quirks {
+    /// Its name, with its layers.
+    pub provider: &'static str,
+    /// It reaches only the processes of its own host.
+    pub host_only: bool,
+    /// A fabric that it lists, but that cannot carry long messages.
+    pub unfit_network: Option<&'static str>,
+    /// `FI_DELIVERY_COMPLETE` means what it says. If not, writes are read back and atomics fetch.
+    pub delivers: bool,
+    /// Its atomics, if it claims any, work.
+    pub atomics: bool,
+    /// An injected message needs no more polling, and its loss is reported.
+    pub injects: bool,
+    /// How a thread can sleep until traffic comes.
+    pub wait: Wait,
+    /// How many buffers to keep posted.
+    pub receives: usize,
+    /// The sizes that suit it.
+    pub limits: Limits,
+}
+
+/// The cautious treatment, for providers that are not listed.
+const UNKNOWN: Quirks = Quirks {
+    provider: "",
+    host_only: false,
+    unfit_network: None,
+    delivers: false,
+    atomics: true,
+    injects: false,
+    wait: Wait::Queue,
+    receives: 64,
+    limits: Limits {
+        max_message: 64 * KIB + HEADERS,
+        max_in_flight: MIB,
+        rdma_threshold: 256 * KIB,
+    },
+};
+
+/// The kernel holds what is not received yet, so a few buffers do, and they stay in the cache.
+const TCP: Quirks = Quirks {
+    delivers: true,
+    receives: 8,
+    limits: Limits {
+        max_message: 256 * KIB + HEADERS,
+        max_in_flight: 2 * MIB,
+        rdma_threshold: 128 * KIB,
+    },
+    ..UNKNOWN
+};
+
+/// Best first. Providers that are not listed rank where `UNKNOWN` stands.
+const TABLE: &[Quirks] = &[
+    Quirks { provider: "cxi", delivers: true, injects: true, ..UNKNOWN },
+    Quirks { provider: "efa", delivers: true, unfit_network: Some("efa-direct"), ..UNKNOWN },
+    Quirks { provider: "opx", wait: Wait::Never, ..UNKNOWN },
+    Quirks { provider: "psm2", wait: Wait::Never, ..UNKNOWN },
+    // A write completes when the target's NIC has it, which may be before its memory does.
+    Quirks { provider: "verbs;ofi_rxm", injects: true, ..UNKNOWN },
+    Quirks { provider: "tcp", ..TCP },
+    // What became `tcp` in 1.18. It claims atomics, but has none.
+    Quirks { provider: "net", atomics: false, wait: Wait::Set, ..TCP },
+    Quirks { provider: "tcp;ofi_rxm", delivers: true, ..UNKNOWN },
+    Quirks { provider: "net;ofi_rxm", delivers: true, wait: Wait::Never, ..UNKNOWN },
+    // Below TCP, because it also answers on plain Ethernet.
+    Quirks { provider: "psm3", wait: Wait::Never, ..UNKNOWN },
+    UNKNOWN,
+    // Under manual progress, traffic does not touch the descriptors of these.
+    Quirks { provider: "sockets", delivers: true, wait: Wait::Never, ..UNKNOWN },
+    Quirks { provider: "verbs;ofi_rxd", wait: Wait::Never, ..UNKNOWN },
+    Quirks { provider: "udp;ofi_rxd", wait: Wait::Never, ..UNKNOWN },
+    Quirks { provider: "shm", host_only: true, delivers: true, wait: Wait::Never, ..UNKNOWN },
+    Quirks { provider: "sm2", host_only: true, wait: Wait::Never, ..UNKNOWN },
+];
+
+/// A provider's place in the order of preference: lower is better.
+pub fn rank(provider: &str) -> usize {
+    let position = |name| TABLE.iter().position(|quirks| quirks.provider == name);
+    position(provider).or(position(UNKNOWN.provider)).unwrap_or_default()
+}
+
+/// How to treat a provider.
+pub fn of(provider: &str) -> &'static Quirks {
+    &TABLE[rank(provider)]
+}

@@ -1,0 +1,138 @@
+//! Chooses among providers, and explains the choice.
+
+use std::env;
+
+use libfabric_sys::Library;
+use osc_rdma::btl::{Limits, Offers};
+
+use crate::{
+    Config, MrMode,
+    fabric::{self, Demands, Info},
+    interface, quirks,
+    transport::Plan,
+};
+
+/// The providers that this process could open, and why it could not open the others.
+pub fn offers(library: &'static Library, config: &Config) -> Offers {
+    let found = Info::query(library, None, demands(config.mr_mode));
+    let mut names: Vec<_> = found.iter().map(Info::provider).collect();
+    names.sort_by_key(|name| {
+        (place_in(&config.provider_include, name), quirks::rank(name), name.clone())
+    });
+    names.dedup();
+
+    let mut offers = Offers::default();
+    for name in &names {
+        match forbidden(config, name).map_or_else(|| rails(&found, name, config), Err) {
+            Ok(_) => offers.usable.push(name.clone()),
+            Err(why) => offers.refused.push(format!("{name}: {why}")),
+        }
+    }
+
+    let built_in = fabric::providers(library);
+    let asked_for = match config.provider_include.is_empty() {
+        true => built_in.iter().filter(|name| !is_layer(name)).collect::<Vec<_>>(),
+        false => config.provider_include.iter().collect(),
+    };
+    for absent in
+        asked_for.into_iter().filter(|&entry| !names.iter().any(|name| names_it(entry, name)))
+    {
+        let why =
+            forbidden(config, absent).unwrap_or_else(|| why_absent(library, &built_in, absent));
+        offers.refused.push(format!("{absent}: {why}"));
+    }
+    if let Ok(filter) = env::var("FI_PROVIDER") {
+        offers.refused.push(format!("any that FI_PROVIDER={filter} hides"));
+    }
+    offers
+}
+
+/// How to open a provider.
+pub fn plan(library: &'static Library, config: &Config, provider: &str) -> Result<Plan, String> {
+    let query = |atomics| {
+        let demands = Demands::Transport { mr_mode: config.mr_mode, atomics };
+        rails(&Info::query(library, Some(provider), demands), provider, config)
+    };
+    let (plain, quirks) = (query(false)?, *quirks::of(provider));
+    // Atomics are welcome only if they change nothing else.
+    let outline = |info: &Info| (info.interface(), info.modes(), info.max_operation());
+    let with_atomics = (quirks.atomics.then(|| query(true).ok()).flatten())
+        .filter(|rails| rails.iter().map(outline).eq(plain.iter().map(outline)));
+    Ok(Plan {
+        atomics: with_atomics.is_some(),
+        rails: with_atomics.unwrap_or(plain),
+        quirks,
+        queue_size: config.queue_size.unwrap_or(usize::MAX).max(1),
+    })
+}
+
+fn demands(mr_mode: MrMode) -> Demands {
+    Demands::Transport { mr_mode, atomics: false }
+}
+
+/// The entries of `found` that `provider` would be opened on: at least one.
+fn rails(found: &[Info], provider: &str, config: &Config) -> Result<Vec<Info>, String> {
+    let unfit = quirks::of(provider).unfit_network;
+    let (infos, interfaces): (Vec<_>, Vec<_>) = (found.iter())
+        .filter(|info| info.provider() == provider && info.max_operation() >= Limits::MIN_MESSAGE)
+        .map(|info| (info, info.interface()))
+        .filter(|(_, interface)| unfit != Some(&interface.network))
+        .unzip();
+    let chosen = interface::choose(&interfaces, config.interface.as_deref());
+    match (&config.interface, chosen.is_empty()) {
+        (_, false) => {
+            Ok(chosen.iter().take(config.rails.max(1)).map(|&index| infos[index].clone()).collect())
+        }
+        (Some(wanted), true) if !infos.is_empty() => {
+            let mut known: Vec<_> =
+                interfaces.into_iter().map(|interface| interface.name).collect();
+            known.sort();
+            known.dedup();
+            Err(format!("has no interface {wanted}, only {}", known.join(", ")))
+        }
+        _ => Err("has no interface with reliable messages and RDMA".into()),
+    }
+}
+
+/// Why the user's lists rule a provider out, if they do.
+fn forbidden(config: &Config, provider: &str) -> Option<String> {
+    let include = &config.provider_include;
+    if place_in(&config.provider_exclude, provider).is_some() {
+        Some(format!("in the exclude list ({})", config.provider_exclude.join(",")))
+    } else if !include.is_empty() && place_in(include, provider).is_none() {
+        Some(format!("not in the include list ({})", include.join(",")))
+    } else {
+        None
+    }
+}
+
+/// Finds the demand that a provider fails, by asking for less and less.
+fn why_absent(library: &'static Library, built_in: &[String], provider: &str) -> String {
+    let meets = |demands| {
+        let found = Info::query(library, Some(provider), demands);
+        found.iter().any(|info| names_it(provider, &info.provider()))
+    };
+    if !provider.split(';').all(|layer| place_in(built_in, layer).is_some()) {
+        format!("not a provider of {}", library.path.display())
+    } else if !meets(Demands::Nothing) {
+        "found no device on this host".into()
+    } else if meets(demands(MrMode::Auto)) {
+        "has no basic registration mode".into()
+    } else {
+        "has no reliable messages and RDMA in a mode that this transport obeys".into()
+    }
+}
+
+/// Whether it only adds to other providers.
+fn is_layer(provider: &str) -> bool {
+    provider.starts_with("ofi_") || provider.starts_with("off_")
+}
+
+fn place_in(list: &[String], provider: &str) -> Option<usize> {
+    list.iter().position(|entry| names_it(entry, provider))
+}
+
+/// Whether a list's entry names a provider, whole or by one of its layers.
+fn names_it(entry: &str, provider: &str) -> bool {
+    provider.split(';').chain([provider]).any(|name| name.eq_ignore_ascii_case(entry))
+}

@@ -1,0 +1,254 @@
+//! The open transport: the [`Btl`] that the engine drives.
+
+use std::sync::Arc;
+
+use osc_rdma::{
+    btl::{
+        Atomic, AtomicKind, Btl, BtlError, Endpoint, Event, Limits, Posted, Registration,
+        RemoteSlice, Token, Wakeup, Watch,
+    },
+    memory::Span,
+    reduce::Element,
+};
+
+use crate::{
+    address::Address,
+    fabric::{Info, Rail},
+    keys::KeyLayout,
+    messages::{Inbox, Outbox},
+    queue::{Ended, Owner, Queue},
+    quirks::{Quirks, Wait},
+    registry::Registry,
+    transfers::{Direction, Transfers},
+    watch::Sentry,
+};
+
+/// Some providers count an operation's bytes in 32 bits, whatever limit they state.
+const MAX_PIECE: usize = 1 << 30;
+
+/// How to open a transport.
+pub struct Plan {
+    /// The rails, best first: at least one, and all of one provider.
+    pub rails: Vec<Info>,
+    /// How to treat that provider.
+    pub quirks: Quirks,
+    /// The rails were asked for atomics.
+    pub atomics: bool,
+    /// The most operations to hand to a rail at a time.
+    pub queue_size: usize,
+}
+
+/// The fields are dropped in order, after the endpoints have closed: registrations, then their
+/// domains, then the buffers.
+pub struct Transport {
+    registry: Registry,
+    queue: Queue,
+    inbox: Inbox,
+    outbox: Outbox,
+    transfers: Transfers,
+    sentry: Arc<Sentry>,
+    address: Address,
+    published: Vec<u8>,
+    /// Such as `tcp on eth0`, for messages.
+    description: String,
+    limits: Limits,
+    atomics: bool,
+}
+
+impl Transport {
+    /// Opens the rails and posts the receive buffers.
+    pub fn open(plan: Plan) -> Result<Self, BtlError> {
+        let Plan { rails: mut infos, quirks, atomics, queue_size } = plan;
+        let first = infos[0].clone();
+        let modes = first.modes();
+        infos.retain(|info| info.modes() == modes);
+        infos.truncate(KeyLayout::new(modes).max_rails());
+        let interfaces: Vec<_> = infos.iter().map(|info| info.interface().name).collect();
+        let description = format!("{} on {}", first.provider(), interfaces.join(","));
+
+        let max_piece = infos.iter().map(Info::max_operation).fold(MAX_PIECE, usize::min);
+        let limits =
+            Limits { max_message: quirks.limits.max_message.min(max_piece), ..quirks.limits };
+        let receives = quirks.receives.min(first.receive_depth()).min(queue_size).max(1);
+        let rails = infos.iter().map(|info| Rail::open(info, quirks.wait, receives));
+        let mut queue = Queue::new(rails.collect::<Result<_, _>>()?, queue_size);
+        let mut registry = Registry::new(modes);
+
+        let address = Address::new(
+            (first.provider(), registry.keys(), modes.virtual_addresses, limits.max_message),
+            quirks.host_only || first.interface().is_loopback(),
+            queue.rails().iter().map(Rail::name).collect::<Result<_, _>>()?,
+        );
+        let descriptors = (quirks.wait != Wait::Never)
+            .then(|| queue.rails().iter().map(Rail::wait_descriptor).collect::<Option<_>>());
+        let sentry = Arc::new(Sentry::new(descriptors.flatten().unwrap_or_default())?);
+        let transfers = Transfers::new(&queue, &mut registry, max_piece, quirks.delivers)?;
+        let outbox =
+            Outbox::new(limits.max_message, if quirks.injects { first.max_inject() } else { 0 });
+        // Nothing may fail after this, since only `drop` takes the buffers back from the provider.
+        let inbox = Inbox::open(&mut queue, &mut registry, limits.max_message, receives)?;
+        tracing::info!(?modes, atomics, wakeup = ?sentry.wakeup(), "opened {description}");
+        let published = address.to_bytes();
+        Ok(Self {
+            registry,
+            queue,
+            inbox,
+            outbox,
+            transfers,
+            sentry,
+            address,
+            published,
+            description,
+            limits,
+            atomics,
+        })
+    }
+
+    fn handle(&mut self, (operation, outcome): Ended) -> Option<Event> {
+        let outcome = outcome.map_err(|mut fault| {
+            fault.text = format!("{} (libfabric, {})", fault.text, self.description);
+            fault
+        });
+        let Some(operation) = operation else {
+            return outcome.err().map(|fault| Event::Failed(None, BtlError(fault.text)));
+        };
+        match operation.owner {
+            Owner::Inbox(buffer) => self.inbox.received(buffer, outcome),
+            Owner::Outbox(to, buffer) => self.outbox.sent(to, buffer, outcome),
+            Owner::Transfer(index) => {
+                let (queue, registry) = (&mut self.queue, &mut self.registry);
+                self.transfers.piece_ended(queue, registry, index, operation, outcome)
+            }
+        }
+    }
+
+    /// The next event among the operations that are known to be over.
+    fn next_event(&mut self) -> Option<Event> {
+        loop {
+            self.inbox.reclaim(&mut self.queue, &self.registry);
+            let ended = self.queue.next_ended()?;
+            if let Some(event) = self.handle(ended) {
+                return Some(event);
+            }
+        }
+    }
+}
+
+// SAFETY: a message's buffer is posted again only by the next `poll` or `arm`. A transfer's event comes
+// after the completion of its last piece, and `drop` closes the endpoints.
+unsafe impl Btl for Transport {
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn address(&self) -> &[u8] {
+        &self.published
+    }
+
+    fn add_peer(&mut self, address: &[u8]) -> Result<Endpoint, BtlError> {
+        let peer = (self.address.peer(address).map_err(|why| BtlError(why.into())))
+            .and_then(|peer| self.queue.add_peer(&peer.names))
+            .map_err(|why| BtlError(format!("{} cannot reach a peer: {why}", self.description)))?;
+        self.outbox.add_peer();
+        Ok(peer)
+    }
+
+    unsafe fn register(&mut self, memory: Span) -> Result<Registration, BtlError> {
+        // SAFETY: the contracts are the same.
+        unsafe { self.registry.expose(self.queue.rails(), memory) }
+    }
+
+    fn deregister(&mut self, registration: Registration) {
+        self.registry.conceal(registration);
+    }
+
+    fn reserve(&mut self, to: Endpoint, len: usize) -> Result<Option<&mut [u8]>, BtlError> {
+        self.outbox.reserve(&self.queue, &mut self.registry, to, len)
+    }
+
+    fn send(&mut self, to: Endpoint) -> Result<(), BtlError> {
+        self.outbox.send(&mut self.queue, &self.registry, to)
+    }
+
+    unsafe fn write(
+        &mut self,
+        from: Span,
+        to: RemoteSlice,
+        token: Token,
+    ) -> Result<Posted, BtlError> {
+        let Self { transfers, queue, registry, .. } = self;
+        // SAFETY: the contracts are the same.
+        unsafe { transfers.copy(queue, registry, Direction::Write, from, to, token) }?;
+        Ok(Posted::Pending)
+    }
+
+    unsafe fn read(
+        &mut self,
+        from: RemoteSlice,
+        to: Span,
+        token: Token,
+    ) -> Result<Posted, BtlError> {
+        let Self { transfers, queue, registry, .. } = self;
+        // SAFETY: the contracts are the same.
+        unsafe { transfers.copy(queue, registry, Direction::Read, to, from, token) }?;
+        Ok(Posted::Pending)
+    }
+
+    fn atomic_limit(&self, kind: AtomicKind, element: Element) -> usize {
+        if self.atomics { self.transfers.atomic_limit(&self.queue, kind, element) } else { 0 }
+    }
+
+    unsafe fn atomic(&mut self, atomic: Atomic<'_>, token: Token) -> Result<Posted, BtlError> {
+        if !self.atomics {
+            return Err(BtlError(format!("{} has no atomics", self.description)));
+        }
+        // SAFETY: the contracts are the same.
+        unsafe { self.transfers.atomic(&mut self.queue, &mut self.registry, atomic, token) }?;
+        Ok(Posted::Pending)
+    }
+
+    fn poll(&mut self) -> Option<Event> {
+        self.next_event().or_else(|| {
+            self.queue.progress();
+            self.next_event()
+        })
+    }
+
+    fn is_drained(&self) -> bool {
+        self.outbox.is_empty() && self.transfers.is_empty()
+    }
+
+    fn retries(&self) -> u64 {
+        self.queue.retries() + self.outbox.refusals()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.inbox.reclaim(&mut self.queue, &self.registry);
+        if self.queue.has_ended() {
+            return false;
+        }
+        let mut napping = self.queue.has_backlog();
+        if self.sentry.wakeup() == Wakeup::Traffic {
+            for rail in self.queue.rails_mut() {
+                match rail.try_wait() {
+                    Some(true) => {}
+                    Some(false) => return false,
+                    None => napping = true,
+                }
+            }
+        }
+        self.sentry.set_napping(napping);
+        true
+    }
+
+    fn watch(&self) -> Arc<dyn Watch> {
+        self.sentry.clone()
+    }
+}
+
+impl Drop for Transport {
+    fn drop(&mut self) {
+        // SAFETY: the rails are dropped next.
+        self.queue.rails_mut().iter_mut().for_each(|rail| unsafe { rail.shut_down() });
+    }
+}
