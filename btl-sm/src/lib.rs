@@ -2,7 +2,7 @@
 //!
 //! - A [`Heap`] hands out memory that peers can map. Windows on it need no transport at all.
 //! - Each process has one message ring in its heap, which all its peers write to.
-//! - Bulk transfers to private memory use cross-memory attach (CMA) where the system allows it.
+//! - The largest transfers to private memory use cross-memory attach (CMA) where the system allows it.
 
 mod bell;
 mod cma;

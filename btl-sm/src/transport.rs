@@ -21,8 +21,13 @@ use crate::{
 /// Names the layout of [`Mailbox`] and [`Address`], so that only builds that agree on it connect.
 const OFFER: &str = "ring-1";
 
+/// A ring of 256 KiB keeps both ends busy, and fits beside the data in a core's own cache.
 const SLOTS: usize = 512;
-const RDMA_THRESHOLD: usize = 64 * 1024;
+
+/// While the target polls, two cores on the ring beat one in the kernel at every size, by 2x and more
+/// (`benches/transport.rs`). CMA takes over only where the ring would hold the target's core, and all
+/// other senders, for longer than about a quarter of a millisecond.
+const RDMA_THRESHOLD: usize = 8 << 20;
 
 /// The settings of the transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,0 +1,288 @@
+//! The heap, as its own process and its peers see it.
+
+mod support;
+
+use std::{
+    env, fs, os::unix::fs::MetadataExt, path::PathBuf, process::Command, ptr::NonNull, slice,
+    sync::Arc,
+};
+
+use btl_sm::{Heap, HeapConfig, host_id};
+use nix::{
+    sys::{
+        resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit},
+        signal::Signal,
+        wait::{WaitStatus, waitpid},
+    },
+    unistd::{ForkResult, fork},
+};
+use osc_rdma::memory::{Share, SharedMemory, Span};
+use proptest::prelude::*;
+use support::{alone, message_from_parent, this_test_again};
+
+const MIB: usize = 1 << 20;
+
+fn heap() -> Arc<Heap> {
+    Heap::new(HeapConfig::default())
+}
+
+fn fill(span: Span, value: u8) {
+    // SAFETY: the tests pass live memory that nobody else uses meanwhile.
+    unsafe { span.start().write_bytes(value, span.len()) };
+}
+
+fn holds(span: Span, value: u8) -> bool {
+    // SAFETY: as in `fill`.
+    unsafe { slice::from_raw_parts(span.start(), span.len()) == vec![value; span.len()] }
+}
+
+fn descriptors() -> Vec<PathBuf> {
+    fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+/// The file of this process's only heap.
+fn heap_file(name: &str) -> fs::Metadata {
+    let is_heap = |path: &PathBuf| {
+        fs::read_link(path).is_ok_and(|target| target.to_string_lossy().contains(name))
+    };
+    fs::metadata(descriptors().into_iter().find(is_heap).unwrap()).unwrap()
+}
+
+fn bytes_in_use() -> usize {
+    heap_file("memfd:rsrdma").blocks() as usize * 512
+}
+
+fn with_limit<T>(resource: Resource, limit: u64, work: impl FnOnce() -> T) -> T {
+    let (soft, hard) = getrlimit(resource).unwrap();
+    setrlimit(resource, limit, hard).unwrap();
+    let result = work();
+    setrlimit(resource, soft, hard).unwrap();
+    result
+}
+
+/// How a forked child ends that exits with 0 if `work` says true.
+fn in_forked_child(work: impl FnOnce() -> bool) -> WaitStatus {
+    // SAFETY: the only other thread is the test runner, which waits and holds no lock.
+    match unsafe { fork() }.unwrap() {
+        ForkResult::Parent { child } => waitpid(child, None).unwrap(),
+        // SAFETY: ending the process is always sound.
+        ForkResult::Child => unsafe { libc::_exit((!work()).into()) },
+    }
+}
+
+#[test]
+fn another_process_of_the_host_maps_the_very_bytes() {
+    if let Some(message) = message_from_parent() {
+        let numbers: Vec<u64> = message.split(' ').map(|word| word.parse().unwrap()).collect();
+        assert_eq!(numbers[0], host_id());
+        let peer = heap();
+        let share = Share(bytemuck::cast_slice(&numbers[1..]).try_into().unwrap());
+        let mapped = peer.attach(&share, 5000).unwrap();
+        assert!(holds(mapped, 1));
+        return fill(mapped, 2);
+    }
+    let owner = heap();
+    let _in_the_first_chunk = owner.allocate(100, 1).unwrap();
+    let block = owner.allocate(8 * MIB, 1).unwrap();
+    fill(block.span(), 1);
+    let part = block.span().slice(MIB + 3, 5000).unwrap();
+    let share: [u64; 6] = bytemuck::cast(owner.export(part).unwrap().0);
+    let words: Vec<_> = [host_id()].iter().chain(&share).map(u64::to_string).collect();
+    assert!(this_test_again(&words.join(" ")).output().unwrap().status.success());
+    assert!(holds(part, 2));
+    assert!(holds(block.span().slice(0, MIB + 3).unwrap(), 1));
+}
+
+#[test]
+fn only_the_heaps_own_memory_is_exported_attached_or_freed() {
+    let (owner, peer) = (heap(), heap());
+    let block = owner.allocate(4096, 1).unwrap();
+    let mut private = [0; 8];
+    assert_eq!(owner.export(Span::new(private.as_mut_ptr(), 8)), None);
+    assert_eq!(owner.export(Span::new(block.span().start(), 1 << 30)), None);
+    assert_eq!(peer.export(block.span()), None);
+
+    let share = owner.export(block.span()).unwrap();
+    assert_eq!(owner.attach(&share, 4096), Ok(block.span()));
+    assert!(peer.attach(&share, 1 << 30).is_err());
+    assert!(peer.attach(&Share([0; 48]), 1).is_err());
+
+    let once = owner.alloc(0, 1).unwrap();
+    // SAFETY: nobody uses the block, and a heap ignores the other pointers.
+    let freed = unsafe { [NonNull::from(&mut private[0]), once, once].map(|at| owner.free(at)) };
+    assert_eq!(freed, [false, true, false]);
+}
+
+#[test]
+fn a_share_does_not_open_the_next_user_of_its_descriptor() {
+    alone(|| {
+        let share = {
+            let gone = heap();
+            gone.export(gone.allocate(64, 1).unwrap().span()).unwrap()
+        };
+        let _successor = heap().allocate(64, 1).unwrap();
+        let error = heap().attach(&share, 64).unwrap_err();
+        assert!(error.0.contains("not the file that was shared"), "{error}");
+    });
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 24, failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn live_blocks_are_aligned_and_keep_their_contents(
+        steps in prop::collection::vec((0..22u32, 0..4096usize, 0..24u32, any::<Option<u8>>()), 1..80)
+    ) {
+        let heap = heap();
+        let mut live = Vec::new();
+        for (value, (magnitude, extra, align, free)) in (1u8..).zip(steps) {
+            let block = heap.allocate((1 << magnitude) + extra, 1 << align).unwrap();
+            prop_assert_eq!(block.span().start().addr() % (1 << align).max(64), 0);
+            fill(block.span(), value);
+            live.push((block, value));
+            if let Some(index) = free {
+                live.swap_remove(usize::from(index) % live.len());
+            }
+            if value % 16 == 0 {
+                // A failure empties the cache, and so punches holes beside live blocks.
+                prop_assert!(heap.allocate(1 << 60, 1).is_err());
+            }
+        }
+        prop_assert!(live.iter().all(|(block, value)| holds(block.span(), *value)));
+    }
+}
+
+#[test]
+fn cycles_take_no_page_fault_mapping_or_descriptor() {
+    alone(|| {
+        let (owner, peer) = (heap(), heap());
+        let cycle = |round: usize| {
+            let block = owner.allocate(4 * MIB - round % 1000, 64).unwrap();
+            let share = owner.export(block.span()).unwrap();
+            for view in [block.span(), peer.attach(&share, block.span().len()).unwrap()] {
+                fill(view.slice(round % 1000 * 4096, 1).unwrap(), 1);
+            }
+        };
+        let mappings = || fs::read_to_string("/proc/self/maps").unwrap().matches("rsrdma").count();
+        let footprint = || (descriptors().len(), mappings(), bytes_in_use());
+        let faults = || getrusage(UsageWho::RUSAGE_THREAD).unwrap().minor_page_faults();
+        (0..1000).for_each(cycle);
+        let (before, faults_before) = (footprint(), faults());
+        (0..10_000).for_each(cycle);
+        // A few are the kernel's own doing, such as moving a page. Ours would be thousands.
+        assert!(faults() - faults_before < 100);
+        assert_eq!(footprint(), before);
+    });
+}
+
+#[test]
+fn freed_memory_beyond_the_cache_goes_back_to_the_system() {
+    alone(|| {
+        let heap = heap();
+        for (count, len) in [(1, 48 * MIB), (50_000, 1000)] {
+            let blocks: Vec<_> = (0..count).map(|_| heap.allocate(len, 1).unwrap()).collect();
+            blocks.iter().for_each(|block| fill(block.span(), 1));
+            assert!(bytes_in_use() >= count * len);
+            drop(blocks);
+            assert!(bytes_in_use() <= 32 * MIB, "{} bytes stay", bytes_in_use());
+        }
+    });
+}
+
+#[test]
+fn absurd_requests_are_errors() {
+    let heap = heap();
+    for (len, align) in
+        [(usize::MAX, 1), (1 << 63, 1), (1 << 46, 1), (1, 1 << 63), (1, 1 << 60), (1, 3)]
+    {
+        assert!(heap.alloc(len, align).is_err(), "{len} bytes aligned to {align}");
+    }
+    assert_eq!(heap.alloc(1, 1 << 30).unwrap().addr().get() % (1 << 30), 0);
+}
+
+#[test]
+fn each_resource_limit_gives_its_error_and_the_heap_recovers() {
+    alone(|| {
+        for (resource, cause) in [
+            (Resource::RLIMIT_NOFILE, "Too many open files"),
+            (Resource::RLIMIT_FSIZE, "ulimit -f"),
+            (Resource::RLIMIT_AS, "Cannot allocate memory"),
+        ] {
+            let heap = heap();
+            let error = with_limit(resource, 0, || heap.allocate(MIB, 1)).unwrap_err();
+            assert!(error.0.contains(cause), "{error}");
+            fill(heap.allocate(MIB, 1).unwrap().span(), 1);
+        }
+    });
+}
+
+#[test]
+fn growth_shrinks_to_what_a_limit_allows() {
+    alone(|| {
+        with_limit(Resource::RLIMIT_FSIZE, 10 * MIB as u64, || heap().allocate(9 * MIB, 1))
+            .unwrap();
+    });
+}
+
+#[test]
+fn a_backing_directory_gets_a_nameless_private_file_with_its_room_reserved() {
+    alone(|| {
+        let directory = env::temp_dir().join(format!("btl-sm-test-{}", std::process::id()));
+        let owner = Heap::new(HeapConfig { backing_directory: Some(directory.clone()) });
+        let missing = owner.allocate(MIB, 1).unwrap_err();
+        assert!(missing.0.contains(directory.to_str().unwrap()), "{missing}");
+
+        fs::create_dir(&directory).unwrap();
+        let block = owner.allocate(5 * MIB, 1).unwrap();
+        let file = heap_file("btl-sm-test");
+        fs::remove_dir(&directory).expect("the directory is empty");
+        assert!(file.blocks() as usize * 512 >= 5 * MIB);
+        assert_eq!(file.mode() & 0o777, 0o600);
+        let peer = heap();
+        fill(peer.attach(&owner.export(block.span()).unwrap(), 5 * MIB).unwrap(), 7);
+        assert!(holds(block.span(), 7));
+    });
+}
+
+#[test]
+fn the_file_is_private_and_closed_on_exec() {
+    alone(|| {
+        let _block = heap().allocate(1, 1).unwrap();
+        assert_eq!(heap_file("memfd:rsrdma").mode() & 0o777, 0o600);
+        let listing = Command::new("ls").args(["-l", "/proc/self/fd/"]).output().unwrap().stdout;
+        let listing = String::from_utf8(listing).unwrap();
+        assert!(listing.contains("pipe:") && !listing.contains("memfd:"), "{listing}");
+    });
+}
+
+#[test]
+fn a_forked_child_reads_everything_and_damages_nothing() {
+    alone(|| {
+        let (owner, peer) = (heap(), heap());
+        let block = owner.allocate(40 * MIB, 1).unwrap();
+        let own = block.span().slice(0, MIB).unwrap();
+        let foreign = peer.attach(&owner.export(own).unwrap(), MIB).unwrap();
+        fill(own, 1);
+
+        let status = in_forked_child(|| {
+            let inherited = holds(own, 1) && holds(foreign, 1);
+            fill(own, 2);
+            let passed_on = matches!(in_forked_child(|| holds(own, 2)), WaitStatus::Exited(_, 0));
+            // SAFETY: the child does not use the block again.
+            let freed = unsafe { owner.free(NonNull::new(own.start()).unwrap()) };
+            inherited && passed_on && !freed && owner.alloc(1, 1).is_err()
+        });
+        assert!(matches!(status, WaitStatus::Exited(_, 0)), "{status:?}");
+
+        let status = with_limit(Resource::RLIMIT_CORE, 0, || {
+            in_forked_child(|| {
+                fill(foreign, 3);
+                true
+            })
+        });
+        assert!(matches!(status, WaitStatus::Signaled(_, Signal::SIGSEGV, _)), "{status:?}");
+        assert!(holds(own, 1));
+        fill(foreign, 4);
+        assert!(holds(own, 4));
+    });
+}
