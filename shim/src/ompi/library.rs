@@ -1,12 +1,15 @@
 //! Finds the Open MPI that loaded the component, and its symbols.
 
 use std::{
-    ffi::{CStr, CString, c_void},
+    ffi::{CStr, CString, OsStr, c_int, c_void},
+    mem::MaybeUninit,
+    os::unix::ffi::{OsStrExt, OsStringExt},
+    path::PathBuf,
     ptr::NonNull,
     sync::OnceLock,
 };
 
-use super::mpi::{self, Calls, LargeCountCalls};
+use super::{internals::Internals, mpi::{self, Calls, LargeCountCalls}};
 
 /// A release series of Open MPI. Its internal interfaces stay the same within one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,8 +36,8 @@ impl Series {
 /// Why the component cannot work in this process.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unsupported {
-    /// The process is a tool or a daemon that uses only Open MPI's lower layers.
-    #[error("this process has not loaded Open MPI's libmpi.so.40")]
+    /// The process uses only Open MPI's lower layers, or a series whose library has another name.
+    #[error("this process has no libmpi.so.40: rsrdma works with Open MPI 4.1, 5.0 and 6.0")]
     NoLibrary,
     /// The library's version is none that we know the inside of.
     #[error("{0} is not supported: rsrdma works with Open MPI 4.1, 5.0 and 6.0")]
@@ -55,10 +58,19 @@ unsafe impl Sync for Symbols {}
 
 impl Symbols {
     fn open() -> Option<Self> {
-        // SAFETY: with `RTLD_NOLOAD` no code is loaded or run.
-        let loaded =
-            unsafe { libc::dlopen(c"libmpi.so.40".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-        NonNull::new(loaded).map(Self)
+        const NAME: &CStr = c"libmpi.so.40";
+        Self::dlopen(NAME, libc::RTLD_NOLOAD).or_else(|| {
+            // An application on 6.0's standard ABI has loaded only the library's core, which is beside it.
+            let standard = Self::dlopen(c"libmpi_abi.so.1", libc::RTLD_NOLOAD)?;
+            let core = file_of(Self::find(standard.0.as_ptr(), "ompi_win_t_class")?)?;
+            let beside = core.with_file_name(NAME.to_str().ok()?).into_os_string();
+            Self::dlopen(&CString::new(beside.into_vec()).ok()?, libc::RTLD_LOCAL)
+        })
+    }
+
+    fn dlopen(name: &CStr, mode: c_int) -> Option<Self> {
+        // SAFETY: at most this loads Open MPI's own C bindings.
+        NonNull::new(unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | mode) }).map(Self)
     }
 
     fn find(scope: *mut c_void, name: &str) -> Option<NonNull<c_void>> {
@@ -92,6 +104,7 @@ impl Symbols {
 /// The Open MPI of this process.
 pub struct Library {
     symbols: Symbols,
+    pub(super) internals: Internals,
     /// Its name and version, such as `Open MPI v5.0.7`.
     pub version: String,
     /// The series of that version.
@@ -109,7 +122,13 @@ impl Library {
         let version = version(&calls);
         let series = Series::of(&version).ok_or_else(|| Unsupported::Series(version.clone()))?;
         let large_count_calls = LargeCountCalls::resolve(symbols).ok();
-        Ok(Self { symbols, version, series, calls, large_count_calls })
+        let internals = Internals::resolve(symbols)?;
+        Ok(Self { symbols, internals, version, series, calls, large_count_calls })
+    }
+
+    /// The file that it was loaded from.
+    pub fn file(&self) -> Option<PathBuf> {
+        file_of(NonNull::new(self.calls.finalized as *mut c_void)?)
     }
 
     /// The address of a global object. That of `ompi_mpi_int` is the handle `MPI_INT`, and so on.
@@ -124,6 +143,15 @@ impl Library {
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Option<F> {
         // SAFETY: the caller's promise.
         unsafe { self.symbols.function(name) }.ok()
+    }
+}
+
+fn file_of(symbol: NonNull<c_void>) -> Option<PathBuf> {
+    let mut found = MaybeUninit::uninit();
+    // SAFETY: `dladdr` fills `found` when it succeeds, with a name that lives as long as the library.
+    unsafe {
+        (libc::dladdr(symbol.as_ptr(), found.as_mut_ptr()) != 0)
+            .then(|| OsStr::from_bytes(CStr::from_ptr(found.assume_init().dli_fname).to_bytes()).into())
     }
 }
 

@@ -3,8 +3,13 @@
 //! Everything is declared by hand and resolved at run time, so one binary serves every series and
 //! building it needs no MPI.
 
+#[macro_use]
+mod declare;
+
 pub mod abi;
+mod internals;
 mod library;
 pub mod mpi;
 
+pub use internals::Reader;
 pub use library::{Library, Series, Unsupported, library, load};

@@ -21,7 +21,7 @@ macro_rules! handles {
         }
     )*};
 }
-handles!(Comm Datatype Group Info Op Request Win);
+handles!(Comm Datatype Errhandler Group Op Request Win);
 
 pub type Aint = isize;
 pub type Count = i64;
@@ -49,15 +49,8 @@ pub type GrequestQuery = unsafe extern "C" fn(*mut c_void, *mut Status) -> c_int
 pub type GrequestFree = unsafe extern "C" fn(*mut c_void) -> c_int;
 pub type GrequestCancel = unsafe extern "C" fn(*mut c_void, c_int) -> c_int;
 
-macro_rules! constants {
-    ($($name:ident = $value:expr,)*) => {
-        $(pub const $name: c_int = $value;)*
-
-        /// Every constant by its name without `MPI_`, to be checked against the real header.
-        pub const CONSTANTS: &[(&str, c_int)] = &[$((stringify!($name), $name)),*];
-    };
-}
 constants! {
+    "MPI_":
     SUCCESS = 0,
     ERR_COUNT = 2,
     ERR_TYPE = 3,
@@ -117,23 +110,6 @@ constants! {
     COMBINER_HINDEXED_BLOCK = 18,
 }
 
-/// Declares a table of C functions that return `int`, each with the name of its symbol.
-macro_rules! functions {
-    ($(#[$doc:meta])* $table:ident { $($field:ident = $symbol:ident($($argument:ty),*);)* }) => {
-        $(#[$doc])*
-        pub struct $table {
-            $(pub $field: unsafe extern "C" fn($($argument),*) -> std::ffi::c_int,)*
-        }
-
-        impl $table {
-            pub(super) fn resolve(from: super::library::Symbols) -> Result<Self, super::Unsupported> {
-                // SAFETY: each field's type is the C declaration of its symbol.
-                Ok(unsafe { Self { $($field: from.function(stringify!($symbol))?,)* } })
-            }
-        }
-    };
-}
-
 functions! {
     /// The MPI calls that every series has. Profiling tools do not see them.
     Calls {
@@ -143,6 +119,10 @@ functions! {
         comm_rank = PMPI_Comm_rank(Comm, *mut c_int);
         comm_size = PMPI_Comm_size(Comm, *mut c_int);
         comm_group = PMPI_Comm_group(Comm, *mut Group);
+        comm_get_errhandler = PMPI_Comm_get_errhandler(Comm, *mut Errhandler);
+        win_get_errhandler = PMPI_Win_get_errhandler(Win, *mut Errhandler);
+        win_call_errhandler = PMPI_Win_call_errhandler(Win, c_int);
+        errhandler_free = PMPI_Errhandler_free(*mut Errhandler);
         group_size = PMPI_Group_size(Group, *mut c_int);
         group_free = PMPI_Group_free(*mut Group);
         group_translate_ranks = PMPI_Group_translate_ranks(Group, c_int, *const c_int, Group, *mut c_int);

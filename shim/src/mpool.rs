@@ -1,0 +1,84 @@
+//! The mpool component: it serves `MPI_Alloc_mem` from memory that the ranks of a host can map.
+
+use std::{
+    ffi::{c_char, c_int},
+    ptr::{self, NonNull},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use crate::{
+    fault::contain,
+    ompi::{
+        self, Series,
+        abi::{self, Header, MpoolComponent, MpoolModule, Versioned},
+    },
+    process::HEAP,
+};
+
+/// Above Open MPI's own allocator, which has 50.
+const PRIORITY: c_int = 60;
+
+/// Open MPI finds this by name.
+#[unsafe(export_name = "mca_mpool_rsrdma_component")]
+static mut COMPONENT: MpoolComponent = MpoolComponent {
+    header: Header::new("opal", Versioned::new("mpool", [3, 0, 0]), register),
+    metadata: [0; 9],
+    query,
+};
+
+static MODULE: MpoolModule =
+    MpoolModule { component: &raw const COMPONENT, base: None, alloc, realloc, free, rest: [0; 5] };
+
+static IS_SERVING: AtomicBool = AtomicBool::new(false);
+
+/// Only our osc component gains from shareable memory, so it says whether we serve.
+pub fn set_serving(is_serving: bool) {
+    IS_SERVING.store(is_serving, Relaxed);
+}
+
+/// It declines in silence: the osc component gives the reason.
+extern "C" fn register() -> c_int {
+    let Ok(Ok(library)) = contain(|| Ok(ompi::load())) else { return abi::NOT_AVAILABLE };
+    if library.series >= Series::V5_0 {
+        // SAFETY: Open MPI registers from one thread.
+        unsafe { COMPONENT.header.framework.version = [3, 1, 0] };
+    }
+    0
+}
+
+unsafe extern "C" fn query(
+    hints: *const c_char,
+    priority: *mut c_int,
+    module: *mut *const MpoolModule,
+) -> c_int {
+    // Hints ask for a special kind of memory, such as huge pages.
+    if !IS_SERVING.load(Relaxed) || !hints.is_null() {
+        return abi::NOT_AVAILABLE;
+    }
+    // SAFETY: Open MPI passes places for both.
+    unsafe {
+        priority.write(PRIORITY);
+        module.write(&MODULE);
+    }
+    0
+}
+
+/// After a null, Open MPI falls back to `malloc`.
+extern "C" fn alloc(_: *const MpoolModule, size: usize, align: usize, _flags: u32) -> *mut u8 {
+    let allocate = || {
+        HEAP.alloc(size, align.checked_next_power_of_two()?)
+            .inspect_err(|error| tracing::info!("MPI_Alloc_mem gets private memory: {error}"))
+            .ok()
+    };
+    contain(|| Ok(allocate())).ok().flatten().map_or(ptr::null_mut(), NonNull::as_ptr)
+}
+
+/// MPI has no call that gets here, and the old memory stays valid after a null.
+extern "C" fn realloc(_: *const MpoolModule, _start: *mut u8, _size: usize) -> *mut u8 {
+    ptr::null_mut()
+}
+
+unsafe extern "C" fn free(_: *const MpoolModule, start: *mut u8) {
+    // SAFETY: Open MPI passes only what `alloc` returned, when the application frees it.
+    let _ = contain(|| Ok(NonNull::new(start).map(|start| unsafe { HEAP.free(start) })));
+}

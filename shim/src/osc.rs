@@ -1,0 +1,188 @@
+//! The osc component: what Open MPI calls from loading it to making a window with it.
+
+use std::{ffi::c_int, sync::Once};
+
+use crate::{
+    fault::{Fault, check, contain},
+    log, mpool,
+    ompi::{
+        self, Library, Series,
+        abi::{self, Header, Hints, Narrow, OscComponent, Versioned, Wide, Widths},
+        library,
+        mpi::{self, Comm, Group, Win},
+    },
+    parameters::{Parameter, Setting, Settings, kind::words},
+    process::{self, settings},
+    report, window,
+};
+
+/// The highest priority of a stock component.
+const STOCK_PRIORITY: usize = 101;
+
+/// Open MPI finds this by name. Registering fits it to the series, before any other call is made.
+#[unsafe(export_name = "mca_osc_rsrdma_component")]
+static mut COMPONENT: OscComponent<c_int> = component::<Narrow>();
+
+const fn component<W: Widths>() -> OscComponent<W::Unit> {
+    OscComponent {
+        header: Header::new("ompi", Versioned::new("osc", W::VERSION), register),
+        metadata: [0; 9],
+        init,
+        query: query::<W>,
+        select: select::<W>,
+        finalize,
+    }
+}
+
+extern "C" fn register() -> c_int {
+    let registered = contain(|| {
+        let library = ompi::load().map_err(|why| Fault::new(mpi::ERR_OTHER, why))?;
+        if library.series >= Series::V6_0 {
+            // SAFETY: the two have one layout, and Open MPI registers from one thread.
+            unsafe { (&raw mut COMPONENT).cast::<OscComponent<isize>>().write(component::<Wide>()) };
+        }
+        let header = (&raw const COMPONENT).cast();
+        // SAFETY: this is the component's registration.
+        let read = Settings::read(|parameter| unsafe { declare(library, header, parameter) });
+        log::start(process::SETTINGS.get_or_init(|| read).verbose);
+        // SAFETY: as above.
+        unsafe { report::declare_counters(library, header) };
+        Ok(())
+    });
+    registered.map_or_else(decline, |()| 0)
+}
+
+/// # Safety
+/// As for [`Library::declare_parameter`].
+unsafe fn declare(library: &Library, header: *const Header, parameter: &Parameter) -> Option<Setting> {
+    let Parameter { name, default, accepts, help, stock } = parameter;
+    let mut help = format!("{help} It takes {accepts}.");
+    if !stock.is_empty() {
+        help += &format!(" Unless set, it follows {}.", stock.join(" or "));
+    }
+    // SAFETY: the caller's promise.
+    match unsafe { library.declare_parameter(header, name, &help, default) } {
+        Some(text) => Some(Setting { name: format!("osc_rsrdma_{name}"), text }),
+        None => stock.iter().find_map(|&name| {
+            Some(Setting { name: name.into(), text: library.foreign_parameter(name)? })
+        }),
+    }
+}
+
+fn decline(why: Fault) -> c_int {
+    static SAID: Once = Once::new();
+    SAID.call_once(|| log::say(why));
+    abi::NOT_AVAILABLE
+}
+
+/// Our priority, and whether that wins every window. `None` if the job has not asked for us.
+fn standing(selection: &str, priority: usize) -> Option<(usize, bool)> {
+    let is_named = !selection.starts_with('^') && words(selection).any(|name| name == "rsrdma");
+    let is_alone = is_named && words(selection).all(|name| name == "rsrdma");
+    match priority {
+        0 => is_named.then_some((STOCK_PRIORITY + 1, true)),
+        _ => Some((priority, is_alone || priority > STOCK_PRIORITY)),
+    }
+}
+
+fn our_standing() -> Option<(usize, bool)> {
+    standing(&library().osc_selection().unwrap_or_default(), settings().priority)
+}
+
+/// Threads are looked at when the engine starts: a session may yet ask for them.
+extern "C" fn init(_progress_threads: bool, _mpi_threads: bool) -> c_int {
+    let Ok(Some((_, always_wins))) = contain(|| Ok(our_standing())) else {
+        return abi::NOT_AVAILABLE;
+    };
+    mpool::set_serving(always_wins && settings().shareable_alloc);
+    0
+}
+
+/// Every rank chooses its component alone, so the answer depends on nothing about the window.
+unsafe extern "C" fn query<W: Widths>(
+    win: Win,
+    _base: *mut *mut u8,
+    _size: usize,
+    _unit: W::Unit,
+    comm: Comm,
+    _hints: Hints,
+    _flavor: c_int,
+) -> c_int {
+    let priority = contain(|| {
+        // SAFETY: Open MPI passes a new window and its communicator.
+        unsafe { check_layout(library(), win, comm) }?;
+        Ok(our_standing().map_or(-1, |(priority, _)| priority as c_int))
+    });
+    priority.unwrap_or_else(decline)
+}
+
+/// Makes sure of where a window keeps its module, by finding its group in the expected place.
+unsafe fn check_layout(library: &Library, win: Win, comm: Comm) -> Result<(), Fault> {
+    let mut group = Group::UNSET;
+    // SAFETY: `win` is a window of `comm`, and the reference to the group is given back.
+    let is_known = unsafe {
+        check("MPI_Comm_group", (library.calls.comm_group)(comm, &mut group))?;
+        let is_known = library.window_group(win) == group;
+        (library.calls.group_free)(&mut group);
+        is_known
+    };
+    if !is_known {
+        let version = &library.version;
+        let why = format_args!("this build of {version} is not supported: its windows are laid out in an unknown way");
+        return Err(Fault::new(mpi::ERR_OTHER, why));
+    }
+    Ok(())
+}
+
+unsafe extern "C" fn select<W: Widths>(
+    win: Win,
+    base: *mut *mut u8,
+    size: usize,
+    unit: W::Unit,
+    comm: Comm,
+    hints: Hints,
+    flavor: c_int,
+    model: *mut c_int,
+) -> c_int {
+    // Open MPI has refused a unit below 1, unless its checks are off; the engine refuses 0.
+    let unit = unit.try_into().unwrap_or(0);
+    let order = window::Order { win, base, size, unit, comm, hints, flavor };
+    // SAFETY: Open MPI passes what the application gave it, and a window that `query` has checked.
+    match contain(|| unsafe { window::create::<W>(&order) }) {
+        Ok(()) => {
+            // SAFETY: Open MPI passes a place for the model.
+            unsafe { model.write(mpi::WIN_UNIFIED) };
+            mpi::SUCCESS
+        }
+        // Whatever we return, the application gets MPI_ERR_WIN. So even one that goes on is told why.
+        Err(fault) => {
+            log::say(&fault);
+            fault.class()
+        }
+    }
+}
+
+extern "C" fn finalize() -> c_int {
+    mpool::set_serving(false);
+    let stopped = contain(|| {
+        process::stop();
+        Ok(())
+    });
+    stopped.map_or_else(|fault| fault.class(), |()| mpi::SUCCESS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::standing;
+
+    #[test]
+    fn a_job_must_ask_for_the_component() {
+        for selection in ["", "^ucx,pt2pt", "sm,rdma", "^ucx,rsrdma"] {
+            assert_eq!(standing(selection, 0), None, "{selection}");
+        }
+        assert_eq!(standing("sm,rsrdma", 0), Some((102, true)));
+        assert_eq!(standing("", 200), Some((200, true)));
+        assert_eq!(standing("sm,rsrdma", 50), Some((50, false)));
+        assert_eq!(standing("rsrdma", 50), Some((50, true)));
+    }
+}

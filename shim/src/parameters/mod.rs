@@ -1,0 +1,181 @@
+//! The table of MCA parameters. `ompi_info` and `docs/parameters.md` both come from it.
+
+#![forbid(unsafe_code)]
+
+pub mod kind;
+
+use std::path::PathBuf;
+
+use kind::{Alignment, Directory, Flag, Kind, Names, Number, OneOf, SomeOf};
+
+/// One row of the table.
+pub struct Parameter {
+    /// Its name after `osc_rsrdma_`.
+    pub name: &'static str,
+    pub default: &'static str,
+    pub accepts: String,
+    pub help: &'static str,
+    /// The stock parameters whose settings hold while this one is not set.
+    pub stock: &'static [&'static str],
+}
+
+/// A value that somebody has set, and the full name that they set it by.
+pub struct Setting {
+    pub name: String,
+    pub text: String,
+}
+
+macro_rules! parameters {
+    ($($(#[doc = $help:literal])+
+       $name:ident: $type:ty = $default:literal, $kind:expr $(, or $($stock:literal)|+)?;)*) => {
+        /// The value of every parameter.
+        pub struct Settings {
+            $($(#[doc = $help])+ pub $name: $type,)*
+            /// What is wrong with each bad setting. Its parameter has the default.
+            pub faults: Vec<String>,
+        }
+
+        impl Settings {
+            /// Asks `setting` about every parameter, in the order of the table.
+            pub fn read(mut setting: impl FnMut(&Parameter) -> Option<Setting>) -> Self {
+                let mut faults = Vec::new();
+                Self {
+                    $($name: {
+                        let parameter = Parameter {
+                            name: stringify!($name),
+                            default: $default,
+                            accepts: $kind.accepts(),
+                            help: concat!($($help),+).trim(),
+                            stock: &[$($($stock),+)?],
+                        };
+                        parameter.value(&$kind, setting(&parameter), &mut faults)
+                    },)*
+                    faults,
+                }
+            }
+        }
+    };
+}
+
+parameters! {
+    /// The transports to use. With ofi alone, peers on the same host go through libfabric too.
+    /// All ranks must agree.
+    btls: Vec<&'static str> = "sm,ofi", SomeOf(&["sm", "ofi"]);
+    /// The rank among the osc components, of which the stock ones reach 101. At 0, rsrdma serves only
+    /// jobs whose parameter osc names it, and then comes first.
+    priority: usize = "0", Number(0..=1000);
+    /// Logs to stderr: 1 for each window's paths and the reasons, 2 for details, 3 for everything.
+    verbose: usize = "0", Number(0..=100);
+    /// Makes each rank print its operations, bytes and waits at the end, with advice.
+    report: bool = "false", Flag;
+    /// Serves peers from a thread that sleeps, while the application computes outside MPI.
+    helper_thread: bool = "true", Flag;
+    /// A wait that lasts this long says once what it waits for.
+    stall_seconds: usize = "60", Number(1..=1 << 30);
+    /// Makes such a wait fail instead.
+    stall_is_error: bool = "false", Flag;
+
+    /// Serves MPI_Alloc_mem from memory that the ranks of a host can map, which makes windows on it as
+    /// fast as allocated ones.
+    shareable_alloc: bool = "true", Flag;
+    /// Keeps shared memory in unnamed files of this directory, and not in anonymous memory.
+    backing_directory: Option<PathBuf> = "", Directory, or "osc_rdma_backing_directory";
+    /// Copies bulk data to and from private memory by cross-memory attach, where that is allowed.
+    sm_cma: bool = "true", Flag;
+
+    /// The only libfabric providers to use, best first.
+    ofi_provider_include: Vec<String> = "", Names,
+        or "btl_ofi_provider_include" | "opal_common_ofi_provider_include";
+    /// Libfabric providers never to use.
+    ofi_provider_exclude: Vec<String> = "", Names,
+        or "btl_ofi_provider_exclude" | "opal_common_ofi_provider_exclude";
+    /// The only network interfaces to use, by libfabric's names for their domains.
+    ofi_interface: Vec<String> = "", Names;
+    /// The most interfaces to stripe large transfers over.
+    ofi_rails: usize = "1", Number(1..=4);
+    /// How memory is registered: as the provider asks, or with virtual addresses and the provider's
+    /// own keys. All ranks must agree.
+    ofi_mr_mode: &'static str = "auto", OneOf(&["auto", "basic"]);
+    /// The most operations to hand to one interface at a time. 0 is the provider's own limit.
+    ofi_queue_size: usize = "0", Number(0..=1 << 20);
+
+    /// The default of the info key no_locks: a promise to use no passive target epoch.
+    no_locks: bool = "false", Flag, or "osc_rdma_no_locks";
+    /// The default of the info key acc_single_intrinsic: a promise that every accumulate is of one
+    /// predefined element, which lets the network apply it.
+    acc_single_intrinsic: bool = "false", Flag, or "osc_rdma_acc_single_intrinsic";
+    /// Allows the network's atomic operations in windows with that promise.
+    acc_use_amo: bool = "true", Flag, or "osc_rdma_acc_use_amo";
+    /// The most regions that one dynamic window may have attached. 0 is no limit.
+    max_attach: usize = "0", Number(0..=1 << 32), or "osc_rdma_max_attach";
+    /// The default of the info key mpi_minimum_memory_alignment, for allocated and shared windows.
+    minimum_memory_alignment: usize = "64", Alignment, or "osc_rdma_minimum_memory_alignment";
+}
+
+impl Parameter {
+    fn value<K: Kind>(&self, kind: &K, set: Option<Setting>, faults: &mut Vec<String>) -> K::Value {
+        if let Some(Setting { name, text }) = set.filter(|set| !set.text.trim().is_empty()) {
+            match kind.parse(text.trim()) {
+                Some(value) => return value,
+                None => faults.push(format!("{name} is {text:?}, but it takes {}", self.accepts)),
+            }
+        }
+        kind.parse(self.default).expect("every default is valid")
+    }
+}
+
+impl Settings {
+    /// The settings that the ranks of a window must share, each in one spelling.
+    pub fn agreed(&self) -> Vec<(String, String)> {
+        vec![
+            ("osc_rsrdma_btls".into(), self.btls.join(",")),
+            ("osc_rsrdma_ofi_mr_mode".into(), self.ofi_mr_mode.into()),
+        ]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fmt::Write, fs};
+
+    use super::*;
+
+    #[test]
+    fn a_bad_setting_is_named_with_what_it_takes() {
+        let settings = Settings::read(|parameter| {
+            let text = match parameter.name {
+                "max_attach" => " 64k ",
+                "ofi_mr_mode" => "scalable",
+                _ => return None,
+            };
+            Some(Setting { name: format!("osc_rsrdma_{}", parameter.name), text: text.into() })
+        });
+        assert_eq!((settings.max_attach, settings.ofi_mr_mode), (65536, "auto"));
+        let fault = r#"osc_rsrdma_ofi_mr_mode is "scalable", but it takes auto or basic"#;
+        assert_eq!(settings.faults, [fault]);
+    }
+
+    #[test]
+    fn the_manual_has_the_current_table() {
+        const HEAD: &str = "| `osc_rsrdma_` | Default | Takes | Meaning |\n|---|---|---|---|\n";
+        let mut rows = String::new();
+        Settings::read(|Parameter { name, default, accepts, help, stock }| {
+            let default = if default.is_empty() { "none".into() } else { format!("`{default}`") };
+            let stock = match stock.join("` or `") {
+                none if none.is_empty() => none,
+                names => format!(" Unless set, it follows `{names}`."),
+            };
+            writeln!(rows, "| `{name}` | {default} | {accepts} | {help}{stock} |").unwrap();
+            None
+        });
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/parameters.md");
+        let page = fs::read_to_string(path).unwrap();
+        let (before, rest) = page.split_once(HEAD).unwrap();
+        let current = format!("{before}{HEAD}{rows}\n{}", rest.split_once("\n\n").unwrap().1);
+        if env::var_os("UPDATE_DOCS").is_some() {
+            fs::write(path, &current).unwrap();
+        } else {
+            assert!(page == current, "docs/parameters.md is stale: run this test with UPDATE_DOCS=1");
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! What the windows of a process share: the settings, the heap and the engine.
+//!
+//! The engine starts with the first window and stops when Open MPI finalizes. With sessions, that can
+//! happen more than once.
+
+use std::{
+    ffi::c_int,
+    hash::{BuildHasher, RandomState},
+    io, ptr,
+    sync::{
+        Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError,
+        atomic::{AtomicPtr, Ordering},
+    },
+    thread::JoinHandle,
+    time::Duration,
+};
+
+use btl_ofi::{MrMode, OfiDriver};
+use btl_sm::{Heap, HeapConfig, SmDriver};
+use osc_rdma::{Engine, Platform, Runtime, Statistics, btl::Driver};
+
+use crate::{
+    fault::{Fault, contain},
+    helper_thread, log,
+    ompi::{library, mpi},
+    parameters::Settings,
+    report, request,
+};
+
+/// Set when the osc component is first registered.
+pub static SETTINGS: OnceLock<Settings> = OnceLock::new();
+
+pub fn settings() -> &'static Settings {
+    SETTINGS.get_or_init(|| Settings::read(|_| None))
+}
+
+/// Never dropped: the application may keep memory from `MPI_Alloc_mem` beyond `MPI_Finalize`.
+pub static HEAP: LazyLock<Arc<Heap>> = LazyLock::new(|| {
+    Heap::new(HeapConfig { backing_directory: settings().backing_directory.clone() })
+});
+
+static ENGINE: Mutex<Option<Arc<Engine>>> = Mutex::new(None);
+
+/// The same engine, for the progress hook, which cannot afford a lock.
+static HOOKED: AtomicPtr<Engine> = AtomicPtr::new(ptr::null_mut());
+
+/// Locks state that is whole between any two statements, so that a panic cannot have spoilt it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The engine, started if need be.
+pub fn engine() -> Result<Arc<Engine>, Fault> {
+    let mut running = lock(&ENGINE);
+    if let Some(engine) = &*running {
+        return Ok(engine.clone());
+    }
+    if !library().add_progress_hook(progress) {
+        return Err(Fault::new(mpi::ERR_NO_MEM, "Open MPI refused our progress hook"));
+    }
+    let engine = running.insert(new_engine(settings()));
+    HOOKED.store(Arc::as_ptr(engine).cast_mut(), Ordering::Release);
+    Ok(engine.clone())
+}
+
+/// What the engine has done so far, if it runs.
+pub fn statistics() -> Option<Statistics> {
+    lock(&ENGINE).as_ref().map(|engine| engine.statistics())
+}
+
+/// Stops the engine if it runs. No other thread may be in MPI.
+pub fn stop() {
+    let Some(engine) = lock(&ENGINE).take() else { return };
+    library().remove_progress_hook(progress);
+    HOOKED.store(ptr::null_mut(), Ordering::Release);
+    if settings().report {
+        log::say(report::summary(&engine.statistics(), settings()));
+    }
+    engine.shutdown();
+}
+
+extern "C" fn progress() -> c_int {
+    // SAFETY: `ENGINE` keeps it alive until `stop`, which no other call overlaps.
+    let Some(engine) = (unsafe { HOOKED.load(Ordering::Acquire).as_ref() }) else { return 0 };
+    let events = contain(|| Ok(engine.progress() + request::complete_finished(engine)));
+    events.map_or(0, |events| events.min(1 << 16) as c_int)
+}
+
+fn new_engine(settings: &Settings) -> Arc<Engine> {
+    let driver = |name: &&str| -> Box<dyn Driver> {
+        match *name {
+            "sm" => Box::new(SmDriver::new(HEAP.clone(), btl_sm::Config { cma: settings.sm_cma })),
+            "ofi" => Box::new(OfiDriver::new(ofi_config(settings))),
+            _ => unreachable!("the parameter takes no other name"),
+        }
+    };
+    // Its keys come from the kernel's generator.
+    let random = RandomState::new();
+    let platform = Platform {
+        drivers: settings.btls.iter().map(driver).collect(),
+        shared_memory: Some(HEAP.clone()),
+        runtime: Arc::new(OpenMpi),
+        host: btl_sm::host_id(),
+        id: random.hash_one("id"),
+        secret: random.hash_one("secret"),
+    };
+    let config = osc_rdma::Config {
+        threaded: library().uses_threads(),
+        helper_thread: settings.helper_thread,
+        stall_after: Duration::from_secs(settings.stall_seconds as u64),
+        stall_is_error: settings.stall_is_error,
+        agreed: settings.agreed(),
+    };
+    Engine::new(platform, config)
+}
+
+pub fn ofi_config(settings: &Settings) -> btl_ofi::Config {
+    btl_ofi::Config {
+        provider_include: settings.ofi_provider_include.clone(),
+        provider_exclude: settings.ofi_provider_exclude.clone(),
+        interface: Some(settings.ofi_interface.join(",")).filter(|list| !list.is_empty()),
+        rails: settings.ofi_rails,
+        mr_mode: if settings.ofi_mr_mode == "basic" { MrMode::Basic } else { MrMode::Auto },
+        queue_size: Some(settings.ofi_queue_size).filter(|&size| size > 0),
+        library_directory: library().file().and_then(|file| Some(file.parent()?.into())),
+    }
+}
+
+struct OpenMpi;
+
+impl Runtime for OpenMpi {
+    fn progress(&self) {
+        library().progress();
+    }
+
+    fn spawn_helper(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
+        helper_thread::spawn(work)
+    }
+
+    fn warn(&self, message: &str) {
+        log::say(message);
+    }
+}

@@ -1,0 +1,116 @@
+//! The requests of `MPI_Rput` and its kin.
+//!
+//! An operation that is over when its call returns gets Open MPI's ever-complete request. Any other
+//! gets a generalized request, which is made after the engine has said that one is needed. By then
+//! another thread's progress may have seen the operation end. So the request and the outcome meet in a
+//! table, and whichever comes second completes the request, with the table unlocked.
+
+use std::{
+    ffi::{c_int, c_void},
+    sync::{
+        Arc, LazyLock, Mutex,
+        atomic::{AtomicI32, AtomicU64, Ordering},
+    },
+};
+
+use osc_rdma::{Engine, Error, RequestId, Window, btl::Posted};
+use rustc_hash::FxHashMap;
+
+use crate::{
+    fault::{Fault, check, errors_are_fatal},
+    ompi::{
+        library,
+        mpi::{self, Comm, Request, Status},
+    },
+    process::lock,
+};
+
+/// A generalized request that is not complete, and the error class that it will give.
+struct Waiting {
+    request: Request,
+    class: Arc<AtomicI32>,
+}
+
+enum Arrival {
+    Request(Waiting),
+    Outcome(Result<(), Error>),
+}
+
+static FIRST_ARRIVALS: LazyLock<Mutex<FxHashMap<u64, Arrival>>> = LazyLock::new(Mutex::default);
+
+/// A request that completes when the operations issued to `rank` so far are locally complete.
+pub fn watch(window: &Window, rank: usize) -> Result<Request, Fault> {
+    static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+    let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+    if window.watch(rank, RequestId(id))? == Posted::Done {
+        return Ok(library().finished_request());
+    }
+    let class = Arc::new(AtomicI32::new(mpi::SUCCESS));
+    let (state, mut request) = (Arc::into_raw(class.clone()).cast_mut().cast(), Request::UNSET);
+    // SAFETY: the callbacks take that state.
+    let started = unsafe { (library().calls.grequest_start)(query, free, cancel, state, &mut request) };
+    check("MPI_Grequest_start", started)?;
+    meet(id, Arrival::Request(Waiting { request, class }));
+    Ok(request)
+}
+
+/// Completes the requests whose operations have ended, and counts them.
+#[inline]
+pub fn complete_finished(engine: &Engine) -> usize {
+    let mut finished = 0;
+    while let Some((RequestId(id), outcome)) = engine.finished_request() {
+        meet(id, Arrival::Outcome(outcome));
+        finished += 1;
+    }
+    finished
+}
+
+#[inline(never)]
+fn meet(id: u64, arrival: Arrival) {
+    let mut table = lock(&FIRST_ARRIVALS);
+    let Some(first) = table.remove(&id) else {
+        table.insert(id, arrival);
+        return;
+    };
+    drop(table);
+    let ((Arrival::Request(waiting), Arrival::Outcome(outcome))
+    | (Arrival::Outcome(outcome), Arrival::Request(waiting))) = (first, arrival)
+    else {
+        unreachable!("a request is made once, and ends once")
+    };
+    if let Err(error) = outcome {
+        waiting.class.store(raise(error.into()), Ordering::Release);
+    }
+    // SAFETY: Open MPI keeps a generalized request until this call, even if the application frees it.
+    unsafe { (library().calls.grequest_complete)(waiting.request) };
+}
+
+/// Open MPI hands the error of a generalized request to the handler of `MPI_COMM_WORLD`.
+#[cold]
+fn raise(fault: Fault) -> c_int {
+    let world = library().object("ompi_mpi_comm_world").map(Comm);
+    // SAFETY: it is a communicator.
+    let is_fatal =
+        world.is_none_or(|world| unsafe { errors_are_fatal(library().calls.comm_get_errhandler, world) });
+    fault.announce("a request failed", is_fatal)
+}
+
+unsafe extern "C" fn query(state: *mut c_void, status: *mut Status) -> c_int {
+    // SAFETY: `state` lives until `free`, and Open MPI passes a place for the status.
+    unsafe {
+        let error = (*state.cast::<AtomicI32>()).load(Ordering::Acquire);
+        status.write(Status { source: mpi::ANY_SOURCE, tag: mpi::ANY_TAG, error, ..Status::default() });
+        error
+    }
+}
+
+unsafe extern "C" fn free(state: *mut c_void) -> c_int {
+    // SAFETY: this is the reference that `watch` gave to Open MPI, which calls us once.
+    drop(unsafe { Arc::from_raw(state.cast::<AtomicI32>()) });
+    mpi::SUCCESS
+}
+
+/// MPI does not let a one-sided operation be cancelled.
+extern "C" fn cancel(_state: *mut c_void, _is_complete: c_int) -> c_int {
+    mpi::ERR_UNSUPPORTED_OPERATION
+}
