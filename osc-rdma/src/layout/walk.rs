@@ -6,8 +6,11 @@
 
 use super::{
     Layout,
-    shape::{Kind, Shape},
+    shape::{Kind, Nest, Shape},
 };
+
+/// So few blocks, as a record has, do not repay a visitor's choice of a loop.
+const FEW_BLOCKS: usize = 4;
 
 /// `count` blocks of `len` bytes, `stride` bytes apart.
 #[derive(Clone, Copy, Debug, Default)]
@@ -90,7 +93,7 @@ impl Shape {
     fn walk_whole(&self, base: isize, done: usize, visitor: &mut impl Visitor) {
         match self {
             Self::Run(len) => visitor.block(base, *len, done),
-            Self::Nest(nest) => nest.kind.walk_whole(base, done, visitor),
+            Self::Nest(nest) => nest.walk_many(base, 1, 0, done, visitor),
         }
     }
 
@@ -105,12 +108,7 @@ impl Shape {
     ) {
         match self {
             &Self::Run(len) => visitor.strip(Strip { offset: base, len, count, stride }, done),
-            Self::Nest(nest) => {
-                for index in 0..count {
-                    let done = done + index * nest.summary.size;
-                    nest.kind.walk_whole(step(base, index, stride), done, visitor);
-                }
-            }
+            Self::Nest(nest) => nest.walk_many(base, count, stride, done, visitor),
         }
     }
 
@@ -166,17 +164,38 @@ impl Shape {
     }
 }
 
-impl Kind {
-    #[inline]
-    fn walk_whole(&self, base: isize, done: usize, visitor: &mut impl Visitor) {
-        match self {
-            Self::Repeat { count, stride, body } => {
-                body.walk_many(base, *count, *stride, done, visitor)
+impl Nest {
+    fn walk_many(
+        &self,
+        base: isize,
+        count: usize,
+        stride: isize,
+        done: usize,
+        visitor: &mut impl Visitor,
+    ) {
+        let size = self.summary.size;
+        let instances = (0..count).map(|index| (step(base, index, stride), done + index * size));
+        match &self.kind {
+            Kind::Repeat { count, stride, body } => {
+                instances
+                    .for_each(|(base, done)| body.walk_many(base, *count, *stride, done, visitor));
             }
-            Self::Indexed { len, offsets } => visitor.indexed(base, offsets, *len, done),
-            Self::List { parts, starts } => {
-                for (part, start) in parts.iter().zip(starts) {
-                    part.shape.walk_whole(base.wrapping_add(part.offset), done + start, visitor);
+            Kind::Indexed { len, offsets } if offsets.len() > FEW_BLOCKS => {
+                instances.for_each(|(base, done)| visitor.indexed(base, offsets, *len, done));
+            }
+            &Kind::Indexed { len, ref offsets } => {
+                for (base, done) in instances {
+                    for (index, &offset) in offsets.iter().enumerate() {
+                        visitor.block(base.wrapping_add(offset), len, done + index * len);
+                    }
+                }
+            }
+            Kind::List { parts, .. } => {
+                for (base, mut done) in instances {
+                    for part in parts {
+                        part.shape.walk_whole(base.wrapping_add(part.offset), done, visitor);
+                        done += part.shape.size();
+                    }
                 }
             }
         }

@@ -2,11 +2,6 @@
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Sub};
 
-use rustc_apfloat::{
-    Float,
-    ieee::{IeeeFloat, Semantics},
-};
-
 /// A value as it lies in a packed stream.
 pub(super) trait Packed: Copy {
     const SIZE: usize;
@@ -66,39 +61,6 @@ macro_rules! native {
 
 native!(i8, i16, i32, i64, i128, u8, u16, u32, u64, u128: wrapping_add wrapping_sub wrapping_mul);
 native!(f32, f64: add sub mul);
-
-/// The formats that Rust has no type for. x87's 80 bits lie in 16 bytes, whose rest is left alone.
-impl<S: Semantics> Packed for IeeeFloat<S> {
-    const SIZE: usize = (S::BITS / 8).next_power_of_two();
-
-    unsafe fn read(from: *const u8) -> Self {
-        let mut bytes = [0; 16];
-        // SAFETY: the caller's promise; no format is wider than `bytes`.
-        unsafe { from.copy_to_nonoverlapping(bytes.as_mut_ptr(), S::BITS / 8) };
-        Self::from_bits(u128::from_le_bytes(bytes))
-    }
-
-    unsafe fn write(self, to: *mut u8) {
-        // SAFETY: as in `read`.
-        unsafe { to.copy_from_nonoverlapping(self.to_bits().to_le_bytes().as_ptr(), S::BITS / 8) }
-    }
-}
-
-const _: () = assert!(cfg!(target_endian = "little"), "soft floats are read as little-endian");
-
-impl<S: Semantics> Number for IeeeFloat<S> {
-    fn plus(self, other: Self) -> Self {
-        (self + other).value
-    }
-
-    fn minus(self, other: Self) -> Self {
-        (self - other).value
-    }
-
-    fn times(self, other: Self) -> Self {
-        (self * other).value
-    }
-}
 
 /// A complex number, or a value and its location.
 impl<A: Packed, B: Packed> Packed for (A, B) {

@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod element;
+mod floats;
 mod kernel;
 mod table;
 
@@ -133,3 +134,6 @@ impl Reduction {
 pub fn vector_level() -> &'static str {
     Level::best().name()
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,18 +1,12 @@
 //! Which operations MPI allows on which elements, and the kernel for each.
 
-use rustc_apfloat::ieee::{Half, Quad};
-
 use super::{
     Element, Op,
     arithmetic::*,
+    floats::{Half, LongDouble, Quad},
     kernel::{Kernel, Level, portable},
 };
 use crate::transfer::copy_contiguous;
-
-#[cfg(target_arch = "x86_64")]
-type LongDouble = rustc_apfloat::ieee::X87DoubleExtended;
-#[cfg(not(target_arch = "x86_64"))]
-type LongDouble = Quad;
 
 /// `None` if MPI does not allow `op` on `element`.
 pub(super) fn kernel(level: Level, op: Op, element: Option<Element>) -> Option<Kernel> {
@@ -81,12 +75,12 @@ pub(super) fn kernel(level: Level, op: Op, element: Option<Element>) -> Option<K
         Element::U32 => integer!(vector u32, u32),
         Element::U64 => integer!(vector u64, u64),
         Element::U128 => integer!(scalar u128, u128),
-        Element::F16 => real!(scalar Half, Half),
+        Element::F16 => real!(vector Half, Half),
         Element::F32 => real!(vector f32, f32),
         Element::F64 => real!(vector f64, f64),
         Element::F128 => real!(scalar Quad, Quad),
         Element::LongDouble => real!(scalar LongDouble, LongDouble),
-        Element::ComplexF16 => complex!(scalar Half),
+        Element::ComplexF16 => complex!(vector Half),
         Element::ComplexF32 => complex!(vector f32),
         Element::ComplexF64 => complex!(vector f64),
         Element::ComplexF128 => complex!(scalar Quad),

@@ -13,6 +13,23 @@ use crate::{
 /// Blocks up to this long are gathered, reduced as one vector and scattered, not reduced one by one.
 const SHORT_BLOCK: usize = 32;
 
+/// From this length on, it pays to keep vector stores from straddling cache lines.
+const LONG_BLOCK: usize = 2048;
+
+/// As [`Reduction::apply`], but does the elements before the target's first cache line apart.
+unsafe fn apply_aligned(reduction: Reduction, target: *mut u8, origin: *const u8, len: usize) {
+    let (head, unit) = (target.addr().wrapping_neg() % 64, reduction.unit());
+    let possible = unit.is_power_of_two() && head & (unit - 1) == 0;
+    let head = if possible { head } else { 0 };
+    // SAFETY: the caller's promise; both parts are whole elements.
+    unsafe {
+        if head > 0 {
+            reduction.apply(target, origin, head);
+        }
+        reduction.apply(target.add(head), origin.wrapping_add(head), len - head);
+    }
+}
+
 /// The packed values to combine into a target, and where its old ones go.
 #[derive(Clone, Copy)]
 pub(super) struct Operands {
@@ -36,7 +53,11 @@ impl Operands {
             if let Some(result) = self.result {
                 copy_contiguous(result, target, len);
             }
-            reduction.apply(target, self.origin, len);
+            if len < LONG_BLOCK {
+                reduction.apply(target, self.origin, len);
+            } else {
+                apply_aligned(reduction, target, self.origin, len);
+            }
         }
     }
 }

@@ -214,6 +214,8 @@ impl Recipe {
                     (rows.len() as c_int, widths.iter().product::<c_int>(), old.build(made));
                 let [s, k, a, w] =
                     [&sizes, &kinds, &arguments, &widths].map(|array| array.as_ptr());
+                // Open MPI refuses to distribute a type without data.
+                let old = if compiled(old).size() == 0 { named("int").unwrap() } else { old };
                 construct!(PMPI_Type_create_darray(all, rank % all, n, s, k, a, w, *order, old))
             }
         };
