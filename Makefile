@@ -32,3 +32,13 @@ lint: build-packages
 	$(CARGO) check --workspace
 	$(CARGO) clippy --workspace --all-targets -- -D warnings
 	git grep -lE '^#!/(usr/)?bin/(env )?(ba)?sh' -- ':!*.rs' ':!*.md' | xargs shellcheck
+
+# Two ranks on this host: as root too, and on one core if there is no second.
+RUN_PAIR := mpirun -n 2 --allow-run-as-root --oversubscribe
+RSRDMA := $(TARGET)/release/rsrdma
+BENCH_ACCUMULATE := $(RSRDMA) bench --cases accumulate,burst,accumulate-strided --memory alloc-mem
+
+.PHONY: run
+run: build
+	$(RUN_PAIR) $(BENCH_ACCUMULATE) --json >$(TARGET)/stock.json
+	$(RUN_PAIR) $(RSRDMA) exec $(BENCH_ACCUMULATE) --baseline $(TARGET)/stock.json

@@ -1,0 +1,78 @@
+use std::process::Command;
+
+use rsrdma_harness::{Job, rsrdma_binary};
+
+use super::*;
+use crate::peers::{Abi, Library, Peer};
+use crate::setup::{self, Setup};
+
+#[test]
+fn a_faulty_peer_loses_only_the_cases_that_it_fails() -> Result<()> {
+    let scratch = setup::fresh_scratch("faulty-peer")?;
+    let faults = scratch.join("faults.so");
+    let flags = [
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        "-shared",
+        "-fPIC",
+        "imb-runs/src/bench/faulty_mpi.c",
+        "-o",
+    ];
+    setup::output(Command::new("/usr/bin/mpicc").args(flags).arg(&faults))?;
+    let environment = vec![("LD_PRELOAD", &*faults.display().to_string().leak())].leak();
+    let mca = &[("pml", "ob1"), ("mpi_yield_when_idle", "1"), ("odls_base_sigkill_timeout", "0")];
+    let peer =
+        Peer { name: "faulty", library: Library::OpenMpi4, mca, environment, crosses_hosts: false };
+    let setup = Setup {
+        prefixes: [(Library::OpenMpi4, "/usr".into())].into(),
+        commands: [(Abi::OpenMpi, rsrdma_binary())].into(),
+    };
+    let cores = crate::machine::two_cores()?;
+    let launcher = Launcher { setup: &setup, peer: &peer, hosts: 1, cores, scratch: &scratch };
+    let cases =
+        ["accumulate:4", "put:8", "put:12", "put:16", "get:8", "double-sum:8", "int32-sum:8"]
+            .map(String::from)
+            .into();
+    let selection = Selection {
+        cases,
+        memories: vec![Memory::Malloc],
+        budget_ms: 1,
+        patience: Duration::from_secs(3),
+    };
+
+    let mut results = Results::default();
+    run(&launcher, &selection, &mut results)?;
+    let outcomes: Vec<_> =
+        results.rows.iter().map(|row| (&*row.case, row.bytes, row.status)).collect();
+    let expected = [
+        ("accumulate", 4, Status::Ok),
+        ("put", 8, Status::Crashed),
+        ("put", 12, Status::Hung),
+        ("put", 16, Status::Ok),
+        ("get", 8, Status::Wrong),
+        ("double-sum", 8, Status::Wrong),
+        ("int32-sum", 8, Status::Ok),
+    ];
+    assert_eq!(outcomes, expected);
+    Ok(())
+}
+
+#[test]
+fn our_component_passes_the_cases_with_an_onlooker_and_across_hosts() {
+    let cases = "--cases=core,apps,variety,allreduce,sendrecv-replace,ping-pong";
+    let skip = "--skip=accumulate:4M,put:4M,get:4M,passive";
+    for (hosts, ranks, path) in [(1, 3, "rsrdma/mapped"), (2, 1, "rsrdma/ofi")] {
+        let arguments = ["bench", "--json", "--budget=1", "--memory=allocate,dynamic", cases, skip];
+        let outcome = Job::executable(rsrdma_binary()).args(arguments).on(hosts, ranks).succeeds();
+        let Transcript { records, ended, .. } = Transcript::parse(&outcome.stdout);
+        let server = |record: &Record| record.served_by.clone().unwrap_or_default();
+        assert!(ended && server(&records[0]) == path, "{outcome}");
+        assert!(
+            records
+                .iter()
+                .all(|record| record.value.is_some() && server(record).starts_with("rsrdma/")),
+            "{outcome}"
+        );
+    }
+}

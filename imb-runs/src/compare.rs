@@ -1,0 +1,163 @@
+//! `imb-runs compare`: every peer in turn, round after round, so that drift in the machine hits all alike.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use clap::builder::PossibleValuesParser;
+
+use crate::bench::{self, Selection};
+use crate::imb::{self, Binary, Suite};
+use crate::launch::Launcher;
+use crate::peers::{Abi, OURS, PEERS, Peer};
+use crate::results::{Memory, Results};
+use crate::setup::{self, Locations};
+use crate::{machine, plots, report};
+
+const FULL_ROUNDS: u32 = 3;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Time to spend on each case in each round, in milliseconds
+    #[arg(long, value_name = "MS", default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
+    budget: u64,
+    /// Count a case as hung after this many seconds
+    #[arg(long, value_name = "SECONDS", default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..))]
+    patience: u64,
+    #[command(flatten)]
+    filters: Filters,
+    #[command(flatten)]
+    locations: Locations,
+}
+
+#[derive(clap::Args, Default, PartialEq)]
+#[command(next_help_heading = "Filters (with any of them, the published results stay as they are)")]
+struct Filters {
+    /// Peers to run beside rsrdma
+    #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(PEERS.iter().map(|peer| peer.name)))]
+    peers: Vec<String>,
+    /// Cases or groups as `rsrdma bench --cases` takes them, or `imb`
+    #[arg(long, value_delimiter = ',')]
+    cases: Vec<String>,
+    /// Kinds of window memory [default: all on one host, alloc-mem on two]
+    #[arg(long, value_delimiter = ',')]
+    memory: Vec<Memory>,
+    /// Only on this many hosts
+    #[arg(long, value_parser = clap::value_parser!(u8).range(1..=2))]
+    hosts: Option<u8>,
+    /// Rounds, of which the best counts [default: 3]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+}
+
+impl Filters {
+    /// The peers to run, each with its number of hosts.
+    fn entrants(&self) -> Vec<(usize, &'static Peer)> {
+        let wanted = |peer: &Peer| {
+            false || self.peers.is_empty() || self.peers.iter().any(|name| name == peer.name)
+        };
+        let placements =
+            (1..=2).filter(|&hosts| self.hosts.is_none_or(|only| hosts == usize::from(only)));
+        let all = placements.flat_map(|hosts| PEERS.iter().map(move |peer| (hosts, peer)));
+        all.filter(|&(hosts, peer)| wanted(peer) && (hosts == 1 || peer.crosses_hosts)).collect()
+    }
+
+    fn memories(&self, hosts: usize) -> Vec<Memory> {
+        match hosts {
+            _ if !self.memory.is_empty() => self.memory.clone(),
+            1 => Memory::value_variants().to_vec(),
+            _ => vec![Memory::AllocMem],
+        }
+    }
+
+    fn bench_cases(&self) -> Vec<String> {
+        let named = self.cases.iter().filter(|case| *case != "imb").cloned();
+        if self.cases.is_empty() { vec!["all".into()] } else { named.collect() }
+    }
+}
+
+pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Result<()> {
+    let plain_rma = |abi| -> Result<Option<Binary>> {
+        Ok(locations
+            .imb(abi)?
+            .into_iter()
+            .find(|binary| binary.suite == Suite::Rma && !binary.checks))
+    };
+    let (imb_openmpi, imb_mpich) = (plain_rma(Abi::OpenMpi)?, plain_rma(Abi::Mpich)?);
+    let asked_for_imb = filters.cases.iter().any(|case| case == "imb");
+    ensure!(
+        !asked_for_imb || imb_openmpi.is_some(),
+        "`--cases imb` needs --imb-openmpi, with an IMB-RMA built without -DCHECK"
+    );
+    let is_full = *filters == Filters::default() && imb_openmpi.is_some() && imb_mpich.is_some();
+    if *filters == Filters::default() && !is_full {
+        eprintln!(
+            "Without IMB-RMA in both --imb-openmpi and --imb-mpich, this run will not be published."
+        );
+    }
+
+    let entrants = filters.entrants();
+    let setup = locations.prepare(entrants.iter().map(|(_, peer)| peer.library))?;
+    let cases = filters.bench_cases();
+    // A misspelt case should be explained by the benchmark, not look like a peer that does not start.
+    let listed = cases.iter().map(|case| format!("--cases={case}"));
+    setup::output(
+        std::process::Command::new(&setup.commands[&Abi::OpenMpi])
+            .args(["bench", "--list"])
+            .args(listed),
+    )
+    .context("bad --cases")?;
+
+    let (cores, scratch) = (machine::two_cores()?, setup::fresh_scratch("compare")?);
+    let (rounds, patience) =
+        (filters.rounds.unwrap_or(FULL_ROUNDS), Duration::from_secs(*patience));
+    let mut results = Results { facts: machine::describe()?, rows: Vec::new() };
+    let (start, turns) = (Instant::now(), rounds as usize * entrants.len());
+    for (turn, &(hosts, peer)) in entrants.iter().cycle().take(turns).enumerate() {
+        let round = turn / entrants.len() + 1;
+        eprint!("[{:>2}/{turns}] round {round}, {hosts} host(s), {:15}", turn + 1, peer.name);
+        let (launcher, began) =
+            (Launcher { setup: &setup, peer, hosts, cores, scratch: &scratch }, Instant::now());
+        if !cases.is_empty() {
+            let selection = Selection {
+                cases: cases.clone(),
+                memories: filters.memories(hosts),
+                budget_ms: *budget,
+                patience,
+            };
+            bench::run(&launcher, &selection, &mut results)?;
+        }
+        let binary = if peer.library.abi() == Abi::OpenMpi { &imb_openmpi } else { &imb_mpich };
+        if let Some(binary) = binary.as_ref().filter(|_| asked_for_imb || filters.cases.is_empty())
+        {
+            imb::time(&launcher, binary, patience, &mut results)?;
+        }
+        let failed = results
+            .of(peer.name)
+            .filter(|row| row.hosts == hosts && row.status.is_failure())
+            .count();
+        let failed = if failed > 0 { format!(", {failed} failed") } else { String::new() };
+        eprintln!("{:5.1} s{failed}", began.elapsed().as_secs_f64());
+        // What has been measured survives an interruption.
+        results.write(&scratch)?;
+    }
+    results.note(
+        "Run",
+        format!(
+            "best of {rounds} rounds, {budget} ms a case, {} s in all",
+            start.elapsed().as_secs()
+        ),
+    );
+
+    println!("{}", report::summary(&results));
+    let directory = if is_full { setup::results_directory() } else { scratch.clone() };
+    results.write(&directory)?;
+    if is_full {
+        report::publish(&results)?
+    } else {
+        plots::draw_all(&results, &directory)?
+    }
+    eprintln!("Figures and plots: {}\nLogs: {}", directory.display(), scratch.display());
+    ensure!(results.of(OURS).all(|row| !row.status.is_failure()), "rsrdma failed some cases");
+    Ok(())
+}

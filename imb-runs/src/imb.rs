@@ -1,0 +1,203 @@
+//! The Intel MPI Benchmarks: finding the user's binaries, reading their output, and timing with them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rsrdma_harness::Outcome;
+
+use crate::launch::Launcher;
+use crate::results::{Memory, Results, Row, Setting, Status};
+
+/// The benchmarks that the comparison times, in their non-aggregate mode.
+pub const TIMED: [&str; 3] = ["Accumulate", "Unidir_put", "Unidir_get"];
+
+/// One of IMB's one-sided programs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Suite {
+    Rma,
+    Ext,
+}
+
+impl Suite {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rma => "IMB-RMA",
+            Self::Ext => "IMB-EXT",
+        }
+    }
+
+    /// Every benchmark, which is more than IMB runs by default.
+    pub fn benchmarks(self) -> Vec<&'static str> {
+        let names = match self {
+            Self::Rma => {
+                "Unidir_put Unidir_get Bidir_put Bidir_get Put_local Get_local Put_all_local Get_all_local \
+                 One_put_all One_get_all All_put_all All_get_all Exchange_put Exchange_get \
+                 Accumulate Get_accumulate Fetch_and_op Compare_and_swap Truly_passive_put"
+            }
+            Self::Ext => "Window Unidir_Get Unidir_Put Bidir_Get Bidir_Put Accumulate",
+        };
+        names.split(' ').collect()
+    }
+}
+
+/// A build of IMB.
+#[derive(Clone)]
+pub struct Binary {
+    pub path: PathBuf,
+    pub suite: Suite,
+    /// Whether it was built with `-DCHECK`.
+    pub checks: bool,
+}
+
+impl Binary {
+    /// The binary at `path`, or those in that directory.
+    pub fn find(path: &Path) -> Result<Vec<Self>> {
+        let mut found = Vec::new();
+        for suite in [Suite::Rma, Suite::Ext] {
+            let path = if path.is_dir() { path.join(suite.name()) } else { path.into() };
+            if path.exists()
+                && path
+                    .file_name()
+                    .is_some_and(|name| name.to_string_lossy().contains(suite.name()))
+            {
+                // Only a checking build has the heading of the last column.
+                let checks = fs::read(&path)?.windows(8).any(|bytes| bytes == b"&defects");
+                found.push(Self { path, suite, checks });
+            }
+        }
+        ensure!(
+            !found.is_empty(),
+            "{} is not, and does not hold, IMB-RMA or IMB-EXT",
+            path.display()
+        );
+        Ok(found)
+    }
+}
+
+/// One line of figures.
+#[derive(Debug, PartialEq)]
+pub struct Sample {
+    pub benchmark: String,
+    pub bytes: usize,
+    /// The first column of times, in microseconds. Absent if IMB gave up on the size.
+    pub time: Option<f64>,
+    /// Absent unless the build and the benchmark check their data.
+    pub defects: Option<f64>,
+}
+
+impl Sample {
+    pub fn is_defective(&self) -> bool {
+        self.defects.is_some_and(|defects| defects != 0.0)
+    }
+}
+
+pub fn parse(output: &str) -> Vec<Sample> {
+    let (mut benchmark, mut columns, mut samples) = ("", Vec::new(), Vec::new());
+    for line in output.lines() {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["#", "Benchmarking", name] => (benchmark, columns) = (name, Vec::new()),
+            ref heading @ ["#bytes", ..] => columns = heading.to_vec(),
+            ref cells @ [bytes, _, ..] if !columns.is_empty() => {
+                let Ok(bytes) = bytes.parse() else { continue };
+                let cell = |column: Option<usize>| cells.get(column?)?.parse().ok();
+                let time = cell(columns.iter().position(|name| name.ends_with("[usec]")));
+                let defects = cell(columns.iter().position(|&name| name == "defects"));
+                samples.push(Sample { benchmark: benchmark.into(), bytes, time, defects });
+            }
+            _ => {}
+        }
+    }
+    samples
+}
+
+/// The variable that makes the component report at exit. IMB cannot ask who served it, so that is the proof.
+pub const REPORT: (&str, &str) = ("OMPI_MCA_osc_rsrdma_report", "1");
+
+/// Whether the component reported having done work.
+pub fn served_by_us(outcome: &Outcome) -> bool {
+    outcome.stderr.lines().any(|line| line.contains("rsrdma") && line.contains("operations"))
+}
+
+/// Times one round of [`TIMED`]. If a benchmark ends the job, those after it get a new one.
+pub fn time(
+    launcher: &Launcher,
+    binary: &Binary,
+    patience: Duration,
+    results: &mut Results,
+) -> Result<()> {
+    let (peer, setting) =
+        (launcher.peer.name, Setting { hosts: launcher.hosts, memory: Some(Memory::AllocMem) });
+    let sizes: Vec<usize> = (1..=11).map(|power| 1 << (2 * power)).collect();
+    let sizes_file = launcher.scratch.join("sizes");
+    fs::write(&sizes_file, sizes.iter().map(|size| format!("{size}\n")).collect::<String>())?;
+    // At most so many repetitions, and so many megabytes, for each size.
+    let repetitions = if launcher.hosts == 1 { "2000,80,2000" } else { "200,24,200" };
+
+    let case = |benchmark| format!("IMB {benchmark}");
+    let failed = |row: &Row| row.setting() == setting && row.status.is_failure();
+    let lost = |benchmark| results.of(peer).any(|row| failed(row) && row.case == case(benchmark));
+    let mut pending: Vec<_> = TIMED.into_iter().filter(|&benchmark| !lost(benchmark)).collect();
+    while !pending.is_empty() {
+        let report = format!("{}={}", REPORT.0, REPORT.1);
+        let (imb, sizes_file) = (binary.path.to_string_lossy(), sizes_file.to_string_lossy());
+        let options = ["-iter", repetitions, "-aggregate_mode", "non_aggregate"];
+        let arguments =
+            [&[&report, &*imb, "-msglen", &sizes_file], &options[..], &pending].concat();
+        let outcome = launcher.run(Path::new("env"), &arguments, patience * 4)?;
+        if launcher.is_ours() {
+            let log = launcher.log();
+            ensure!(
+                outcome.succeeded() && served_by_us(&outcome),
+                "rsrdma did not serve IMB to its end; see {}",
+                log.display()
+            );
+        }
+
+        let samples = parse(&outcome.stdout);
+        let ending = if outcome.status.is_some() { Status::Crashed } else { Status::Hung };
+        'job: while !pending.is_empty() {
+            let benchmark = pending.remove(0);
+            for &bytes in &sizes {
+                let sample =
+                    samples.iter().find(|one| one.benchmark == benchmark && one.bytes == bytes);
+                let time = sample.and_then(|sample| sample.time);
+                results.add(Row::new(peer, setting, &case(benchmark), bytes, time.ok_or(ending)));
+                if time.is_none() {
+                    break 'job;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_are_found_by_their_headings() {
+        let samples = parse(
+            "# Benchmarking Accumulate
+             # #processes = 2
+             #bytes #repetitions t_min[usec] t_max[usec] t_avg[usec] defects
+             4 10 1.50 2.50 2.00 0.25
+             8 out-of-mem.; needed X= 1.0 GB
+             # Benchmarking Window
+             #bytes #repetitions t[usec]
+             0 10 7.00",
+        );
+        let figures: Vec<_> =
+            samples.iter().map(|one| (&*one.benchmark, one.bytes, one.time, one.defects)).collect();
+        assert_eq!(
+            figures,
+            [
+                ("Accumulate", 4, Some(1.5), Some(0.25)),
+                ("Accumulate", 8, None, None),
+                ("Window", 0, Some(7.0), None)
+            ]
+        );
+    }
+}

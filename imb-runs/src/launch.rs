@@ -1,0 +1,92 @@
+//! Starts a timed job: two ranks, each pinned to a core, on one or two test hosts.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rsrdma_harness::{Hosts, Outcome};
+
+use crate::peers::{Abi, Library, OURS, Peer};
+use crate::setup::Setup;
+
+/// A peer in one placement.
+pub struct Launcher<'a> {
+    pub setup: &'a Setup,
+    pub peer: &'a Peer,
+    pub hosts: usize,
+    pub cores: [usize; 2],
+    pub scratch: &'a Path,
+}
+
+impl Launcher<'_> {
+    pub fn is_ours(&self) -> bool {
+        self.peer.name == OURS
+    }
+
+    /// The `rsrdma` command that runs on this peer's library.
+    pub fn rsrdma(&self) -> &Path {
+        &self.setup.commands[&self.peer.library.abi()]
+    }
+
+    /// The file that collects the output of this launcher's jobs.
+    pub fn log(&self) -> PathBuf {
+        self.scratch.join(format!("{}-{}.log", self.peer.name, self.hosts))
+    }
+
+    /// Runs a program to its end, or for `time_limit`. Ours runs it under `rsrdma exec`.
+    pub fn run(
+        &self,
+        program: &Path,
+        arguments: &[impl AsRef<OsStr>],
+        time_limit: Duration,
+    ) -> Result<Outcome> {
+        let mut command = self.mpiexec();
+        if self.is_ours() {
+            command.arg(self.rsrdma()).arg("exec");
+        }
+        command.arg(program).args(arguments).current_dir(self.scratch);
+        let hosts = Hosts { capture: true, time_limit: Some(time_limit), ..Hosts::new(self.hosts) };
+        let outcome = hosts
+            .start(&command)
+            .and_then(|session| session.wait())
+            .context("cannot run test hosts")?;
+        writeln!(File::options().create(true).append(true).open(self.log())?, "{outcome}")?;
+        Ok(outcome)
+    }
+
+    /// The command line up to the program.
+    fn mpiexec(&self) -> Command {
+        let Peer { library, mca, environment, .. } = self.peer;
+        let prefix = &self.setup.prefixes[library];
+        let (hosts, each) = if self.hosts == 1 { ("h0", "2") } else { ("h0,h1", "1") };
+        let mut command = Command::new(prefix.join("bin/mpiexec"));
+        command.args(["-n", "2"]).envs(environment.iter().copied());
+        match library.abi() {
+            Abi::OpenMpi => {
+                let slots: Vec<_> = hosts.split(',').map(|host| format!("{host}:{each}")).collect();
+                command.args(["--host", &slots.join(","), "--bind-to", "none"])
+            }
+            Abi::Mpich => command.args(["-hosts", hosts, "-ppn", each]),
+        };
+        command.args(mca.iter().flat_map(|&(name, value)| ["--mca", name, value]));
+        if *library == Library::IntelMpi {
+            command.env("I_MPI_ROOT", prefix).env("FI_PROVIDER_PATH", prefix.join("lib"));
+        }
+        if self.hosts > 1 {
+            // UCX would find shared memory between the hosts.
+            command.env("UCX_TLS", "tcp,self");
+        }
+
+        // A launcher would give the first core of each host, which is the same one, to both ranks.
+        let [first, second] = self.cores;
+        let core = format!("$((${{OMPI_COMM_WORLD_RANK:-$PMI_RANK}} ? {second} : {first}))");
+        command.args(["sh", "-c", &format!("exec taskset -c {core} \"$@\""), "pin"]);
+        // Programs must use this library, whichever of its interface they were built with.
+        command.arg("env").arg(format!("LD_LIBRARY_PATH={}", prefix.join("lib").display()));
+        command
+    }
+}

@@ -1,1 +1,0 @@
-//! Runs IMB and the rsrdma benchmark on several MPIs, side by side.

@@ -1,0 +1,38 @@
+//! Runs IMB and `rsrdma bench` on several MPIs, side by side, and keeps the results and the manual's tables.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod check;
+mod compare;
+mod goals;
+mod imb;
+mod launch;
+mod machine;
+mod peers;
+mod plots;
+mod report;
+mod results;
+mod setup;
+
+use clap::Parser;
+
+/// Compares rsrdma with other MPIs, and checks it with the Intel MPI Benchmarks
+#[derive(Parser)]
+#[command(after_help = "imb-runs/README.md has examples.")]
+enum Command {
+    /// Time rsrdma and its peers in interleaved rounds
+    Compare(compare::Arguments),
+    /// Run all of IMB-RMA and IMB-EXT on rsrdma, and count defects
+    Check(check::Arguments),
+    /// Redraw the plots and the tables of docs/performance.md from the CSV files in imb-runs/results
+    Report,
+}
+
+fn main() -> anyhow::Result<()> {
+    match Command::parse() {
+        Command::Compare(arguments) => compare::run(&arguments),
+        Command::Check(arguments) => check::run(&arguments),
+        Command::Report => report::publish(&results::Results::read(&setup::results_directory())?),
+    }
+}

@@ -1,0 +1,299 @@
+//! Results as Markdown tables: for the terminal, and between the markers of docs/performance.md.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+
+use anyhow::{Context, Result};
+use rsrdma_harness::source_root;
+
+use crate::goals::{self, Goal};
+use crate::peers::{OURS, STOCK};
+use crate::results::{Memory, Results, Row, Setting};
+use crate::{plots, setup};
+
+/// Redraws the published plots, and rewrites the manual's tables.
+pub fn publish(results: &Results) -> Result<()> {
+    plots::draw_all(results, &setup::results_directory())?;
+    let path = source_root().join("docs/performance.md");
+    let mut page = fs::read_to_string(&path)?;
+    let sections = [
+        (
+            "machine",
+            table(
+                &["", ""],
+                results.facts.iter().map(|(name, value)| vec![name.clone(), value.clone()]),
+            ),
+        ),
+        ("imb", imb(results)),
+        ("goals", by_setting(results, |row| row.memory.is_some() && goals::goal(row).is_some())),
+        ("others", others(results)),
+        ("overhead", by_setting(results, |row| row.memory.is_none())),
+        ("limits", limits(results)),
+        ("losses", losses(results)),
+        ("failures", failures(results)),
+    ];
+    for (name, text) in sections {
+        page = replace_section(&page, name, &text)
+            .with_context(|| format!("{} lacks the markers of `{name}`", path.display()))?;
+    }
+    Ok(fs::write(path, page)?)
+}
+
+/// Every figure of ours against the best peer's.
+pub fn summary(results: &Results) -> String {
+    let sections =
+        [by_setting(results, |_| true), imb(results), limits(results), failures(results)];
+    sections.into_iter().filter(|text| text != NOTHING).collect::<Vec<_>>().join("\n")
+}
+
+fn replace_section(page: &str, name: &str, text: &str) -> Option<String> {
+    let (begin, end) = (format!("<!-- begin {name} -->\n"), format!("<!-- end {name} -->"));
+    let (before, rest) = page.split_once(&begin)?;
+    let (_, after) = rest.split_once(&end)?;
+    Some(format!("{before}{begin}\n{text}\n{end}{after}"))
+}
+
+const NOTHING: &str = "None.\n";
+
+/// A Markdown table, padded so that it also reads as plain text.
+pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut lines = vec![headings.iter().map(|heading| heading.to_string()).collect::<Vec<_>>()];
+    lines.extend(rows);
+    if lines.len() == 1 {
+        return NOTHING.into();
+    }
+    let width =
+        |column: usize| lines.iter().map(|cells| cells[column].chars().count()).fold(3, usize::max);
+    let widths: Vec<_> = (0..headings.len()).map(width).collect();
+    lines.insert(1, widths.iter().map(|&width| "-".repeat(width)).collect());
+    let line = |cells: &Vec<String>| {
+        let cells: String =
+            cells.iter().zip(&widths).map(|(cell, &width)| format!("| {cell:width$} ")).collect();
+        cells + "|\n"
+    };
+    lines.iter().map(line).collect()
+}
+
+/// Three significant digits, or all of a whole number's.
+fn figure(value: f64) -> String {
+    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 4.0) } else { 0.0 };
+    format!("{value:.*}", decimals as usize)
+}
+
+fn status(row: &Row) -> String {
+    format!("{:?}", row.status).to_lowercase()
+}
+
+/// How many times as long the first time is as the second.
+fn ratio(slower: Option<f64>, faster: Option<f64>) -> String {
+    let times = slower.zip(faster.filter(|&faster| faster > 0.0));
+    times.map(|(slower, faster)| format!("{}x", figure(slower / faster))).unwrap_or_default()
+}
+
+fn verdict(goal: Option<Goal>, ours: &Row, rival: Option<f64>) -> [String; 2] {
+    let met =
+        goal.and_then(|goal| ours.time().map_or(Some(false), |time| goal.is_met(time, rival)));
+    [
+        goal.map(|goal| goal.to_string()).unwrap_or_default(),
+        met.map_or("", |met| if met { "yes" } else { "**no**" }).into(),
+    ]
+}
+
+/// The columns that every comparison starts with.
+const COMPARISON: [&str; 5] = ["Case", "rsrdma", "Best peer", "Which", "Speed-up"];
+
+fn comparison(results: &Results, ours: &Row) -> Vec<String> {
+    let (name, rival) = results.best_rival(ours).unzip();
+    let is_time = !ours.case.starts_with("helper-");
+    vec![
+        ours.label() + if is_time { "" } else { " (% of a core)" },
+        ours.time().map_or_else(|| status(ours), figure),
+        rival.map(figure).unwrap_or_default(),
+        name.unwrap_or_default().into(),
+        ratio(rival.filter(|_| is_time), ours.time()),
+    ]
+}
+
+fn speed_up(results: &Results, ours: &Row) -> Option<f64> {
+    Some(results.best_rival(ours)?.1 / ours.time()?)
+}
+
+fn settings(results: &Results) -> BTreeSet<Setting> {
+    results.of(OURS).map(Row::setting).collect()
+}
+
+/// A table for each setting, of our rows that are `wanted`.
+fn by_setting(results: &Results, wanted: impl Fn(&Row) -> bool) -> String {
+    let line = |ours: &Row| {
+        let limit = goals::limit(ours).and_then(|(case, bytes)| {
+            let measured =
+                |row: &&Row| (row.hosts, &*row.case, row.bytes) == (ours.hosts, case, bytes);
+            Some(format!(
+                "{} {case}",
+                ratio(Some(ours.time()?), Some(results.rows.iter().find(measured)?.time()?))
+            ))
+        });
+        let verdict =
+            verdict(goals::goal(ours), ours, results.best_rival(ours).map(|(_, time)| time));
+        [comparison(results, ours), verdict.into(), vec![limit.unwrap_or_default()]].concat()
+    };
+    let section = |setting: Setting| {
+        let rows: Vec<_> =
+            results.of(OURS).filter(|row| row.setting() == setting && wanted(row)).collect();
+        let headings = [&COMPARISON[..], &["Goal", "Met", "Over the limit"]].concat();
+        let table = table(&headings, rows.iter().map(|row| line(row)));
+        let title = setting.to_string();
+        let title = title[..1].to_uppercase() + &title[1..];
+        (!rows.is_empty())
+            .then(|| format!("### {title}\n\n{table}{}", mean(results, setting, &rows)))
+    };
+    settings(results).into_iter().filter_map(section).collect::<Vec<_>>().join("\n")
+}
+
+/// A sentence on the geometric mean of the speed-ups in the main cases among `rows`.
+fn mean(results: &Results, setting: Setting, rows: &[&Row]) -> String {
+    let main = rows.iter().filter(|row| goals::speed_up(row).is_some());
+    let logs: Vec<_> = main.filter_map(|row| speed_up(results, row)).map(f64::ln).collect();
+    if logs.len() < 2 {
+        return String::new();
+    }
+    let mean = (logs.iter().sum::<f64>() / logs.len() as f64).exp();
+    let met = if mean >= goals::ALLOCATE_MEAN { "met" } else { "**not met**" };
+    let goal = match setting {
+        Setting { hosts: 1, memory: Some(Memory::Allocate) } => {
+            format!(" (goal {}x: {met})", goals::ALLOCATE_MEAN)
+        }
+        _ => String::new(),
+    };
+    format!(
+        "\nGeometric mean of the speed-ups in the {} main cases: {}x{goal}.\n",
+        logs.len(),
+        figure(mean)
+    )
+}
+
+fn imb(results: &Results) -> String {
+    let (goal, sizes) = goals::IMB_ACCUMULATE;
+    let rows =
+        results.of(OURS).filter(|row| row.case == "IMB Accumulate" && sizes.contains(&row.bytes));
+    let line = |ours: &Row| {
+        let stock = results.of(STOCK).find(|row| row.is_same_case(ours)).and_then(Row::time);
+        let against_stock = vec![stock.map(figure).unwrap_or_default(), ratio(stock, ours.time())];
+        let verdict = verdict((ours.hosts == 1).then_some(goal), ours, stock);
+        [vec![ours.hosts.to_string()], comparison(results, ours), against_stock, verdict.into()]
+            .concat()
+    };
+    table(
+        &[&["Hosts"], &COMPARISON[..], &["Stock 5.0", "Speed-up", "Goal", "Met"]].concat(),
+        rows.map(line),
+    )
+}
+
+/// Our time and speed-up in each setting, for the cases that have neither a goal nor a plot.
+fn others(results: &Results) -> String {
+    let settings: Vec<_> =
+        settings(results).into_iter().filter(|setting| setting.memory.is_some()).collect();
+    let is_other = |row: &&Row| goals::goal(row).is_none() && !plots::is_plotted(&row.case);
+    let cases =
+        results.of(OURS).filter(|row| Some(&row.setting()) == settings.first()).filter(is_other);
+    let line = |case: &Row| {
+        let cell = |setting: &Setting| {
+            let ours = results
+                .of(OURS)
+                .find(|row| row.setting() == *setting && row.label() == case.label())?;
+            let cells = comparison(results, ours);
+            Some(format!("{} ({})", cells[1], cells[4]))
+        };
+        [case.label()]
+            .into_iter()
+            .chain(settings.iter().map(|setting| cell(setting).unwrap_or_default()))
+            .collect()
+    };
+    let titles: Vec<_> = settings.iter().map(Setting::to_string).collect();
+    table(
+        &["Case"].into_iter().chain(titles.iter().map(String::as_str)).collect::<Vec<_>>(),
+        cases.map(line),
+    )
+}
+
+/// The limits are the cases that open no window. TCP's are those between two hosts.
+fn limits(results: &Results) -> String {
+    let is_limit = |row: &&Row| {
+        row.memory.is_none() && row.served_by.is_empty() && (row.case == "tcp") == (row.hosts > 1)
+    };
+    table(
+        &["Limit", "Time"],
+        results
+            .of(STOCK)
+            .filter(is_limit)
+            .filter_map(|row| Some(vec![row.label(), figure(row.time()?)])),
+    )
+}
+
+/// Every case with a window in which some peer is faster, with the sizes of one case on one line.
+fn losses(results: &Results) -> String {
+    let mut lost: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for ours in results.of(OURS).filter(|row| row.memory.is_some()) {
+        if let Some(factor) = speed_up(results, ours).filter(|&factor| factor < 1.0) {
+            let size = ours.label()[ours.case.len()..].to_owned();
+            let winner = results.best_rival(ours).map(|(name, _)| name).unwrap_or_default();
+            lost.entry((ours.setting(), &ours.case))
+                .or_default()
+                .push(format!("{size} {}x ({winner})", figure(factor)));
+        }
+    }
+    let line = |((setting, case), sizes): ((Setting, &String), Vec<String>)| {
+        vec![setting.to_string(), case.clone(), sizes.join(",").trim().into()]
+    };
+    table(&["Setting", "Case", "Our speed-up, and the winner"], lost.into_iter().map(line))
+}
+
+fn failures(results: &Results) -> String {
+    let mut failed: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for row in results.rows.iter().filter(|row| row.status.is_failure()) {
+        let label = if row.case == "all" { "every later case".into() } else { row.label() };
+        failed.entry((&row.peer, row.setting(), status(row))).or_default().push(label);
+    }
+    let lines = failed.into_iter().map(|((peer, setting, status), cases)| {
+        vec![peer.clone(), setting.to_string(), status, cases.join(", ")]
+    });
+    table(&["Peer", "Setting", "Outcome", "Cases"], lines)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::results::Status;
+
+    #[test]
+    fn goals_are_judged_against_the_best_peer() {
+        let setting = Setting { hosts: 1, memory: Some(Memory::AllocMem) };
+        let row = |peer, case, time| Row::new(peer, setting, case, 4, time);
+        let rows = vec![
+            row(OURS, "accumulate", Ok(0.05)),
+            row(OURS, "lock", Ok(0.1)),
+            row(OURS, "fence", Err(Status::Hung)),
+            row("a", "accumulate", Ok(0.6)),
+            row("a", "lock", Ok(2.0)),
+            row("b", "lock", Ok(0.9)),
+            Row::new(STOCK, Setting { hosts: 1, memory: None }, "locked-add", 0, Ok(0.01)),
+        ];
+        let text = by_setting(&Results { rows, facts: Vec::new() }, |_| true).replace(' ', "");
+        assert!(
+            text.contains("|accumulate4B|0.0500|0.600|a|12.0x|10x|yes|5.00xlocked-add|"),
+            "{text}"
+        );
+        assert!(text.contains("|lock4B|0.100|0.900|b|9.00x|10x|**no**|10.0xlocked-add|"), "{text}");
+        assert!(text.contains("|fence4B|hung||||3x|**no**||"), "{text}");
+    }
+
+    #[test]
+    fn only_the_text_between_the_markers_is_replaced() {
+        let page = "a\n<!-- begin x -->\nold\n<!-- end x -->\nb";
+        assert_eq!(
+            replace_section(page, "x", "new\n").unwrap(),
+            "a\n<!-- begin x -->\n\nnew\n\n<!-- end x -->\nb"
+        );
+        assert_eq!(replace_section(page, "y", "new\n"), None);
+    }
+}
