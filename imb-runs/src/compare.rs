@@ -54,7 +54,9 @@ impl Filters {
     /// The peers to run, each with its number of hosts.
     fn entrants(&self) -> Vec<(usize, &'static Peer)> {
         let wanted = |peer: &Peer| {
-            false || self.peers.is_empty() || self.peers.iter().any(|name| name == peer.name)
+            peer.name == OURS
+                || self.peers.is_empty()
+                || self.peers.iter().any(|name| name == peer.name)
         };
         let placements =
             (1..=2).filter(|&hosts| self.hosts.is_none_or(|only| hosts == usize::from(only)));

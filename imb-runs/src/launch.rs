@@ -13,6 +13,10 @@ use rsrdma_harness::{Hosts, Outcome};
 use crate::peers::{Abi, Library, OURS, Peer};
 use crate::setup::Setup;
 
+/// Test hosts would inherit the machine's TCP congestion control. Every kernel has this one, and it does not
+/// pace: under BBR the times of large transfers jump between two levels.
+const USE_RENO: &str = "echo reno >/proc/sys/net/ipv4/tcp_congestion_control";
+
 /// A peer in one placement.
 pub struct Launcher<'a> {
     pub setup: &'a Setup,
@@ -84,7 +88,7 @@ impl Launcher<'_> {
         // A launcher would give the first core of each host, which is the same one, to both ranks.
         let [first, second] = self.cores;
         let core = format!("$((${{OMPI_COMM_WORLD_RANK:-$PMI_RANK}} ? {second} : {first}))");
-        command.args(["sh", "-c", &format!("exec taskset -c {core} \"$@\""), "pin"]);
+        command.args(["sh", "-c", &format!("{USE_RENO} && exec taskset -c {core} \"$@\""), "pin"]);
         // Programs must use this library, whichever of its interface they were built with.
         command.arg("env").arg(format!("LD_LIBRARY_PATH={}", prefix.join("lib").display()));
         command

@@ -1,6 +1,6 @@
 //! Finds or installs each MPI, and builds the `rsrdma` command for each binary interface.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
@@ -53,8 +53,8 @@ impl Locations {
         let mut setup = Setup { prefixes: BTreeMap::new(), commands: BTreeMap::new() };
         for library in libraries {
             setup.prefixes.insert(library, self.prefix(library)?);
-            if !setup.commands.contains_key(&library.abi()) {
-                setup.commands.insert(library.abi(), self.command(library.abi())?);
+            if let Entry::Vacant(entry) = setup.commands.entry(library.abi()) {
+                entry.insert(self.command(library.abi())?);
             }
         }
         Ok(setup)
