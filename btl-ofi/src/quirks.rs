@@ -13,6 +13,8 @@ pub const ENVIRONMENT: &[(&str, &str)] = &[
     // The providers' registration cache patches `munmap`, which undoes Open MPI's own patch; without
     // that hook it would go stale.
     ("FI_MR_CACHE_MAX_COUNT", "0"),
+    // Over TCP, `ofi_rxm` would fill 64 MiB with receive buffers. Over verbs this is its default.
+    ("FI_OFI_RXM_MSG_RX_SIZE", "128"),
 ];
 
 /// How a thread can sleep until traffic comes.
@@ -66,7 +68,8 @@ const UNKNOWN: Quirks = Quirks {
     },
 };
 
-/// The kernel holds what is not received yet, so a few buffers do, and they stay in the cache.
+/// The kernel holds what is not received yet, so a few buffers do, and they stay in the cache. An
+/// injected message is no faster here, and could wait behind a full socket or be lost unnoticed.
 const TCP: Quirks = Quirks {
     delivers: true,
     receives: 8,
@@ -77,6 +80,11 @@ const TCP: Quirks = Quirks {
     },
     ..UNKNOWN
 };
+
+/// `ofi_rxm` copies and cuts up messages past 16 KiB. It takes 32 from TCP at a time, and heaps up those
+/// that find no buffer.
+const TCP_RXM: Quirks =
+    Quirks { receives: 32, limits: Limits { rdma_threshold: 32 * KIB, ..TCP.limits }, ..TCP };
 
 /// Best first. Providers that are not listed rank where `UNKNOWN` stands.
 const TABLE: &[Quirks] = &[
@@ -89,8 +97,8 @@ const TABLE: &[Quirks] = &[
     Quirks { provider: "tcp", ..TCP },
     // What became `tcp` in 1.18. It claims atomics, but has none.
     Quirks { provider: "net", atomics: false, wait: Wait::Set, ..TCP },
-    Quirks { provider: "tcp;ofi_rxm", delivers: true, ..UNKNOWN },
-    Quirks { provider: "net;ofi_rxm", delivers: true, wait: Wait::Never, ..UNKNOWN },
+    Quirks { provider: "tcp;ofi_rxm", ..TCP_RXM },
+    Quirks { provider: "net;ofi_rxm", wait: Wait::Never, ..TCP_RXM },
     // Below TCP, because it also answers on plain Ethernet.
     Quirks { provider: "psm3", wait: Wait::Never, ..UNKNOWN },
     UNKNOWN,

@@ -196,7 +196,7 @@ impl Rail {
         if !well_formed {
             return Err(BtlError("its address is of another family than this process's".into()));
         }
-        // Providers read the address in place, as a structure.
+        // Providers read the address in place: as a structure or, whatever `fi_av(3)` says, as a string.
         let mut aligned = vec![0_u64; name.len().div_ceil(8)];
         let mut address = 0;
         // SAFETY: `aligned` has room for the name, which is one whole address of this rail's format.
@@ -257,7 +257,9 @@ impl Rail {
                 ended(Completion { index, outcome: Ok(len) });
             }),
             code if code == -sys::FI_EAGAIN || code == -sys::FI_EINTR => {}
-            code if code == -(sys::FI_EAVAIL as c_int) => self.read_error().into_iter().for_each(ended),
+            code if code == -(sys::FI_EAVAIL as c_int) => {
+                self.read_error().into_iter().for_each(ended)
+            }
             code => ended(Completion { index: None, outcome: Err(self.fault(code)) }),
         }
     }
@@ -286,7 +288,10 @@ impl Rail {
     }
 
     pub(super) fn fault(&self, code: c_int) -> Fault {
-        Fault { truncated: code.unsigned_abs() == sys::FI_ETRUNC, text: self.library.describe(code) }
+        Fault {
+            truncated: code.unsigned_abs() == sys::FI_ETRUNC,
+            text: self.library.describe(code),
+        }
     }
 
     /// A descriptor that traffic makes readable after [`try_wait`](Self::try_wait), if there is one.

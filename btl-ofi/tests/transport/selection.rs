@@ -1,0 +1,70 @@
+//! Which providers are offered, and what a user is told about the others.
+
+use btl_ofi::{Config, MrMode, OfiDriver};
+use osc_rdma::btl::{Driver, Offers};
+
+use crate::support::{config, defaults, open, plain_tcp};
+
+fn offers(include: &[&str], exclude: &[&str], interface: Option<&str>) -> Offers {
+    let list = |names: &[&str]| names.iter().map(|&name| name.into()).collect();
+    let (provider_include, provider_exclude) = (list(include), list(exclude));
+    let interface = interface.map(Into::into);
+    OfiDriver::new(Config { provider_include, provider_exclude, interface, ..defaults() }).offers()
+}
+
+#[track_caller]
+fn assert_refused(offers: &Offers, start: &str) {
+    assert!(offers.refused.iter().any(|line| line.starts_with(start)), "{offers:#?}");
+}
+
+#[test]
+fn slow_and_host_only_providers_come_last() {
+    let expected = [plain_tcp(), "tcp;ofi_rxm", "sockets", "shm"];
+    let mut usable = offers(&[], &[], None).usable;
+    usable.retain(|name| expected.contains(&name.as_str()));
+    assert_eq!(usable, expected);
+}
+
+#[test]
+fn the_include_list_restricts_and_orders() {
+    let offers = offers(&["shm", "TCP;ofi_rxm", "sockets"], &[], None);
+    assert_eq!(offers.usable, ["shm", "tcp;ofi_rxm", "sockets"]);
+    assert_refused(&offers, &format!("{}: not in the include list", plain_tcp()));
+}
+
+#[test]
+fn the_exclude_list_wins_and_takes_layers() {
+    let offers = offers(&["tcp;ofi_rxm", "sockets"], &["ofi_rxm"], None);
+    assert_eq!(offers.usable, ["sockets"]);
+    assert_refused(&offers, "tcp;ofi_rxm: in the exclude list");
+}
+
+#[test]
+fn each_refusal_has_its_cause() {
+    let unknown = offers(&["pigeon"], &[], None);
+    assert!(unknown.usable.is_empty());
+    assert_refused(&unknown, "pigeon: not a provider of /");
+
+    let elsewhere = offers(&[], &[], Some("nic9"));
+    assert!(elsewhere.usable.is_empty());
+    assert_refused(&elsewhere, "shm: has no interface nic9, only shm");
+
+    let error = OfiDriver::new(defaults()).open("pigeon").err().unwrap();
+    assert!(error.0.starts_with("cannot open libfabric's provider pigeon"), "{error}");
+}
+
+#[test]
+fn a_peer_in_another_mode_is_refused() {
+    let [mut auto, basic] =
+        [MrMode::Auto, MrMode::Basic].map(|mode| open(&config(plain_tcp(), mode)));
+    assert!(auto.add_peer(basic.address()).unwrap_err().0.contains("registration mode"));
+    assert!(auto.add_peer(b"junk").unwrap_err().0.contains("malformed"));
+}
+
+#[test]
+fn the_environment_is_left_as_it_was() {
+    offers(&[], &[], None);
+    let at_start = std::fs::read("/proc/self/environ").unwrap();
+    let was_set = String::from_utf8_lossy(&at_start).contains("FI_MR_CACHE_MAX_COUNT=");
+    assert_eq!(std::env::var_os("FI_MR_CACHE_MAX_COUNT").is_some(), was_set);
+}
