@@ -53,6 +53,11 @@ __attribute__((format(printf, 3, 4), noreturn)) static inline void fail_at(const
             FAIL("%s gave class %d, not %s (%d)", #call, class_, #expected, expected); \
     } while (0)
 
+#define OK(call) CHECK_CLASS(call, MPI_SUCCESS)
+
+/* MPI may report an operation's error at the call, or at the next synchronisation. */
+static inline int first_error(int at_call, int at_synchronisation) { return at_call ? at_call : at_synchronisation; }
+
 #define CHECK_BYTES(actual, expected, length) check_bytes_at(__FILE__, __LINE__, #actual, actual, expected, length)
 
 static inline void check_bytes_at(const char *file, int line, const char *name, const void *actual,
@@ -200,7 +205,7 @@ static inline struct window open_window(enum flavor flavor, size_t bytes) {
 }
 
 static inline void close_window(struct window *w) {
-    CHECK_CLASS(MPI_Win_free(&w->win), MPI_SUCCESS);
+    OK(MPI_Win_free(&w->win));
     if (w->flavor == CREATE_MALLOC || w->flavor == DYNAMIC) free(w->base);
     if (w->flavor == CREATE_ALLOC_MEM && w->base) MPI_Free_mem(w->base);
     free(w->parts);
@@ -213,6 +218,29 @@ static inline void settle(const struct window *w) {
     MPI_Barrier(w->comm);
     MPI_Win_sync(w->win);
 }
+
+/* The group of those ranks of the window whose bits are set. */
+static inline MPI_Group group_of(const struct window *w, uint64_t members) {
+    MPI_Group all, group;
+    int ranks[64], count = 0;
+    for (int rank = w->size - 1; rank >= 0; rank--) /* backwards, so that group ranks are not window ranks */
+        if (members >> rank & 1) ranks[count++] = rank;
+    MPI_Win_get_group(w->win, &all);
+    MPI_Group_incl(all, count, ranks, &group);
+    MPI_Group_free(&all);
+    return group;
+}
+
+/* MPI_Win_post or MPI_Win_start, for such a set of ranks. */
+static inline int open_epoch(int (*call)(MPI_Group, int, MPI_Win), const struct window *w, uint64_t members, int mode) {
+    MPI_Group group = group_of(w, members);
+    int result = call(group, mode, w->win);
+    if (members) MPI_Group_free(&group);
+    return result;
+}
+
+static inline uint64_t only(int rank) { return (uint64_t)1 << rank; }
+static inline uint64_t everyone(const struct window *w) { return UINT64_MAX >> (64 - w->size); }
 
 /* ---- Running ---- */
 

@@ -1,0 +1,134 @@
+//! The programs of `tests/programs`, under real `mpirun`. Each checks its own values and paths.
+
+use std::time::Duration;
+
+use rsrdma_harness::{Job, Route};
+
+/// Makes a module with one test for each [`Route`].
+macro_rules! over_every_route {
+    ($($program:ident),* $(,)?) => {
+        $(over_every_route!($program: Job::program(stringify!($program)));)*
+    };
+    ($(#[$attribute:meta])* $name:ident: $job:expr) => {
+        mod $name {
+            use super::*;
+            over_every_route!(@test $(#[$attribute])* one_host, OneHost, $job);
+            over_every_route!(@test $(#[$attribute])* without_cma, WithoutCma, $job);
+            over_every_route!(@test $(#[$attribute])* fabric_only, FabricOnly, $job);
+            over_every_route!(@test $(#[$attribute])* mixed, Mixed, $job);
+        }
+    };
+    (@test $(#[$attribute:meta])* $name:ident, $route:ident, $job:expr) => {
+        #[test]
+        $(#[$attribute])*
+        fn $name() {
+            $job.over(Route::$route).succeeds();
+        }
+    };
+}
+
+over_every_route!(
+    active_target,
+    atomicity,
+    bad_calls,
+    datatypes,
+    dynamic,
+    fortran,
+    info_keys,
+    notified_access,
+    operations,
+    passive_target,
+    requests,
+    threads,
+    windows,
+);
+
+over_every_route!(without_helper_thread: Job::program("passive_target").param("helper_thread", 0));
+
+over_every_route!(random_programs: Job::program("random_programs").args(["1", "100"]));
+
+over_every_route!(#[ignore = "make test-long"] many_random_programs: many_random_programs());
+
+/// `RSRDMA_TEST_SEEDS="FIRST COUNT"` chooses others.
+fn many_random_programs() -> Job {
+    let seeds = std::env::var("RSRDMA_TEST_SEEDS").unwrap_or_else(|_| "1000 5000".into());
+    Job::program("random_programs").args(seeds.split_whitespace()).time_limit(Duration::from_secs(3600))
+}
+
+#[test]
+#[ignore = "make test-long"]
+fn huge_transfers() {
+    let job = Job::program("huge_transfers").time_limit(Duration::from_secs(900));
+    job.succeeds();
+    job.clone().param("sm_cma", 0).succeeds();
+    job.on(2, 1).succeeds();
+}
+
+/// The fault that rsrdma exists to rule out.
+mod accumulate_to_all {
+    use super::Job;
+
+    fn check(btls: &str, mr_mode: &str) {
+        Job::program("accumulate_to_all").on(2, 2).param("btls", btls).param("ofi_mr_mode", mr_mode).succeeds();
+    }
+
+    #[test]
+    fn both_btls() {
+        check("sm,ofi", "auto");
+    }
+
+    #[test]
+    fn both_btls_with_provider_keys() {
+        check("sm,ofi", "basic");
+    }
+
+    #[test]
+    fn fabric_alone() {
+        check("ofi", "auto");
+    }
+
+    #[test]
+    fn fabric_alone_with_provider_keys() {
+        check("ofi", "basic");
+    }
+}
+
+#[test]
+fn large_groups() {
+    Job::program("active_target").on(3, 4).env("ONLY", "back_to_back_epochs_with_changing_groups").succeeds();
+}
+
+#[test]
+fn a_job_of_one_rank() {
+    Job::program("random_programs").args(["1", "100"]).on(1, 1).succeeds();
+}
+
+mod a_fatal_error_gets_one_line {
+    use super::Job;
+
+    fn check(job: Job, expected: &[&str]) {
+        let outcome = job.fails();
+        let lines: Vec<_> = outcome.stderr.lines().filter(|line| line.starts_with("rsrdma")).collect();
+        assert_eq!(lines.len(), 1, "{outcome}");
+        for words in expected {
+            assert!(lines[0].contains(words), "{words:?} is missing: {outcome}");
+        }
+    }
+
+    #[test]
+    fn when_the_origin_finds_it() {
+        check(Job::program("fatal_error"), &["rank 1", "rank 0", "24", "4000", "4004"]);
+    }
+
+    #[test]
+    fn when_the_target_finds_it() {
+        check(Job::program("fatal_error").args(["dynamic"]).on(2, 1), &["rank 1", "rank 0", "24", "0xfa0"]);
+    }
+}
+
+/// Or a component that failed to load would go unnoticed.
+#[test]
+fn the_programs_fail_on_a_stock_component() {
+    let outcome = Job::program("accumulate_to_all").without_exec().mca("osc", "^rsrdma,ucx").fails();
+    assert!(outcome.stderr.contains("RSRDMA_Win_path"), "{outcome}");
+}

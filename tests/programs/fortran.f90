@@ -1,0 +1,122 @@
+! Windows, Fortran's own types and a subarray, through the mpi_f08 bindings.
+program fortran
+  use, intrinsic :: iso_c_binding
+  use mpi_f08
+  implicit none
+
+  integer(MPI_ADDRESS_KIND), parameter :: origin = 0
+  integer :: rank, ranks, next, previous
+
+  call MPI_Init()
+  call MPI_Comm_rank(MPI_COMM_WORLD, rank)
+  call MPI_Comm_size(MPI_COMM_WORLD, ranks)
+  next = modulo(rank + 1, ranks)
+  previous = modulo(rank - 1, ranks)
+  call complex_sums_into_a_subarray()
+  call locations_and_logicals()
+  call MPI_Finalize()
+
+contains
+
+  subroutine complex_sums_into_a_subarray()
+    complex(kind(1d0)), pointer, asynchronous :: grid(:, :)
+    complex(kind(1d0)), asynchronous :: patch(2, 3)
+    complex(kind(1d0)) :: expected(5, 6)
+    type(c_ptr) :: base
+    type(MPI_Win) :: win
+    type(MPI_Datatype) :: part
+    integer :: i, peer
+
+    call MPI_Win_allocate(30_MPI_ADDRESS_KIND * 16, 16, MPI_INFO_NULL, MPI_COMM_WORLD, base, win)
+    call check_served(win)
+    call c_f_pointer(base, grid, [5, 6])
+    grid = 0
+    patch = reshape([(cmplx(i, -i, kind(1d0)), i = 1, 6)], [2, 3])
+    call MPI_Type_create_subarray(2, [5, 6], [2, 3], [1, 2], MPI_ORDER_FORTRAN, MPI_DOUBLE_COMPLEX, part)
+    call MPI_Type_commit(part)
+
+    call MPI_Win_fence(0, win)
+    do peer = 0, ranks - 1
+      call MPI_Accumulate(patch, 6, MPI_DOUBLE_COMPLEX, peer, origin, 1, part, MPI_SUM, win)
+    end do
+    call MPI_Win_fence(0, win)
+
+    expected = 0
+    expected(2:3, 3:5) = ranks * patch
+    if (any(grid /= expected)) error stop "wrong complex sums"
+    call MPI_Type_free(part)
+    call MPI_Win_free(win)
+  end subroutine
+
+  subroutine locations_and_logicals()
+    real, asynchronous :: best(2), mine(2), seen(2)
+    logical, asynchronous :: flag, yes, before
+    type(MPI_Win) :: pairs, flags
+    type(MPI_Request) :: request
+
+    best = [-1.0, -1.0]
+    mine = [real(min(rank, 1)), real(rank)] ! all but rank 0 tie, and the lowest index wins
+    flag = modulo(rank, 2) == 0
+    yes = .true.
+    call MPI_Win_create(best, 8_MPI_ADDRESS_KIND, 8, MPI_INFO_NULL, MPI_COMM_WORLD, pairs)
+    call MPI_Win_create(flag, 4_MPI_ADDRESS_KIND, 4, MPI_INFO_NULL, MPI_COMM_WORLD, flags)
+    call check_served(pairs)
+    call check_served(flags)
+
+    call MPI_Win_lock_all(0, pairs)
+    call MPI_Accumulate(mine, 1, MPI_2REAL, 0, origin, 1, MPI_2REAL, MPI_MAXLOC, pairs)
+    call MPI_Win_flush(0, pairs)
+    call MPI_Win_lock(MPI_LOCK_EXCLUSIVE, next, 0, flags)
+    call MPI_Fetch_and_op(yes, before, MPI_LOGICAL, next, origin, MPI_LXOR, flags)
+    call MPI_Win_unlock(next, flags)
+    call MPI_Barrier(MPI_COMM_WORLD)
+    call MPI_Rget(seen, 1, MPI_2REAL, 0, origin, 1, MPI_2REAL, pairs, request)
+    call MPI_Wait(request, MPI_STATUS_IGNORE)
+    call MPI_Win_unlock_all(pairs)
+    call MPI_Win_free(pairs)
+    call MPI_Win_free(flags)
+
+    call MPI_F_sync_reg(seen)
+    call MPI_F_sync_reg(flag)
+    call MPI_F_sync_reg(before)
+    if (any(seen /= [1.0, 1.0])) error stop "wrong location"
+    if (before .neqv. modulo(next, 2) == 0) error stop "wrong fetched logical"
+    if (flag .eqv. modulo(rank, 2) == 0) error stop "wrong logical"
+  end subroutine
+
+  ! What RSRDMA_Win_path does in C.
+  subroutine check_served(win)
+    type(MPI_Win), intent(in) :: win
+    integer(c_int), parameter :: lazy_if_loaded = 5
+    interface
+      type(c_ptr) function dlopen(name, flags) bind(c)
+        import
+        character(kind=c_char) :: name(*)
+        integer(c_int), value :: flags
+      end function
+      type(c_funptr) function dlsym(library, name) bind(c)
+        import
+        type(c_ptr), value :: library
+        character(kind=c_char) :: name(*)
+      end function
+      type(c_ptr) function c_handle(win) bind(c, name="MPI_Win_f2c")
+        import
+        integer(c_int), value :: win
+      end function
+    end interface
+    abstract interface
+      type(c_ptr) function path_to(win, peer) bind(c)
+        import
+        type(c_ptr), value :: win
+        integer(c_int), value :: peer
+      end function
+    end interface
+    procedure(path_to), pointer :: path
+    type(c_ptr) :: component
+
+    component = dlopen("mca_osc_rsrdma.so" // c_null_char, lazy_if_loaded)
+    if (.not. c_associated(component)) error stop "rsrdma is not loaded"
+    call c_f_procpointer(dlsym(component, "rsrdma_win_path" // c_null_char), path)
+    if (.not. c_associated(path(c_handle(win%MPI_VAL), previous))) error stop "rsrdma does not serve this window"
+  end subroutine
+end program
