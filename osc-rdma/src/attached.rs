@@ -1,0 +1,111 @@
+//! The memory attached to a dynamic window, exact to the byte.
+
+use std::collections::BTreeMap;
+
+use crate::{Error, Result, memory::Span};
+
+pub(crate) struct Attached {
+    /// From the start of each region to its end. They do not overlap.
+    regions: BTreeMap<usize, usize>,
+    /// Empty regions expose nothing and may lie anywhere, but are detached like the others.
+    empty: Vec<usize>,
+    limit: usize,
+}
+
+impl Attached {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self { regions: BTreeMap::new(), empty: Vec::new(), limit }
+    }
+
+    pub(crate) fn attach(&mut self, memory: Span) -> Result<()> {
+        let (start, len) = (memory.start().expose_provenance(), memory.len());
+        let refuse = |reason| Error::CannotAttach { start, len, reason };
+        let end =
+            start.checked_add(len).ok_or_else(|| refuse("they do not fit the address space"))?;
+        if self.regions.len() + self.empty.len() >= self.limit {
+            return Err(refuse("the window has as many regions as max_attach allows"));
+        }
+        if len == 0 {
+            self.empty.push(start);
+        } else if self
+            .regions
+            .range(..end)
+            .next_back()
+            .is_some_and(|(_, &other_end)| other_end > start)
+        {
+            return Err(refuse("they overlap an attached region"));
+        } else {
+            self.regions.insert(start, end);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn detach(&mut self, start: usize) -> Result<()> {
+        // An empty region goes first, so that no memory is lost while a region at `start` remains.
+        if let Some(index) = self.empty.iter().rposition(|&other| other == start) {
+            self.empty.swap_remove(index);
+            return Ok(());
+        }
+        self.regions.remove(&start).map(drop).ok_or(Error::NotAttached { start })
+    }
+
+    /// Whether every byte of `start..end` is attached, in one region or in adjacent ones.
+    pub(crate) fn covers(&self, start: usize, end: usize) -> bool {
+        let mut reached =
+            self.regions.range(..=start).next_back().map_or(start, |(_, &end)| end.max(start));
+        while reached < end {
+            match self.regions.get(&reached) {
+                Some(&next_end) => reached = next_end,
+                None => return false,
+            }
+        }
+        true
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::ErrorClass;
+
+    fn span(start: usize, len: usize) -> Span {
+        Span::new(std::ptr::without_provenance_mut(start), len)
+    }
+
+    fn with(regions: &[(usize, usize)]) -> Attached {
+        let mut attached = Attached::new(4);
+        regions.iter().for_each(|&(start, len)| attached.attach(span(start, len)).unwrap());
+        attached
+    }
+
+    #[test]
+    fn an_access_may_span_adjacent_regions_but_no_gap() {
+        let attached = with(&[(100, 10), (110, 5), (116, 4)]);
+        assert!(attached.covers(100, 115) && attached.covers(116, 120));
+        for (start, end) in [(99, 101), (100, 116), (115, 116), (119, 121), (0, 1), (500, 501)] {
+            assert!(!attached.covers(start, end), "{start}..{end}");
+        }
+    }
+
+    #[test]
+    fn overlap_wrapping_and_the_limit_are_refused() {
+        let mut attached = with(&[(100, 10)]);
+        for (start, len) in [(100, 1), (109, 5), (90, 11), (50, 100), (usize::MAX, 2)] {
+            assert_eq!(
+                attached.attach(span(start, len)).unwrap_err().class(),
+                ErrorClass::RmaAttach
+            );
+        }
+        assert!(with(&[(1, 1), (2, 1), (3, 0), (3, 0)]).attach(span(9, 1)).is_err());
+    }
+
+    #[test]
+    fn each_region_is_detached_once_by_its_start() {
+        let mut attached = with(&[(100, 10), (100, 0)]);
+        assert!(attached.detach(101).is_err());
+        attached.detach(100).unwrap();
+        assert!(attached.covers(100, 110));
+        attached.detach(100).unwrap();
+        assert!(!attached.covers(100, 101) && attached.detach(100).is_err());
+    }
+}

@@ -1,0 +1,92 @@
+//! A rank's control block: the locks and counters of its part of a window.
+//!
+//! A peer that has mapped the block works on it directly. For any other peer the owner's engine does
+//! the very same on receipt of a message, so both kinds of peer meet in one place.
+
+mod lock;
+mod signals;
+
+use std::{ptr::NonNull, slice};
+
+pub(crate) use lock::{LockMode, Ticket, WindowLock};
+pub use signals::NOTIFY_COUNTERS;
+pub(crate) use signals::{BARRIER_ROUNDS, Signal, Signals};
+
+use crate::{range_lock::RangeLocks, sync::AtomicU64};
+
+/// The fixed part. One bit per rank follows it, for [`Signal::Post`]. Zero bytes are a fresh block.
+#[repr(C)]
+struct Block {
+    lock: WindowLock,
+    ranges: RangeLocks,
+    signals: signals::Counters,
+    post_words: usize,
+}
+
+/// The address of a control block in this process.
+#[derive(Clone, Copy)]
+pub(crate) struct Control(NonNull<Block>);
+
+// SAFETY: after `initialize`, all of a block that changes is atomic.
+unsafe impl Send for Control {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Control {}
+
+impl Control {
+    pub(crate) const ALIGN: usize = align_of::<Block>();
+
+    /// The size of the block for a window of this many ranks.
+    pub(crate) fn len(ranks: usize) -> usize {
+        size_of::<Block>() + ranks.div_ceil(64) * size_of::<AtomicU64>()
+    }
+
+    /// Sets up a block, which must precede any peer's learning of it.
+    ///
+    /// # Safety
+    /// `start` must be aligned to [`Self::ALIGN`], with [`Self::len`] bytes that are used for nothing
+    /// else and outlive every copy of the result.
+    pub(crate) unsafe fn initialize(start: NonNull<u8>, ranks: usize) -> Self {
+        let block = start.cast::<Block>();
+        // SAFETY: the caller gives us these bytes, and zero is a valid value of every field.
+        unsafe {
+            start.write_bytes(0, Self::len(ranks));
+            (*block.as_ptr()).post_words = ranks.div_ceil(64);
+        }
+        Self(block)
+    }
+
+    /// Views the block of another rank.
+    ///
+    /// # Safety
+    /// `start` must be a mapping of an initialized block that outlives every use of the result.
+    pub(crate) unsafe fn attach(start: NonNull<u8>) -> Self {
+        Self(start.cast())
+    }
+
+    #[inline]
+    fn block(&self) -> &Block {
+        // SAFETY: both constructors demand an initialized block that outlives us.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// The lock of `MPI_Win_lock`.
+    #[inline]
+    pub(crate) fn lock(&self) -> &WindowLock {
+        &self.block().lock
+    }
+
+    /// The locks that make accumulates atomic.
+    #[inline]
+    pub(crate) fn ranges(&self) -> &RangeLocks {
+        &self.block().ranges
+    }
+
+    #[inline]
+    pub(crate) fn signals(&self) -> Signals<'_> {
+        // SAFETY: `len` makes room for `post_words` words behind the block, and `initialize` zeroed them.
+        let posts = unsafe {
+            slice::from_raw_parts(self.0.add(1).cast().as_ptr(), self.block().post_words)
+        };
+        Signals { counters: &self.block().signals, posts }
+    }
+}

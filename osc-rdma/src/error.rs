@@ -1,0 +1,121 @@
+//! What can go wrong, named by its cause.
+
+use std::time::Duration;
+
+use crate::{
+    btl::BtlError,
+    layout::LayoutError,
+    reduce::{Element, Op},
+};
+
+/// The MPI error class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum ErrorClass {
+    Arg,
+    Count,
+    Disp,
+    NoMem,
+    Op,
+    Rank,
+    RmaAttach,
+    RmaFlavor,
+    RmaRange,
+    RmaShared,
+    RmaSync,
+    Type,
+    Win,
+    Other,
+}
+
+/// Why a call failed. A refused operation has written nothing.
+#[derive(Clone, Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error("there is no rank {rank} among the window's {ranks}")]
+    NoSuchRank { rank: isize, ranks: usize },
+    #[error("target {target}: displacement {displacement} is negative")]
+    NegativeDisplacement { target: usize, displacement: isize },
+    #[error(
+        "target {target}: displacement {displacement} in units of {unit} reaches bytes {start}..{end}, \
+         but its window has {size}"
+    )]
+    OutOfRange { target: usize, displacement: isize, unit: u32, start: i128, end: i128, size: u64 },
+    #[error(
+        "target {target}: not all that is accessed in {start:#x}..{end:#x} is part of its window"
+    )]
+    NotExposed { target: usize, start: u64, end: u64 },
+    #[error("target {target} could not make sense of a request")]
+    Malformed { target: usize },
+    #[error("{count} instances of the datatype do not fit the address space")]
+    CountOverflow { count: usize },
+    #[error("target {target}: {from} bytes of data do not match a buffer of {to}")]
+    SizeMismatch { target: usize, from: usize, to: usize },
+    #[error("target {target}: {op:?} is not defined from {origin:?} to {element:?} elements")]
+    UndefinedOp { target: usize, op: Op, origin: Option<Element>, element: Option<Element> },
+    #[error(
+        "target {target}: compare-and-swap takes one integer, logical or byte, not {element:?}"
+    )]
+    NotComparable { target: usize, element: Option<Element> },
+    #[error("the target datatype cannot be sent: {0}")]
+    Undescribable(#[from] LayoutError),
+    #[error(
+        "target {target}: the window promised acc_single_intrinsic, but this accumulate of {elements} \
+         elements would take {pieces} fabric atomics"
+    )]
+    NotIntrinsic { target: usize, elements: usize, pieces: usize },
+    #[error("there is no notification counter {counter}; a window has {}", crate::NOTIFY_COUNTERS)]
+    NoSuchCounter { counter: usize },
+    #[error("target {target} is in no access epoch of this rank")]
+    NoEpoch { target: usize },
+    #[error("target {target} is not locked by this rank")]
+    NotLocked { target: usize },
+    #[error("target {target} is already locked by this rank")]
+    AlreadyLocked { target: usize },
+    #[error("{call} is not allowed while {state}")]
+    WrongEpoch { call: &'static str, state: &'static str },
+    #[error("only a dynamic window can attach and detach memory")]
+    NotDynamic,
+    #[error("cannot attach {len} bytes at {start:#x}: {reason}")]
+    CannotAttach { start: usize, len: usize, reason: &'static str },
+    #[error("no attached region starts at {start:#x}")]
+    NotAttached { start: usize },
+    #[error("cannot create the window: {cause}")]
+    Setup { class: ErrorClass, cause: String },
+    #[error("{btl}: {cause}")]
+    Transport { btl: &'static str, cause: BtlError },
+    #[error("gave up after waiting {} s for {what}", waited.as_secs())]
+    Stalled { what: String, waited: Duration },
+}
+
+impl Error {
+    /// The class that MPI has for it.
+    pub fn class(&self) -> ErrorClass {
+        match self {
+            Self::NoSuchRank { .. } => ErrorClass::Rank,
+            Self::NegativeDisplacement { .. } => ErrorClass::Disp,
+            Self::OutOfRange { .. } | Self::NotExposed { .. } | Self::NotAttached { .. } => {
+                ErrorClass::RmaRange
+            }
+            Self::CountOverflow { .. } => ErrorClass::Count,
+            Self::SizeMismatch { .. } | Self::NotComparable { .. } | Self::Undescribable(_) => {
+                ErrorClass::Type
+            }
+            Self::UndefinedOp { .. } => ErrorClass::Op,
+            Self::NotIntrinsic { .. } | Self::NoSuchCounter { .. } => ErrorClass::Arg,
+            Self::NoEpoch { .. }
+            | Self::NotLocked { .. }
+            | Self::AlreadyLocked { .. }
+            | Self::WrongEpoch { .. } => ErrorClass::RmaSync,
+            Self::NotDynamic => ErrorClass::RmaFlavor,
+            Self::CannotAttach { .. } => ErrorClass::RmaAttach,
+            Self::Setup { class, .. } => *class,
+            Self::Malformed { .. } | Self::Transport { .. } | Self::Stalled { .. } => {
+                ErrorClass::Other
+            }
+        }
+    }
+}
+
+/// The result of an engine call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,72 @@
+//! What the engine is given: transports, memory, settings, and the few services of MPI that it needs.
+
+use std::{io, sync::Arc, thread::JoinHandle, time::Duration};
+
+use crate::{Result, btl::Driver, memory::SharedMemory};
+
+/// The library that the engine lives in.
+pub trait Runtime: Send + Sync {
+    /// Drives the library's other traffic. It may re-enter the engine, which holds no lock meanwhile.
+    fn progress(&self);
+
+    /// Starts a thread that takes none of the application's signals.
+    fn spawn_helper(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>>;
+
+    /// Shows the user one line.
+    fn warn(&self, message: &str);
+}
+
+/// The ranks that create a window together. The engine uses it only while it creates the window.
+pub trait Collective {
+    /// This process's rank.
+    fn rank(&self) -> usize;
+
+    /// The number of ranks.
+    fn size(&self) -> usize;
+
+    /// Every rank's bytes, in rank order. All ranks give equally many.
+    fn all_gather(&self, mine: &[u8]) -> Result<Vec<u8>>;
+}
+
+/// The means of one process.
+pub struct Platform {
+    /// The transports, in order of preference.
+    pub drivers: Vec<Box<dyn Driver>>,
+    /// Where windows get memory that peers can map.
+    pub shared_memory: Option<Arc<dyn SharedMemory>>,
+    /// The surrounding library.
+    pub runtime: Arc<dyn Runtime>,
+    /// Equal in the processes that can share memory.
+    pub host: u64,
+    /// A random name for this process.
+    pub id: u64,
+    /// A random number that a peer must know for its messages to be read.
+    pub secret: u64,
+}
+
+/// The settings of one process.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Whether several application threads may be in the engine at once.
+    pub threaded: bool,
+    /// Whether a thread serves peers while the application computes.
+    pub helper_thread: bool,
+    /// How long a wait may last before it says what it waits for.
+    pub stall_after: Duration,
+    /// Whether such a wait fails, and its window with it.
+    pub stall_is_error: bool,
+    /// Parameters, with their values, that all ranks of a window must have in common.
+    pub agreed: Vec<(String, String)>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            threaded: false,
+            helper_thread: true,
+            stall_after: Duration::from_secs(60),
+            stall_is_error: false,
+            agreed: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Counts of what the engine has done.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+/// The name of the path on which an operation is a load or a store.
+pub(crate) const MAPPED: &str = "mapped";
+
+/// What a process has done as an origin, over all its windows.
+#[derive(Clone, Debug, Default)]
+pub struct Statistics {
+    /// `"mapped"`, then each open BTL.
+    pub paths: Vec<PathStatistics>,
+    /// Messages handed to a BTL, replies included.
+    pub messages: u64,
+    /// How often a message or transfer had to be put off for want of room.
+    pub retries: u64,
+    /// The time spent in waits that outlasted a short spin.
+    pub waited: Duration,
+    /// Operations on windows of this host that would have been mapped, had their memory been shareable.
+    pub private_operations: u64,
+}
+
+/// The operations that took one path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PathStatistics {
+    /// The path, as [`Window::path`](crate::Window::path) names it.
+    pub name: &'static str,
+    /// The number of operations.
+    pub operations: u64,
+    /// The bytes of target memory that they covered.
+    pub bytes: u64,
+}
+
+impl PathStatistics {
+    pub(crate) fn new(name: &'static str) -> Self {
+        Self { name, operations: 0, bytes: 0 }
+    }
+}
+
+/// The mapped operations of one window, counted without the engine's lock.
+#[derive(Default)]
+pub(crate) struct Tally {
+    operations: AtomicU64,
+    bytes: AtomicU64,
+}
+
+impl Tally {
+    #[inline]
+    pub(crate) fn count(&self, bytes: usize, threaded: bool) {
+        for (counter, amount) in [(&self.operations, 1), (&self.bytes, bytes as u64)] {
+            if threaded {
+                counter.fetch_add(amount, Relaxed);
+            } else {
+                counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
+            }
+        }
+    }
+
+    pub(crate) fn add_to(&self, total: &mut PathStatistics) {
+        total.operations += self.operations.load(Relaxed);
+        total.bytes += self.bytes.load(Relaxed);
+    }
+}

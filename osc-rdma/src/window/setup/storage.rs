@@ -1,0 +1,159 @@
+//! The memory behind a window: this rank's part, and its control block.
+
+use std::{alloc, ptr::NonNull};
+
+use smallvec::SmallVec;
+
+use super::{
+    hello::{Hello, decode_share, encode_share},
+    round::{Failure, agree, agreed_failure, gather_keeping},
+};
+use crate::{
+    Collective, Engine, ErrorClass, Memory, Result,
+    control::Control,
+    memory::{Allocation, Share, Span},
+};
+
+/// New window memory starts on a cache line, so that vector code runs at full speed.
+const LEAST_ALIGN: usize = 64;
+
+pub(in crate::window) struct Storage {
+    pub(in crate::window) memory: Span,
+    pub(in crate::window) control: Control,
+    /// Every rank's memory in a shared window, else nothing.
+    pub(in crate::window) views: Box<[Span]>,
+    /// The control block's first.
+    allocations: SmallVec<[Allocation; 2]>,
+}
+
+impl Storage {
+    /// Makes what a rank can make alone: all but the memory of a shared window.
+    pub(super) fn new(engine: &Engine, ranks: usize, memory: Memory) -> Result<Self, Failure> {
+        let block = allocate(engine, Control::len(ranks), Control::ALIGN)?;
+        let start =
+            NonNull::new(block.span().start()).expect("an allocation is not at address zero");
+        // SAFETY: the block was allocated to fit, and the window drops its storage last.
+        let control = unsafe { Control::initialize(start, ranks) };
+        let mut storage = Self {
+            memory: Span::EMPTY,
+            control,
+            views: Box::default(),
+            allocations: SmallVec::new(),
+        };
+        storage.allocations.push(block);
+        match memory {
+            Memory::Given(span) => storage.memory = span,
+            Memory::Allocate { len: len @ 1.., align } => {
+                storage.memory = storage.keep(allocate(engine, len, align)?)
+            }
+            Memory::Allocate { .. } | Memory::Shared { .. } | Memory::Dynamic => {}
+        }
+        Ok(storage)
+    }
+
+    fn keep(&mut self, allocation: Allocation) -> Span {
+        let span = allocation.span();
+        self.allocations.push(allocation);
+        span
+    }
+
+    /// How peers can map the control block and the memory.
+    pub(super) fn export(&self, engine: &Engine) -> (Option<Share>, Option<Share>) {
+        (export(engine, self.allocations[0].span()), export(engine, self.memory))
+    }
+
+    /// Makes the memory of a shared window, and maps all of it on every rank.
+    pub(super) fn share(
+        &mut self,
+        engine: &Engine,
+        ranks: &dyn Collective,
+        hellos: &[Hello],
+        align: usize,
+    ) -> Result<()> {
+        if let Some(rank) =
+            hellos.iter().position(|hello| hello.identity.host != hellos[0].identity.host)
+        {
+            return Err(agreed_failure(
+                ErrorClass::RmaShared,
+                format!("ranks 0 and {rank} cannot share memory"),
+            ));
+        }
+        let sizes = || hellos.iter().map(|hello| hello.size as usize);
+        let contiguous = hellos.iter().any(|hello| hello.contiguous);
+        // The size of the segment that each rank allocates.
+        let mut segments: Vec<_> = sizes().collect();
+        if contiguous {
+            segments.fill(0);
+            segments[0] = sizes().fold(0, usize::saturating_add);
+        }
+
+        let own = match segments[ranks.rank()] {
+            0 => Ok(Span::EMPTY),
+            len => allocate(engine, len, align).map(|allocation| self.keep(allocation)),
+        };
+        let own = own.map(|span| {
+            let mut said = Vec::new();
+            encode_share(export(engine, span), &mut said);
+            (span, said)
+        });
+        let (own, shares) = gather_keeping(ranks, 1 + size_of::<Share>(), own, decode_share)?;
+        let map = |rank: usize| match (segments[rank], shares[rank], &engine.shared_memory) {
+            _ if rank == ranks.rank() => Ok(own),
+            (0, ..) => Ok(Span::EMPTY),
+            (len, Some(share), Some(shared)) => shared.attach(&share, len).map_err(|cause| cause.0),
+            _ => Err("it got no shareable memory".into()),
+        };
+        let failure = |rank, cause| {
+            Failure::new(ErrorClass::RmaShared, format!("cannot map rank {rank}: {cause}"))
+        };
+        let mapped =
+            (0..hellos.len()).map(|rank| map(rank).map_err(|cause| failure(rank, cause))).collect();
+        self.views = agree(ranks, mapped)?;
+
+        if contiguous {
+            let mut next = self.views[0].start();
+            for (view, size) in self.views.iter_mut().zip(sizes()) {
+                *view = Span::new(next, size);
+                next = next.wrapping_add(size);
+            }
+        }
+        self.memory = self.views[ranks.rank()];
+        Ok(())
+    }
+}
+
+fn export(engine: &Engine, span: Span) -> Option<Share> {
+    engine.shared_memory.as_ref().filter(|_| !span.is_empty())?.export(span)
+}
+
+/// Shareable memory if there is any, else private memory, which peers reach through a BTL.
+fn allocate(engine: &Engine, len: usize, align: usize) -> Result<Allocation, Failure> {
+    let align = align.max(LEAST_ALIGN);
+    let failure = |cause: &str| {
+        Failure::new(ErrorClass::NoMem, format!("cannot allocate {len} bytes{cause}"))
+    };
+    let layout = alloc::Layout::from_size_align(len, align)
+        .map_err(|_| failure(&format!(" aligned to {align}")))?;
+    let refusal = match engine.shared_memory.as_ref().map(|shared| shared.allocate(len, align)) {
+        Some(Ok(allocation)) => return Ok(allocation),
+        Some(Err(cause)) => format!(": {cause}"),
+        None => String::new(),
+    };
+    tracing::info!(len, "no shareable memory, so trying private memory{refusal}");
+    // SAFETY: no caller asks for zero bytes.
+    let span = Span::new(unsafe { alloc::alloc(layout) }, len);
+    if span.start().is_null() {
+        return Err(failure(&refusal));
+    }
+    // SAFETY: the memory stays until `Private` frees it.
+    Ok(unsafe { Allocation::new(span, Private(span, layout)) })
+}
+
+struct Private(Span, alloc::Layout);
+
+impl Drop for Private {
+    fn drop(&mut self) {
+        // SAFETY: `allocate` got the span from the global allocator, with this layout.
+        unsafe { alloc::dealloc(self.0.start(), self.1) }
+    }
+}
