@@ -117,7 +117,9 @@ pub const REPORT: (&str, &str) = ("OMPI_MCA_osc_rsrdma_report", "1");
 
 /// Whether the component reported having done work.
 pub fn served_by_us(outcome: &Outcome) -> bool {
-    outcome.stderr.lines().any(|line| line.contains("rsrdma") && line.contains("operations"))
+    let operations =
+        |line: &str| line.split_once("report: path ")?.1.split(' ').nth(1)?.parse().ok();
+    outcome.stderr.lines().filter_map(operations).any(|count: u64| count > 0)
 }
 
 /// Times one round of [`TIMED`]. If a benchmark ends the job, those after it get a new one.
@@ -133,7 +135,7 @@ pub fn time(
     let sizes_file = launcher.scratch.join("sizes");
     fs::write(&sizes_file, sizes.iter().map(|size| format!("{size}\n")).collect::<String>())?;
     // At most so many repetitions, and so many megabytes, for each size.
-    let repetitions = if launcher.hosts == 1 { "2000,80,2000" } else { "200,24,200" };
+    let repetitions = if launcher.hosts == 1 { "2000,48,2000" } else { "100,12,100" };
 
     let case = |benchmark| format!("IMB {benchmark}");
     let failed = |row: &Row| row.setting() == setting && row.status.is_failure();
@@ -145,7 +147,7 @@ pub fn time(
         let options = ["-iter", repetitions, "-aggregate_mode", "non_aggregate"];
         let arguments =
             [&[&report, &*imb, "-msglen", &sizes_file], &options[..], &pending].concat();
-        let outcome = launcher.run(Path::new("env"), &arguments, patience * 4)?;
+        let outcome = launcher.run(Path::new("env"), &arguments, patience * 10)?;
         if launcher.is_ours() {
             let log = launcher.log();
             ensure!(
