@@ -28,7 +28,7 @@ const MAX_SEQUENCE_GAP: u32 = 1 << 20;
 
 /// The state of a stream that has been used.
 pub(super) struct Link {
-    endpoint: Endpoint,
+    pub(super) endpoint: Endpoint,
     pass: u64,
 
     batch: Box<[u8]>,

@@ -4,9 +4,12 @@
 //! can advance it by a step, the helper included. A [`Site`] is one window's part in it, and a
 //! [`Conversation`] is what a site has going on with one rank.
 
+mod completion;
 mod link;
+mod loan;
 mod network;
 mod origin;
+mod outbound;
 mod progress;
 mod target;
 
@@ -19,10 +22,11 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 pub(crate) use network::{LaneId, Lanes, LinkId, Network};
-pub(crate) use origin::{Depth, Outgoing};
+pub(crate) use origin::Outgoing;
+pub(crate) use outbound::Depth;
 pub(crate) use target::Exposed;
 
-use self::{link::Port, origin::Outbound, target::Inbound};
+use self::{link::Port, outbound::Outbound, target::Inbound};
 use crate::{
     Error, RequestId, Result,
     control::Control,
@@ -59,6 +63,8 @@ struct Conversation {
     link: LinkId,
     /// What tells the peer that records belong here.
     select: Record,
+    /// Whether it is in its site's `active`.
+    is_active: bool,
     outbound: Outbound,
     inbound: Inbound,
 }
@@ -157,6 +163,11 @@ impl Exchange {
                 port.link.selected_in.take_if(|selected| *selected == id);
                 port.link.selected_out.take_if(|selected| *selected == id);
                 port.forget_answers(conversation.outbound.abandon());
+                conversation
+                    .inbound
+                    .loans
+                    .into_iter()
+                    .for_each(|loan| port.lane.btl.deregister(loan));
             }
         }
     }
@@ -185,6 +196,7 @@ impl Exchange {
             rank,
             link: peer.link,
             select: Record::Select { window: peer.window, rank: site.rank },
+            is_active: false,
             outbound: Outbound::default(),
             inbound: Inbound::default(),
         });

@@ -55,7 +55,7 @@ impl Exchange {
             }
             Event::Transferred(token, result) => {
                 let result = result.map_err(|cause| self.network.lane(lane).error(cause));
-                self.finish_transfer(token, result);
+                self.on_transferred(token, result);
             }
             Event::Failed(endpoint, cause) => self.network.fail(lane, endpoint, &cause),
         }

@@ -8,6 +8,7 @@ use std::{collections::VecDeque, ptr};
 use super::{Conversation, ConversationId, Exchange, Network};
 use crate::{
     attached::Attached,
+    btl::Registration,
     control::{LockMode, Signal, Ticket},
     layout::Layout,
     memory::Span,
@@ -24,7 +25,7 @@ pub(crate) enum Exposed {
 
 impl Exposed {
     #[inline]
-    fn start(&self) -> *mut u8 {
+    pub(super) fn start(&self) -> *mut u8 {
         match self {
             Self::Fixed(span) => span.start(),
             Self::Dynamic(_) => ptr::null_mut(),
@@ -33,7 +34,7 @@ impl Exposed {
 
     /// Fails unless all of the bytes `low..high` from `offset` are exposed.
     #[inline]
-    fn check(&self, offset: u64, low: isize, high: isize) -> Result<(), Fault> {
+    pub(super) fn check(&self, offset: u64, low: isize, high: isize) -> Result<(), Fault> {
         let (start, end) =
             (offset.wrapping_add_signed(low as i64), offset.wrapping_add_signed(high as i64));
         let is_exposed = start <= end
@@ -52,6 +53,7 @@ pub(super) struct Inbound {
     kept: VecDeque<(Request, Option<Layout>, Box<[u8]>)>,
     /// Operations whose first fragment was refused, by offset and count: their others write nothing.
     refused: Vec<(u64, u64, Fault)>,
+    pub(super) loans: Vec<Registration>,
 }
 
 #[derive(Default)]
@@ -197,6 +199,8 @@ impl Exchange {
             (Request::Access(access), _) => self.serve_access(id, &access, layout, payload),
             (Request::Flush, _) => conversation.reply(&mut self.network, Reply::Flushed),
             (Request::Signal(signal), _) => control.signals().raise(signal, conversation.rank),
+            (Request::Borrow { offset, len }, _) => self.lend(id, offset, len),
+            (Request::GiveBack, _) => self.take_back(id, payload),
             (Request::Lock(mode), Holding::Nothing) => {
                 let mut ticket = control.lock().request(mode);
                 conversation.inbound.lock = if control.lock().try_acquire(&mut ticket) {

@@ -124,8 +124,8 @@ impl Window {
             self.wait_on(&self.roster.peers[rank], Cause::Completion(rank)),
             |exchange| {
                 let conversation = exchange.conversation(self.wiring.site, rank);
-                let mark = *goal.get_or_insert_with(|| exchange.mark(conversation, depth));
-                match (exchange.has_reached(mark), depth) {
+                let goal = *goal.get_or_insert_with(|| exchange.goal(conversation, depth));
+                match (exchange.has_reached(goal), depth) {
                     (false, _) => Ok(None),
                     (true, Depth::Transfers) => Ok(Some(())),
                     (true, Depth::Local | Depth::Remote) => exchange.settle(conversation).map(Some),
@@ -137,9 +137,9 @@ impl Window {
     #[inline(never)]
     fn await_all(&self, depth: Depth) -> Result<()> {
         let (engine, site) = (self.engine(), self.wiring.site);
-        for (rank, mark) in engine.with(|exchange| exchange.mark_all(site, depth)) {
+        for (rank, goal) in engine.with(|exchange| exchange.goals(site, depth)) {
             let wait = Wait { site, cause: Cause::Completion(rank), lanes: self.wiring.lanes };
-            engine.wait_for(wait, |exchange| Ok(exchange.has_reached(mark).then_some(())))?;
+            engine.wait_for(wait, |exchange| Ok(exchange.has_reached(goal).then_some(())))?;
         }
         if depth == Depth::Transfers {
             Ok(())

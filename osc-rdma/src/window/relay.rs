@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Acquire;
 use super::{Flavor, Window, epoch::Access};
 use crate::{
     RequestId, Result,
-    btl::{Btl, BtlError, Posted, Token},
+    btl::{Btl, BtlError, Posted, Registration, RemoteSlice, Token},
     control::LockMode,
     engine::{Cause, Wait},
-    exchange::{ConversationId, Exchange, LaneId, Outgoing},
+    exchange::{ConversationId, Depth, Exchange, LaneId, Outgoing},
     operation::{Action, Operation},
     peer::Peer,
     plan::Protocol,
@@ -20,6 +20,7 @@ impl Window {
     #[inline]
     pub fn watch(&self, rank: usize, request: RequestId) -> Result<Posted> {
         if !self.peer(rank)?.busy.load(Acquire) {
+            self.tick();
             return Ok(Posted::Done);
         }
         self.engine().with(|exchange| {
@@ -71,16 +72,61 @@ impl Window {
         Ok(())
     }
 
-    /// Returns false, having done nothing, if the BTL declines.
+    /// Returns false, having done nothing, if the BTL or the target declines.
     #[inline(never)]
     unsafe fn by_rdma(&self, rank: usize, outgoing: &Outgoing<'_>) -> Result<bool> {
-        let Operation { action, origin, result, len } = outgoing.operation;
+        let Outgoing { operation, place, .. } = *outgoing;
         let peer = &self.roster.peers[rank];
-        let registry = self.wiring.registry(peer);
-        let local = if action == Action::Put { origin.run(len) } else { result.run(len) };
-        let remote = registry.regions[peer.slot as usize].slice(outgoing.place.offset, len);
-        let (Some(local), Some(remote)) = (local, remote) else { return Ok(false) };
-        let posted = self.transfer(rank, registry.lane, |btl, token| {
+        if self.flavor != Flavor::Dynamic {
+            let remote = self.wiring.registry(peer).regions[peer.slot as usize]
+                .slice(place.offset, operation.len);
+            // SAFETY: the caller's promise.
+            return remote
+                .map_or(Ok(false), |remote| unsafe { self.copy(rank, operation, remote) });
+        }
+
+        let mut answer = Registration::NOTHING;
+        let landing = &raw mut answer;
+        let (conversation, goal) =
+            self.engine().wait_for(self.wait_on(peer, Cause::Lock(rank)), |exchange| {
+                let conversation = self.engage(exchange, rank, peer);
+                // SAFETY: the wait below ends only when the answer has come or the window has failed.
+                let is_asked = unsafe {
+                    exchange.borrow(conversation, place.offset, operation.len as u64, landing)
+                };
+                Ok(is_asked.then(|| (conversation, exchange.goal(conversation, Depth::Local))))
+            })?;
+        self.engine().wait_for(self.wait_on(peer, Cause::Room(rank)), |exchange| {
+            Ok(exchange.has_reached(goal).then_some(()))
+        })?;
+        let region = self.engine().with(|exchange| exchange.borrowed(conversation, &answer));
+        let Some(remote) = region.and_then(|region| region.slice(0, operation.len)) else {
+            return Ok(false);
+        };
+        // SAFETY: the caller's promise.
+        let copied = unsafe { self.copy(rank, operation, remote) }?;
+        self.reach(rank, Depth::Transfers)?;
+        self.engine().with(|exchange| {
+            let conversation = self.engage(exchange, rank, peer);
+            exchange.give_back(conversation, &answer);
+        });
+        Ok(copied)
+    }
+
+    /// Starts a contiguous put or get, unless the BTL declines.
+    unsafe fn copy(
+        &self,
+        rank: usize,
+        operation: Operation<'_>,
+        remote: RemoteSlice,
+    ) -> Result<bool> {
+        let Operation { action, origin, result, len } = operation;
+        let Some(local) = (if action == Action::Put { origin } else { result }).run(len) else {
+            return Ok(false);
+        };
+        let peer = &self.roster.peers[rank];
+        let lane = self.wiring.registry(peer).lane;
+        let posted = self.transfer(rank, lane, |btl, token| {
             // SAFETY: the caller keeps the buffer until the operation is locally complete.
             unsafe {
                 if action == Action::Put {
@@ -91,7 +137,7 @@ impl Window {
             }
         })?;
         match &posted {
-            Ok(()) => self.engine().with(|exchange| self.count(exchange, peer, registry.lane, len)),
+            Ok(()) => self.engine().with(|exchange| self.count(exchange, peer, lane, len)),
             Err(error) => {
                 tracing::debug!(rank, len, %error, "RDMA was declined, so messages carry the data")
             }

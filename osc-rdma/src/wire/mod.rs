@@ -9,6 +9,7 @@ mod bytes;
 pub(crate) use bytes::{Measure, Reader, Sink};
 
 use crate::{
+    btl::Registration,
     control::{BARRIER_ROUNDS, LockMode, NOTIFY_COUNTERS, Signal},
     operation::Action,
     reduce::{Element, Op, Reduction},
@@ -78,6 +79,13 @@ pub(crate) enum Request {
     /// Asks for [`Reply::Flushed`].
     Flush,
     Signal(Signal),
+    /// Asks for a registration of a part of the window, which comes as [`Reply::Data`].
+    Borrow {
+        offset: u64,
+        len: u64,
+    },
+    /// Ends the loan whose registration is the payload.
+    GiveBack,
 }
 
 /// From target to origin. An answer proves that every request before its own has been applied.
@@ -155,6 +163,8 @@ mod tag {
     pub const ACCUMULATE: u8 = 20;
     pub const GET_ACCUMULATE: u8 = 21;
     pub const COMPARE_SWAP: u8 = 22;
+    pub const BORROW: u8 = 23;
+    pub const GIVE_BACK: u8 = 24;
 }
 
 /// Stands for an absent element, slot or counter.
@@ -173,6 +183,7 @@ impl Record {
             Self::Request(Request::Access(access)) => {
                 access.action.operand_len(access.len as usize)
             }
+            Self::Request(Request::GiveBack) => Registration::PUBLISHED_LEN,
             _ => 0,
         }
     }
@@ -221,6 +232,12 @@ impl Record {
             Self::Request(Request::Signal(Signal::Notify { counter })) => {
                 sink.bytes(&[tag::NOTIFY, counter])
             }
+            Self::Request(Request::Borrow { offset, len }) => {
+                sink.u8(tag::BORROW);
+                sink.u64(offset);
+                sink.u64(len);
+            }
+            Self::Request(Request::GiveBack) => sink.u8(tag::GIVE_BACK),
             Self::Reply(Reply::Data { len }) => {
                 sink.u8(tag::DATA);
                 sink.u32(len);
@@ -264,6 +281,10 @@ impl Record {
             tag::NOTIFY => {
                 signal(Signal::Notify { counter: below(reader.u8()?, NOTIFY_COUNTERS)? })
             }
+            tag::BORROW => {
+                Self::Request(Request::Borrow { offset: reader.u64()?, len: reader.u64()? })
+            }
+            tag::GIVE_BACK => Self::Request(Request::GiveBack),
             tag::DATA => Self::Reply(Reply::Data { len: reader.u32()? }),
             tag::FLUSHED => Self::Reply(Reply::Flushed),
             tag::NOT_EXPOSED => Self::Reply(Reply::Refused {
@@ -382,6 +403,8 @@ mod tests {
             Record::Pong(1 << 35),
             Record::Request(Request::Unlock),
             Record::Request(Request::Flush),
+            Record::Request(Request::Borrow { offset: 1 << 46, len: 1 << 33 }),
+            Record::Request(Request::GiveBack),
             Record::Reply(Reply::Data { len: 5 }),
             Record::Reply(Reply::Flushed),
             Record::Reply(Reply::Refused { fetches: true, fault }),

@@ -25,6 +25,9 @@ use crate::{
     window::Flavor,
 };
 
+/// RDMA on a dynamic window first borrows a registration, so it pays only for larger transfers.
+const LOAN_FACTOR: usize = 4;
+
 /// The BTL for this host, then the one for other hosts if that is another.
 type Registries = SmallVec<[Registry; 2]>;
 
@@ -154,7 +157,7 @@ impl Draft<'_> {
             let met = registry.meet(reached.map(|rank| (&self.hellos[rank], &cards[rank][index])));
             links.push(met.map_err(|cause| failure(registry.name, &cause))?);
             if self.flavor == Flavor::Dynamic {
-                registry.rdma_threshold = usize::MAX;
+                registry.rdma_threshold = registry.rdma_threshold.saturating_mul(LOAN_FACTOR);
             }
         }
 
