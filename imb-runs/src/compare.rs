@@ -1,5 +1,6 @@
 //! `imb-runs compare`: every peer in turn, round after round, so that drift in the machine hits all alike.
 
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -11,6 +12,7 @@ use crate::imb::{self, Binary, Suite};
 use crate::launch::Launcher;
 use crate::peers::{Abi, OURS, PEERS, Peer};
 use crate::results::{Memory, Results};
+use crate::schedule::{self, Schedule};
 use crate::setup::{self, Locations};
 use crate::{machine, plots, report};
 
@@ -104,9 +106,7 @@ pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Re
     // A misspelt case should be explained by the benchmark, not look like a peer that does not start.
     let listed = cases.iter().map(|case| format!("--cases={case}"));
     setup::output(
-        std::process::Command::new(&setup.commands[&Abi::OpenMpi])
-            .args(["bench", "--list"])
-            .args(listed),
+        Command::new(&setup.commands[&Abi::OpenMpi]).args(["bench", "--list"]).args(listed),
     )
     .context("bad --cases")?;
 
@@ -114,12 +114,17 @@ pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Re
     let (rounds, patience) =
         (filters.rounds.unwrap_or(FULL_ROUNDS), Duration::from_secs(*patience));
     let mut results = Results { facts: machine::describe()?, rows: Vec::new() };
-    let (start, turns) = (Instant::now(), rounds as usize * entrants.len());
-    for (turn, &(hosts, peer)) in entrants.iter().cycle().take(turns).enumerate() {
-        let round = turn / entrants.len() + 1;
-        eprint!("[{:>2}/{turns}] round {round}, {hosts} host(s), {:15}", turn + 1, peer.name);
-        let (launcher, began) =
-            (Launcher { setup: &setup, peer, hosts, cores, scratch: &scratch }, Instant::now());
+    let mut schedule = Schedule::new(entrants.len(), rounds as usize);
+    while let Some(entrant) = schedule.next() {
+        let (hosts, peer) = entrants[entrant];
+        eprint!(
+            "[{:>2}/{}] {:15} on {hosts} host(s):",
+            schedule.taken + 1,
+            schedule.planned,
+            peer.name
+        );
+        let launcher = Launcher { setup: &setup, peer, hosts, cores, scratch: &scratch };
+        let (began, distance) = (Instant::now(), schedule::distance(cores)?);
         if !cases.is_empty() {
             let selection = Selection {
                 cases: cases.clone(),
@@ -139,16 +144,17 @@ pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Re
             .filter(|row| row.hosts == hosts && row.status.is_failure())
             .count();
         let failed = if failed > 0 { format!(", {failed} failed") } else { String::new() };
-        eprintln!("{:5.1} s{failed}", began.elapsed().as_secs_f64());
+        let distance = distance.max(schedule::distance(cores)?);
+        schedule.finish(entrant, distance);
+        eprintln!("{:5.1} s, cores {distance:.0} ns apart{failed}", began.elapsed().as_secs_f64());
         // What has been measured survives an interruption.
         results.write(&scratch)?;
     }
+    let (seconds, (least, most)) = (schedule.start.elapsed().as_secs(), schedule.distances());
+    results.note("Run", format!("best of {rounds} rounds, {budget} ms a case, {seconds} s in all"));
     results.note(
-        "Run",
-        format!(
-            "best of {rounds} rounds, {budget} ms a case, {} s in all",
-            start.elapsed().as_secs()
-        ),
+        "Cache line between the cores",
+        format!("{least:.0} to {most:.0} ns in each peer's nearest turn"),
     );
 
     println!("{}", report::summary(&results));

@@ -13,6 +13,7 @@ mod peers;
 mod plots;
 mod report;
 mod results;
+mod schedule;
 mod setup;
 
 use clap::Parser;
