@@ -8,7 +8,7 @@ use rsrdma_harness::source_root;
 
 use crate::goals::{self, Goal};
 use crate::peers::{OURS, STOCK};
-use crate::results::{Memory, Results, Row, Setting};
+use crate::results::{Memory, Results, Row, Setting, size};
 use crate::{plots, setup};
 
 /// Redraws the published plots, and rewrites the manual's tables.
@@ -235,17 +235,20 @@ fn losses(results: &Results) -> String {
     let mut lost: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for ours in results.of(OURS).filter(|row| row.memory.is_some()) {
         if let Some(factor) = speed_up(results, ours).filter(|&factor| factor < 1.0) {
-            let size = ours.label()[ours.case.len()..].to_owned();
-            let winner = results.best_rival(ours).map(|(name, _)| name).unwrap_or_default();
-            lost.entry((ours.setting(), &ours.case))
-                .or_default()
-                .push(format!("{size} {}x ({winner})", figure(factor)));
+            lost.entry((ours.setting(), &ours.case)).or_default().push((factor, ours));
         }
     }
-    let line = |((setting, case), sizes): ((Setting, &String), Vec<String>)| {
-        vec![setting.to_string(), case.clone(), sizes.join(",").trim().into()]
+    let line = |rows: Vec<(f64, &Row)>| {
+        let sizes: Vec<_> =
+            rows.iter().filter(|(_, row)| row.bytes > 0).map(|(_, row)| size(row.bytes)).collect();
+        let (_, worst) = rows.into_iter().min_by(|a, b| a.0.total_cmp(&b.0))?;
+        Some(
+            [vec![worst.setting().to_string()], comparison(results, worst), vec![sizes.join(", ")]]
+                .concat(),
+        )
     };
-    table(&["Setting", "Case", "Our speed-up, and the winner"], lost.into_iter().map(line))
+    let headings = [&["Setting"], &COMPARISON[..], &["All sizes lost"]].concat();
+    table(&headings, lost.into_values().filter_map(line))
 }
 
 fn failures(results: &Results) -> String {
