@@ -166,7 +166,7 @@ static void bad_attaches_change_nothing(void) {
     CHECK_CLASS(MPI_Win_attach(p.win, p.mine + 30, 11), MPI_ERR_RMA_ATTACH);
     CHECK_CLASS(MPI_Win_attach(p.win, p.mine + 59, 11), MPI_ERR_RMA_ATTACH);
     CHECK_CLASS(MPI_Win_attach(p.win, p.mine, 100), MPI_ERR_RMA_ATTACH);
-    CHECK_CLASS(MPI_Win_detach(p.win, p.mine + 41), MPI_ERR_RMA_ATTACH);
+    CHECK_CLASS(MPI_Win_detach(p.win, p.mine + 41), MPI_ERR_RMA_RANGE);
     OK(MPI_Win_attach(p.win, p.mine + 80, 0));
     OK(MPI_Win_detach(p.win, p.mine + 80));
     meet(&p);

@@ -30,7 +30,7 @@ pub struct Job {
     wrapper: Vec<OsString>,
     mpi: Mpi,
     hosts: Hosts,
-    ranks_per_host: usize,
+    ranks: usize,
     mca: BTreeMap<String, String>,
     environment: BTreeMap<OsString, OsString>,
     directory: Option<PathBuf>,
@@ -56,7 +56,7 @@ impl Job {
             wrapper: wrapper.split_whitespace().map(Into::into).collect(),
             mpi: Mpi::selected().clone(),
             hosts: Hosts { capture: true, ..Hosts::new(1) },
-            ranks_per_host: 2,
+            ranks: 2,
             mca: BTreeMap::new(),
             environment: BTreeMap::new(),
             directory: None,
@@ -66,9 +66,14 @@ impl Job {
     }
 
     /// Places the ranks: the first `ranks_per_host` on `h0`, and so on.
-    pub fn on(mut self, hosts: usize, ranks_per_host: usize) -> Self {
+    pub fn on(self, hosts: usize, ranks_per_host: usize) -> Self {
+        self.spread(hosts * ranks_per_host, hosts)
+    }
+
+    /// As [`Job::on`], where the last host may get fewer ranks than the others.
+    pub fn spread(mut self, ranks: usize, hosts: usize) -> Self {
         self.hosts.count = hosts;
-        self.ranks_per_host = ranks_per_host;
+        self.ranks = ranks;
         self
     }
 
@@ -168,9 +173,9 @@ impl Job {
 
     fn command(&self) -> Command {
         let mut command = Command::new(self.mpi.tool("mpirun"));
-        let hosts: Vec<_> =
-            (0..self.hosts.count).map(|host| format!("h{host}:{}", self.ranks_per_host)).collect();
-        command.args(["-n", &(self.hosts.count * self.ranks_per_host).to_string()]);
+        let slots = self.ranks.div_ceil(self.hosts.count);
+        let hosts: Vec<_> = (0..self.hosts.count).map(|host| format!("h{host}:{slots}")).collect();
+        command.args(["-n", &self.ranks.to_string()]);
         if let Some(major) = self.mpi.open_mpi_major() {
             command.args(["--host", &hosts.join(","), "--oversubscribe", "--bind-to", "none"]);
             let mut mca = BTreeMap::from([

@@ -52,7 +52,9 @@ over_every_route!(#[ignore = "make test-long"] many_random_programs: many_random
 /// `RSRDMA_TEST_SEEDS="FIRST COUNT"` chooses others.
 fn many_random_programs() -> Job {
     let seeds = std::env::var("RSRDMA_TEST_SEEDS").unwrap_or_else(|_| "1000 5000".into());
-    Job::program("random_programs").args(seeds.split_whitespace()).time_limit(Duration::from_secs(3600))
+    Job::program("random_programs")
+        .args(seeds.split_whitespace())
+        .time_limit(Duration::from_secs(3600))
 }
 
 #[test]
@@ -69,7 +71,11 @@ mod accumulate_to_all {
     use super::Job;
 
     fn check(btls: &str, mr_mode: &str) {
-        Job::program("accumulate_to_all").on(2, 2).param("btls", btls).param("ofi_mr_mode", mr_mode).succeeds();
+        Job::program("accumulate_to_all")
+            .on(2, 2)
+            .param("btls", btls)
+            .param("ofi_mr_mode", mr_mode)
+            .succeeds();
     }
 
     #[test]
@@ -95,7 +101,10 @@ mod accumulate_to_all {
 
 #[test]
 fn large_groups() {
-    Job::program("active_target").on(3, 4).env("ONLY", "back_to_back_epochs_with_changing_groups").succeeds();
+    Job::program("active_target")
+        .on(3, 4)
+        .env("ONLY", "back_to_back_epochs_with_changing_groups")
+        .succeeds();
 }
 
 #[test]
@@ -108,7 +117,8 @@ mod a_fatal_error_gets_one_line {
 
     fn check(job: Job, expected: &[&str]) {
         let outcome = job.fails();
-        let lines: Vec<_> = outcome.stderr.lines().filter(|line| line.starts_with("rsrdma")).collect();
+        let lines: Vec<_> =
+            outcome.stderr.lines().filter(|line| line.starts_with("rsrdma")).collect();
         assert_eq!(lines.len(), 1, "{outcome}");
         for words in expected {
             assert!(lines[0].contains(words), "{words:?} is missing: {outcome}");
@@ -122,13 +132,17 @@ mod a_fatal_error_gets_one_line {
 
     #[test]
     fn when_the_target_finds_it() {
-        check(Job::program("fatal_error").args(["dynamic"]).on(2, 1), &["rank 1", "rank 0", "24", "0xfa0"]);
+        check(
+            Job::program("fatal_error").args(["dynamic"]).on(2, 1),
+            &["rank 1", "rank 0", "24", "0xfa0"],
+        );
     }
 }
 
 /// Or a component that failed to load would go unnoticed.
 #[test]
 fn the_programs_fail_on_a_stock_component() {
-    let outcome = Job::program("accumulate_to_all").without_exec().mca("osc", "^rsrdma,ucx").fails();
+    let outcome =
+        Job::program("accumulate_to_all").without_exec().mca("osc", "^rsrdma,ucx").fails();
     assert!(outcome.stderr.contains("RSRDMA_Win_path"), "{outcome}");
 }

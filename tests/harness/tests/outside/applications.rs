@@ -1,0 +1,44 @@
+//! NWChem on Global Arrays, and Fortran coarrays on OpenCoarrays, from Debian's packages.
+
+use libtest_mimic::Failed;
+use rsrdma_harness::{Job, Outcome, source_root};
+
+use crate::{Case, ensure, prepared};
+
+const ENERGIES: [&str; 4] =
+    ["Total SCF energy", "Total MP2 energy", "Total CCSD(T) energy", "Total DFT energy"];
+const TOLERANCE_IN_HARTREE: f64 = 1e-7;
+
+pub fn cases() -> Vec<Case> {
+    let coarrays = Case {
+        verify: |outcome| {
+            ensure(outcome.stdout.contains("coarrays are right"), "unfinished", outcome)
+        },
+        ..Case::new("opencoarrays".into(), Job::executable(prepared("coarrays")), 4)
+    };
+    vec![coarrays, Case { verify: verify_energies, ..Case::new("nwchem".into(), nwchem(), 4) }]
+}
+
+/// NWChem writes into its working directory, so it gets its host's own.
+fn nwchem() -> Job {
+    Job::executable("sh")
+        .args(["-c", r#"cd "$TMPDIR" && exec nwchem.openmpi "$0""#])
+        .args([source_root().join("tests/outside/water.nw")])
+}
+
+/// The reference is one rank on Open MPI's own component.
+fn verify_energies(outcome: &Outcome) -> Result<(), Failed> {
+    let reference = nwchem().on(1, 1).without_exec().mca("osc", "^rsrdma,ucx").succeeds();
+    for label in ENERGIES {
+        let (found, expected) = (energy(outcome, label)?, energy(&reference, label)?);
+        let complaint = format!("{label} is {found}, not {expected}");
+        ensure((found - expected).abs() < TOLERANCE_IN_HARTREE, &complaint, outcome)?;
+    }
+    Ok(())
+}
+
+fn energy(outcome: &Outcome, label: &str) -> Result<f64, Failed> {
+    let line = outcome.stdout.lines().find(|line| line.contains(label));
+    let value = line.and_then(|line| line.split_whitespace().last()?.parse().ok());
+    value.ok_or_else(|| format!("there is no {label}: {outcome}").into())
+}

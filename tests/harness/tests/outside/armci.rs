@@ -1,0 +1,23 @@
+//! What ARMCI-MPI's `make check` runs, with its default methods and with the ones that hand datatypes to MPI.
+
+use std::fs;
+
+use rsrdma_harness::Job;
+
+use crate::{Case, prepared};
+
+pub fn cases() -> Vec<Case> {
+    let list = fs::read_to_string(prepared("armci-mpi/tests.list")).unwrap();
+    let mut cases = Vec::new();
+    // The conflict tree's tests are not MPI programs.
+    for program in list.split_whitespace().filter(|program| !program.contains("ctree")) {
+        let name = program.rsplit('/').next().unwrap();
+        let ranks = if name == "ping-pong" { 2 } else { 4 };
+        let job = Job::executable(prepared(&format!("armci-mpi/{program}")));
+        let direct =
+            job.clone().env("ARMCI_STRIDED_METHOD", "DIRECT").env("ARMCI_IOV_METHOD", "DIRECT");
+        cases.push(Case::new(format!("armci::default::{name}"), job, ranks));
+        cases.push(Case::new(format!("armci::direct::{name}"), direct, ranks));
+    }
+    cases
+}

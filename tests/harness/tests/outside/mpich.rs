@@ -1,0 +1,49 @@
+//! MPICH's `test/mpi/{rma,errors/rma,threads/rma}`, as its own test lists run them.
+
+use std::fs;
+
+use rsrdma_harness::Job;
+
+use crate::{Case, ensure, prepared};
+
+const LISTS: [(&str, &str); 4] = [
+    ("rma", "testlist"),
+    ("errors/rma", "testlist"),
+    ("threads/rma", "testlist"),
+    ("rma", "testlist.dtp"),
+];
+
+/// Programs that cannot pass on Open MPI with any component, and why.
+const SKIPS: &[(&str, &str)] = &[];
+
+pub fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (directory, list) in LISTS {
+        let lines =
+            fs::read_to_string(prepared(&format!("mpich/test/mpi/{directory}/{list}"))).unwrap();
+        let group = if list == "testlist" { directory } else { "datatypes" };
+        let entries =
+            lines.lines().filter(|line| !line.trim().is_empty() && !line.starts_with('#'));
+        cases.extend(entries.map(|line| case(directory, group, line)));
+    }
+    cases
+}
+
+/// An entry is `PROGRAM RANKS [arg=ARGUMENT | OTHER=SETTING]...`.
+fn case(directory: &str, group: &str, entry: &str) -> Case {
+    let mut words = entry.split_whitespace();
+    let program = words.next().unwrap();
+    let ranks = words.next().unwrap().parse().unwrap();
+    let arguments: Vec<_> = words.filter_map(|word| word.strip_prefix("arg=")).collect();
+
+    let name = format!("mpich::{group}::{program}::{ranks}{}", arguments.concat());
+    let job = Job::executable(prepared(&format!("mpich/test/mpi/{directory}")).join(program))
+        .args(arguments);
+    Case {
+        verify: |outcome| {
+            ensure(outcome.stdout.contains("No Errors"), "errors were found", outcome)
+        },
+        skip: SKIPS.iter().find(|(skipped, _)| *skipped == program).map(|(_, cause)| *cause),
+        ..Case::new(name, job, ranks)
+    }
+}
