@@ -24,6 +24,25 @@ test-packages: build-packages
 test: test-packages
 	$(CARGO) build --workspace --all-targets
 	$(CARGO) test --workspace
+	$(MAKE) --no-print-directory test-loom
+
+.PHONY: test-loom
+test-loom:
+	RUSTFLAGS='--cfg loom' $(CARGO) test --target-dir $(TARGET)/loom -p osc-rdma -p btl-sm --lib loom
+
+.PHONY: test-long
+test-long: test-packages
+	$(CARGO) build --workspace --all-targets
+	$(CARGO) test --workspace --test mpi -- --ignored
+
+# ONLY=text runs the cases whose names contain it.
+.PHONY: test-outside
+test-outside: test-packages
+	@$(NEED_DEBIAN) autoconf automake libtool debian-archive-keyring python3-venv \
+		nwchem-openmpi nwchem-data libcoarrays-openmpi-dev
+	tests/outside/prepare $(TARGET)/outside
+	$(CARGO) build --workspace --all-targets
+	$(CARGO) test --workspace --test outside -- $(ONLY)
 
 .PHONY: lint
 lint: build-packages
