@@ -55,21 +55,22 @@ fn replace_section(page: &str, name: &str, text: &str) -> Option<String> {
 
 const NOTHING: &str = "None.\n";
 
-/// A Markdown table, padded so that it also reads as plain text.
+/// A Markdown table, padded so that it also reads as plain text. Empty columns are left out.
 pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut lines = vec![headings.iter().map(|heading| heading.to_string()).collect::<Vec<_>>()];
     lines.extend(rows);
     if lines.len() == 1 {
         return NOTHING.into();
     }
+    let is_used = |column: &usize| lines[1..].iter().any(|cells| !cells[*column].is_empty());
     let width =
         |column: usize| lines.iter().map(|cells| cells[column].chars().count()).fold(3, usize::max);
     let widths: Vec<_> = (0..headings.len()).map(width).collect();
+    let columns: Vec<_> = (0..headings.len()).filter(is_used).collect();
     lines.insert(1, widths.iter().map(|&width| "-".repeat(width)).collect());
     let line = |cells: &Vec<String>| {
-        let cells: String =
-            cells.iter().zip(&widths).map(|(cell, &width)| format!("| {cell:width$} ")).collect();
-        cells + "|\n"
+        let cell = |&column: &usize| format!("| {:1$} ", cells[column], widths[column]);
+        columns.iter().map(cell).collect::<String>() + "|\n"
     };
     lines.iter().map(line).collect()
 }
