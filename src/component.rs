@@ -2,10 +2,13 @@
 
 use std::{
     env,
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     fs::{self, DirBuilder},
     io::{self, Write},
-    os::unix::fs::{DirBuilderExt, MetadataExt, symlink},
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{DirBuilderExt, MetadataExt, symlink},
+    },
     path::{Path, PathBuf},
 };
 
@@ -15,13 +18,16 @@ use nix::{
 };
 
 /// The component's shared library.
+#[doc(hidden)]
 pub static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/mca_osc_rsrdma.so"));
 
 /// The name under which Open MPI looks for the osc component.
+#[doc(hidden)]
 pub const OSC_FILE: &str = "mca_osc_rsrdma.so";
 
 /// The name under which Open MPI looks for the mpool component. It must be a link to [`OSC_FILE`]: a
 /// copy would be loaded apart, with a heap of its own.
+#[doc(hidden)]
 pub const MPOOL_FILE: &str = "mca_mpool_rsrdma.so";
 
 /// Why Open MPI cannot be given the component.
@@ -33,23 +39,80 @@ pub enum Error {
         "found no folder for the component ({0}); set RSRDMA_CACHE_DIR to a folder of your own"
     )]
     NoCache(String),
+    /// The user's setting of the parameter `osc`, given here, asks for other components.
+    #[error(
+        "the MCA parameter osc is {0:?}, which rules rsrdma out; drop `--mca osc` and unset OMPI_MCA_osc"
+    )]
+    Excluded(String),
 }
 
 /// Unpacks the component, and returns the environment variables that make Open MPI use it.
 ///
-/// They must be set before `MPI_Init`, and they build on the user's own settings.
+/// They must be set before `MPI_Init`. They keep the user's own component path, and they leave Open MPI
+/// no other one-sided component to fall back to.
+///
+/// ```no_run
+/// let mut program = std::process::Command::new("./app");
+/// program.envs(rsrdma::component::environment()?);
+/// # Ok::<(), rsrdma::component::Error>(())
+/// ```
 pub fn environment() -> Result<Vec<(&'static str, OsString)>, Error> {
+    let selection = env::var(SELECTION).unwrap_or_default();
+    if !allows_ours(&selection) {
+        return Err(Error::Excluded(selection));
+    }
     let mut path = unpack()?.into_os_string();
     path.push(":");
-    path.push(env::var_os(SEARCH_PATH).unwrap_or_else(|| "SYSTEM_DEFAULT".into()));
-    Ok(vec![(SEARCH_PATH, path), ("OMPI_MCA_osc", "rsrdma".into())])
+    path.push(users_search_path().unwrap_or_else(|| "SYSTEM_DEFAULT:USER_DEFAULT".into()));
+    let names =
+        SEARCH_PATH.into_iter().filter(|&name| name == SEARCH_PATH[0] || setting(name).is_some());
+    Ok(names.map(|name| (name, path.clone())).chain([(SELECTION, "rsrdma".into())]).collect())
 }
 
-const SEARCH_PATH: &str = "OMPI_MCA_mca_base_component_path";
+const SELECTION: &str = "OMPI_MCA_osc";
+
+/// The names of one parameter. Whichever of them the user has set might win over the first.
+const SEARCH_PATH: [&str; 3] = [
+    "OMPI_MCA_mca_base_component_path",
+    "OMPI_MCA_opal_mca_base_component_path",
+    "OMPI_MCA_mca_component_path",
+];
+
+fn setting(variable: &str) -> Option<OsString> {
+    env::var_os(variable).filter(|value| !value.is_empty())
+}
+
+/// Whether a list of components to use, or after a `^` not to use, leaves room for ours.
+fn allows_ours(selection: &str) -> bool {
+    let names_ours = |list: &str| list.split(',').any(|name| name.trim() == "rsrdma");
+    match selection.trim().strip_prefix('^') {
+        Some(excluded) => !names_ours(excluded),
+        None => selection.trim().is_empty() || names_ours(selection),
+    }
+}
+
+/// Our variable overrides the user's parameter file too, so a path from there must be carried over.
+fn users_search_path() -> Option<OsString> {
+    SEARCH_PATH.into_iter().find_map(setting).or_else(|| {
+        let file = Path::new(&setting("HOME")?).join(".openmpi/mca-params.conf");
+        search_path_in(&fs::read(file).ok()?)
+    })
+}
+
+fn search_path_in(file: &[u8]) -> Option<OsString> {
+    file.rsplit(|&byte| byte == b'\n').find_map(|line| {
+        let (name, value) = line.split_at(line.iter().position(|&byte| byte == b'=')?);
+        let variable = [b"OMPI_MCA_", name.trim_ascii()].concat();
+        let value = value[1..].trim_ascii();
+        (SEARCH_PATH.iter().any(|known| known.as_bytes() == variable) && !value.is_empty())
+            .then(|| OsStr::from_bytes(value).into())
+    })
+}
 
 /// Puts the component into the user's cache unless it is there, and returns its folder.
 ///
 /// Any number of processes, on any number of hosts, may do so at once.
+#[doc(hidden)]
 pub fn unpack() -> Result<PathBuf, Error> {
     let mut faults = Vec::new();
     for cache in caches() {
@@ -63,7 +126,7 @@ pub fn unpack() -> Result<PathBuf, Error> {
 
 /// The folders to try. Compute nodes often have no home directory, or one that is read-only.
 fn caches() -> Vec<PathBuf> {
-    let named = |variable| env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from);
+    let named = |variable| setting(variable).map(PathBuf::from);
     if let Some(chosen) = named("RSRDMA_CACHE_DIR") {
         return vec![chosen];
     }
@@ -116,4 +179,28 @@ fn make_private(folder: &Path) -> io::Result<()> {
         return Err(io::Error::other("other users may write to it"));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_selection_without_us_is_a_conflict() {
+        for selection in ["", "rsrdma", "sm, rsrdma", "^ucx,pt2pt"] {
+            assert!(allows_ours(selection), "{selection}");
+        }
+        for selection in ["sm", "rdma,ucx", "^rsrdma", "^ucx,rsrdma"] {
+            assert!(!allows_ours(selection), "{selection}");
+        }
+    }
+
+    #[test]
+    fn the_last_path_in_a_parameter_file_counts() {
+        let file =
+            b"# caf\xe9\r\nmca_component_path=/old\r\n\tmca_base_component_path = /a b:/c=d \r\n\
+                     # mca_base_component_path = /no\r\nbtl = self";
+        assert_eq!(search_path_in(file).unwrap(), "/a b:/c=d");
+        assert_eq!(search_path_in(b"btl = self\n\n=\nmca_base_component_path =\n"), None);
+    }
 }

@@ -112,8 +112,8 @@ pub unsafe fn errors_are_fatal<T>(
     if library.is_finalizing() || unsafe { get_handler(object, &mut handler) } != mpi::SUCCESS {
         return true;
     }
-    let fatal = ["ompi_mpi_errors_are_fatal", "ompi_mpi_errors_abort"];
-    let is_fatal = fatal.into_iter().any(|name| library.object(name) == Some(handler.0));
+    let is_fatal = handler == library.handles.errors_are_fatal
+        || Some(handler) == library.handles.errors_abort;
     // SAFETY: getting the handler gave us a reference to it.
     unsafe { (library.calls.errhandler_free)(&mut handler) };
     is_fatal

@@ -42,7 +42,8 @@ fn ask_for_prompt_wakeups() {
     unsafe {
         let mut policy: libc::sched_attr = std::mem::zeroed();
         let size = size_of_val(&policy);
-        if libc::syscall(libc::SYS_sched_getattr, THIS_THREAD, &raw mut policy, size, NO_FLAGS) == 0 {
+        if libc::syscall(libc::SYS_sched_getattr, THIS_THREAD, &raw mut policy, size, NO_FLAGS) == 0
+        {
             policy.sched_runtime = SLICE_NANOSECONDS;
             libc::syscall(libc::SYS_sched_setattr, THIS_THREAD, &raw const policy, NO_FLAGS);
         }
@@ -68,7 +69,8 @@ mod tests {
         let (name, blocked) = receiver.recv().unwrap();
         let blocked = u64::from_str_radix(&blocked, 16).unwrap();
         assert_eq!(name, "rsrdma-helper");
-        for signal in [libc::SIGINT, libc::SIGALRM, libc::SIGCHLD, libc::SIGPROF, libc::SIGRTMAX()] {
+        for signal in [libc::SIGINT, libc::SIGALRM, libc::SIGCHLD, libc::SIGPROF, libc::SIGRTMAX()]
+        {
             assert_eq!(blocked >> (signal - 1) & 1, 1, "signal {signal}");
         }
         assert_eq!(status("SigBlk:"), before);

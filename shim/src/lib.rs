@@ -1,4 +1,18 @@
 //! The osc and mpool components that Open MPI loads.
+//!
+//! This crate only translates: MPI's handles into the engine's values, and the engine's errors into
+//! MPI's. It makes no decision about protocols. `osc` is the way in, and `window` has the calls.
 
 pub mod datatype;
+mod fault;
+mod helper_thread;
+mod log;
+mod mpool;
 pub mod ompi;
+mod osc;
+mod parameters;
+mod process;
+mod report;
+mod request;
+mod survey;
+mod window;

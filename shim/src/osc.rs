@@ -39,7 +39,9 @@ extern "C" fn register() -> c_int {
         let library = ompi::load().map_err(|why| Fault::new(mpi::ERR_OTHER, why))?;
         if library.series >= Series::V6_0 {
             // SAFETY: the two have one layout, and Open MPI registers from one thread.
-            unsafe { (&raw mut COMPONENT).cast::<OscComponent<isize>>().write(component::<Wide>()) };
+            unsafe {
+                (&raw mut COMPONENT).cast::<OscComponent<isize>>().write(component::<Wide>())
+            };
         }
         let header = (&raw const COMPONENT).cast();
         // SAFETY: this is the component's registration.
@@ -54,7 +56,11 @@ extern "C" fn register() -> c_int {
 
 /// # Safety
 /// As for [`Library::declare_parameter`].
-unsafe fn declare(library: &Library, header: *const Header, parameter: &Parameter) -> Option<Setting> {
+unsafe fn declare(
+    library: &Library,
+    header: *const Header,
+    parameter: &Parameter,
+) -> Option<Setting> {
     let Parameter { name, default, accepts, help, stock } = parameter;
     let mut help = format!("{help} It takes {accepts}.");
     if !stock.is_empty() {
@@ -128,7 +134,9 @@ unsafe fn check_layout(library: &Library, win: Win, comm: Comm) -> Result<(), Fa
     };
     if !is_known {
         let version = &library.version;
-        let why = format_args!("this build of {version} is not supported: its windows are laid out in an unknown way");
+        let why = format_args!(
+            "this build of {version} is not supported: its windows are laid out in an unknown way"
+        );
         return Err(Fault::new(mpi::ERR_OTHER, why));
     }
     Ok(())

@@ -49,17 +49,22 @@ fn advice(statistics: &Statistics, settings: &Settings) -> Vec<String> {
         ));
     }
     if !settings.btls.contains(&"sm") && path(statistics, "ofi").operations >= BUSY {
-        advice.push("osc_rsrdma_btls leaves out sm, so even this host is reached through libfabric".into());
+        advice.push(
+            "osc_rsrdma_btls leaves out sm, so even this host is reached through libfabric".into(),
+        );
     }
     if retries >= BUSY && retries > messages / 10 {
         let remedy = match settings.ofi_queue_size {
-            0 => "targets are slower than this origin: use fewer and larger operations, or more targets",
+            0 => {
+                "targets are slower than this origin: use fewer and larger operations, or more targets"
+            }
             _ => "raise osc_rsrdma_ofi_queue_size, or set it to 0",
         };
         advice.push(format!("queues were often full; {remedy}"));
     }
     if !settings.helper_thread && waited.as_secs() >= 1 {
-        advice.push("with osc_rsrdma_helper_thread off, origins wait while a target computes".into());
+        advice
+            .push("with osc_rsrdma_helper_thread off, origins wait while a target computes".into());
     }
     advice
 }
@@ -76,7 +81,9 @@ macro_rules! reader {
             let figure: fn(&Statistics) -> $type = $figure;
             let statistics = contain(|| Ok(process::statistics())).ok().flatten();
             // SAFETY: Open MPI passes a place of the type that was declared.
-            unsafe { value.cast::<$type>().write_unaligned(figure(&statistics.unwrap_or_default())) };
+            unsafe {
+                value.cast::<$type>().write_unaligned(figure(&statistics.unwrap_or_default()))
+            };
             0
         }
         read
@@ -106,7 +113,12 @@ pub unsafe fn declare_counters(library: &Library, component: *const Header) {
         for (name, help, reader) in counters {
             library.declare_counter(component, (name, help), count, reader);
         }
-        library.declare_counter(component, ("wait_seconds", "Time spent in long waits"), time, waited);
+        library.declare_counter(
+            component,
+            ("wait_seconds", "Time spent in long waits"),
+            time,
+            waited,
+        );
     }
 }
 
@@ -117,12 +129,19 @@ mod tests {
     #[test]
     fn advice_follows_from_the_counts() {
         let mut settings = Settings::read(|_| None);
-        let quiet = Statistics { private_operations: 5, messages: 1 << 20, retries: 2000, ..Statistics::default() };
+        let quiet = Statistics {
+            private_operations: 5,
+            messages: 1 << 20,
+            retries: 2000,
+            ..Statistics::default()
+        };
         assert_eq!(advice(&quiet, &settings), [""; 0]);
 
         let busy = Statistics { private_operations: 5000, messages: 4000, ..quiet };
         settings.ofi_queue_size = 4;
-        let [memory, queues] = &advice(&busy, &settings)[..] else { panic!("two pieces of advice") };
+        let [memory, queues] = &advice(&busy, &settings)[..] else {
+            panic!("two pieces of advice")
+        };
         assert!(memory.starts_with("5000 operations") && memory.contains("MPI_Alloc_mem"));
         assert!(queues.contains("osc_rsrdma_ofi_queue_size"));
     }

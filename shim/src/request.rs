@@ -20,7 +20,7 @@ use crate::{
     fault::{Fault, check, errors_are_fatal},
     ompi::{
         library,
-        mpi::{self, Comm, Request, Status},
+        mpi::{self, Request, Status},
     },
     process::lock,
 };
@@ -48,7 +48,8 @@ pub fn watch(window: &Window, rank: usize) -> Result<Request, Fault> {
     let class = Arc::new(AtomicI32::new(mpi::SUCCESS));
     let (state, mut request) = (Arc::into_raw(class.clone()).cast_mut().cast(), Request::UNSET);
     // SAFETY: the callbacks take that state.
-    let started = unsafe { (library().calls.grequest_start)(query, free, cancel, state, &mut request) };
+    let started =
+        unsafe { (library().calls.grequest_start)(query, free, cancel, state, &mut request) };
     check("MPI_Grequest_start", started)?;
     meet(id, Arrival::Request(Waiting { request, class }));
     Ok(request)
@@ -88,10 +89,9 @@ fn meet(id: u64, arrival: Arrival) {
 /// Open MPI hands the error of a generalized request to the handler of `MPI_COMM_WORLD`.
 #[cold]
 fn raise(fault: Fault) -> c_int {
-    let world = library().object("ompi_mpi_comm_world").map(Comm);
+    let (get_handler, world) = (library().calls.comm_get_errhandler, library().handles.comm_world);
     // SAFETY: it is a communicator.
-    let is_fatal =
-        world.is_none_or(|world| unsafe { errors_are_fatal(library().calls.comm_get_errhandler, world) });
+    let is_fatal = unsafe { errors_are_fatal(get_handler, world) };
     fault.announce("a request failed", is_fatal)
 }
 
@@ -99,7 +99,12 @@ unsafe extern "C" fn query(state: *mut c_void, status: *mut Status) -> c_int {
     // SAFETY: `state` lives until `free`, and Open MPI passes a place for the status.
     unsafe {
         let error = (*state.cast::<AtomicI32>()).load(Ordering::Acquire);
-        status.write(Status { source: mpi::ANY_SOURCE, tag: mpi::ANY_TAG, error, ..Status::default() });
+        status.write(Status {
+            source: mpi::ANY_SOURCE,
+            tag: mpi::ANY_TAG,
+            error,
+            ..Status::default()
+        });
         error
     }
 }

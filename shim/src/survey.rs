@@ -19,7 +19,8 @@ extern "C" fn rsrdma_survey() -> *const c_char {
         Ok(_) => Vec::new(),
         Err(why) => vec![("unsupported", why.to_string())],
     };
-    let facts = contain(|| Ok(survey())).unwrap_or_else(|fault| vec![("unsupported", fault.to_string())]);
+    let facts =
+        contain(|| Ok(survey())).unwrap_or_else(|fault| vec![("unsupported", fault.to_string())]);
     let line = |(key, value): (_, String)| format!("{key}\t{}\n", value.replace(['\n', '\0'], " "));
     CString::new(facts.into_iter().map(line).collect::<String>()).unwrap_or_default().into_raw()
 }

@@ -85,8 +85,16 @@ pub struct OscComponent<Unit> {
     pub metadata: Metadata,
     pub init: extern "C" fn(progress_threads: bool, mpi_threads: bool) -> c_int,
     pub query: unsafe extern "C" fn(Win, *mut *mut u8, usize, Unit, Comm, Hints, c_int) -> c_int,
-    pub select:
-        unsafe extern "C" fn(Win, *mut *mut u8, usize, Unit, Comm, Hints, c_int, *mut c_int) -> c_int,
+    pub select: unsafe extern "C" fn(
+        Win,
+        *mut *mut u8,
+        usize,
+        Unit,
+        Comm,
+        Hints,
+        c_int,
+        *mut c_int,
+    ) -> c_int,
     pub finalize: extern "C" fn() -> c_int,
 }
 

@@ -57,7 +57,8 @@ impl Internals {
     pub(super) fn resolve(from: Symbols) -> Result<Self, Unsupported> {
         // SAFETY: each symbol has the type that it is read as, and is never unloaded.
         unsafe {
-            let size_of_class = |name| Ok(from.object(name)?.cast::<Class>().as_ref().instance_size);
+            let size_of_class =
+                |name| Ok(from.object(name)?.cast::<Class>().as_ref().instance_size);
             Ok(Self {
                 functions: Functions::resolve(from)?,
                 progress: from.function("opal_progress")?,
@@ -65,7 +66,10 @@ impl Internals {
                 has_plain_objects: size_of_class("opal_object_t_class")? == size_of::<Object>(),
                 finished_request: Request(from.object("ompi_request_empty")?.as_ptr()),
                 uses_threads: from.object("opal_uses_threads")?.cast().as_ref(),
-                sessions: from.object("ompi_instance_count").ok().map(|count| count.cast().as_ref()),
+                sessions: from
+                    .object("ompi_instance_count")
+                    .ok()
+                    .map(|count| count.cast().as_ref()),
             })
         }
     }
@@ -123,7 +127,9 @@ impl Library {
     /// `win` must be a window.
     pub unsafe fn window_group(&self, win: Win) -> Group {
         // SAFETY: the offset is aligned and inside the object, whatever its layout.
-        unsafe { win.0.byte_add(self.module_offset() - abi::GROUP_BEFORE_MODULE).cast::<Group>().read() }
+        unsafe {
+            win.0.byte_add(self.module_offset() - abi::GROUP_BEFORE_MODULE).cast::<Group>().read()
+        }
     }
 
     /// Has `subscriber` decide the value of `key`, now and in each `MPI_Win_set_info`. If the
@@ -141,7 +147,9 @@ impl Library {
         const LONGEST_KEY_ON_4_1: usize = 26;
         if self.series > Series::V4_1 || key.count_bytes() <= LONGEST_KEY_ON_4_1 {
             // SAFETY: the caller's promise; both strings are copied.
-            unsafe { (self.internals.functions.subscribe)(win, key.as_ptr(), c"".as_ptr(), subscriber) };
+            unsafe {
+                (self.internals.functions.subscribe)(win, key.as_ptr(), c"".as_ptr(), subscriber)
+            };
             return;
         }
         // 4.1 would cut such a key short, in place. It reports the user's own value back unasked.

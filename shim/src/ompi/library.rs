@@ -9,7 +9,10 @@ use std::{
     sync::OnceLock,
 };
 
-use super::{internals::Internals, mpi::{self, Calls, LargeCountCalls}};
+use super::{
+    internals::Internals,
+    mpi::{self, Calls, Comm, Datatype, Errhandler, LargeCountCalls},
+};
 
 /// A release series of Open MPI. Its internal interfaces stay the same within one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -101,6 +104,28 @@ impl Symbols {
     }
 }
 
+/// The predefined handles that the component itself uses.
+#[allow(missing_docs, reason = "these are MPI's names")]
+pub struct Handles {
+    pub byte: Datatype,
+    pub comm_world: Comm,
+    pub errors_are_fatal: Errhandler,
+    /// 4.1 has none.
+    pub errors_abort: Option<Errhandler>,
+}
+
+impl Handles {
+    fn resolve(from: Symbols) -> Result<Self, Unsupported> {
+        let address = |name| from.object(name).map(NonNull::as_ptr);
+        Ok(Self {
+            byte: Datatype(address("ompi_mpi_byte")?),
+            comm_world: Comm(address("ompi_mpi_comm_world")?),
+            errors_are_fatal: Errhandler(address("ompi_mpi_errors_are_fatal")?),
+            errors_abort: address("ompi_mpi_errors_abort").ok().map(Errhandler),
+        })
+    }
+}
+
 /// The Open MPI of this process.
 pub struct Library {
     symbols: Symbols,
@@ -109,6 +134,8 @@ pub struct Library {
     pub version: String,
     /// The series of that version.
     pub series: Series,
+    /// Its predefined handles.
+    pub handles: Handles,
     /// Its MPI calls.
     pub calls: Calls,
     /// Its large-count calls, if it has them.
@@ -122,8 +149,8 @@ impl Library {
         let version = version(&calls);
         let series = Series::of(&version).ok_or_else(|| Unsupported::Series(version.clone()))?;
         let large_count_calls = LargeCountCalls::resolve(symbols).ok();
-        let internals = Internals::resolve(symbols)?;
-        Ok(Self { symbols, internals, version, series, calls, large_count_calls })
+        let (internals, handles) = (Internals::resolve(symbols)?, Handles::resolve(symbols)?);
+        Ok(Self { symbols, internals, version, series, handles, calls, large_count_calls })
     }
 
     /// The file that it was loaded from.
@@ -150,8 +177,9 @@ fn file_of(symbol: NonNull<c_void>) -> Option<PathBuf> {
     let mut found = MaybeUninit::uninit();
     // SAFETY: `dladdr` fills `found` when it succeeds, with a name that lives as long as the library.
     unsafe {
-        (libc::dladdr(symbol.as_ptr(), found.as_mut_ptr()) != 0)
-            .then(|| OsStr::from_bytes(CStr::from_ptr(found.assume_init().dli_fname).to_bytes()).into())
+        (libc::dladdr(symbol.as_ptr(), found.as_mut_ptr()) != 0).then(|| {
+            OsStr::from_bytes(CStr::from_ptr(found.assume_init().dli_fname).to_bytes()).into()
+        })
     }
 }
 

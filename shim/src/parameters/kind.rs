@@ -111,7 +111,8 @@ impl Kind for SomeOf {
 
     fn parse(&self, text: &str) -> Option<Vec<&'static str>> {
         let (list, wanted) = text.strip_prefix('^').map_or((text, true), |list| (list, false));
-        let named: Vec<_> = words(list).map(|word| OneOf(self.0).parse(word)).collect::<Option<_>>()?;
+        let named: Vec<_> =
+            words(list).map(|word| OneOf(self.0).parse(word)).collect::<Option<_>>()?;
         let chosen: Vec<_> =
             self.0.iter().copied().filter(|word| named.contains(word) == wanted).collect();
         (!chosen.is_empty()).then_some(chosen)

@@ -175,7 +175,10 @@ mod tests {
         if env::var_os("UPDATE_DOCS").is_some() {
             fs::write(path, &current).unwrap();
         } else {
-            assert!(page == current, "docs/parameters.md is stale: run this test with UPDATE_DOCS=1");
+            assert!(
+                page == current,
+                "docs/parameters.md is stale: run this test with UPDATE_DOCS=1"
+            );
         }
     }
 }

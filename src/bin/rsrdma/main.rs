@@ -3,6 +3,9 @@
 mod bench;
 #[cfg(feature = "engine")]
 mod exec;
+#[cfg(feature = "engine")]
+mod install;
+mod launcher;
 
 use std::process::ExitCode;
 
@@ -11,9 +14,16 @@ use clap::{Parser, Subcommand};
 /// What a subcommand returns. An error is printed as one line, and the exit status is then 1.
 type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
 
-/// Fast and right MPI one-sided communication for an unmodified Open MPI.
+const EXAMPLES: &str = "\
+Examples:
+  mpirun -n 4 rsrdma exec ./app           run a program on rsrdma
+  mpirun -n 2 rsrdma exec rsrdma bench    time rsrdma; without `rsrdma exec`, the MPI's own code
+  rsrdma info                             see what this host has
+  rsrdma install --prefix ~/rsrdma        install for `mpirun --mca osc rsrdma ./app`";
+
+/// Fast MPI one-sided communication for an unmodified Open MPI
 #[derive(Parser)]
-#[command(version)]
+#[command(version, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -21,16 +31,26 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Bench(bench::Arguments),
     #[cfg(feature = "engine")]
     Exec(exec::Arguments),
+    Bench(bench::Arguments),
+    #[cfg(feature = "engine")]
+    Install(install::Install),
+    #[cfg(feature = "engine")]
+    Uninstall(install::Uninstall),
 }
 
 fn main() -> ExitCode {
     let outcome: Outcome = match Cli::parse().command {
-        Command::Bench(arguments) => bench::run(&arguments),
         #[cfg(feature = "engine")]
         Command::Exec(arguments) => exec::run(arguments),
+        Command::Bench(arguments) => {
+            launcher::adopt_its_library().and_then(|()| bench::run(&arguments))
+        }
+        #[cfg(feature = "engine")]
+        Command::Install(arguments) => install::install(arguments),
+        #[cfg(feature = "engine")]
+        Command::Uninstall(arguments) => install::uninstall(arguments),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("rsrdma: {error}");

@@ -1,0 +1,182 @@
+//! A window's info keys. Open MPI offers us each value, and reports back the one that we answer.
+
+use std::{
+    ffi::{CStr, CString, c_char},
+    ptr,
+};
+
+use super::{Order, slot};
+use crate::{
+    fault::contain,
+    ompi::{
+        library,
+        mpi::{self, Win},
+    },
+    parameters::{
+        Settings,
+        kind::{Alignment, Flag, Kind, Number, OneOf, SomeOf},
+    },
+    process::lock,
+};
+
+const ORDERINGS: &[&str] = &["rar", "raw", "war", "waw"];
+
+/// The hints in effect for one window.
+pub struct Info {
+    chosen: Chosen,
+    /// Whether the window has been made, after which `chosen` cannot change.
+    is_fixed: bool,
+    // From then on these are promises that the engine gains nothing from: only kept and reported.
+    no_locks: bool,
+    same_size: bool,
+    same_disp_unit: bool,
+    operations: &'static str,
+    orderings: Vec<&'static str>,
+    granularity: usize,
+    /// The latest answer, which Open MPI copies before it asks again.
+    answer: CString,
+}
+
+/// The hints that shape the window.
+#[derive(Clone, Copy)]
+pub struct Chosen {
+    pub no_locks: bool,
+    pub single_intrinsic: bool,
+    pub noncontiguous: bool,
+    pub alignment: usize,
+}
+
+impl Info {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            chosen: Chosen {
+                no_locks: settings.no_locks,
+                single_intrinsic: settings.acc_single_intrinsic,
+                noncontiguous: false,
+                alignment: settings.minimum_memory_alignment,
+            },
+            is_fixed: false,
+            no_locks: settings.no_locks,
+            same_size: false,
+            same_disp_unit: false,
+            operations: "same_op_no_op",
+            orderings: ORDERINGS.into(),
+            granularity: 0,
+            answer: CString::default(),
+        }
+    }
+
+    /// Ends the time in which hints can shape the window.
+    pub fn fix(&mut self) -> Chosen {
+        self.is_fixed = true;
+        self.chosen.no_locks = self.no_locks;
+        self.chosen
+    }
+
+    /// Takes a value if it is valid and can still take effect, and gives the key's value either way.
+    fn offer(&mut self, key: &str, text: &str) -> Option<String> {
+        fn take<K: Kind<Value: ToString>>(kind: K, text: &str, value: &mut K::Value) -> String {
+            if let Some(offered) = kind.parse(text) {
+                *value = offered;
+            }
+            value.to_string()
+        }
+        let early_text = if self.is_fixed { "" } else { text };
+        Some(match key {
+            "no_locks" if self.is_fixed && self.chosen.no_locks => true.to_string(),
+            "no_locks" => take(Flag, text, &mut self.no_locks),
+            "same_size" => take(Flag, text, &mut self.same_size),
+            "same_disp_unit" => take(Flag, text, &mut self.same_disp_unit),
+            "accumulate_ops" => {
+                take(OneOf(&["same_op", "same_op_no_op"]), text, &mut self.operations)
+            }
+            "accumulate_ordering" | "accumulate_order" => self.offer_orderings(text),
+            "mpi_accumulate_granularity" => {
+                take(Number(0..=usize::MAX), text, &mut self.granularity)
+            }
+            "acc_single_intrinsic" => take(Flag, early_text, &mut self.chosen.single_intrinsic),
+            "alloc_shared_noncontig" => take(Flag, early_text, &mut self.chosen.noncontiguous),
+            "mpi_minimum_memory_alignment" => {
+                take(Alignment, early_text, &mut self.chosen.alignment)
+            }
+            _ => return None,
+        })
+    }
+
+    fn offer_orderings(&mut self, text: &str) -> String {
+        if text == "none" {
+            self.orderings.clear();
+        } else if let Some(orderings) = SomeOf(ORDERINGS).parse(text) {
+            self.orderings = orderings;
+        }
+        if self.orderings.is_empty() { "none".into() } else { self.orderings.join(",") }
+    }
+}
+
+/// Has Open MPI offer us the keys of this flavor of window, now and in each `MPI_Win_set_info`.
+///
+/// # Safety
+/// The order must be Open MPI's, and its window must have our head as its module.
+pub unsafe fn subscribe(order: &Order) {
+    let is_shared = order.flavor == mpi::WIN_FLAVOR_SHARED;
+    let is_allocated = is_shared || order.flavor == mpi::WIN_FLAVOR_ALLOCATE;
+    let keys = [
+        c"no_locks",
+        c"same_size",
+        c"same_disp_unit",
+        c"accumulate_ops",
+        c"accumulate_order",
+        c"accumulate_ordering",
+        c"mpi_accumulate_granularity",
+        c"acc_single_intrinsic",
+    ]
+    .into_iter()
+    .chain(is_shared.then_some(c"alloc_shared_noncontig"))
+    .chain(is_allocated.then_some(c"mpi_minimum_memory_alignment"));
+    for key in keys {
+        // SAFETY: the caller's promise.
+        unsafe { library().subscribe(order.win, order.hints, key, subscriber) };
+    }
+}
+
+unsafe extern "C" fn subscriber(
+    win: Win,
+    key: *const c_char,
+    text: *const c_char,
+) -> *const c_char {
+    let answer = || {
+        // SAFETY: Open MPI passes a window that we subscribed to, and two strings.
+        let (head, key, text) =
+            unsafe { (&*slot(win).read(), CStr::from_ptr(key), CStr::from_ptr(text)) };
+        let mut info = lock(&head.info);
+        info.answer =
+            CString::new(info.offer(key.to_str().ok()?, text.to_string_lossy().trim())?).ok()?;
+        Some(info.answer.as_ptr())
+    };
+    contain(|| Ok(answer())).ok().flatten().unwrap_or(ptr::null())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_answer_is_what_is_in_effect() {
+        let mut info = Info::new(&Settings::read(|_| None));
+        let mut offer = |key, text| info.offer(key, text).unwrap();
+        assert_eq!(offer("accumulate_ordering", ""), "rar,raw,war,waw");
+        assert_eq!(offer("accumulate_order", "waw, rar"), "rar,waw");
+        assert_eq!(offer("accumulate_ordering", "sideways"), "rar,waw");
+        assert_eq!(offer("accumulate_ordering", "none"), "none");
+        assert_eq!(offer("mpi_minimum_memory_alignment", "4096"), "4096");
+        assert_eq!(offer("mpi_minimum_memory_alignment", "100"), "4096");
+        assert_eq!(offer("no_locks", "yes"), "true");
+
+        let chosen = info.fix();
+        assert_eq!((chosen.alignment, chosen.no_locks), (4096, true));
+        let mut offer = |key, text| info.offer(key, text).unwrap();
+        assert_eq!(offer("no_locks", "false"), "true");
+        assert_eq!(offer("acc_single_intrinsic", "true"), "false");
+        assert_eq!(offer("same_size", "true"), "true");
+    }
+}

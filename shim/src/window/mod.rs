@@ -1,0 +1,233 @@
+//! A window as Open MPI holds it: the table of its calls, followed by our own state.
+
+mod collective;
+mod extension;
+mod groups;
+mod info;
+mod operations;
+mod synchronisation;
+
+use std::{
+    ffi::c_int,
+    ptr,
+    sync::{
+        Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use osc_rdma::{Memory, Window, memory::Span};
+
+use self::{collective::Communicator, groups::Translations, info::Info};
+use crate::{
+    fault::{Fault, contain},
+    ompi::{
+        abi::{self, Narrow, OscModule, Widths},
+        library,
+        mpi::{self, Comm, Win},
+    },
+    process::{self, lock, settings},
+};
+
+/// The part of a [`Module`] that exists while the window is still being made.
+#[repr(C)]
+struct Head {
+    /// Of the series' own [`Widths`], all of which have one layout.
+    calls: OscModule<Narrow>,
+    info: Mutex<Info>,
+}
+
+#[repr(C)]
+struct Module {
+    head: Head,
+    window: Window,
+    posted_to: Translations,
+    started_on: Translations,
+}
+
+/// [`Library::module_offset`](crate::ompi::Library::module_offset), one load away. Zero before any window.
+static MODULE_OFFSET: AtomicUsize = AtomicUsize::new(0);
+
+/// Where `win` keeps the pointer to its module.
+#[inline(always)]
+fn slot(win: Win) -> *mut *mut Head {
+    win.0.wrapping_byte_add(MODULE_OFFSET.load(Relaxed)).cast()
+}
+
+/// Runs the body of one of a window's calls, and gives MPI's code for its result.
+///
+/// # Safety
+/// `win` must be a window that [`create`] made.
+#[inline(always)]
+unsafe fn serve(win: Win, call: &str, body: impl FnOnce(&Module) -> Result<(), Fault>) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let module = &*slot(win).read().cast::<Module>();
+        contain(|| body(module)).map_or_else(|fault| fault.raise(call, win), |()| mpi::SUCCESS)
+    }
+}
+
+/// The engine's form of a rank. It names a negative one as such in its error.
+#[inline(always)]
+fn peer(rank: c_int) -> usize {
+    rank as usize
+}
+
+/// The arguments of a window's constructor.
+pub struct Order {
+    pub win: Win,
+    /// The memory of a created window, or the place for that of an allocated or shared one.
+    pub base: *mut *mut u8,
+    pub size: usize,
+    pub unit: usize,
+    pub comm: Comm,
+    pub hints: abi::Hints,
+    pub flavor: c_int,
+}
+
+/// Makes the engine's window with all ranks of the communicator, and hangs it on `order.win`.
+///
+/// # Safety
+/// The order must be Open MPI's, for a window whose layout has been checked.
+pub unsafe fn create<W: Widths>(order: &Order) -> Result<(), Fault> {
+    let &Order { win, base, size: len, unit, comm, flavor, .. } = order;
+    MODULE_OFFSET.store(library().module_offset(), Relaxed);
+    // SAFETY: the tables differ only in the arguments of their functions, which Open MPI alone calls.
+    let calls = unsafe { std::mem::transmute_copy(&calls::<W>()) };
+    let mut head = Head { calls, info: Mutex::new(Info::new(settings())) };
+    // SAFETY: the caller's promise. Open MPI looks at the module only once we have succeeded.
+    unsafe {
+        slot(win).write(&raw mut head);
+        info::subscribe(order);
+        slot(win).write(ptr::null_mut());
+    }
+    let chosen = lock(&head.info).fix();
+
+    let align = chosen.alignment;
+    let memory = match flavor {
+        // SAFETY: the caller's promise.
+        mpi::WIN_FLAVOR_CREATE => Memory::Given(Span::new(unsafe { base.read() }, len)),
+        mpi::WIN_FLAVOR_ALLOCATE => Memory::Allocate { len, align },
+        mpi::WIN_FLAVOR_SHARED => Memory::Shared { len, align, contiguous: !chosen.noncontiguous },
+        mpi::WIN_FLAVOR_DYNAMIC => Memory::Dynamic,
+        _ => {
+            return Err(Fault::new(
+                mpi::ERR_RMA_FLAVOR,
+                format_args!("no window has flavor {flavor}"),
+            ));
+        }
+    };
+    let hints = osc_rdma::Hints {
+        no_locks: chosen.no_locks,
+        single_intrinsic: chosen.single_intrinsic && settings().acc_use_amo,
+        max_attach: Some(settings().max_attach).filter(|&most| most > 0).unwrap_or(usize::MAX),
+    };
+    // SAFETY: `comm` is a communicator, and MPI has the application keep its memory until the window is freed.
+    unsafe {
+        let ranks = Communicator::new(comm, &settings().faults)?;
+        let window = Window::new(&process::engine()?, &ranks, memory, unit, hints)?;
+        if matches!(flavor, mpi::WIN_FLAVOR_ALLOCATE | mpi::WIN_FLAVOR_SHARED) {
+            base.write(window.memory().start());
+        }
+        let (posted_to, started_on) = Default::default();
+        slot(win)
+            .write(Box::into_raw(Box::new(Module { head, window, posted_to, started_on })).cast());
+    }
+    Ok(())
+}
+
+fn calls<W: Widths>() -> OscModule<W> {
+    use {operations::*, synchronisation::*};
+    OscModule {
+        win_shared_query: shared_query::<W>,
+        win_attach: attach,
+        win_detach: detach,
+        free,
+        put: put::<W>,
+        get: get::<W>,
+        accumulate: accumulate::<W>,
+        compare_and_swap,
+        fetch_and_op,
+        get_accumulate: get_accumulate::<W>,
+        rput: rput::<W>,
+        rget: rget::<W>,
+        raccumulate: raccumulate::<W>,
+        rget_accumulate: rget_accumulate::<W>,
+        fence,
+        start,
+        complete,
+        post,
+        wait,
+        test,
+        lock: lock_one,
+        unlock,
+        lock_all,
+        unlock_all,
+        sync,
+        flush,
+        flush_all,
+        flush_local,
+        flush_local_all,
+    }
+}
+
+/// Never inlined, so that it has one address, by which the extension knows our windows.
+#[inline(never)]
+unsafe extern "C" fn free(win: Win) -> c_int {
+    // Finalizing frees each rank's open windows in its own order, so nothing collective may happen.
+    let close = |module: &Module| {
+        match library().is_finalizing() {
+            true => process::stop(),
+            false => module.window.close()?,
+        }
+        Ok(())
+    };
+    // SAFETY: Open MPI passes a window of ours, and after a success it never uses the module again.
+    unsafe {
+        let code = serve(win, "MPI_Win_free", close);
+        if code == mpi::SUCCESS {
+            let module = Box::from_raw(slot(win).replace(ptr::null_mut()).cast::<Module>());
+            let _ = contain(|| {
+                drop(module);
+                Ok(())
+            });
+        }
+        code
+    }
+}
+
+unsafe extern "C" fn shared_query<W: Widths>(
+    win: Win,
+    rank: c_int,
+    size: *mut usize,
+    unit: *mut W::Unit,
+    base: *mut *mut u8,
+) -> c_int {
+    // SAFETY: Open MPI passes a window of ours, and places for the answers.
+    unsafe {
+        // Before 6.0 the application gets this even after an error.
+        size.write(0);
+        serve(win, "MPI_Win_shared_query", |module| {
+            let rank = (rank != mpi::PROC_NULL).then(|| peer(rank));
+            let (memory, found_unit) = module.window.shared_query(rank)?;
+            let too_large =
+                |_| Fault::new(mpi::ERR_DISP, format_args!("the unit {found_unit} is no int"));
+            unit.write(found_unit.try_into().map_err(too_large)?);
+            size.write(memory.len());
+            base.write(memory.start());
+            Ok(())
+        })
+    }
+}
+
+unsafe extern "C" fn attach(win: Win, start: *mut u8, len: usize) -> c_int {
+    // SAFETY: Open MPI passes a window of ours, and the application keeps the memory until it detaches it.
+    unsafe {
+        serve(win, "MPI_Win_attach", |module| Ok(module.window.attach(Span::new(start, len))?))
+    }
+}
+
+unsafe extern "C" fn detach(win: Win, start: *const u8) -> c_int {
+    // SAFETY: Open MPI passes a window of ours.
+    unsafe { serve(win, "MPI_Win_detach", |module| Ok(module.window.detach(start)?)) }
+}

@@ -1,0 +1,191 @@
+//! The calls that move data: from MPI's handles to the engine's values, and no further.
+
+#![allow(clippy::too_many_arguments, reason = "these are MPI's arguments")]
+
+use std::{ffi::c_int, fmt::Display};
+
+use osc_rdma::{
+    Target,
+    layout::{Buffer, Layout},
+    reduce::Op,
+};
+
+use super::{peer, serve};
+use crate::{
+    datatype,
+    fault::Fault,
+    ompi::{
+        abi::Widths,
+        mpi::{self, Aint, Datatype, Request, Win},
+    },
+    request,
+};
+
+/// The target of a call, with the handle of its datatype, which its buffers mostly share.
+#[derive(Clone, Copy)]
+pub(super) struct Access<'a> {
+    pub target: Target<'a>,
+    datatype: Datatype,
+}
+
+impl<'a> Access<'a> {
+    /// # Safety
+    /// `datatype` must be a datatype that outlives `'a`.
+    #[inline(always)]
+    pub unsafe fn new(
+        rank: c_int,
+        displacement: Aint,
+        count: impl Copy + Display + TryInto<usize>,
+        datatype: Datatype,
+    ) -> Result<Self, Fault> {
+        // SAFETY: the caller's promise.
+        let layout = unsafe { layout(datatype) }?;
+        let target = Target { rank: peer(rank), displacement, count: elements(count)?, layout };
+        Ok(Self { target, datatype })
+    }
+
+    /// # Safety
+    /// As for [`new`](Self::new).
+    #[inline(always)]
+    pub unsafe fn buffer(
+        self,
+        base: *mut u8,
+        count: impl Copy + Display + TryInto<usize>,
+        datatype: Datatype,
+    ) -> Result<Buffer<'a>, Fault> {
+        // SAFETY: the caller's promise.
+        let layout = if datatype == self.datatype {
+            self.target.layout
+        } else {
+            unsafe { layout(datatype) }?
+        };
+        Ok(Buffer { base, count: elements(count)?, layout })
+    }
+}
+
+#[inline(always)]
+unsafe fn layout<'a>(handle: Datatype) -> Result<&'a Layout, Fault> {
+    // SAFETY: the caller's promise.
+    unsafe { datatype::layout(handle) }.map_err(|error| Fault::new(mpi::ERR_TYPE, error))
+}
+
+#[inline(always)]
+fn elements(count: impl Copy + Display + TryInto<usize>) -> Result<usize, Fault> {
+    #[cold]
+    fn negative(count: impl Display) -> Fault {
+        Fault::new(mpi::ERR_COUNT, format_args!("the count {count} is negative"))
+    }
+    count.try_into().map_err(|_| negative(count))
+}
+
+#[inline(always)]
+pub(super) fn operation(handle: mpi::Op) -> Result<Op, Fault> {
+    datatype::op(handle)
+        .ok_or_else(|| Fault::new(mpi::ERR_OP, "the operation is not a predefined one"))
+}
+
+/// Defines an operation, and its form with a request.
+macro_rules! with_request_form {
+    ($($mpi_name:literal $name:ident, $request_mpi_name:literal $request_name:ident
+       ($($argument:ident: $type:ty),*) |$window:ident, $rank:ident| $body:block)*) => {$(
+        pub(super) unsafe extern "C" fn $name<W: Widths>($($argument: $type,)* win: Win) -> c_int {
+            // SAFETY: Open MPI passes a window of ours and handles that it has checked. MPI has the
+            // application keep its buffers until the operation is complete.
+            unsafe {
+                serve(win, $mpi_name, |module| {
+                    let $window = &module.window;
+                    Ok($body?)
+                })
+            }
+        }
+
+        pub(super) unsafe extern "C" fn $request_name<W: Widths>(
+            $($argument: $type,)* win: Win, request: *mut Request
+        ) -> c_int {
+            // SAFETY: as above, and Open MPI passes a place for the request.
+            unsafe {
+                serve(win, $request_mpi_name, |module| {
+                    let $window = &module.window;
+                    $body?;
+                    request.write(request::watch($window, peer($rank))?);
+                    Ok(())
+                })
+            }
+        }
+    )*};
+}
+
+with_request_form! {
+    "MPI_Put" put, "MPI_Rput" rput(
+        origin: *mut u8, origin_count: W::Count, origin_type: Datatype,
+        rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype
+    ) |window, rank| {
+        let access = Access::new(rank, displacement, count, datatype)?;
+        window.put(access.buffer(origin, origin_count, origin_type)?, access.target)
+    }
+
+    "MPI_Get" get, "MPI_Rget" rget(
+        origin: *mut u8, origin_count: W::Count, origin_type: Datatype,
+        rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype
+    ) |window, rank| {
+        let access = Access::new(rank, displacement, count, datatype)?;
+        window.get(access.buffer(origin, origin_count, origin_type)?, access.target)
+    }
+
+    "MPI_Accumulate" accumulate, "MPI_Raccumulate" raccumulate(
+        origin: *mut u8, origin_count: W::Count, origin_type: Datatype,
+        rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype, op: mpi::Op
+    ) |window, rank| {
+        let access = Access::new(rank, displacement, count, datatype)?;
+        window.accumulate(access.buffer(origin, origin_count, origin_type)?, access.target, operation(op)?)
+    }
+
+    "MPI_Get_accumulate" get_accumulate, "MPI_Rget_accumulate" rget_accumulate(
+        origin: *mut u8, origin_count: W::Count, origin_type: Datatype,
+        result: *mut u8, result_count: W::Count, result_type: Datatype,
+        rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype, op: mpi::Op
+    ) |window, rank| {
+        let (access, op) = (Access::new(rank, displacement, count, datatype)?, operation(op)?);
+        let result = access.buffer(result, result_count, result_type)?;
+        // With MPI_NO_OP the origin's arguments may be anything, even no datatype.
+        let origin = if op == Op::NoOp { result } else { access.buffer(origin, origin_count, origin_type)? };
+        window.get_accumulate(origin, result, access.target, op)
+    }
+}
+
+pub(super) unsafe extern "C" fn fetch_and_op(
+    origin: *mut u8,
+    result: *mut u8,
+    datatype: Datatype,
+    rank: c_int,
+    displacement: Aint,
+    op: mpi::Op,
+    win: Win,
+) -> c_int {
+    // SAFETY: as for the other operations.
+    unsafe {
+        serve(win, "MPI_Fetch_and_op", |module| {
+            let target = Access::new(rank, displacement, 1, datatype)?.target;
+            let one = |base| Buffer { base, count: 1, layout: target.layout };
+            Ok(module.window.get_accumulate(one(origin), one(result), target, operation(op)?)?)
+        })
+    }
+}
+
+pub(super) unsafe extern "C" fn compare_and_swap(
+    origin: *const u8,
+    compare: *const u8,
+    result: *mut u8,
+    datatype: Datatype,
+    rank: c_int,
+    displacement: Aint,
+    win: Win,
+) -> c_int {
+    // SAFETY: as for the other operations.
+    unsafe {
+        serve(win, "MPI_Compare_and_swap", |module| {
+            let target = Access::new(rank, displacement, 1, datatype)?.target;
+            Ok(module.window.compare_and_swap(origin, compare, result, target)?)
+        })
+    }
+}
