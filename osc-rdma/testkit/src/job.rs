@@ -1,0 +1,282 @@
+//! Ranks as threads, each with an engine of its own.
+
+use std::{
+    any::Any,
+    collections::HashMap,
+    io,
+    panic::{self, AssertUnwindSafe},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    },
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use osc_rdma::{
+    Collective, Config, Engine, Error, Platform, Runtime, btl::Driver, memory::SharedMemory,
+};
+
+/// What one process has to work with.
+pub struct Equipment {
+    /// In order of preference.
+    pub drivers: Vec<Box<dyn Driver>>,
+    /// Where its windows get memory that peers can map.
+    pub shared_memory: Option<Arc<dyn SharedMemory>>,
+}
+
+/// The transports under test.
+pub trait Subject: Sync {
+    /// Makes the equipment of a new process.
+    fn equip(&self, rank: usize) -> Equipment;
+
+    /// The host that a rank is on.
+    fn host(&self, _rank: usize) -> u64 {
+        0
+    }
+}
+
+/// All ranks on one host.
+impl<F: Fn(usize) -> Equipment + Sync> Subject for F {
+    fn equip(&self, rank: usize) -> Equipment {
+        self(rank)
+    }
+}
+
+/// How long anything may take before it counts as hung. `RSRDMA_TEST_PATIENCE` multiplies it.
+pub(crate) fn time_limit() -> Duration {
+    Duration::from_secs(60 * crate::setting("RSRDMA_TEST_PATIENCE").unwrap_or(1))
+}
+
+type Configure<'a> = dyn Fn(usize, &mut Config) + Sync + 'a;
+
+/// Some ranks, about to be started.
+pub struct Job<'a> {
+    subject: &'a dyn Subject,
+    ranks: usize,
+    configure: Box<Configure<'a>>,
+}
+
+/// One all-gather under way.
+struct Gathering {
+    parts: Vec<Option<Vec<u8>>>,
+    missing: usize,
+    whole: Arc<OnceLock<Vec<u8>>>,
+}
+
+/// What the ranks of a job have in common. It stands in for MPI.
+struct World {
+    ranks: usize,
+    deadline: Instant,
+    has_failed: AtomicBool,
+    /// By the name of the group.
+    gatherings: Mutex<HashMap<usize, Gathering>>,
+    warnings: Mutex<Vec<String>>,
+    /// Buffers that operations may still touch if a rank has failed.
+    kept: Mutex<Vec<Box<dyn Any + Send>>>,
+}
+
+/// Unwinds a rank without a message of its own.
+struct AnotherRankFailed;
+
+impl Runtime for World {
+    fn progress(&self) {
+        if self.has_failed.load(SeqCst) {
+            panic::resume_unwind(Box::new(AnotherRankFailed));
+        }
+        assert!(Instant::now() < self.deadline, "the job hangs");
+        // Thousands of threads that only yield would starve the few that have work.
+        match self.ranks {
+            ..64 => thread::yield_now(),
+            ranks => thread::sleep(Duration::from_micros(50 * ranks as u64)),
+        }
+    }
+
+    fn spawn_helper(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
+        thread::Builder::new().name("helper".into()).spawn(work)
+    }
+
+    fn warn(&self, message: &str) {
+        self.warnings.lock().unwrap().push(message.into());
+    }
+}
+
+impl<'a> Job<'a> {
+    /// A job with the default configuration.
+    pub fn new(subject: &'a dyn Subject, ranks: usize) -> Self {
+        Self { subject, ranks, configure: Box::new(|_, _| ()) }
+    }
+
+    /// Changes the configuration of each rank.
+    pub fn configure(self, configure: impl Fn(usize, &mut Config) + Sync + 'a) -> Self {
+        Self { configure: Box::new(configure), ..self }
+    }
+
+    /// Runs `main` on every rank.
+    ///
+    /// # Panics
+    /// If a rank panics, hangs or returns an error, or an engine has warned and no rank has asked.
+    pub fn run(self, main: impl Fn(&Rank) -> Result<(), Error> + Sync) {
+        let world = Arc::new(World {
+            ranks: self.ranks,
+            deadline: Instant::now() + time_limit(),
+            has_failed: AtomicBool::new(false),
+            gatherings: Mutex::default(),
+            warnings: Mutex::default(),
+            kept: Mutex::default(),
+        });
+        thread::scope(|scope| {
+            for rank in 0..self.ranks {
+                let (job, world, main) = (&self, &world, &main);
+                let thread = thread::Builder::new().name(format!("rank {rank}"));
+                thread.spawn_scoped(scope, move || job.run_rank(world, rank, main)).unwrap();
+            }
+        });
+        assert!(!world.has_failed.load(SeqCst), "a rank has failed");
+        assert_eq!(*world.warnings.lock().unwrap(), [""; 0], "unexpected warnings");
+    }
+
+    fn run_rank(
+        &self,
+        world: &Arc<World>,
+        index: usize,
+        main: impl Fn(&Rank) -> Result<(), Error>,
+    ) {
+        let mut engine = None;
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+            let Equipment { drivers, shared_memory } = self.subject.equip(index);
+            let platform = Platform {
+                drivers,
+                shared_memory: shared_memory.clone(),
+                runtime: world.clone(),
+                host: self.subject.host(index),
+                id: fastrand::u64(..),
+                secret: fastrand::u64(..),
+            };
+            let mut config = Config::default();
+            (self.configure)(index, &mut config);
+            let engine = engine.insert(Engine::new(platform, config)).clone();
+            let rank = Rank { index, engine, shared_memory, world: world.clone() };
+            main(&rank).unwrap_or_else(|error| panic!("{error}"));
+            rank.barrier();
+        }));
+        world.has_failed.fetch_or(outcome.is_err(), SeqCst);
+        engine.inspect(|engine| engine.shutdown());
+    }
+}
+
+/// One process of a job.
+pub struct Rank {
+    /// Its rank in the job.
+    pub index: usize,
+    /// Its engine.
+    pub engine: Arc<Engine>,
+    pub(crate) shared_memory: Option<Arc<dyn SharedMemory>>,
+    world: Arc<World>,
+}
+
+impl Rank {
+    /// The number of ranks in the job.
+    pub fn ranks(&self) -> usize {
+        self.world.ranks
+    }
+
+    /// The rank `distance` further on in a ring.
+    pub fn after(&self, distance: usize) -> usize {
+        (self.index + distance) % self.ranks()
+    }
+
+    /// All ranks.
+    pub fn world(&self) -> Group<'_> {
+        self.group(0, self.index, self.ranks())
+    }
+
+    /// The group of the `size` ranks that use this `name`, which is not zero. This one is its `rank`.
+    pub fn group(&self, name: usize, rank: usize, size: usize) -> Group<'_> {
+        Group { process: self, name, rank, size }
+    }
+
+    /// Waits for all ranks, by other means than the engine's.
+    pub fn barrier(&self) {
+        self.world().gather(&[]);
+    }
+
+    /// Makes progress, as a rank inside MPI does, until `is_over`.
+    pub fn poll_until(&self, mut is_over: impl FnMut() -> bool) {
+        self.compute_until(|| {
+            self.engine.progress();
+            is_over()
+        });
+    }
+
+    /// Waits outside the engine.
+    pub fn compute_until(&self, mut is_over: impl FnMut() -> bool) {
+        while !is_over() {
+            self.world.progress();
+        }
+    }
+
+    /// Makes progress until `counter` has reached `value`.
+    pub fn await_count(&self, counter: &AtomicUsize, value: usize) {
+        self.poll_until(|| counter.load(SeqCst) >= value);
+    }
+
+    /// Takes the warnings that the job's engines have given.
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.world.warnings.lock().unwrap())
+    }
+
+    /// Keeps `value` until every engine has shut down.
+    pub(crate) fn keep(&self, value: impl Any + Send) {
+        self.world.kept.lock().unwrap().push(Box::new(value));
+    }
+}
+
+/// Some ranks of a job: a communicator.
+#[derive(Clone, Copy)]
+pub struct Group<'a> {
+    pub(crate) process: &'a Rank,
+    name: usize,
+    rank: usize,
+    size: usize,
+}
+
+impl Group<'_> {
+    pub(crate) fn gather(&self, mine: &[u8]) -> Vec<u8> {
+        let mut gatherings = self.process.world.gatherings.lock().unwrap();
+        let gathering = gatherings.entry(self.name).or_insert_with(|| Gathering {
+            parts: vec![None; self.size],
+            missing: self.size,
+            whole: Arc::default(),
+        });
+        let whole = gathering.whole.clone();
+        gathering.parts[self.rank] = Some(mine.to_vec());
+        gathering.missing -= 1;
+        let complete = (gathering.missing == 0).then(|| gatherings.remove(&self.name)).flatten();
+        drop(gatherings);
+        if let Some(Gathering { parts, .. }) = complete {
+            let parts: Vec<_> = parts.into_iter().flatten().collect();
+            assert!(
+                parts.iter().all(|part| part.len() == mine.len()),
+                "unequal parts in an all-gather"
+            );
+            whole.get_or_init(|| parts.concat());
+        }
+        self.process.poll_until(|| whole.get().is_some());
+        whole.wait().clone()
+    }
+}
+
+impl Collective for Group<'_> {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn all_gather(&self, mine: &[u8]) -> Result<Vec<u8>, Error> {
+        Ok(self.gather(mine))
+    }
+}

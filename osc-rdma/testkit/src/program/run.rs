@@ -1,0 +1,200 @@
+//! Runs one rank's part of a program on its engine.
+
+use osc_rdma::{
+    Error, FenceAssertions, Hints, RequestId, Target, btl::Posted, layout::Buffer, memory::Span,
+};
+
+use super::{Access, Epoch, Local, Program, Step, Style, Verb};
+use crate::{Rank, TestWindow};
+
+/// An access that is not known to be locally complete, and its buffers.
+struct Open<'a> {
+    access: &'a Access,
+    origin: Span,
+    result: Span,
+}
+
+struct Runner<'a> {
+    program: &'a Program,
+    rank: &'a Rank,
+    window: TestWindow<'a>,
+    epoch: usize,
+    open: Vec<Open<'a>>,
+}
+
+impl Program {
+    /// Runs this rank's part.
+    ///
+    /// # Panics
+    /// If a result or a window differs from the model's.
+    pub fn run(&self, rank: &Rank) -> Result<(), Error> {
+        let (unit, memory) = &self.windows[rank.index];
+        let hints = Hints { single_intrinsic: self.single_intrinsic, ..Hints::default() };
+        let window = rank.world().window(self.flavor, memory.len(), *unit, hints)?;
+        // SAFETY: the window's own memory, before any epoch.
+        unsafe { window.span().start().copy_from(memory.as_ptr(), memory.len()) };
+        let mut runner = Runner { program: self, rank, window, epoch: 0, open: Vec::new() };
+        let mut is_fenced = false;
+        for epoch in &self.epochs {
+            runner
+                .run(epoch, is_fenced)
+                .unwrap_or_else(|error| panic!("{}: {error}", runner.place()));
+            is_fenced = matches!(epoch.style, Style::Fence { continued: true });
+            runner.epoch += 1;
+        }
+        runner.window.free()
+    }
+}
+
+impl<'a> Runner<'a> {
+    fn place(&self) -> String {
+        let (Program { seed, flavor, epochs, .. }, epoch) = (self.program, self.epoch);
+        format!(
+            "RSRDMA_TEST_SEED={seed}, {flavor:?} window, epoch {epoch} ({:?})",
+            epochs[epoch].style
+        )
+    }
+
+    fn run(&mut self, epoch: &'a Epoch, is_fenced: bool) -> Result<(), Error> {
+        let me = self.rank.index;
+        match &epoch.style {
+            Style::Fence { .. } if is_fenced => {}
+            Style::Fence { .. } => {
+                self.window.fence(FenceAssertions { no_precede: true, no_succeed: false })?
+            }
+            Style::PostStart(groups) => {
+                let origins: Vec<_> =
+                    (0..groups.len()).filter(|&origin| groups[origin].contains(&me)).collect();
+                self.window.post(&origins, false)?;
+                self.window.start(&groups[me], false)?;
+            }
+            Style::Passive => self.rank.barrier(),
+        }
+        epoch.steps[me].iter().try_for_each(|step| self.take(step))?;
+        match epoch.style {
+            Style::Fence { continued } => {
+                self.window.fence(FenceAssertions { no_precede: false, no_succeed: !continued })?;
+                self.completed(None);
+                if continued {
+                    return Ok(());
+                }
+            }
+            Style::PostStart(_) => {
+                self.window.complete()?;
+                self.completed(None);
+                self.window.wait()?;
+            }
+            Style::Passive => self.rank.barrier(),
+        }
+        self.compare(self.window.span(), &epoch.outcome[me], "the window");
+        Ok(())
+    }
+
+    fn take(&mut self, step: &'a Step) -> Result<(), Error> {
+        let window = &self.window;
+        let (outcome, target) = match *step {
+            Step::Access(ref access) => return self.start(access),
+            Step::Wait => return self.wait(),
+            Step::Lock(None) => return window.lock_all(false),
+            Step::Lock(Some((target, kind))) => return window.lock(target, kind, false),
+            Step::Unlock(to) => {
+                (to.map_or_else(|| window.unlock_all(), |to| window.unlock(to)), to)
+            }
+            Step::Flush(to) => (to.map_or_else(|| window.flush_all(), |to| window.flush(to)), to),
+            Step::FlushLocal(to) => {
+                (to.map_or_else(|| window.flush_local_all(), |to| window.flush_local(to)), to)
+            }
+        };
+        outcome.map(|()| self.completed(target))
+    }
+
+    fn start(&mut self, access: &'a Access) -> Result<(), Error> {
+        let lend = |bytes: &[u8]| {
+            let mut copy = bytes.to_vec();
+            let span = Span::new(copy.as_mut_ptr(), copy.len());
+            self.rank.keep(copy);
+            span
+        };
+        let open = Open {
+            access,
+            origin: lend(&access.origin.memory),
+            result: lend(&access.result.memory),
+        };
+        let buffer = |span: Span, Local { datatype, .. }: &'a Local| Buffer {
+            base: span.start().wrapping_add(datatype.base),
+            count: datatype.count,
+            layout: &datatype.layout,
+        };
+        let (origin, result) =
+            (buffer(open.origin, &access.origin), buffer(open.result, &access.result));
+        // What the displacement unit cannot express goes into a datatype that dies with this call.
+        let (displacement, rest) = self.window.displacement(access.rank, access.offset);
+        let shifted =
+            (rest > 0).then(|| access.target.layout.shifted(rest as isize)).transpose()?;
+        let layout = shifted.as_ref().unwrap_or(&access.target.layout);
+        let target = Target { rank: access.rank, displacement, count: access.target.count, layout };
+        let (window, compare) = (&self.window, lend(&access.compare).start());
+        self.open.push(open);
+        // SAFETY: the buffers live as long as the job, and hold their datatypes.
+        unsafe {
+            match access.verb {
+                Verb::Put => window.put(origin, target),
+                Verb::Get => window.get(result, target),
+                Verb::Accumulate(op) => window.accumulate(origin, target, op),
+                Verb::GetAccumulate(op) => window.get_accumulate(origin, result, target, op),
+                Verb::CompareSwap => {
+                    window.compare_and_swap(origin.base, compare, result.base, target)
+                }
+            }
+        }
+    }
+
+    fn wait(&mut self) -> Result<(), Error> {
+        let open = self.open.pop().expect("a wait follows an access");
+        let request = RequestId(open.origin.start().addr() as u64);
+        if self.window.watch(open.access.rank, request)? == Posted::Pending {
+            let mut finished = None;
+            self.rank.poll_until(|| {
+                finished = self.rank.engine.finished_request();
+                finished.is_some()
+            });
+            let (named, outcome) = finished.expect("the wait is over");
+            assert_eq!(named, request, "{}", self.place());
+            outcome?;
+        }
+        self.take_back(open);
+        Ok(())
+    }
+
+    /// The accesses to `target`, or all, are locally complete.
+    fn completed(&mut self, target: Option<usize>) {
+        let is_complete = |open: &mut Open| target.is_none_or(|target| target == open.access.rank);
+        let complete: Vec<_> = self.open.extract_if(.., is_complete).collect();
+        complete.into_iter().for_each(|open| self.take_back(open));
+    }
+
+    fn take_back(&self, Open { access, origin, result }: Open) {
+        let Access { verb, rank, offset, target, .. } = access;
+        let what = format!(
+            "{verb:?} of {} {:?} at {offset} of rank {rank}",
+            target.slots.len(),
+            target.element
+        );
+        self.compare(result, &access.expected, &format!("the result of {what}"));
+        self.compare(origin, &access.origin.memory, &format!("the origin of {what}"));
+        // SAFETY: the buffer is the program's again.
+        unsafe { origin.start().write_bytes(0xde, origin.len()) };
+    }
+
+    fn compare(&self, span: Span, expected: &[u8], what: &str) {
+        if expected.is_empty() {
+            return;
+        }
+        // SAFETY: nothing may be writing the memory now. If something is, that is what this test is for.
+        let found = unsafe { std::slice::from_raw_parts(span.start(), span.len()) };
+        if found != expected {
+            let first = found.iter().zip(expected).position(|(found, expected)| found != expected);
+            panic!("{}: {what} differs from the model at byte {first:?}", self.place());
+        }
+    }
+}

@@ -1,0 +1,413 @@
+//! One process's end of a simulated BTL.
+
+use std::{ptr::NonNull, sync::Arc};
+
+use osc_rdma::{
+    btl::{
+        Atomic, AtomicKind, Btl, BtlError, Driver, Endpoint, Event, Key, Limits, Offers, Posted,
+        Reach, Registration, RemoteSlice, Token, Wakeup, Watch,
+    },
+    memory::Span,
+    range_lock::RangeLocks,
+    reduce::{Element, Op, Reduction},
+    transfer,
+};
+
+use super::{
+    Counts, Fault, Network,
+    network::{Item, Locked, Process, Region, State},
+    watch::Bell,
+};
+
+const OFFER: &str = "simulated";
+
+/// What fills memory that nobody may count on.
+const SPOILED: u8 = 0xdb;
+
+pub(super) struct SimDriver {
+    pub network: Network,
+    pub rank: usize,
+    pub host: u64,
+}
+
+impl Driver for SimDriver {
+    fn name(&self) -> &'static str {
+        self.network.name
+    }
+
+    fn reach(&self) -> Reach {
+        self.network.reach
+    }
+
+    fn offers(&mut self) -> Offers {
+        match self.network.lock().check(self.rank, Fault::NoOffer) {
+            Ok(()) => Offers { usable: vec![OFFER.into()], refused: Vec::new() },
+            Err(cause) => Offers { usable: Vec::new(), refused: vec![cause.0] },
+        }
+    }
+
+    fn open(&mut self, choice: &str) -> Result<Box<dyn Btl>, BtlError> {
+        assert_eq!(choice, OFFER);
+        let (mut state, rank) = (self.network.lock(), self.rank);
+        state.check(rank, Fault::Open)?;
+        let bell = Arc::new(Bell::new(state.behavior.wakeup));
+        let (queue, known, connected, regions) = Default::default();
+        let counts = Counts { is_open: true, ..Counts::default() };
+        let process = Process {
+            host: self.host,
+            bell: bell.clone(),
+            queue,
+            known,
+            connected,
+            regions,
+            counts,
+        };
+        assert!(state.processes.insert(rank, process).is_none(), "rank {rank} opened a BTL twice");
+        Ok(Box::new(SimBtl {
+            network: self.network.clone(),
+            rank,
+            address: format!("{}:{rank}", self.network.name),
+            salt: state.rng.u32(..),
+            bell,
+            reserved: None,
+            delivered: Vec::new(),
+        }))
+    }
+}
+
+struct SimBtl {
+    network: Network,
+    rank: usize,
+    address: String,
+    /// Makes this process's endpoint numbers useless to any other.
+    salt: u32,
+    bell: Arc<Bell>,
+    reserved: Option<(usize, Vec<u8>)>,
+    delivered: Vec<u8>,
+}
+
+pub(super) struct Transfer {
+    owner: usize,
+    remote: RemoteSlice,
+    local: Span,
+    action: Action,
+}
+
+enum Action {
+    Write,
+    Read,
+    Atomic { kind: AtomicKind, element: Element, operand: Vec<u8>, compare: Vec<u8> },
+}
+
+impl Transfer {
+    /// The memory behind the remote operand, or `None` if its owner has shut down.
+    fn resolve(&self, state: &mut State) -> Option<Span> {
+        let Self { owner, remote, .. } = *self;
+        let process = state.process(owner);
+        process.counts.is_open.then(|| {
+            let region = process.regions.get(&remote.key());
+            let region = region.unwrap_or_else(|| panic!("rank {owner} has no key for {remote:?}"));
+            let memory = region
+                .memory
+                .slice(remote.address().wrapping_sub(region.base) as usize, remote.len());
+            memory
+                .unwrap_or_else(|| panic!("{remote:?} is outside its registration at rank {owner}"))
+        })
+    }
+
+    fn carry_out(self, state: &mut State, rank: usize) -> Result<(), BtlError> {
+        state.check(rank, Fault::Transfer)?;
+        let remote =
+            self.resolve(state).ok_or_else(|| BtlError("the peer is gone".into()))?.start();
+        let (local, len) = (self.local.start(), self.remote.len());
+        // The fabric knows nothing of a window's locks.
+        let locks = RangeLocks::default();
+        // SAFETY: the remote memory is registered, the local memory is lent until the transfer's event,
+        // and `atomic` has checked the lengths of the operands.
+        unsafe {
+            match self.action {
+                Action::Write => remote.copy_from(local, len),
+                Action::Read => local.copy_from(remote, len),
+                Action::Atomic { kind: AtomicKind::CompareSwap, operand, compare, .. } => {
+                    transfer::compare_and_swap(
+                        remote,
+                        0,
+                        &locks,
+                        operand.as_ptr(),
+                        compare.as_ptr(),
+                        local,
+                        len,
+                    );
+                }
+                Action::Atomic {
+                    kind: AtomicKind::Update(op) | AtomicKind::Fetch(op),
+                    element,
+                    operand,
+                    ..
+                } => {
+                    let reduction = Reduction::new(op, Some(element)).expect("a legal operation");
+                    let result = NonNull::new(local).filter(|_| !self.local.is_empty());
+                    transfer::accumulate_contiguous(
+                        remote,
+                        0,
+                        &locks,
+                        operand.as_ptr(),
+                        result,
+                        len,
+                        reduction,
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl SimBtl {
+    fn enter(&self) -> Locked<'_> {
+        assert!(self.reserved.is_none(), "a reserved message was not sent next");
+        self.network.lock()
+    }
+
+    fn peer(&self, state: &mut State, endpoint: Endpoint) -> usize {
+        let (rank, peer) = (self.rank, (endpoint.0 ^ self.salt) as usize);
+        assert!(state.process(rank).knows(peer), "{endpoint:?} is not one of rank {rank}'s");
+        assert!(state.process(peer).knows(rank), "rank {peer} has not added rank {rank} yet");
+        state.process(rank).connected.insert(peer);
+        peer
+    }
+
+    fn start(
+        &self,
+        remote: RemoteSlice,
+        local: Span,
+        token: Token,
+        action: impl FnOnce() -> Action,
+    ) -> Result<Posted, BtlError> {
+        let mut state = self.enter();
+        let transfer = Transfer {
+            owner: self.peer(&mut state, remote.endpoint()),
+            remote,
+            local,
+            action: action(),
+        };
+        transfer.resolve(&mut state);
+        let is_in_use = |(_, item): &(u8, Item)| matches!(item, Item::Start(t, _) | Item::End(t, _) if *t == token);
+        assert!(!state.process(self.rank).queue.iter().any(is_in_use), "{token:?} is in use");
+        if matches!(transfer.action, Action::Atomic { .. }) {
+            state.process(self.rank).counts.atomics += 1;
+        } else {
+            assert_eq!(local.len(), remote.len(), "the operands of a transfer differ in length");
+            if state.refuses() {
+                return Err(BtlError("a simulated refusal".into()));
+            }
+            state.process(self.rank).counts.transfers += 1;
+        }
+        if state.rng.u8(..8) == 0 && state.check(self.rank, Fault::Transfer).is_ok() {
+            return transfer.carry_out(&mut state, self.rank).map(|()| Posted::Done);
+        }
+        state.enqueue(self.rank, Item::Start(token, transfer));
+        Ok(Posted::Pending)
+    }
+}
+
+// SAFETY: `delivered` changes only in `poll` and `arm`. A transfer is carried out before its event, by
+// this process's own `poll`.
+unsafe impl Btl for SimBtl {
+    fn limits(&self) -> Limits {
+        self.network.behavior.limits
+    }
+
+    fn address(&self) -> &[u8] {
+        self.address.as_bytes()
+    }
+
+    fn add_peer(&mut self, address: &[u8]) -> Result<Endpoint, BtlError> {
+        let peer =
+            str::from_utf8(address).ok().and_then(|text| text.strip_prefix(self.network.name));
+        let peer = peer.and_then(|rest| rest.strip_prefix(':')?.parse::<usize>().ok());
+        let peer = peer.ok_or_else(|| BtlError("not an address of this BTL".into()))?;
+        let mut state = self.enter();
+        let host = state.process(peer).host;
+        let process = state.process(self.rank);
+        assert!(
+            self.network.reach == Reach::Anywhere || host == process.host,
+            "rank {peer} is out of reach"
+        );
+        assert!(!process.knows(peer), "rank {peer} was added twice");
+        process.known.resize(process.known.len().max(peer / 64 + 1), 0);
+        process.known[peer / 64] |= 1 << (peer % 64);
+        Ok(Endpoint(peer as u32 ^ self.salt))
+    }
+
+    unsafe fn register(&mut self, memory: Span) -> Result<Registration, BtlError> {
+        assert!(!memory.is_empty(), "an empty registration");
+        let mut state = self.enter();
+        state.check(self.rank, Fault::Registration)?;
+        let (base, key) = (state.rng.u64(..1 << 62), Key(state.rng.u128(..).to_le_bytes()));
+        state.process(self.rank).regions.insert(key, Region { base, memory });
+        Ok(Registration { id: !base, base, len: memory.len() as u64, key })
+    }
+
+    fn deregister(&mut self, registration: Registration) {
+        let region = self.enter().process(self.rank).regions.remove(&registration.key);
+        assert!(
+            region.is_some_and(|region| registration.id == !region.base),
+            "unknown {registration:?}"
+        );
+    }
+
+    fn reserve(&mut self, to: Endpoint, len: usize) -> Result<Option<&mut [u8]>, BtlError> {
+        assert!((1..=self.limits().max_message).contains(&len), "a message of {len} bytes");
+        let mut state = self.enter();
+        let to = self.peer(&mut state, to);
+        let count = |state: &mut State, rank, is: fn(&Item) -> bool| {
+            state.process(rank).queue.iter().filter(|(_, item)| is(item)).count()
+        };
+        let waiting = count(&mut state, to, |item| matches!(item, Item::Arrive(_)))
+            + count(&mut state, self.rank, |item| matches!(item, Item::Depart { .. }));
+        let buffer =
+            (waiting < state.behavior.queue && !state.refuses()).then(|| vec![SPOILED; len]);
+        drop(state);
+        Ok(buffer.map(|buffer| &mut self.reserved.insert((to, buffer)).1[..]))
+    }
+
+    fn send(&mut self, endpoint: Endpoint) -> Result<(), BtlError> {
+        let (to, mut bytes) = self.reserved.take().expect("a send follows a reserve");
+        let mut state = self.enter();
+        assert_eq!(
+            to,
+            self.peer(&mut state, endpoint),
+            "the message was reserved for another peer"
+        );
+        let counts = &mut state.process(self.rank).counts;
+        counts.messages += 1;
+        counts.bytes += bytes.len();
+        if let Some(tamper) = state.tampers.get_mut(&self.rank) {
+            tamper(&mut bytes);
+        }
+        if state.check(self.rank, Fault::Link).is_err() {
+            state.enqueue(self.rank, Item::Lost(to));
+        } else if state.behavior.delay > 0 && state.rng.bool() {
+            state.enqueue(self.rank, Item::Depart { to, bytes });
+        } else {
+            state.enqueue(to, Item::Arrive(bytes));
+        }
+        Ok(())
+    }
+
+    unsafe fn write(
+        &mut self,
+        from: Span,
+        to: RemoteSlice,
+        token: Token,
+    ) -> Result<Posted, BtlError> {
+        self.start(to, from, token, || Action::Write)
+    }
+
+    unsafe fn read(
+        &mut self,
+        from: RemoteSlice,
+        to: Span,
+        token: Token,
+    ) -> Result<Posted, BtlError> {
+        self.start(from, to, token, || Action::Read)
+    }
+
+    /// As on real NICs, only the scalars that fit a register.
+    fn atomic_limit(&self, kind: AtomicKind, element: Element) -> usize {
+        use Element::*;
+        let limit = self.network.behavior.atomic_limit;
+        match (kind, element) {
+            (AtomicKind::CompareSwap, I32 | I64 | U32 | U64) => limit.min(1),
+            (AtomicKind::Update(op) | AtomicKind::Fetch(op), I32 | I64 | U32 | U64 | F32 | F64) => {
+                Reduction::new(op, Some(element)).map_or(0, |_| limit)
+            }
+            _ => 0,
+        }
+    }
+
+    unsafe fn atomic(&mut self, atomic: Atomic<'_>, token: Token) -> Result<Posted, BtlError> {
+        let Atomic { kind, element, target, operand, compare, result } = atomic;
+        let len = target.len();
+        let most = self.atomic_limit(kind, element) * element.size();
+        assert!(len <= most && len.is_multiple_of(element.size()), "beyond the limit: {atomic:?}");
+        let lens = match kind {
+            AtomicKind::Update(_) => [len, 0, 0],
+            AtomicKind::Fetch(Op::NoOp) => [0, 0, len],
+            AtomicKind::Fetch(_) => [len, 0, len],
+            AtomicKind::CompareSwap => [len; 3],
+        };
+        assert_eq!([operand.len(), compare.len(), result.len()], lens, "{atomic:?}");
+        self.start(target, result, token, || Action::Atomic {
+            kind,
+            element,
+            operand: operand.into(),
+            compare: compare.into(),
+        })
+    }
+
+    fn poll(&mut self) -> Option<Event> {
+        assert!(self.reserved.is_none(), "a reserved message was not sent next");
+        self.delivered.fill(SPOILED);
+        self.delivered.clear();
+        if !self.bell.may_have_events() {
+            return None;
+        }
+        let mut state = self.network.lock();
+        loop {
+            match state.next_due(self.rank)? {
+                Item::Depart { to, bytes } => state.enqueue(to, Item::Arrive(bytes)),
+                Item::Start(token, transfer) => {
+                    let outcome = transfer.carry_out(&mut state, self.rank);
+                    state.enqueue(self.rank, Item::End(token, outcome));
+                }
+                Item::Arrive(bytes) => {
+                    self.delivered = bytes;
+                    return Some(Event::Message(Span::new(
+                        self.delivered.as_mut_ptr(),
+                        self.delivered.len(),
+                    )));
+                }
+                Item::End(token, outcome) => return Some(Event::Transferred(token, outcome)),
+                Item::Lost(peer) => {
+                    return Some(Event::Failed(
+                        Some(Endpoint(peer as u32 ^ self.salt)),
+                        Fault::Link.error(),
+                    ));
+                }
+            }
+        }
+    }
+
+    fn is_drained(&self) -> bool {
+        let needs_polling =
+            |(_, item): &(u8, Item)| matches!(item, Item::Depart { .. } | Item::Start(..));
+        !self.enter().process(self.rank).queue.iter().any(needs_polling)
+    }
+
+    fn retries(&self) -> u64 {
+        0
+    }
+
+    fn nudge(&mut self, peer: Endpoint) {
+        let mut state = self.enter();
+        let peer = self.peer(&mut state, peer);
+        state.process(peer).bell.ring(Wakeup::Nudge);
+    }
+
+    fn arm(&mut self) -> bool {
+        self.delivered.fill(SPOILED);
+        self.bell.arm()
+    }
+
+    fn watch(&self) -> Arc<dyn Watch> {
+        self.bell.clone()
+    }
+}
+
+impl Drop for SimBtl {
+    fn drop(&mut self) {
+        self.network.lock().process(self.rank).counts.is_open = false;
+    }
+}

@@ -1,0 +1,145 @@
+//! Simulated hosts: two BTLs and shared memory, all within this process.
+//!
+//! The BTLs are as unkind as their contract allows. They hold messages back at either end, reorder them,
+//! refuse them, read a transfer's source as late as they can, and spoil each buffer once it is no longer
+//! the engine's. Every process has its own endpoint numbers, and every registration its own base and key.
+//! Whatever the contract forbids is a panic.
+
+mod btl;
+mod memory;
+mod network;
+mod watch;
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+pub use memory::Heaps;
+pub use network::{Counts, Fault, Network, is_simulating};
+use osc_rdma::btl::{Driver, Limits, Reach, Wakeup};
+
+use crate::{Equipment, Subject};
+
+/// How a simulated BTL behaves.
+#[derive(Clone, Copy, Debug)]
+pub struct Behavior {
+    /// What it tells the engine.
+    pub limits: Limits,
+    /// The most polls that each stage of a message or transfer is held back for.
+    pub delay: u8,
+    /// How many in a hundred reservations and transfers it refuses for no reason.
+    pub refusals: u8,
+    /// How many messages may wait for one process.
+    pub queue: usize,
+    /// What wakes a helper thread.
+    pub wakeup: Wakeup,
+    /// How many elements a fabric atomic may cover.
+    pub atomic_limit: usize,
+}
+
+impl Behavior {
+    /// Prompt, in order and roomy.
+    pub const CALM: Self = Self {
+        limits: Limits { max_message: 8192, max_in_flight: 1 << 18, rdma_threshold: 1 << 14 },
+        delay: 0,
+        refusals: 0,
+        queue: usize::MAX,
+        wakeup: Wakeup::Traffic,
+        atomic_limit: 0,
+    };
+
+    /// Late, out of order and as cramped as the engine permits.
+    pub const HOSTILE: Self = Self {
+        limits: Limits {
+            max_message: Limits::MIN_MESSAGE,
+            max_in_flight: 4096,
+            rdma_threshold: 512,
+        },
+        delay: 8,
+        refusals: 20,
+        queue: 6,
+        wakeup: Wakeup::Nudge,
+        atomic_limit: 4,
+    };
+
+    /// Anything between the two.
+    pub fn random(rng: &mut Rng) -> Self {
+        let max_message = *pick(rng, &[Limits::MIN_MESSAGE, 301, 1024, 8192]);
+        let max_in_flight = max_message * rng.usize(1..64);
+        let rdma_threshold = *pick(rng, &[1, 64, 2048, usize::MAX]);
+        Self {
+            limits: Limits { max_message, max_in_flight, rdma_threshold },
+            delay: *pick(rng, &[0, 2, 8, 40]),
+            refusals: *pick(rng, &[0, 5, 50]),
+            queue: *pick(rng, &[1, 8, usize::MAX]),
+            wakeup: *pick(rng, &[Wakeup::Nudge, Wakeup::Traffic, Wakeup::Never]),
+            atomic_limit: *pick(rng, &[0, 1, 16]),
+        }
+    }
+}
+
+pub(crate) fn pick<'a, T>(rng: &mut Rng, choices: &'a [T]) -> &'a T {
+    &choices[rng.usize(..choices.len())]
+}
+
+/// Which ranks share a host, and which BTLs they have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Topology {
+    /// Both BTLs, and so many consecutive ranks on each host.
+    RanksPerHost(usize),
+    /// One host, whose ranks still reach each other, and themselves, only through the fabric.
+    FabricOnly,
+}
+
+impl Topology {
+    /// Both BTLs, and all ranks on one host.
+    pub const ONE_HOST: Self = Self::RanksPerHost(usize::MAX);
+}
+
+/// The hosts of one job.
+pub struct Simulation {
+    topology: Topology,
+    /// The BTL within a host, called `"near"`.
+    pub near: Network,
+    /// The BTL between hosts, called `"far"`.
+    pub far: Network,
+    /// The shared memory.
+    pub heaps: Heaps,
+}
+
+impl Simulation {
+    /// Hosts whose BTLs both behave in this way.
+    pub fn new(topology: Topology, behavior: Behavior) -> Self {
+        Self::seeded(topology, [behavior; 2], fastrand::u64(..))
+    }
+
+    /// Hosts whose near and far BTL behave in these ways, and draw their whims from `seed`.
+    pub fn seeded(topology: Topology, [near, far]: [Behavior; 2], seed: u64) -> Self {
+        Self {
+            topology,
+            near: Network::new("near", Reach::Host, Behavior { atomic_limit: 0, ..near }, seed),
+            far: Network::new("far", Reach::Anywhere, far, !seed),
+            heaps: Heaps::default(),
+        }
+    }
+}
+
+impl Subject for Simulation {
+    fn equip(&self, rank: usize) -> Equipment {
+        let host = self.host(rank);
+        let near = (self.topology != Topology::FabricOnly).then_some(&self.near);
+        let driver = |network: &Network| -> Box<dyn Driver> {
+            Box::new(btl::SimDriver { network: network.clone(), rank, host })
+        };
+        Equipment {
+            drivers: near.into_iter().chain([&self.far]).map(driver).collect(),
+            shared_memory: Some(Arc::new(self.heaps.of(rank, host))),
+        }
+    }
+
+    fn host(&self, rank: usize) -> u64 {
+        match self.topology {
+            Topology::RanksPerHost(ranks) => (rank / ranks) as u64,
+            Topology::FabricOnly => 0,
+        }
+    }
+}
