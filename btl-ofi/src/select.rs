@@ -25,7 +25,7 @@ pub fn offers(library: &'static Library, config: &Config) -> Offers {
     for name in &names {
         match forbidden(config, name).map_or_else(|| rails(&found, name, config), Err) {
             Ok(_) => offers.usable.push(name.clone()),
-            Err(why) => offers.refused.push(format!("{name}: {why}")),
+            Err(why) => offers.refused.push(format!("{name} ({why})")),
         }
     }
 
@@ -39,10 +39,10 @@ pub fn offers(library: &'static Library, config: &Config) -> Offers {
     {
         let why =
             forbidden(config, absent).unwrap_or_else(|| why_absent(library, &built_in, absent));
-        offers.refused.push(format!("{absent}: {why}"));
+        offers.refused.push(format!("{absent} ({why})"));
     }
     if let Ok(filter) = env::var("FI_PROVIDER") {
-        offers.refused.push(format!("any that FI_PROVIDER={filter} hides"));
+        offers.refused.push(format!("all that FI_PROVIDER={filter} hides"));
     }
     offers
 }
@@ -98,9 +98,9 @@ fn rails(found: &[Info], provider: &str, config: &Config) -> Result<Vec<Info>, S
 fn forbidden(config: &Config, provider: &str) -> Option<String> {
     let include = &config.provider_include;
     if place_in(&config.provider_exclude, provider).is_some() {
-        Some(format!("in the exclude list ({})", config.provider_exclude.join(",")))
+        Some("in the exclude list".into())
     } else if !include.is_empty() && place_in(include, provider).is_none() {
-        Some(format!("not in the include list ({})", include.join(",")))
+        Some("not in the include list".into())
     } else {
         None
     }
@@ -113,9 +113,9 @@ fn why_absent(library: &'static Library, built_in: &[String], provider: &str) ->
         found.iter().any(|info| names_it(provider, &info.provider()))
     };
     if !provider.split(';').all(|layer| place_in(built_in, layer).is_some()) {
-        format!("not a provider of {}", library.path.display())
+        format!("not offered by {}", library.path.display())
     } else if !meets(Demands::Nothing) {
-        "found no device on this host".into()
+        "finds no device on this host".into()
     } else if meets(demands(MrMode::Auto)) {
         "has no basic registration mode".into()
     } else {

@@ -275,7 +275,8 @@ impl Rail {
                 return None;
             }
             let mut fault = self.fault(entry.err);
-            if entry.prov_errno != 0 {
+            // For a cancelled operation, TCP gives whatever `errno` happened to hold.
+            if entry.prov_errno != 0 && entry.err != sys::FI_ECANCELED {
                 let (buffer, len) = (buffer.as_mut_ptr(), buffer.len() - 1);
                 let detail =
                     text(sys::fi_cq_strerror(queue, entry.prov_errno, entry.err_data, buffer, len));

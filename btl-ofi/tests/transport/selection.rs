@@ -29,25 +29,25 @@ fn slow_and_host_only_providers_come_last() {
 fn the_include_list_restricts_and_orders() {
     let offers = offers(&["shm", "TCP;ofi_rxm", "sockets"], &[], None);
     assert_eq!(offers.usable, ["shm", "tcp;ofi_rxm", "sockets"]);
-    assert_refused(&offers, &format!("{}: not in the include list", plain_tcp()));
+    assert_refused(&offers, &format!("{} (not in the include list", plain_tcp()));
 }
 
 #[test]
 fn the_exclude_list_wins_and_takes_layers() {
     let offers = offers(&["tcp;ofi_rxm", "sockets"], &["ofi_rxm"], None);
     assert_eq!(offers.usable, ["sockets"]);
-    assert_refused(&offers, "tcp;ofi_rxm: in the exclude list");
+    assert_refused(&offers, "tcp;ofi_rxm (in the exclude list");
 }
 
 #[test]
 fn each_refusal_has_its_cause() {
     let unknown = offers(&["pigeon"], &[], None);
     assert!(unknown.usable.is_empty());
-    assert_refused(&unknown, "pigeon: not a provider of /");
+    assert_refused(&unknown, "pigeon (not offered by /");
 
     let elsewhere = offers(&[], &[], Some("nic9"));
     assert!(elsewhere.usable.is_empty());
-    assert_refused(&elsewhere, "shm: has no interface nic9, only shm");
+    assert_refused(&elsewhere, "shm (has no interface nic9, only shm)");
 
     let error = OfiDriver::new(defaults()).open("pigeon").err().unwrap();
     assert!(error.0.starts_with("cannot open libfabric's provider pigeon"), "{error}");
