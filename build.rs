@@ -1,4 +1,4 @@
-//! Builds the component from `shim/`, so that this package can carry it.
+//! Exports some of MPI's macros, and builds the component from `shim/` so that this package can carry it.
 //!
 //! `RSRDMA_COMPONENT` may name a component that is built already, to be carried instead.
 
@@ -16,6 +16,7 @@ const SOURCES: [&str; 5] = ["Cargo.toml", "shim", "osc-rdma", "btl-sm", "btl-ofi
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");
+    export_constants()?;
     if env::var_os("CARGO_FEATURE_ENGINE").is_none() {
         return Ok(());
     }
@@ -34,6 +35,18 @@ fn main() -> Result<(), Box<dyn Error>> {
     digest.write(&bytes);
     println!("cargo::rustc-env=RSRDMA_COMPONENT_DIGEST={:016x}", digest.finish());
     Ok(fs::write(out.join("mca_osc_rsrdma.so"), bytes)?)
+}
+
+/// Compiles against the MPI that mpi-sys finds.
+fn export_constants() -> Result<(), Box<dyn Error>> {
+    const SOURCE: &str = "src/sys/constants.c";
+    println!("cargo::rerun-if-changed={SOURCE}");
+    let mpi = build_probe_mpi::probe().map_err(|faults| format!("found no MPI: {faults:?}"))?;
+    let mut build = cc::Build::new();
+    if let Some(wrapper) = mpi.mpicc {
+        build.compiler(wrapper);
+    }
+    Ok(build.file(SOURCE).includes(mpi.include_paths).try_compile("rsrdma_constants")?)
 }
 
 /// Runs a second cargo, since a package cannot yet depend on another's shared library.

@@ -1,4 +1,68 @@
-//! MPI one-sided communication in Rust.
+//! MPI one-sided communication in safe Rust, on any MPI.
+//!
+//! A [`Window`] is an array that each rank of a communicator opens to the others. They read, write
+//! and update it inside an [`Epoch`], which is a scope: when it ends, its operations are complete.
+//!
+//! ```no_run
+//! use rsrdma::{WindowBuilder, mpi::traits::Communicator, op::Sum};
+//!
+//! fn main() -> rsrdma::Result<()> {
+//!     let mpi = rsrdma::initialize()?;
+//!     let world = mpi.world();
+//!     let mut window = WindowBuilder::new(&mpi, &world).allocate::<f64>(2)?;
+//!
+//!     // Every rank adds two numbers to rank 0's part, from index 0.
+//!     let mine = [1.0, f64::from(world.rank())];
+//!     window.fence(|epoch| epoch.accumulate(&mine, 0, 0, Sum))?;
+//!
+//!     window.local(|part| println!("rank {} holds {part:?}", world.rank()))
+//! }
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | start MPI, with this project's engine under Open MPI | [`initialize`] |
+//! | make a window of any [`flavor`], with hints | [`WindowBuilder`] |
+//! | open an epoch | [`Window::fence`], [`Window::pscw`], [`Window::lock`], [`Window::lock_all`] |
+//! | move data | [`Epoch`], [`op`], [`Layout`] |
+//! | complete some operations early | [`Epoch::with_flush`], [`Request`] |
+//! | tell the target that data has come | [`Epoch::put_notify`] |
+//! | use window memory in place | [`Window::local`], [`Window::freeze`], [`Epoch::part`] |
+//!
+//! # What safe code can rely on
+//!
+//! - A buffer stays borrowed until the end of the scope that completes its operation. No guard can be
+//!   forgotten, and a fetched value cannot be read early.
+//! - A reference into a window exists only while no other rank can write there.
+//! - Elements are [`Pod`](bytemuck::Pod), so a race between ranks gives wrong numbers and nothing worse.
+//! - Every rank, index and length is checked at the origin.
+//! - A panic that other ranks would wait on for ever aborts the job.
+//!
+//! # Features
+//!
+//! | Feature | Default | Gives |
+//! |---|---|---|
+//! | `engine` | yes | the Open MPI component, carried in the program; needs libfabric's headers |
+//! | `cli` | yes | the `rsrdma` command |
+//! | `ndarray` | no | array views of any strides as buffers |
+//! | `complex` | no | sums and products of `num_complex::Complex` |
 
 #[cfg(feature = "engine")]
 pub mod component;
+mod data;
+mod epoch;
+mod error;
+mod sys;
+mod universe;
+mod window;
+
+pub use bytemuck;
+pub use mpi::{self, Rank, Threading};
+
+pub use crate::{
+    data::{Layout, Placed, Selection, SharedCell, Sink, Source, View, op},
+    epoch::{Active, Epoch, Passive, Request, Target, Threads},
+    error::{Error, Rejected, Result},
+    universe::{Universe, initialize, initialize_with_threading},
+    window::{AccumulateOrdering, Lock, Region, RegionId, Window, WindowBuilder, flavor},
+};

@@ -1,0 +1,120 @@
+//! The origin's side of a transfer.
+
+#![forbid(unsafe_code)]
+
+use std::{ffi::c_void, slice};
+
+use bytemuck::Pod;
+
+use super::Shape;
+use crate::Result;
+
+/// Local elements that an operation reads.
+///
+/// These are references to a `T`, `[T]`, `[T; N]`, `Vec<T>` or `Box<[T]>`, a [`View`](crate::View) of
+/// one, and with the feature `ndarray` an `ArrayView` or `ArrayViewMut` of any strides, in row-major order.
+///
+/// ```
+/// # fn demo(window: &mut rsrdma::Window<u32>) -> rsrdma::Result<()> {
+/// let many = vec![1, 2, 3, 4];
+/// window.fence(|epoch| {
+///     epoch.put(&7, 1, 0)?;
+///     epoch.put(&many, 1, 1)?;
+///     epoch.put(&many[2..], 1, 5)
+/// })
+/// # }
+/// ```
+pub trait Source<T>: Readable<T> {}
+impl<T, B: Readable<T>> Source<T> for B {}
+
+/// Local elements that an operation writes: the mutable kinds of [`Source`].
+///
+/// ```
+/// # fn demo(window: &mut rsrdma::Window<u32>) -> rsrdma::Result<()> {
+/// let (mut one, mut many) = (0, [0; 4]);
+/// window.fence(|epoch| {
+///     epoch.get(&mut one, 1, 0)?;
+///     epoch.get(&mut many, 1, 1)
+/// })
+/// # }
+/// ```
+pub trait Sink<T>: Writable<T> {}
+impl<T, B: Writable<T>> Sink<T> for B {}
+
+/// A buffer as MPI takes it.
+pub struct Raw {
+    pub address: *mut c_void,
+    pub shape: Shape,
+}
+
+impl Raw {
+    #[inline]
+    fn contiguous<T: Pod>(elements: *const [T]) -> Self {
+        Self { address: elements.cast_mut().cast(), shape: Shape::contiguous::<T>(elements.len()) }
+    }
+}
+
+/// Sealed. Implementors only borrow their elements, so those stay put when the value moves or drops.
+pub trait Readable<T> {
+    fn for_reading(&self) -> Result<Raw>;
+}
+
+/// Sealed. As [`Readable`], but the borrow is unique and names no element twice.
+pub trait Writable<T> {
+    fn for_writing(&mut self) -> Result<Raw>;
+}
+
+/// Sealed. A [`Readable`] whose elements lie side by side.
+pub trait Contiguous<T>: Readable<T> {}
+
+/// Sealed. Unlike with `AsRef`, no user code can choose the slice.
+pub trait Elements<T> {
+    fn elements(&self) -> &[T];
+    fn elements_mut(&mut self) -> &mut [T];
+}
+
+impl<T> Elements<T> for T {
+    fn elements(&self) -> &[T] {
+        slice::from_ref(self)
+    }
+
+    fn elements_mut(&mut self) -> &mut [T] {
+        slice::from_mut(self)
+    }
+}
+
+macro_rules! slices {
+    ($([$($generics:tt)*] $container:ty),*) => {$(
+        impl<$($generics)*> Elements<T> for $container {
+            fn elements(&self) -> &[T] {
+                self
+            }
+
+            fn elements_mut(&mut self) -> &mut [T] {
+                self
+            }
+        }
+    )*};
+}
+slices!([T] [T], [T, const N: usize] [T; N], [T] Vec<T>, [T] Box<[T]>);
+
+macro_rules! references {
+    ($($reference:ty),*) => {$(
+        impl<T: Pod, E: Elements<T> + ?Sized> Readable<T> for $reference {
+            #[inline]
+            fn for_reading(&self) -> Result<Raw> {
+                Ok(Raw::contiguous(E::elements(self)))
+            }
+        }
+
+        impl<T: Pod, E: Elements<T> + ?Sized> Contiguous<T> for $reference {}
+    )*};
+}
+references!(&E, &mut E);
+
+impl<T: Pod, E: Elements<T> + ?Sized> Writable<T> for &mut E {
+    #[inline]
+    fn for_writing(&mut self) -> Result<Raw> {
+        Ok(Raw::contiguous(&raw mut *E::elements_mut(self)))
+    }
+}

@@ -1,0 +1,16 @@
+//! What an operation moves: buffers, layouts, their MPI datatypes, and reductions.
+
+#[cfg(feature = "ndarray")]
+mod array;
+mod buffer;
+mod cell;
+mod layout;
+pub mod op;
+mod shape;
+
+pub(crate) use self::{buffer::Raw, shape::Shape};
+pub use self::{
+    buffer::{Sink, Source},
+    cell::SharedCell,
+    layout::{Layout, Placed, Selection, View},
+};

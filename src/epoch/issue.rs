@@ -1,0 +1,195 @@
+//! Checks an operation, and hands it to MPI.
+//!
+//! Everything here inlines into the caller, where most checks fold away.
+//!
+//! # Safety
+//! The buffers given to an `issue_` function must stay borrowed until the operation is complete. With a
+//! `request` it makes the call's request form, which needs a passive epoch.
+
+use std::ptr;
+
+use bytemuck::Pod;
+use mpi_sys::{MPI_Aint, MPI_Request};
+
+use super::{Epoch, Target};
+use crate::{
+    Error, Rank, Result, Selection, Sink, Source,
+    data::{Raw, Shape},
+    flavor::Flavor,
+    op::{FetchOperation, Operation},
+    sys::call,
+};
+
+/// Elements that exist, at a target of the epoch.
+pub struct Remote {
+    pub rank: Rank,
+    pub displacement: MPI_Aint,
+    pub shape: Shape,
+}
+
+/// Calls the plain or the request form of an operation on some [`Raw`] buffers and a [`Remote`].
+macro_rules! transfer {
+    ($plain:ident | $with_request:ident, [$($local:ident),+], $remote:ident, [$($rest:expr),+], $request:ident) => {{
+        let Remote { rank, displacement, shape } = &$remote;
+        match $request {
+            None => call!($plain(
+                $($local.address, $local.shape.count, $local.shape.datatype,)+
+                *rank, *displacement, shape.count, shape.datatype, $($rest),+
+            )),
+            Some(request) => call!($with_request(
+                $($local.address, $local.shape.count, $local.shape.datatype,)+
+                *rank, *displacement, shape.count, shape.datatype, $($rest,)+ request
+            )),
+        }
+    }};
+}
+
+impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
+    /// Checks an access to `len` elements, and notes its target for the flush that ends the scope.
+    #[inline(always)]
+    pub(super) fn remote(
+        &self,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        len: usize,
+    ) -> Result<Remote> {
+        let (rank, extent) = target.locate(&self.window.handle)?;
+        self.reach.check(rank)?;
+        let (index, span) = at.bounds(len)?;
+        if index.checked_add(span).is_none_or(|end| end > extent.len) {
+            return Err(Error::OutOfRange { rank, index, span, len: extent.len });
+        }
+        self.touched.set(self.touched.get().and(rank));
+        let (first, shape) = at.shape(len);
+        Ok(Remote {
+            rank,
+            displacement: extent.start + (first * size_of::<T>()) as MPI_Aint,
+            shape,
+        })
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn issue_put(
+        &self,
+        origin: &impl Source<T>,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        request: Option<&mut MPI_Request>,
+    ) -> Result<()> {
+        let (origin, window) = (origin.for_reading()?, self.window.handle.raw);
+        let remote = self.remote(target, at, origin.shape.len)?;
+        // SAFETY: both sides are checked, and the caller keeps the buffer.
+        unsafe { transfer!(MPI_Put | MPI_Rput, [origin], remote, [window], request) }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn issue_get(
+        &self,
+        result: &mut impl Sink<T>,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        request: Option<&mut MPI_Request>,
+    ) -> Result<()> {
+        let (result, window) = (result.for_writing()?, self.window.handle.raw);
+        let remote = self.remote(target, at, result.shape.len)?;
+        // SAFETY: both sides are checked, and the caller keeps the buffer.
+        unsafe { transfer!(MPI_Get | MPI_Rget, [result], remote, [window], request) }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn issue_accumulate(
+        &self,
+        origin: &impl Source<T>,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        op: impl Operation<T>,
+        request: Option<&mut MPI_Request>,
+    ) -> Result<()> {
+        let (origin, op, window) = (origin.for_reading()?, op.raw(), self.window.handle.raw);
+        let remote = self.remote(target, at, origin.shape.len)?;
+        // SAFETY: both sides are checked, `op` is defined on `T`, and the caller keeps the buffer.
+        unsafe {
+            transfer!(MPI_Accumulate | MPI_Raccumulate, [origin], remote, [op, window], request)
+        }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn issue_get_accumulate<O: FetchOperation<T>>(
+        &self,
+        origin: &impl Source<T>,
+        result: &mut impl Sink<T>,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        op: O,
+        request: Option<&mut MPI_Request>,
+    ) -> Result<()> {
+        let (result, op, window) = (result.for_writing()?, op.raw(), self.window.handle.raw);
+        let remote = self.remote(target, at, result.shape.len)?;
+        let origin = if O::READS_ORIGIN {
+            origin.for_reading()?
+        } else {
+            Raw { address: ptr::null_mut(), shape: Shape::contiguous::<T>(0) }
+        };
+        if O::READS_ORIGIN && origin.shape.len != remote.shape.len {
+            return Err(Error::LengthMismatch {
+                buffer: origin.shape.len,
+                selected: remote.shape.len,
+            });
+        }
+        // SAFETY: all sides are checked, `op` is defined on `T`, and the caller keeps the buffers.
+        unsafe {
+            transfer!(
+                MPI_Get_accumulate | MPI_Rget_accumulate,
+                [origin, result],
+                remote,
+                [op, window],
+                request
+            )
+        }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn issue_fetch_and_op(
+        &self,
+        origin: *const T,
+        result: *mut T,
+        target: impl Target<F>,
+        index: usize,
+        op: impl FetchOperation<T>,
+    ) -> Result<()> {
+        let Remote { rank, displacement, shape } = self.remote(target, index, 1)?;
+        let (origin, result, window) = (origin.cast(), result.cast(), self.window.handle.raw);
+        // SAFETY: the element exists, `op` is defined on `T`, and the caller keeps the buffers.
+        unsafe {
+            call!(MPI_Fetch_and_op(
+                origin,
+                result,
+                shape.datatype,
+                rank,
+                displacement,
+                op.raw(),
+                window
+            ))
+        }
+    }
+
+    /// `T` must be an integer. Returns the target's rank.
+    #[inline(always)]
+    pub(super) unsafe fn issue_compare_and_swap(
+        &self,
+        new: *const T,
+        expected: *const T,
+        result: *mut T,
+        target: impl Target<F>,
+        index: usize,
+    ) -> Result<Rank> {
+        let Remote { rank, displacement, shape } = self.remote(target, index, 1)?;
+        let (new, expected, result) = (new.cast(), expected.cast(), result.cast());
+        let (datatype, window) = (shape.datatype, self.window.handle.raw);
+        // SAFETY: the element exists, and the caller keeps the buffers.
+        unsafe {
+            call!(MPI_Compare_and_swap(new, expected, result, datatype, rank, displacement, window))
+        }?;
+        Ok(rank)
+    }
+}

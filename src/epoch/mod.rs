@@ -1,0 +1,265 @@
+//! Epochs, and the operations that every kind of epoch has.
+
+mod issue;
+mod notify;
+mod passive;
+mod request;
+
+use std::{borrow::Cow, cell::Cell, marker::PhantomData};
+
+use bytemuck::Pod;
+
+pub(crate) use self::notify::Counters;
+use self::passive::Touched;
+pub use self::{passive::Threads, request::Request};
+use crate::{
+    Error, Rank, Region, Result, Selection, Sink, Source, Window,
+    flavor::{Allocated, Dynamic, Fixed, Flavor},
+    op::{FetchOperation, Integer, Operation},
+    window::{Extent, Handle},
+};
+
+/// Marks an [`Epoch`] whose targets take part: [`Window::fence`] and [`Window::pscw`].
+#[derive(Debug)]
+pub enum Active {}
+
+/// Marks an [`Epoch`] whose targets take no part: [`Window::lock`] and [`Window::lock_all`]. Only these
+/// have flushes, requests and notifications.
+#[derive(Debug)]
+pub enum Passive {}
+
+/// The right to access a window's memory, for the length of a scope.
+///
+/// An operation only starts a transfer. It borrows its buffers for `'env`, which outlasts the scope, and
+/// the end of the scope completes it. So buffers are declared before the scope, and what was fetched is
+/// read after it. [`with_flush`](Self::with_flush) opens a shorter scope inside a passive epoch.
+///
+/// Operations take their buffers, then a [`Target`], then a [`Selection`] of the target's elements. The
+/// accumulate calls are atomic per element; puts and gets that overlap a write give unspecified values.
+///
+/// ```
+/// # use rsrdma::*;
+/// fn swap(epoch: &Epoch<f64, Passive>, rank: Rank, row: &mut [f64]) -> Result<()> {
+///     let new = row.to_vec();
+///     epoch.with_flush(|batch| batch.get_accumulate(&new, row, rank, 0, op::Replace))
+/// }
+/// ```
+pub struct Epoch<'env, T: Pod, M, F: Flavor = Allocated> {
+    window: &'env Window<'env, T, F>,
+    reach: Reach<'env>,
+    touched: Cell<Touched>,
+    /// Invariant, or `'env` could shrink to fit a buffer that dies inside the scope.
+    _scope: PhantomData<(&'env mut &'env (), M)>,
+}
+
+/// The targets of an epoch.
+pub(crate) enum Reach<'a> {
+    All,
+    /// In order, and without repeats.
+    Only(Cow<'a, [Rank]>),
+}
+
+impl Reach<'_> {
+    #[inline]
+    fn check(&self, rank: Rank) -> Result<()> {
+        match self {
+            Self::Only(ranks) if ranks.binary_search(&rank).is_err() => {
+                Err(Error::NotInEpoch(rank))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether there is no target, and so no epoch as MPI sees it.
+    #[inline]
+    fn is_empty(&self) -> bool {
+        matches!(self, Self::Only(ranks) if ranks.is_empty())
+    }
+
+    #[inline]
+    fn reborrow(&self) -> Reach<'_> {
+        match self {
+            Self::All => Reach::All,
+            Self::Only(ranks) => Reach::Only(Cow::Borrowed(ranks)),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn listed(&self) -> &[Rank] {
+        match self {
+            Self::All => &[],
+            Self::Only(ranks) => ranks,
+        }
+    }
+}
+
+/// Whose memory an operation touches: a [`Rank`], or in a dynamic window a reference to a [`Region`].
+pub trait Target<F>: Locate<F> {}
+impl<F, L: Locate<F>> Target<F> for L {}
+
+/// Sealed.
+pub trait Locate<F>: Copy {
+    fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)>;
+}
+
+impl<F: Fixed> Locate<F> for Rank {
+    #[inline]
+    fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)> {
+        Ok((self, handle.extent(self)?))
+    }
+}
+
+impl Locate<Dynamic> for &Region {
+    #[inline]
+    fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)> {
+        Ok((self.id().rank(), self.extent(handle)?))
+    }
+}
+
+impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
+    /// The caller has opened an epoch to `reach`, and completes its operations before `'env` ends.
+    #[inline]
+    pub(crate) fn new(window: &'env Window<'env, T, F>, reach: Reach<'env>) -> Self {
+        Self { window, reach, touched: Cell::new(Touched::NONE), _scope: PhantomData }
+    }
+
+    #[inline]
+    pub(crate) fn reach(&self) -> &Reach<'env> {
+        &self.reach
+    }
+
+    /// The window, for the calls that need no exclusive borrow.
+    ///
+    /// ```
+    /// # fn demo(window: &mut rsrdma::Window<u8>) -> rsrdma::Result<()> {
+    /// window.fence(|epoch| epoch.put(&1, epoch.window().size() - 1, 0))
+    /// # }
+    /// ```
+    pub fn window(&self) -> &Window<'env, T, F> {
+        self.window
+    }
+
+    /// Copies `origin` to the target.
+    ///
+    /// ```
+    /// # fn demo(window: &mut rsrdma::Window<u8>) -> rsrdma::Result<()> {
+    /// window.fence(|epoch| epoch.put(b"hello", 1, 10)) // to elements 10..15 of rank 1
+    /// # }
+    /// ```
+    #[inline]
+    pub fn put(
+        &self,
+        origin: impl Source<T> + 'env,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+    ) -> Result<()> {
+        // SAFETY: the buffer is borrowed for `'env`.
+        unsafe { self.issue_put(&origin, target, at, None) }
+    }
+
+    /// Copies from the target to `result`.
+    ///
+    /// ```
+    /// # fn demo(window: &mut rsrdma::Window<u8>) -> rsrdma::Result<()> {
+    /// let mut word = [0; 5];
+    /// window.fence(|epoch| epoch.get(&mut word, 1, 10))?;
+    /// assert_eq!(&word, b"hello");
+    /// # Ok(()) }
+    /// ```
+    #[inline]
+    pub fn get(
+        &self,
+        mut result: impl Sink<T> + 'env,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+    ) -> Result<()> {
+        // SAFETY: the buffer is borrowed for `'env`.
+        unsafe { self.issue_get(&mut result, target, at, None) }
+    }
+
+    /// Combines `origin` into the target's elements with `op`.
+    ///
+    /// ```
+    /// # fn demo(window: &mut rsrdma::Window<f32>) -> rsrdma::Result<()> {
+    /// window.fence(|epoch| epoch.accumulate(&[0.5, 8.0], 0, 0, rsrdma::op::Max))
+    /// # }
+    /// ```
+    #[inline]
+    pub fn accumulate(
+        &self,
+        origin: impl Source<T> + 'env,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        op: impl Operation<T>,
+    ) -> Result<()> {
+        // SAFETY: the buffer is borrowed for `'env`.
+        unsafe { self.issue_accumulate(&origin, target, at, op, None) }
+    }
+
+    /// Like [`accumulate`](Self::accumulate), and fetches the elements' earlier values into `result`.
+    ///
+    /// ```
+    /// # fn demo(window: &mut rsrdma::Window<u32>) -> rsrdma::Result<()> {
+    /// let mut drained = [0; 8];
+    /// window.lock_all(|epoch| epoch.get_accumulate(&[0; 8], &mut drained, 1, 0, rsrdma::op::Replace))
+    /// # }
+    /// ```
+    #[inline]
+    pub fn get_accumulate(
+        &self,
+        origin: impl Source<T> + 'env,
+        mut result: impl Sink<T> + 'env,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        op: impl FetchOperation<T>,
+    ) -> Result<()> {
+        // SAFETY: the buffers are borrowed for `'env`.
+        unsafe { self.issue_get_accumulate(&origin, &mut result, target, at, op, None) }
+    }
+
+    /// [`get_accumulate`](Self::get_accumulate) of the one element at `index`, which is faster.
+    ///
+    /// ```
+    /// # fn demo(window: &mut rsrdma::Window<u64>) -> rsrdma::Result<()> {
+    /// let mut ticket = 0;
+    /// window.fence(|epoch| epoch.fetch_and_op(&1, &mut ticket, 0, 0, rsrdma::op::Sum))
+    /// # }
+    /// ```
+    #[inline]
+    pub fn fetch_and_op(
+        &self,
+        origin: &'env T,
+        result: &'env mut T,
+        target: impl Target<F>,
+        index: usize,
+        op: impl FetchOperation<T>,
+    ) -> Result<()> {
+        // SAFETY: the buffers are borrowed for `'env`.
+        unsafe { self.issue_fetch_and_op(origin, result, target, index, op) }
+    }
+
+    /// Stores `new` at `index` if `expected` is there, and fetches the earlier value into `result`.
+    ///
+    /// ```
+    /// # fn demo(window: &mut rsrdma::Window<i32>) -> rsrdma::Result<()> {
+    /// let (me, mut holder) = (window.rank() + 1, 0);
+    /// window.fence(|epoch| epoch.compare_and_swap(&me, &0, &mut holder, 0, 0))?;
+    /// let elected = holder == 0;
+    /// # Ok(()) }
+    /// ```
+    #[inline]
+    pub fn compare_and_swap(
+        &self,
+        new: &'env T,
+        expected: &'env T,
+        result: &'env mut T,
+        target: impl Target<F>,
+        index: usize,
+    ) -> Result<()>
+    where
+        T: Integer,
+    {
+        // SAFETY: the buffers are borrowed for `'env`.
+        unsafe { self.issue_compare_and_swap(new, expected, result, target, index) }.map(drop)
+    }
+}

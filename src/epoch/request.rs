@@ -1,0 +1,237 @@
+//! Operations that can be waited for one by one.
+
+use bytemuck::Pod;
+use maybe_dangling::MaybeDangling;
+use mpi_sys::{MPI_Request, RSMPI_REQUEST_NULL, RSMPI_STATUS_IGNORE};
+
+use super::{
+    Epoch, Passive, Target,
+    passive::{Completion, Touched},
+};
+use crate::{
+    Rank, Result, Selection, Sink, Source,
+    flavor::Flavor,
+    op::{FetchOperation, Integer, Operation},
+    sys::{self, call},
+    window::Handle,
+};
+
+/// An operation in flight, which holds its buffers `B` and gives them back when it is locally complete.
+///
+/// Dropping it waits too. If it is forgotten, the end of the scope completes the operation as usual.
+///
+/// ```
+/// # fn demo(window: &mut rsrdma::Window<f64>) -> rsrdma::Result<()> {
+/// // Sums one block while the next is on its way.
+/// let (mut first, mut second, mut sum) = ([0.0; 512], [0.0; 512], 0.0);
+/// window.lock_all(|epoch| {
+///     let (mut coming, mut spare) = (epoch.rget(&mut first, 1, 0)?, &mut second);
+///     for block in 1..100 {
+///         let next = epoch.rget(spare, 1, block * 512)?;
+///         spare = std::mem::replace(&mut coming, next).wait()?;
+///         sum += spare.iter().sum::<f64>();
+///     }
+///     Ok(sum + coming.wait()?.iter().sum::<f64>())
+/// })?;
+/// # Ok(()) }
+/// ```
+#[must_use = "dropping a request waits for it"]
+pub struct Request<'epoch, B> {
+    pending: Pending<'epoch>,
+    /// MPI is using them, so moving the request must not count as an access.
+    buffers: MaybeDangling<B>,
+}
+
+impl<B> Request<'_, B> {
+    /// Waits until the buffers are free and what was fetched has arrived, and returns them.
+    #[inline]
+    pub fn wait(mut self) -> Result<B> {
+        self.pending.wait()?;
+        Ok(MaybeDangling::into_inner(self.buffers))
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    ///
+    /// ```
+    /// # fn demo(window: &mut rsrdma::Window<u8>, data: &[u8], work: fn()) -> rsrdma::Result<()> {
+    /// window.lock_all(|epoch| {
+    ///     let mut request = epoch.rput(data, 1, 0)?;
+    ///     while !request.test()? {
+    ///         work();
+    ///     }
+    ///     Ok(())
+    /// })
+    /// # }
+    /// ```
+    #[inline]
+    pub fn test(&mut self) -> Result<bool> {
+        self.pending.test()
+    }
+}
+
+enum Pending<'epoch> {
+    Request(MPI_Request),
+    /// MPI has no request form of the operation.
+    Flush(&'epoch Handle<'epoch>, Rank),
+    Done(Result<()>),
+}
+
+impl Pending<'_> {
+    #[inline]
+    fn wait(&mut self) -> Result<()> {
+        let result = match self {
+            // SAFETY: the request is live.
+            Self::Request(request) => unsafe { call!(MPI_Wait(request, RSMPI_STATUS_IGNORE)) },
+            Self::Flush(handle, rank) => Completion::Local.flush(handle, Touched::NONE.and(*rank)),
+            Self::Done(result) => return result.clone(),
+        };
+        self.finish(result)
+    }
+
+    #[inline]
+    fn test(&mut self) -> Result<bool> {
+        let Self::Request(request) = self else { return self.wait().map(|()| true) };
+        let mut done = 0;
+        // SAFETY: the request is live.
+        match unsafe { call!(MPI_Test(request, &mut done, RSMPI_STATUS_IGNORE)) } {
+            Ok(()) if done == 0 => Ok(false),
+            result => self.finish(result).map(|()| true),
+        }
+    }
+
+    /// Keeps the result, so that buffers are never handed out after a failure.
+    #[inline]
+    fn finish(&mut self, result: Result<()>) -> Result<()> {
+        // The old state is spent: its destructor must not wait again.
+        std::mem::forget(std::mem::replace(self, Self::Done(result.clone())));
+        result
+    }
+}
+
+impl Drop for Pending<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // Nobody is left to hear of a failure.
+        if !matches!(self, Self::Done(_)) {
+            sys::or_abort(self.wait());
+        }
+    }
+}
+
+impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
+    /// [`put`](Self::put), with a request that gives `origin` back when it is free to be changed.
+    #[inline]
+    pub fn rput<B: Source<T> + 'env>(
+        &self,
+        origin: B,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+    ) -> Result<Request<'_, B>> {
+        // SAFETY: the buffer is borrowed for `'env`, or until the request is complete.
+        start(origin, |origin, request| unsafe { self.issue_put(origin, target, at, request) })
+    }
+
+    /// [`get`](Self::get), with a request that gives `result` back when it has been filled.
+    #[inline]
+    pub fn rget<B: Sink<T> + 'env>(
+        &self,
+        result: B,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+    ) -> Result<Request<'_, B>> {
+        // SAFETY: the buffer is borrowed for `'env`, or until the request is complete.
+        start(result, |result, request| unsafe { self.issue_get(result, target, at, request) })
+    }
+
+    /// [`accumulate`](Self::accumulate), with a request that gives `origin` back.
+    #[inline]
+    pub fn raccumulate<B: Source<T> + 'env>(
+        &self,
+        origin: B,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        op: impl Operation<T>,
+    ) -> Result<Request<'_, B>> {
+        // SAFETY: the buffer is borrowed for `'env`, or until the request is complete.
+        start(origin, |origin, request| unsafe {
+            self.issue_accumulate(origin, target, at, op, request)
+        })
+    }
+
+    /// [`get_accumulate`](Self::get_accumulate), with a request that gives `origin` and `result` back.
+    ///
+    /// ```
+    /// # use rsrdma::*;
+    /// # fn demo(window: &mut Window<u32>) -> Result<()> {
+    /// let mut before = [0; 2];
+    /// window.lock_all(|epoch| {
+    ///     let (_, before) = epoch.rget_accumulate(&[1, 1], &mut before, 1, 0, op::Sum)?.wait()?;
+    ///     Ok(println!("{before:?}"))
+    /// })
+    /// # }
+    /// ```
+    #[inline]
+    pub fn rget_accumulate<A: Source<T> + 'env, B: Sink<T> + 'env>(
+        &self,
+        origin: A,
+        result: B,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        op: impl FetchOperation<T>,
+    ) -> Result<Request<'_, (A, B)>> {
+        // SAFETY: the buffers are borrowed for `'env`, or until the request is complete.
+        start((origin, result), |(origin, result), request| unsafe {
+            self.issue_get_accumulate(origin, result, target, at, op, request)
+        })
+    }
+
+    /// [`fetch_and_op`](Self::fetch_and_op), with a request that gives `result` back.
+    #[inline]
+    pub fn rfetch_and_op(
+        &self,
+        origin: &'env T,
+        result: &'env mut T,
+        target: impl Target<F>,
+        index: usize,
+        op: impl FetchOperation<T>,
+    ) -> Result<Request<'_, &'env mut T>> {
+        // SAFETY: the buffers are borrowed for `'env`, or until the request is complete.
+        start(result, |result, request| unsafe {
+            self.issue_get_accumulate(&origin, result, target, index, op, request)
+        })
+    }
+
+    /// [`compare_and_swap`](Self::compare_and_swap), with a request that gives `result` back.
+    ///
+    /// MPI has no such call, so both waiting and testing flush the target locally.
+    #[inline]
+    pub fn rcompare_and_swap(
+        &self,
+        new: &'env T,
+        expected: &'env T,
+        result: &'env mut T,
+        target: impl Target<F>,
+        index: usize,
+    ) -> Result<Request<'_, &'env mut T>>
+    where
+        T: Integer,
+    {
+        let mut buffers = MaybeDangling::new(result);
+        // SAFETY: the buffers are borrowed for `'env`, or until the request is complete.
+        let rank = unsafe {
+            self.issue_compare_and_swap(new, expected, &raw mut **buffers, target, index)
+        }?;
+        Ok(Request { pending: Pending::Flush(&self.window.handle, rank), buffers })
+    }
+}
+
+#[inline(always)]
+fn start<'epoch, B>(
+    buffers: B,
+    issue: impl FnOnce(&mut B, Option<&mut MPI_Request>) -> Result<()>,
+) -> Result<Request<'epoch, B>> {
+    // SAFETY: a C constant.
+    let (mut buffers, mut request) = (MaybeDangling::new(buffers), unsafe { RSMPI_REQUEST_NULL });
+    issue(&mut buffers, Some(&mut request))?;
+    Ok(Request { pending: Pending::Request(request), buffers })
+}

@@ -1,0 +1,65 @@
+//! Notified access, which must behave alike on the engine and off it.
+
+use rsrdma::{Error, Layout, Result, Window, flavor::Fixed, mpi::traits::*, op::Sum};
+
+use crate::{Ranks, Scenarios, scenarios};
+
+pub const ALL: Scenarios =
+    scenarios![counts_never_show_before_data, counters_are_apart_and_outlast_epochs];
+
+const LEN: usize = 20_000;
+
+fn counts_never_show_before_data(ranks: &Ranks) -> Result<()> {
+    let builder = ranks.builder().counters(2);
+    round_the_ring(ranks, ranks.served(builder.allocate(LEN)?))?;
+    round_the_ring(ranks, ranks.served(builder.create(vec![0; LEN])?))
+}
+
+/// No rank flushes, so a count that waits for a flush would hang this.
+fn round_the_ring(ranks: &Ranks, mut window: Window<u64, impl Fixed>) -> Result<()> {
+    let blocks: Vec<_> =
+        (1..=12).map(|round| vec![round; [1, 300, LEN][round as usize % 3]]).collect();
+    window.lock_all(|epoch| {
+        let mine = epoch.part(ranks.me)?;
+        for (round, block) in (1..).zip(&blocks) {
+            epoch.put_notify(block, ranks.right, 0, 0)?;
+            if round % 2 == 0 {
+                assert_eq!(epoch.wait_notifications(0, round)?, round);
+            }
+            while epoch.notifications(0)? < round {
+                std::thread::yield_now();
+            }
+            assert!(
+                mine[..block.len()].iter().rev().all(|cell| cell.get() == round),
+                "round {round}"
+            );
+            epoch.sync()?;
+            epoch.put_notify(&[], ranks.left, 0, 1)?;
+            epoch.wait_notifications(1, round)?;
+        }
+        Ok(())
+    })
+}
+
+fn counters_are_apart_and_outlast_epochs(ranks: &Ranks) -> Result<()> {
+    let mut window = ranks.served(ranks.builder().counters(64).allocate::<i32>(3)?);
+    let (ends, size) = (Layout::strided(&window, 2, 1, 2)?, ranks.size);
+    window.lock_all(|epoch| {
+        let missing = Error::NoSuchCounter { counter: 64, counters: 64 };
+        assert_eq!(epoch.put_notify(&9, 0, 1, 64), Err(missing.clone()));
+        assert_eq!(epoch.wait_notifications(64, 1), Err(missing));
+        assert!(matches!(epoch.put_notify(&9, 0, 3, 0), Err(Error::OutOfRange { .. })));
+        (0..size).try_for_each(|rank| epoch.accumulate_notify(&[1, 2], rank, ends.at(0), Sum, 63))
+    })?;
+    window.lock_all(|epoch| {
+        assert_eq!(epoch.wait_notifications(63, size as u64)?, size as u64);
+        assert!(epoch.part(ranks.me)?.iter().map(|cell| cell.get()).eq([size, 0, 2 * size]));
+        ranks.world.barrier();
+        assert_eq!((epoch.notifications(0)?, epoch.notifications(62)?), (0, 0));
+        Ok(())
+    })?;
+
+    let none = ranks.allocate::<u8>(1)?.lock_all(|epoch| epoch.notifications(0));
+    assert_eq!(none, Err(Error::NoSuchCounter { counter: 0, counters: 0 }));
+    Ok(())
+}
