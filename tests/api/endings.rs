@@ -75,6 +75,7 @@ fn returning_an_error_alone_is_reported() {
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
     });
+    let job = job.wrapper(["sh", "-c", r#"exec "$0" "$@" 2>&1"#]);
     drop(
         job.start()
             .await_output("had the error: 1 elements from index 1 do not fit the 1 at rank 0"),

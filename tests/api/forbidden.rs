@@ -190,7 +190,7 @@ fn an_epoch_crosses_threads(epoch: &Epoch<u64, Passive>) {
 
 fn a_thread_outlives_its_epoch(window: &'static mut Numbers<'static>) {
     window.lock_all(|epoch| {
-        let threads = epoch.threads()?; //~ E0521
-        Ok(thread::spawn(move || threads.with_flush(|_| Ok(()))))
+        let threads = epoch.threads()?;
+        Ok(thread::spawn(move || threads.with_flush(|_| Ok(())))) //~ E0521
     });
 }
