@@ -8,6 +8,8 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 NEED_DEBIAN := scripts/need-debian
 NEED_CONDA := scripts/need-conda
 
+API_FEATURES := --features rsrdma/complex,rsrdma/ndarray
+
 .PHONY: build
 build: build-packages
 	$(CARGO) build --release
@@ -22,18 +24,25 @@ test-packages: build-packages
 
 .PHONY: test
 test: test-packages
-	$(CARGO) build --workspace --all-targets
-	$(CARGO) test --workspace
+	$(CARGO) build --workspace --all-targets $(API_FEATURES)
+	$(CARGO) test --workspace $(API_FEATURES)
 	$(MAKE) --no-print-directory test-loom
 
 .PHONY: test-loom
 test-loom:
 	RUSTFLAGS='--cfg loom' $(CARGO) test --target-dir $(TARGET)/loom -p osc-rdma -p btl-sm --lib loom
 
+# The Rust API alone, without the engine or libfabric. MPICH=prefix names one that is installed already.
+.PHONY: test-mpich
+test-mpich: test-packages
+	mpich=$(or $(MPICH),$$($(NEED_CONDA) mpich mpich)) && \
+	MPICC=$$mpich/bin/mpicc MPICH_CC=gcc RSRDMA_TEST_MPI=$$mpich RUSTFLAGS="-Clink-arg=-Wl,-rpath,$$mpich/lib" \
+		$(CARGO) test --target-dir $(TARGET)/mpich --package rsrdma --no-default-features $(API_FEATURES)
+
 .PHONY: test-long
 test-long: test-packages
 	$(CARGO) build --workspace --all-targets
-	$(CARGO) test --workspace --test mpi -- --ignored
+	$(CARGO) test --workspace --test mpi --test api -- --ignored
 
 # ONLY=text runs the cases whose names contain it.
 .PHONY: test-outside
@@ -49,7 +58,7 @@ lint: build-packages
 	@$(NEED_DEBIAN) shellcheck
 	$(CARGO) fmt --all --check
 	$(CARGO) check --workspace
-	$(CARGO) clippy --workspace --all-targets -- -D warnings
+	$(CARGO) clippy --workspace --all-targets $(API_FEATURES) -- -D warnings
 	git grep -lE '^#!/(usr/)?bin/(env )?(ba)?sh' -- ':!*.rs' ':!*.md' | xargs shellcheck
 
 # Two ranks on this host: as root too, and on one core if there is no second.

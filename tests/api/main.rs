@@ -159,7 +159,7 @@ fn notifications_fall_back_under_rsmpi_s_own_universe() {
 }
 
 #[test]
-#[ignore = "takes 5 GB of memory; `make test-api-large` runs it"]
+#[ignore = "takes 5 GB of memory; `make test-long` runs it"]
 fn counts_beyond_a_c_int() {
     finishes(job(|on_engine| {
         views::beyond_a_c_int(&Ranks::new(&*start(Threading::Single)?, on_engine))
