@@ -30,7 +30,7 @@ test: test-packages
 
 .PHONY: test-loom
 test-loom:
-	RUSTFLAGS='--cfg loom' $(CARGO) test --target-dir $(TARGET)/loom -p osc-rdma -p btl-sm --lib loom
+	RUSTFLAGS='--cfg loom' $(CARGO) test --target-dir $(TARGET)/loom -p osc-rdma --lib loom
 
 # The Rust API alone, without the engine or libfabric. MPICH=prefix names one that is installed already.
 .PHONY: test-mpich

@@ -118,7 +118,7 @@ static inline bool parameter_is(const char *variable, const char *value) {
 }
 
 static inline const char *expected_path(enum flavor flavor, int world_peer) {
-    if (parameter_is("OMPI_MCA_osc_rsrdma_btls", "ofi") && flavor != SHARED) return "ofi";
+    if (parameter_is("OMPI_MCA_osc_rsrdma_btls", "ofi")) return "ofi";
     if (host_of[world_peer] != host_of[world_rank]) return "ofi";
     if (flavor == DYNAMIC) return "sm";
     if (world_peer == world_rank || flavor == ALLOCATE || flavor == SHARED) return "mapped";
