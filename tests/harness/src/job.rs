@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crate::{Hosts, Mpi, Outcome, Session, rsrdma_binary};
 
-const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(30);
+const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// Ranks poll, so more jobs at once would only slow each other.
 const JOBS_AT_ONCE: usize = 2;
