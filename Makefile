@@ -39,6 +39,32 @@ test-mpich: test-packages
 	MPICC=$$mpich/bin/mpicc MPICH_CC=gcc RSRDMA_TEST_MPI=$$mpich RUSTFLAGS="-Clink-arg=-Wl,-rpath,$$mpich/lib" \
 		$(CARGO) test --target-dir $(TARGET)/mpich --package rsrdma --no-default-features $(API_FEATURES)
 
+.PHONY: test-programs
+test-programs:
+	RSRDMA_TEST_PROGRAMS=$(or $(PROGRAMS),20000) $(CARGO) test --release -p osc-testkit -- random_hosts packets::
+
+.PHONY: test-scale
+test-scale:
+	RSRDMA_TEST_PATIENCE=10 $(CARGO) test --release -p osc-testkit --test costs -- --ignored --nocapture
+
+# Valgrind runs one thread at a time, and without its fair scheduler a spinning rank keeps its turn.
+VALGRIND := valgrind -q --error-exitcode=1 --fair-sched=yes --leak-check=full --show-leak-kinds=definite \
+	--errors-for-leak-kinds=definite
+
+.PHONY: test-valgrind
+test-valgrind:
+	@$(NEED_DEBIAN) valgrind
+	RSRDMA_TEST_PATIENCE=10 $(CARGO) test --release -p osc-rdma -p osc-testkit --tests \
+		--config "target.'cfg(all())'.runner = '$(VALGRIND)'"
+
+.PHONY: fuzz
+fuzz:
+	@command -v cargo-fuzz >/dev/null || $(CARGO) install cargo-fuzz
+	for decoder in layout wire; do \
+		cargo +nightly fuzz run --fuzz-dir osc-rdma/fuzz $$decoder -- \
+			-max_len=1024 -len_control=0 -timeout=10 -max_total_time=$(or $(FUZZ_SECONDS),300) || exit; \
+	done
+
 .PHONY: test-long
 test-long: test-packages
 	$(CARGO) build --workspace --all-targets

@@ -9,12 +9,18 @@ pub(crate) struct Attached {
     regions: BTreeMap<usize, usize>,
     /// Empty regions expose nothing and may lie anywhere, but are detached like the others.
     empty: Vec<usize>,
+    /// The sum of the regions' lengths.
+    bytes: usize,
     limit: usize,
 }
 
 impl Attached {
     pub(crate) fn new(limit: usize) -> Self {
-        Self { regions: BTreeMap::new(), empty: Vec::new(), limit }
+        Self { regions: BTreeMap::new(), empty: Vec::new(), bytes: 0, limit }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub(crate) fn attach(&mut self, memory: Span) -> Result<()> {
@@ -36,6 +42,7 @@ impl Attached {
             return Err(refuse("they overlap an attached region"));
         } else {
             self.regions.insert(start, end);
+            self.bytes += len;
         }
         Ok(())
     }
@@ -46,7 +53,8 @@ impl Attached {
             self.empty.swap_remove(index);
             return Ok(());
         }
-        self.regions.remove(&start).map(drop).ok_or(Error::NotAttached { start })
+        self.bytes -= self.regions.remove(&start).ok_or(Error::NotAttached { start })? - start;
+        Ok(())
     }
 
     /// Whether every byte of `start..end` is attached, in one region or in adjacent ones.

@@ -123,15 +123,20 @@ impl Inbound {
         // The gaps in a datatype need not be attached. The first fragment then answers for all blocks.
         let checked = memory.check(offset, whole.low, whole.high).or_else(|fault| match memory {
             Exposed::Fixed(_) => Err(fault),
-            Exposed::Dynamic(_) => layout
-                .blocks(count, position, if position == 0 { whole.len } else { len })
-                .try_for_each(|(start, len)| memory.check(offset, start, start + len as isize)),
+            Exposed::Dynamic(attached) => {
+                // More data than is attached has a byte outside, or repeats itself, perhaps endlessly.
+                let decisive = whole.len.min(attached.bytes() + 1).max(len);
+                layout
+                    .blocks(count, position, if position == 0 { decisive } else { len })
+                    .try_for_each(|(start, len)| memory.check(offset, start, start + len as isize))
+            }
         });
-        if let Err(fault) = checked
-            && position == 0
-            && !is_last
-        {
-            self.refused.push((offset, part.count, fault));
+        match checked {
+            _ if position > 0 => {}
+            // An origin with less data than its target buffer never sends a last fragment.
+            Ok(()) => self.refused.retain(|&(at, of, _)| (at, of) != (offset, part.count)),
+            Err(_) if is_last => {}
+            Err(fault) => self.refused.push((offset, part.count, fault)),
         }
         checked.map(|()| Place { offset, shape }.within(memory.start()).skip(position))
     }

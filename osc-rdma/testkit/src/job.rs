@@ -17,6 +17,8 @@ use osc_rdma::{
     Collective, Config, Engine, Error, Platform, Runtime, btl::Driver, memory::SharedMemory,
 };
 
+use crate::Scaffolding;
+
 /// What one process has to work with.
 pub struct Equipment {
     /// In order of preference.
@@ -112,7 +114,7 @@ impl<'a> Job<'a> {
         Self { configure: Box::new(configure), ..self }
     }
 
-    /// Runs `main` on every rank.
+    /// Runs `main` on every rank, with this thread as rank 0.
     ///
     /// # Panics
     /// If a rank panics, hangs or returns an error, or an engine has warned and no rank has asked.
@@ -126,11 +128,12 @@ impl<'a> Job<'a> {
             kept: Mutex::default(),
         });
         thread::scope(|scope| {
-            for rank in 0..self.ranks {
+            for rank in 1..self.ranks {
                 let (job, world, main) = (&self, &world, &main);
                 let thread = thread::Builder::new().name(format!("rank {rank}"));
                 thread.spawn_scoped(scope, move || job.run_rank(world, rank, main)).unwrap();
             }
+            self.run_rank(&world, 0, &main);
         });
         assert!(!world.has_failed.load(SeqCst), "a rank has failed");
         assert_eq!(*world.warnings.lock().unwrap(), [""; 0], "unexpected warnings");
@@ -198,7 +201,7 @@ impl Rank {
 
     /// Waits for all ranks, by other means than the engine's.
     pub fn barrier(&self) {
-        self.world().gather(&[]);
+        self.world().barrier();
     }
 
     /// Makes progress, as a rank inside MPI does, until `is_over`.
@@ -242,7 +245,13 @@ pub struct Group<'a> {
 }
 
 impl Group<'_> {
+    /// Waits for the group's ranks.
+    pub fn barrier(&self) {
+        self.gather(&[]);
+    }
+
     pub(crate) fn gather(&self, mine: &[u8]) -> Vec<u8> {
+        let scaffolding = Scaffolding::enter();
         let mut gatherings = self.process.world.gatherings.lock().unwrap();
         let gathering = gatherings.entry(self.name).or_insert_with(|| Gathering {
             parts: vec![None; self.size],
@@ -262,8 +271,12 @@ impl Group<'_> {
             );
             whole.get_or_init(|| parts.concat());
         }
+        drop(scaffolding);
         self.process.poll_until(|| whole.get().is_some());
-        whole.wait().clone()
+        let copy = whole.wait().clone();
+        let _scaffolding = Scaffolding::enter();
+        drop(whole);
+        copy
     }
 }
 

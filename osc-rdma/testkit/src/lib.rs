@@ -5,12 +5,16 @@
 //!   every one that the engine takes.
 //! - [`conformance!`] makes one test of each check that every BTL must pass.
 //! - [`program`] makes random programs and holds them against a sequential model.
+//! - [`fuzz`] damages what the decoders read.
 
 pub mod conformance;
+pub mod fuzz;
 mod job;
 pub mod program;
 pub mod sim;
 mod words;
+
+use std::cell::Cell;
 
 pub use job::{Equipment, Group, Job, Rank, Subject};
 pub use words::{Flavor, TestWindow, Words};
@@ -19,4 +23,27 @@ pub use words::{Flavor, TestWindow, Words};
 pub fn setting(name: &str) -> Option<u64> {
     let value = std::env::var(name).ok()?;
     Some(value.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {value:?}")))
+}
+
+thread_local!(static IN_SCAFFOLDING: Cell<bool> = const { Cell::new(false) });
+
+/// Marks the work of a simulated BTL or an all-gather, whose allocations are not the engine's.
+pub struct Scaffolding(());
+
+impl Scaffolding {
+    fn enter() -> Self {
+        IN_SCAFFOLDING.set(true);
+        Self(())
+    }
+
+    /// Whether this thread is at such work.
+    pub fn is_entered() -> bool {
+        IN_SCAFFOLDING.get()
+    }
+}
+
+impl Drop for Scaffolding {
+    fn drop(&mut self) {
+        IN_SCAFFOLDING.set(false);
+    }
 }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 pub use memory::Heaps;
-pub use network::{Counts, Fault, Network, is_simulating};
+pub use network::{Counts, Fault, Network};
 use osc_rdma::btl::{Driver, Limits, Reach, Wakeup};
 
 use crate::{Equipment, Subject};

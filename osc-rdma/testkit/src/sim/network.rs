@@ -1,7 +1,6 @@
 //! What the processes of one simulated BTL share, and the levers that tests pull.
 
 use std::{
-    cell::Cell,
     collections::{HashMap, HashSet},
     ops::{Deref, DerefMut},
     sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering::SeqCst},
@@ -14,6 +13,7 @@ use osc_rdma::{
 };
 
 use super::{Behavior, btl::Transfer, watch::Bell};
+use crate::Scaffolding;
 
 /// Something that goes wrong for one rank, from when it is injected until it is mended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -137,32 +137,22 @@ impl State {
     }
 }
 
-thread_local!(static SIMULATING: Cell<bool> = const { Cell::new(false) });
-
-/// Whether this thread is inside a simulated BTL, whose allocations are not the engine's.
-pub fn is_simulating() -> bool {
-    SIMULATING.get()
+pub(super) struct Locked<'a> {
+    state: MutexGuard<'a, State>,
+    _scaffolding: Scaffolding,
 }
-
-pub(super) struct Locked<'a>(MutexGuard<'a, State>);
 
 impl Deref for Locked<'_> {
     type Target = State;
 
     fn deref(&self) -> &State {
-        &self.0
+        &self.state
     }
 }
 
 impl DerefMut for Locked<'_> {
     fn deref_mut(&mut self) -> &mut State {
-        &mut self.0
-    }
-}
-
-impl Drop for Locked<'_> {
-    fn drop(&mut self) {
-        SIMULATING.set(false);
+        &mut self.state
     }
 }
 
@@ -183,8 +173,8 @@ impl Network {
     }
 
     pub(super) fn lock(&self) -> Locked<'_> {
-        SIMULATING.set(true);
-        Locked(self.state.lock().unwrap_or_else(PoisonError::into_inner))
+        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        Locked { state, _scaffolding: Scaffolding::enter() }
     }
 
     /// What `rank` has done so far.

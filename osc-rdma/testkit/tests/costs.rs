@@ -1,0 +1,241 @@
+//! What calls cost in allocations, messages and memory. None of it is timed.
+
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    cell::Cell,
+};
+
+use osc_rdma::{FenceAssertions, Hints, LockKind, Memory, Result, Target, Window, reduce::Op};
+use osc_testkit::{
+    Flavor, Job, Rank, Scaffolding,
+    sim::{Behavior, Counts, Network, Simulation, Topology},
+};
+
+const FENCE: FenceAssertions = FenceAssertions { no_precede: false, no_succeed: false };
+
+#[derive(Clone, Copy)]
+struct Heap {
+    allocations: usize,
+    held: isize,
+    peak: isize,
+}
+
+thread_local!(static HEAP: Cell<Heap> = const { Cell::new(Heap { allocations: 0, held: 0, peak: 0 }) });
+
+/// Counts what each thread allocates for its engine.
+struct Counting;
+
+impl Counting {
+    fn note(bytes: isize) {
+        if !Scaffolding::is_entered() {
+            let Heap { allocations, held, peak } = HEAP.get();
+            let (allocations, held) = (allocations + usize::from(bytes > 0), held + bytes);
+            HEAP.set(Heap { allocations, held, peak: peak.max(held) });
+        }
+    }
+}
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        Self::note(layout.size() as isize);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        Self::note(-(layout.size() as isize));
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(start, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// A job whose ranks do all their work on their own threads.
+fn job(simulation: &Simulation, ranks: usize) -> Job<'_> {
+    Job::new(simulation, ranks).configure(|_, config| config.helper_thread = false)
+}
+
+/// The messages and bytes that a rank sends while all ranks do `work`.
+fn traffic(
+    btl: &Network,
+    rank: &Rank,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<(usize, usize)> {
+    let before = btl.counts(rank.index);
+    rank.barrier();
+    work()?;
+    rank.barrier();
+    let after = btl.counts(rank.index);
+    rank.barrier();
+    Ok((after.messages - before.messages, after.bytes - before.bytes))
+}
+
+#[test]
+fn small_operations_allocate_nothing_at_the_origin_or_the_target() {
+    for topology in [Topology::ONE_HOST, Topology::RanksPerHost(1)] {
+        job(&Simulation::new(topology, Behavior::CALM), 2).run(|rank| {
+            Flavor::ANYWHERE.into_iter().try_for_each(|flavor| {
+                let window = rank.window(flavor, 32)?;
+                let [origin, result] = [(); 2].map(|()| rank.words(&[1; 12]).buffer());
+                let strided = origin.layout.resized(16);
+                let (one, many) = (window.target(1, 0, 1), window.target(1, 0, 12));
+                let scattered = Target { layout: &strided, ..many };
+                let round = || {
+                    window.fence(FENCE)?;
+                    if rank.index == 0 {
+                        window.lock(1, LockKind::Exclusive, false)?;
+                        // SAFETY: the buffers live as long as the job.
+                        unsafe {
+                            window.put(origin, many).and(window.flush(1))?;
+                            window.get(result, scattered).and(window.flush_local_all())?;
+                            window
+                                .accumulate(origin, scattered, Op::Sum)
+                                .and(window.flush_all())?;
+                            window
+                                .get_accumulate(origin, result, many, Op::NoOp)
+                                .and(window.flush(1))?;
+                            window.compare_and_swap(origin.base, origin.base, result.base, one)?;
+                        }
+                        window.unlock(1)?;
+                    }
+                    window.fence(FENCE)
+                };
+                round().and(round())?;
+                let before = HEAP.get().allocations;
+                (0..20).try_for_each(|_| round())?;
+                assert_eq!(HEAP.get().allocations - before, 0, "{flavor:?} window, {topology:?}");
+                window.free()
+            })
+        });
+    }
+}
+
+#[test]
+fn short_epochs_and_bursts_take_one_round_trip_and_a_notification_half() {
+    let simulation = Simulation::new(Topology::RanksPerHost(1), Behavior::CALM);
+    job(&simulation, 2).run(|rank| {
+        let window = rank.window(Flavor::Private, 1)?;
+        let messages = |work: &dyn Fn() -> Result<()>| {
+            traffic(&simulation.far, rank, || if rank.index == 0 { work() } else { Ok(()) })
+                .unwrap()
+                .0
+        };
+        let add = || window.update(1, 0, Op::Sum, &[1]);
+        assert_eq!(
+            messages(&|| window
+                .lock(1, LockKind::Exclusive, false)
+                .and(add())
+                .and(window.unlock(1))),
+            1
+        );
+        assert_eq!(messages(&|| window.lock_all(false).and(window.flush_all())), 0);
+        assert_eq!(messages(&|| (0..30).try_for_each(|_| add()).and(window.flush(1))), 1);
+        assert_eq!(messages(&|| window.flush(1).and(window.flush_all())), 0);
+        // SAFETY: the origin lives as long as the job.
+        let notify =
+            || unsafe { window.put_notify(rank.words(&[1]).buffer(), window.target(1, 0, 1), 0) };
+        assert_eq!(messages(&notify), 1 - rank.index);
+        messages(&|| window.unlock_all());
+        window.free()
+    });
+}
+
+#[test]
+fn a_job_on_one_host_never_opens_the_fabric() {
+    let simulation = Simulation::new(Topology::ONE_HOST, Behavior::CALM);
+    job(&simulation, 2).run(|rank| {
+        Flavor::ANYWHERE.into_iter().try_for_each(|flavor| rank.window(flavor, 1)?.free())?;
+        assert_eq!(simulation.far.counts(rank.index), Counts::default());
+        Ok(())
+    });
+}
+
+/// The origins send 6 MiB each. Exclusive locks make the target keep what it cannot apply yet.
+#[test]
+fn a_flood_grows_no_rank_beyond_its_credit() {
+    let behavior = Behavior { delay: 3, queue: 4, ..Behavior::CALM };
+    job(&Simulation::new(Topology::RanksPerHost(1), behavior), 4).run(|rank| {
+        let (window, origin) = (rank.window(Flavor::Private, 768)?, rank.words(&[1; 768]).buffer());
+        HEAP.set(Heap { allocations: 0, held: 0, peak: 0 });
+        if rank.index > 0 {
+            window.lock(0, LockKind::Exclusive, false)?;
+            // SAFETY: the origin lives as long as the job.
+            (0..1024).try_for_each(|_| unsafe {
+                window.accumulate(origin, window.target(0, 0, 768), Op::Replace)
+            })?;
+            window.unlock(0)?;
+        }
+        window.fence(FENCE)?;
+        let peak = HEAP.get().peak as usize;
+        assert!(peak <= behavior.limits.max_in_flight, "rank {} grew by {peak} bytes", rank.index);
+        window.free()
+    });
+}
+
+/// Eight ranks to a host. Rank 0 prints its figures.
+fn scale(ranks: usize) {
+    let simulation = Simulation::new(Topology::RanksPerHost(8), Behavior::CALM);
+    let (far, rounds) = (&simulation.far, ranks.ilog2() as usize);
+    job(&simulation, ranks).run(|rank| {
+        let mut windows = Vec::with_capacity(2);
+        let [first, second] = [(); 2].map(|()| {
+            let (before, memory) = (HEAP.get().held, Memory::Allocate { len: 8, align: 8 });
+            // SAFETY: no memory is given.
+            windows.push(
+                unsafe { Window::new(&rank.engine, &rank.world(), memory, 8, Hints::default()) }
+                    .unwrap(),
+            );
+            (HEAP.get().held - before) as usize
+        });
+        // What does not grow with the job is allowed for apart.
+        assert!(second <= 128 * ranks + 4096, "{second} bytes for a window of {ranks} ranks");
+        let window = &windows[0];
+
+        let idle = traffic(far, rank, || {
+            window.lock_all(false).and(window.flush_all()).and(window.unlock_all())
+        })?;
+        assert_eq!((idle, far.counts(rank.index).connections), ((0, 0), 0));
+
+        let origin = rank.words(&[1]).buffer();
+        let target =
+            Target { rank: rank.after(24), displacement: 0, count: 1, layout: origin.layout };
+        // SAFETY: the origin lives as long as the job.
+        let add = || unsafe { window.accumulate(origin, target, Op::Sum) };
+        let used =
+            traffic(far, rank, || window.lock_all(false).and(add()).and(window.unlock_all()))?;
+        assert_eq!((used.0, far.counts(rank.index).connections), (2, 2));
+
+        let empty = traffic(far, rank, || window.fence(FENCE))?;
+        let busy = traffic(far, rank, || add().and(window.fence(FENCE)))?;
+        assert!(
+            empty.0 <= rounds && busy.0 <= rounds + 2 && busy.1 <= 40 * (rounds + 2),
+            "{empty:?}, {busy:?}"
+        );
+        assert!(far.counts(rank.index).connections <= rounds + 2);
+        if rank.index == 0 {
+            println!("{ranks} ranks, as (messages, bytes) sent by rank 0:");
+            println!("lock_all epoch: unused {idle:?}, with one peer {used:?}");
+            println!("fence: empty {empty:?}, with one peer {busy:?}");
+            println!(
+                "bytes for each peer: first window {}, later ones {}",
+                first / ranks,
+                second / ranks
+            );
+        }
+        window.close()
+    });
+}
+
+#[test]
+fn untouched_peers_cost_little_among_128_ranks() {
+    scale(128);
+}
+
+#[test]
+#[ignore = "needs several GiB and an optimised build: make test-scale"]
+fn untouched_peers_cost_little_among_4096_ranks() {
+    scale(4096);
+}

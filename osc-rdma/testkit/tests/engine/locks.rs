@@ -1,0 +1,141 @@
+//! Locks are fair, and no legal mix of them deadlocks.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use osc_rdma::{LockKind, reduce::Op};
+use osc_testkit::{Flavor, Job};
+
+use crate::each_path;
+
+/// Two readers keep the lock between them for as long as they can: each lets go only once the other has
+/// it again, or has been kept out for a while.
+#[test]
+fn overlapping_readers_do_not_starve_a_writer() {
+    for (simulation, by_lock_all) in
+        [false, true].into_iter().flat_map(|all| each_path().map(|path| (path, all)))
+    {
+        let entries = AtomicUsize::new(0);
+        Job::new(&simulation, 3).run(|rank| {
+            let window = rank.window(Flavor::Allocated, 1)?;
+            if rank.index == 0 {
+                rank.await_count(&entries, 4);
+                window.lock(1, LockKind::Exclusive, false)?;
+                window.write(1, 0, &[1])?;
+                window.unlock(1)?;
+                return window.free();
+            }
+            loop {
+                if by_lock_all {
+                    window.lock_all(false)
+                } else {
+                    window.lock(1, LockKind::Shared, false)
+                }?;
+                let is_written = window.flushed(1, window.read(1, 0, 1)?)? == 1;
+                let (entry, mut patience) = (entries.fetch_add(1, SeqCst) + 1, 0..200);
+                rank.poll_until(|| {
+                    is_written || entries.load(SeqCst) > entry || patience.next().is_none()
+                });
+                if by_lock_all { window.unlock_all() } else { window.unlock(1) }?;
+                if is_written {
+                    return window.free();
+                }
+            }
+        });
+    }
+}
+
+/// Each of two ranks holds one target under `lock_all` and wants the other's, while a writer waits at
+/// both. In one fair queue for all, nobody would get on.
+#[test]
+fn lock_all_gets_past_writers_that_wait_for_it() {
+    for simulation in each_path() {
+        let (holding, writing) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        Job::new(&simulation, 4).run(|rank| {
+            let (window, first) = (rank.window(Flavor::Private, 1)?, rank.index % 2);
+            if rank.index < 2 {
+                window.lock_all(false)?;
+                assert_eq!(window.flushed(first, window.read(first, 0, 1)?)?, 0);
+                holding.fetch_add(1, SeqCst);
+                rank.await_count(&writing, 2);
+                std::thread::sleep(std::time::Duration::from_millis(10));
+                assert_eq!(window.flushed(1 - first, window.read(1 - first, 0, 1)?)?, 0);
+                rank.group(1, rank.index, 2).barrier();
+                window.unlock_all()?;
+            } else {
+                rank.await_count(&holding, 2);
+                writing.fetch_add(1, SeqCst);
+                window.lock(first, LockKind::Exclusive, false)?;
+                window.write(first, 0, &[1])?;
+                window.unlock(first)?;
+            }
+            window.fence(crate::FENCE)?;
+            assert_eq!(window.local(), [u64::from(rank.index < 2)]);
+            window.free()
+        });
+    }
+}
+
+#[test]
+fn ranks_that_take_several_locks_in_one_order_do_not_deadlock() {
+    for simulation in each_path() {
+        Job::new(&simulation, 3).run(|rank| {
+            let window = rank.window(Flavor::Private, 1)?;
+            for _ in 0..10 {
+                (0..3).try_for_each(|target| window.lock(target, LockKind::Exclusive, false))?;
+                for target in (0..3).rev() {
+                    let count = window.flushed(target, window.read(target, 0, 1)?)?;
+                    window.write(target, 0, &[count + 1])?;
+                }
+                (0..3).try_for_each(|target| window.unlock(target))?;
+            }
+            rank.barrier();
+            assert_eq!(window.local(), [30]);
+            window.free()
+        });
+    }
+}
+
+#[test]
+fn a_lock_on_oneself_is_held_when_the_call_returns() {
+    for simulation in each_path() {
+        let locked = AtomicUsize::new(0);
+        Job::new(&simulation, 2).run(|rank| {
+            let window = rank.window(Flavor::Private, 1)?;
+            rank.await_count(&locked, 1 - rank.index);
+            window.lock(0, LockKind::Exclusive, false)?;
+            if rank.index == 1 {
+                window.flushed(0, window.read(0, 0, 1)?)?;
+                locked.store(1, SeqCst);
+                std::thread::sleep(std::time::Duration::from_millis(10));
+                window.write(0, 0, &[1])?;
+            } else {
+                assert_eq!(window.local(), [1]);
+            }
+            window.unlock(0)?;
+            window.free()
+        });
+    }
+}
+
+/// With no helper thread, the flushes on one window are all that can serve the other.
+#[test]
+fn a_rank_that_polls_its_own_window_starves_no_other() {
+    for simulation in each_path() {
+        Job::new(&simulation, 2).configure(|_, config| config.helper_thread = false).run(|rank| {
+            let (polled, other) =
+                (rank.window(Flavor::Allocated, 1)?, rank.window(Flavor::Private, 1)?);
+            polled.lock_all(false)?;
+            other.lock_all(false)?;
+            if rank.index == 0 {
+                while polled.flushed(0, polled.fetch(0, 0, Op::NoOp, &[0])?)? == 0 {}
+                assert_eq!(other.local(), [1]);
+            } else {
+                other.write(0, 0, &[1])?;
+                other.flush(0)?;
+                polled.update(0, 0, Op::Replace, &[1])?;
+            }
+            polled.unlock_all().and(other.unlock_all())?;
+            polled.free().and(other.free())
+        });
+    }
+}
