@@ -20,7 +20,7 @@ build-packages:
 
 .PHONY: test-packages
 test-packages: build-packages
-	@$(NEED_DEBIAN) gfortran iproute2 util-linux mount hostname
+	@$(NEED_DEBIAN) gfortran iproute2 util-linux mount hostname environment-modules
 
 .PHONY: test
 test: test-packages
@@ -96,3 +96,32 @@ BENCH_ACCUMULATE := $(RSRDMA) bench --cases accumulate,burst,accumulate-strided 
 run: build
 	$(RUN_PAIR) $(BENCH_ACCUMULATE) --json >$(TARGET)/stock.json
 	$(RUN_PAIR) $(RSRDMA) exec $(BENCH_ACCUMULATE) --baseline $(TARGET)/stock.json
+
+.PHONY: package
+package: build
+	@$(NEED_DEBIAN) dpkg-dev
+	scripts/package $(RSRDMA) $(TARGET)
+
+# One build of the component on each series of Open MPI. ONLY=text runs the tests whose names contain it.
+TEST_SERIES := $(CARGO) test --workspace --no-fail-fast --test mpi --test component --test command
+TEST_NEWER := $(CARGO) test --workspace --test component
+IN_DEBIAN_SID := --config 'target."cfg(all())".runner = "$(CURDIR)/scripts/in-debian-sid"'
+
+.PHONY: test-versions test-4.1 test-5.0 test-6.0 build-tests
+test-versions: test-4.1 test-5.0 test-6.0
+
+build-tests: test-packages
+	$(CARGO) build --workspace --all-targets
+
+test-4.1: build-tests
+	ompi_info --version | grep 'Open MPI v4\.1\.'
+	$(TEST_SERIES) -- $(ONLY)
+
+test-5.0: build-tests
+	RSRDMA_TEST_MPI=$$($(NEED_CONDA) openmpi5 'openmpi=5.0') && export RSRDMA_TEST_MPI && \
+		$(TEST_SERIES) -- $(ONLY) && $(TEST_NEWER) -- --ignored since_5_0
+
+test-6.0: build-tests
+	scripts/in-debian-sid ompi_info --version | grep 'Open MPI v6\.0\.'
+	$(TEST_SERIES) $(IN_DEBIAN_SID) -- $(ONLY)
+	$(TEST_NEWER) $(IN_DEBIAN_SID) -- --ignored since_

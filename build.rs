@@ -11,12 +11,16 @@ use std::{
     process::Command,
 };
 
+use build_probe_mpi::Library;
+
 /// What the component is built from.
 const SOURCES: [&str; 5] = ["Cargo.toml", "shim", "osc-rdma", "btl-sm", "btl-ofi"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");
-    export_constants()?;
+    let mpi = build_probe_mpi::probe().map_err(|faults| format!("found no MPI: {faults:?}"))?;
+    remember_folders(&mpi);
+    export_constants(mpi)?;
     if env::var_os("CARGO_FEATURE_ENGINE").is_none() {
         return Ok(());
     }
@@ -38,15 +42,21 @@ fn main() -> Result<(), Box<dyn Error>> {
 }
 
 /// Compiles against the MPI that mpi-sys finds.
-fn export_constants() -> Result<(), Box<dyn Error>> {
+fn export_constants(mpi: Library) -> Result<(), Box<dyn Error>> {
     const SOURCE: &str = "src/sys/constants.c";
     println!("cargo::rerun-if-changed={SOURCE}");
-    let mpi = build_probe_mpi::probe().map_err(|faults| format!("found no MPI: {faults:?}"))?;
     let mut build = cc::Build::new();
     if let Some(wrapper) = mpi.mpicc {
         build.compiler(wrapper);
     }
     Ok(build.file(SOURCE).includes(mpi.include_paths).try_compile("rsrdma_constants")?)
+}
+
+/// Lets our programs start without `LD_LIBRARY_PATH`, which still wins, where MPI is not the system's.
+fn remember_folders(mpi: &Library) {
+    for folder in mpi.lib_paths.iter().filter(|folder| !folder.starts_with("/usr/lib")) {
+        println!("cargo::rustc-link-arg=-Wl,--enable-new-dtags,-rpath,{}", folder.display());
+    }
 }
 
 /// Runs a second cargo, since a package cannot yet depend on another's shared library.

@@ -20,7 +20,7 @@ use crate::{
     fault::{Fault, check, errors_are_fatal},
     ompi::{
         library,
-        mpi::{self, Request, Status},
+        mpi::{self, Request, Status, Win},
     },
     process::lock,
 };
@@ -29,6 +29,8 @@ use crate::{
 struct Waiting {
     request: Request,
     class: Arc<AtomicI32>,
+    /// Whether an error on its window ends the job.
+    window_is_strict: bool,
 }
 
 enum Arrival {
@@ -39,7 +41,10 @@ enum Arrival {
 static FIRST_ARRIVALS: LazyLock<Mutex<FxHashMap<u64, Arrival>>> = LazyLock::new(Mutex::default);
 
 /// A request that completes when the operations issued to `rank` so far are locally complete.
-pub fn watch(window: &Window, rank: usize) -> Result<Request, Fault> {
+///
+/// # Safety
+/// `win` must be the handle of `window`.
+pub unsafe fn watch(win: Win, window: &Window, rank: usize) -> Result<Request, Fault> {
     static NEXT_ID: AtomicU64 = AtomicU64::new(0);
     let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
     if window.watch(rank, RequestId(id))? == Posted::Done {
@@ -51,7 +56,9 @@ pub fn watch(window: &Window, rank: usize) -> Result<Request, Fault> {
     let started =
         unsafe { (library().calls.grequest_start)(query, free, cancel, state, &mut request) };
     check("MPI_Grequest_start", started)?;
-    meet(id, Arrival::Request(Waiting { request, class }));
+    // SAFETY: the caller's promise.
+    let window_is_strict = unsafe { errors_are_fatal(library().calls.win_get_errhandler, win) };
+    meet(id, Arrival::Request(Waiting { request, class, window_is_strict }));
     Ok(request)
 }
 
@@ -80,18 +87,23 @@ fn meet(id: u64, arrival: Arrival) {
         unreachable!("a request is made once, and ends once")
     };
     if let Err(error) = outcome {
-        waiting.class.store(raise(error.into()), Ordering::Release);
+        waiting.class.store(raise(error.into(), waiting.window_is_strict), Ordering::Release);
     }
     // SAFETY: Open MPI keeps a generalized request until this call, even if the application frees it.
     unsafe { (library().calls.grequest_complete)(waiting.request) };
 }
 
-/// Open MPI hands the error of a generalized request to the handler of `MPI_COMM_WORLD`.
+/// Open MPI hands the error of a generalized request to the handler of `MPI_COMM_WORLD`. Where that
+/// would end a job whose window survives errors, we leave it to the window's next synchronisation, which
+/// gives the same error in any case.
 #[cold]
-fn raise(fault: Fault) -> c_int {
+fn raise(fault: Fault, window_is_strict: bool) -> c_int {
     let (get_handler, world) = (library().calls.comm_get_errhandler, library().handles.comm_world);
     // SAFETY: it is a communicator.
     let is_fatal = unsafe { errors_are_fatal(get_handler, world) };
+    if is_fatal && !window_is_strict {
+        return mpi::SUCCESS;
+    }
     fault.announce("a request failed", is_fatal)
 }
 

@@ -145,9 +145,9 @@ pub struct Library {
 impl Library {
     fn find() -> Result<Self, Unsupported> {
         let symbols = Symbols::open().ok_or(Unsupported::NoLibrary)?;
-        let calls = Calls::resolve(symbols)?;
-        let version = version(&calls);
+        let version = version(symbols)?;
         let series = Series::of(&version).ok_or_else(|| Unsupported::Series(version.clone()))?;
+        let calls = Calls::resolve(symbols)?;
         let large_count_calls = LargeCountCalls::resolve(symbols).ok();
         let (internals, handles) = (Internals::resolve(symbols)?, Handles::resolve(symbols)?);
         Ok(Self { symbols, internals, version, series, handles, calls, large_count_calls })
@@ -183,12 +183,13 @@ fn file_of(symbol: NonNull<c_void>) -> Option<PathBuf> {
     }
 }
 
-fn version(calls: &Calls) -> String {
+fn version(symbols: Symbols) -> Result<String, Unsupported> {
+    type Get = unsafe extern "C" fn(*mut u8, *mut c_int) -> c_int;
     let mut text = [0u8; mpi::MAX_LIBRARY_VERSION_STRING as usize + 1];
     // SAFETY: the buffer is as long as MPI asks, and the call is legal before `MPI_Init`.
-    unsafe { (calls.get_library_version)(text.as_mut_ptr().cast(), &mut 0) };
+    unsafe { symbols.function::<Get>("PMPI_Get_library_version")?(text.as_mut_ptr(), &mut 0) };
     let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
-    text.split(',').next().unwrap_or_default().to_owned()
+    Ok(text.split(',').next().unwrap_or_default().to_owned())
 }
 
 static LIBRARY: OnceLock<Result<Library, Unsupported>> = OnceLock::new();

@@ -21,7 +21,7 @@ macro_rules! handles {
         }
     )*};
 }
-handles!(Comm Datatype Errhandler Group Op Request Win);
+handles!(Comm Datatype Errhandler Group Info Op Request Win);
 
 pub type Aint = isize;
 pub type Count = i64;
@@ -113,7 +113,6 @@ constants! {
 functions! {
     /// The MPI calls that every series has. Profiling tools do not see them.
     Calls {
-        get_library_version = PMPI_Get_library_version(*mut c_char, *mut c_int);
         finalized = PMPI_Finalized(*mut c_int);
         allgather = PMPI_Allgather(*const c_void, c_int, Datatype, *mut c_void, c_int, Datatype, Comm);
         comm_rank = PMPI_Comm_rank(Comm, *mut c_int);
@@ -122,6 +121,10 @@ functions! {
         comm_get_errhandler = PMPI_Comm_get_errhandler(Comm, *mut Errhandler);
         win_get_errhandler = PMPI_Win_get_errhandler(Win, *mut Errhandler);
         win_call_errhandler = PMPI_Win_call_errhandler(Win, c_int);
+        win_set_info = PMPI_Win_set_info(Win, Info);
+        info_create = PMPI_Info_create(*mut Info);
+        info_set = PMPI_Info_set(Info, *const c_char, *const c_char);
+        info_free = PMPI_Info_free(*mut Info);
         errhandler_free = PMPI_Errhandler_free(*mut Errhandler);
         group_size = PMPI_Group_size(Group, *mut c_int);
         group_free = PMPI_Group_free(*mut Group);

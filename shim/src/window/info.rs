@@ -9,7 +9,7 @@ use super::{Order, slot};
 use crate::{
     fault::contain,
     ompi::{
-        library,
+        Series, library,
         mpi::{self, Win},
     },
     parameters::{
@@ -35,6 +35,8 @@ pub struct Info {
     granularity: usize,
     /// The latest answer, which Open MPI copies before it asks again.
     answer: CString,
+    /// The keys whose values at creation were not taken as they were given, each with its answer.
+    overruled: Vec<(CString, CString)>,
 }
 
 /// The hints that shape the window.
@@ -63,6 +65,7 @@ impl Info {
             orderings: ORDERINGS.into(),
             granularity: 0,
             answer: CString::default(),
+            overruled: Vec::new(),
         }
     }
 
@@ -137,6 +140,26 @@ pub unsafe fn subscribe(order: &Order) {
         // SAFETY: the caller's promise.
         unsafe { library().subscribe(order.win, order.hints, key, subscriber) };
     }
+    if library().series == Series::V4_1 {
+        // SAFETY: the caller's promise.
+        unsafe { correct(order.win) };
+    }
+}
+
+/// 4.1 reports the latest value that was set, whatever we answered. So we set the one in effect.
+unsafe fn correct(win: Win) {
+    let (calls, mut corrections) = (&library().calls, mpi::Info::UNSET);
+    // SAFETY: `win` has our head as its module, and the new info object is freed again.
+    unsafe {
+        let overruled = std::mem::take(&mut lock(&(*slot(win).read()).info).overruled);
+        if !overruled.is_empty() && (calls.info_create)(&mut corrections) == mpi::SUCCESS {
+            for (key, value) in overruled {
+                (calls.info_set)(corrections, key.as_ptr(), value.as_ptr());
+            }
+            (calls.win_set_info)(win, corrections);
+            (calls.info_free)(&mut corrections);
+        }
+    }
 }
 
 unsafe extern "C" fn subscriber(
@@ -151,6 +174,10 @@ unsafe extern "C" fn subscriber(
         let mut info = lock(&head.info);
         info.answer =
             CString::new(info.offer(key.to_str().ok()?, text.to_string_lossy().trim())?).ok()?;
+        if !info.is_fixed && !text.is_empty() && text != info.answer.as_c_str() {
+            let correction = (key.into(), info.answer.clone());
+            info.overruled.push(correction);
+        }
         Some(info.answer.as_ptr())
     };
     contain(|| Ok(answer())).ok().flatten().unwrap_or(ptr::null())

@@ -53,11 +53,10 @@ impl<'a> Access<'a> {
         count: impl Copy + Display + TryInto<usize>,
         datatype: Datatype,
     ) -> Result<Buffer<'a>, Fault> {
-        // SAFETY: the caller's promise.
-        let layout = if datatype == self.datatype {
-            self.target.layout
-        } else {
-            unsafe { layout(datatype) }?
+        let layout = match datatype == self.datatype {
+            true => self.target.layout,
+            // SAFETY: the caller's promise.
+            false => unsafe { layout(datatype) }?,
         };
         Ok(Buffer { base, count: elements(count)?, layout })
     }
@@ -107,7 +106,7 @@ macro_rules! with_request_form {
                 serve(win, $request_mpi_name, |module| {
                     let $window = &module.window;
                     $body?;
-                    request.write(request::watch($window, peer($rank))?);
+                    request.write(request::watch(win, $window, peer($rank))?);
                     Ok(())
                 })
             }

@@ -1,7 +1,14 @@
 //! `rsrdma exec`: runs a program on the component.
 
-use std::{ffi::OsString, io, os::unix::process::CommandExt, process::Command};
+use std::{
+    ffi::OsString,
+    io,
+    os::unix::process::CommandExt,
+    process::Command,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
+use nix::sys::signal::{SigHandler, Signal, signal};
 use rsrdma::component;
 
 use crate::{Outcome, launcher::Launcher};
@@ -23,6 +30,21 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
+/// Whether our parent had us ignore `SIGPIPE`. Rust forgets: it ignores the signal before `main`, and
+/// gives the next program the default.
+static IGNORED_SIGPIPE: AtomicBool = AtomicBool::new(false);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = {
+    extern "C" fn note_sigpipe() {
+        // SAFETY: ignoring a signal installs no code.
+        let before = unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) };
+        IGNORED_SIGPIPE.store(matches!(before, Ok(SigHandler::SigIgn)), Relaxed);
+    }
+    note_sigpipe
+};
+
 /// Becomes the program, so that its signals and its exit status are its own.
 pub fn run(Arguments { command }: Arguments) -> Outcome {
     if Launcher::of_this_process() == Some(Launcher::Hydra) {
@@ -33,6 +55,10 @@ pub fn run(Arguments { command }: Arguments) -> Outcome {
         );
     }
     let mut program = Command::new(&command[0]);
+    if IGNORED_SIGPIPE.load(Relaxed) {
+        // SAFETY: ignoring a signal installs no code.
+        unsafe { program.pre_exec(|| Ok(signal(Signal::SIGPIPE, SigHandler::SigIgn).map(drop)?)) };
+    }
     let error = program.args(&command[1..]).envs(component::environment()?).exec();
     eprintln!("rsrdma: cannot run {}: {error}", command[0].display());
     // As a shell does.

@@ -17,8 +17,6 @@ use std::{
     process::Command,
 };
 
-use nix::libc;
-
 const OPEN_MPI: &str = "libmpi.so.40";
 
 /// A family of `mpirun` commands.

@@ -4,6 +4,8 @@ mod bench;
 #[cfg(feature = "engine")]
 mod exec;
 #[cfg(feature = "engine")]
+mod info;
+#[cfg(feature = "engine")]
 mod install;
 mod launcher;
 
@@ -33,6 +35,8 @@ struct Cli {
 enum Command {
     #[cfg(feature = "engine")]
     Exec(exec::Arguments),
+    #[cfg(feature = "engine")]
+    Info(info::Arguments),
     Bench(bench::Arguments),
     #[cfg(feature = "engine")]
     Install(install::Install),
@@ -44,6 +48,10 @@ fn main() -> ExitCode {
     let outcome: Outcome = match Cli::parse().command {
         #[cfg(feature = "engine")]
         Command::Exec(arguments) => exec::run(arguments),
+        #[cfg(feature = "engine")]
+        Command::Info(arguments) => {
+            launcher::adopt_its_library().and_then(|()| info::run(&arguments))
+        }
         Command::Bench(arguments) => {
             launcher::adopt_its_library().and_then(|()| bench::run(&arguments))
         }

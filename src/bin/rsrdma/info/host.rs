@@ -1,0 +1,134 @@
+//! What the component finds on one host.
+
+use std::{
+    error::Error,
+    ffi::{CStr, CString, c_char, c_void},
+    os::unix::ffi::OsStringExt,
+};
+
+use rsrdma::{Rank, component};
+use serde::{Deserialize, Serialize};
+
+#[derive(Deserialize, Serialize)]
+pub struct Host {
+    pub name: String,
+    pub ranks: Vec<Rank>,
+    #[serde(flatten)]
+    pub findings: Findings,
+    pub bad_settings: Vec<String>,
+}
+
+#[derive(PartialEq, Deserialize, Serialize)]
+pub struct Findings {
+    pub mpi: Library,
+    pub libfabric: Option<Library>,
+    pub providers: Vec<String>,
+    pub refused_providers: Vec<String>,
+    pub btls: Vec<String>,
+    pub cma: bool,
+    pub vectors: String,
+    /// What to change where something is missing.
+    pub advice: Vec<String>,
+}
+
+#[derive(PartialEq, Deserialize, Serialize)]
+pub struct Library {
+    pub version: String,
+    pub file: String,
+}
+
+/// The component, loaded from the file that Open MPI will load too.
+pub struct Component {
+    survey: extern "C" fn() -> *const c_char,
+}
+
+impl Component {
+    /// Fails if the component cannot work with this process's Open MPI.
+    pub fn load() -> Result<Self, Box<dyn Error>> {
+        let file = CString::new(
+            component::unpack()?.join(component::OSC_FILE).into_os_string().into_vec(),
+        )?;
+        // SAFETY: the file is the component that this command carries, which declares the function so.
+        let component = unsafe {
+            let library = libc::dlopen(file.as_ptr(), libc::RTLD_NOW);
+            let survey = if library.is_null() {
+                library
+            } else {
+                libc::dlsym(library, c"rsrdma_survey".as_ptr())
+            };
+            if survey.is_null() {
+                let why = CStr::from_ptr(libc::dlerror()).to_string_lossy();
+                return Err(format!("cannot load the component: {why}").into());
+            }
+            Self {
+                survey: std::mem::transmute::<*mut c_void, extern "C" fn() -> *const c_char>(
+                    survey,
+                ),
+            }
+        };
+        component.facts().one("unsupported").map_or(Ok(component), |why| Err(why.into()))
+    }
+
+    fn facts(&self) -> Facts {
+        // SAFETY: the function returns a string that is never freed.
+        Facts(unsafe { CStr::from_ptr((self.survey)()) }.to_string_lossy().into_owned())
+    }
+
+    /// MPI must be running, so that the component has its settings.
+    pub fn survey(&self, name: String, ranks: Vec<Rank>) -> Host {
+        let facts = self.facts();
+        let library = |key: &str| {
+            Some(Library { version: facts.one(key)?, file: facts.one(&format!("{key}_file"))? })
+        };
+        let findings = Findings {
+            mpi: library("mpi").expect("Open MPI has registered the component"),
+            libfabric: library("libfabric"),
+            providers: facts.all("provider"),
+            refused_providers: facts.all("refused"),
+            btls: facts.all("btl"),
+            cma: facts.one("no_cma").is_none(),
+            vectors: facts.one("vectors").unwrap_or_default(),
+            advice: facts.advice(),
+        };
+        Host { name, ranks, findings, bad_settings: facts.all("bad_setting") }
+    }
+}
+
+/// Lines of a key, a tab and a value.
+struct Facts(String);
+
+impl Facts {
+    fn all(&self, key: &str) -> Vec<String> {
+        self.0
+            .lines()
+            .filter_map(|line| line.strip_prefix(key)?.strip_prefix('\t'))
+            .map(Into::into)
+            .collect()
+    }
+
+    fn one(&self, key: &str) -> Option<String> {
+        self.all(key).pop()
+    }
+
+    fn advice(&self) -> Vec<String> {
+        let fabric = match self.one("no_libfabric") {
+            Some(why) => Some(format!(
+                "Windows cannot span hosts: {why}. Install libfabric 1.17 or later (libfabric1 on \
+                 Debian), or add its folder to LD_LIBRARY_PATH."
+            )),
+            None => self.one("provider").is_none().then(|| {
+                "Windows cannot span hosts: no libfabric provider will do. Check FI_PROVIDER and the \
+                 parameters osc_rsrdma_ofi_provider_include, _provider_exclude and _interface."
+                    .into()
+            }),
+        };
+        let cma = self.one("no_cma").map(|why| {
+            format!(
+                "Large transfers to malloc memory on this host are copied twice: {why}. Take window \
+                 memory from MPI_Alloc_mem, or allow cross-memory attach (in a container, with \
+                 --cap-add SYS_PTRACE)."
+            )
+        });
+        fabric.into_iter().chain(cma).collect()
+    }
+}

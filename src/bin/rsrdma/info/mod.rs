@@ -1,0 +1,108 @@
+//! `rsrdma info`: what each host has, and whether the paths between the hosts work.
+
+mod host;
+mod paths;
+mod text;
+
+use std::{
+    env,
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use mpi::{
+    datatype::PartitionMut,
+    traits::{Communicator, CommunicatorCollectives},
+};
+use serde::{Serialize, de::DeserializeOwned};
+
+use self::{host::Host, paths::Trial};
+use crate::{Outcome, launcher};
+
+const EXAMPLES: &str = "\
+Examples:
+  rsrdma info                                     this host
+  mpirun --host a:2,b:2 rsrdma info               each host, and a transfer between each pair
+  mpirun --host a,b --mca osc_rsrdma_ofi_provider_include verbs rsrdma info --json
+
+The exit status is 1 if a setting is bad or a transfer fails.";
+
+/// Shows what rsrdma finds on each host, and checks each path with a real transfer
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// Print one JSON object instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: &'static str,
+    hosts: Vec<Host>,
+    paths: Vec<Trial>,
+    ok: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Outcome {
+    if !launcher::has_open_mpi() {
+        let library = launcher::loaded_library();
+        return Err(format!(
+            "{} is not Open MPI, the only MPI that can load rsrdma",
+            library.display()
+        )
+        .into());
+    }
+    // An Open MPI that the component declines would end the process in `MPI_Init`.
+    let component = host::Component::load()?;
+    // A path that is blocked should fail its trial, and not hang.
+    for (name, value) in [("stall_is_error", "true"), ("stall_seconds", "20")] {
+        let variable = format!("OMPI_MCA_osc_rsrdma_{name}");
+        if env::var_os(&variable).is_none() {
+            // SAFETY: the process has one thread so far.
+            unsafe { env::set_var(variable, value) };
+        }
+    }
+    let mpi = rsrdma::initialize()?;
+    let world = mpi.world();
+
+    // The first rank of each host speaks for it.
+    let name = mpi::environment::processor_name()?;
+    let names = all_gather(&world, &name);
+    let ranks: Vec<_> = (0..world.size()).filter(|&rank| names[rank as usize] == name).collect();
+    let mine = (ranks[0] == world.rank()).then(|| component.survey(name, ranks));
+    let hosts: Vec<_> = all_gather(&world, &mine).into_iter().flatten().collect();
+
+    let paths = all_gather(&world, &paths::try_all(&mpi, &hosts)).concat();
+    let ok = paths.iter().all(|trial| trial.error.is_none())
+        && hosts.iter().all(|host| host.bad_settings.is_empty());
+    let report = Report { version: env!("CARGO_PKG_VERSION"), hosts, paths, ok };
+    if world.rank() != 0 {
+        // Another rank's failure would make the launcher end the first before it has printed.
+        return Ok(ExitCode::SUCCESS);
+    }
+    match arguments.json {
+        true => writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?,
+        false => write!(io::stdout(), "{report}")?,
+    }
+    Ok(if ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Every rank's value, in the order of the ranks.
+fn all_gather<T: Serialize + DeserializeOwned>(world: &impl Communicator, mine: &T) -> Vec<T> {
+    let mine = serde_json::to_vec(mine).expect("plain data serialises");
+    let mut lengths = vec![0; world.size() as usize];
+    world.all_gather_into(&i32::try_from(mine.len()).expect("a report is short"), &mut lengths[..]);
+    let starts: Vec<_> =
+        lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length))).collect();
+    let mut all = vec![0u8; lengths.iter().sum::<i32>() as usize];
+    world.all_gather_varcount_into(
+        &mine[..],
+        &mut PartitionMut::new(&mut all[..], &lengths[..], &starts[..]),
+    );
+    let parse = |(start, length): (i32, i32)| {
+        serde_json::from_slice(&all[start as usize..][..length as usize])
+            .expect("every rank sent this type")
+    };
+    starts.into_iter().zip(lengths).map(parse).collect()
+}

@@ -1,0 +1,277 @@
+//! The `rsrdma` command, as a user and as an administrator would run it.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs::{self, Permissions};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use rsrdma_harness::{Job, rsrdma_binary};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// The command, for a user with this home directory and no settings.
+fn rsrdma(home: &TempDir) -> Command {
+    let mut command = Command::new(rsrdma_binary());
+    let inherited = ["PATH", "LD_LIBRARY_PATH"].map(|name| Some((name, std::env::var_os(name)?)));
+    command.env_clear().envs(inherited.into_iter().flatten());
+    command.env("HOME", home.path()).env("TMPDIR", home.path()).current_dir(home.path());
+    command
+}
+
+#[track_caller]
+fn stdout(output: Output) -> String {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into()
+}
+
+#[track_caller]
+fn succeeds(command: &mut Command) -> String {
+    stdout(command.output().unwrap())
+}
+
+#[track_caller]
+fn fails(command: &mut Command, status: i32, words: &str) {
+    let output = command.output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code() == Some(status) && message.contains(words),
+        "{}: {message}",
+        output.status
+    );
+}
+
+/// Everything under `root`, relative to it.
+fn tree(root: &Path) -> BTreeSet<PathBuf> {
+    let listing =
+        succeeds(Command::new("find").arg(root).args(["-mindepth", "1", "-printf", "%P\n"]));
+    listing.lines().map(PathBuf::from).collect()
+}
+
+mod exec {
+    use super::*;
+
+    const PATH: &str = "OMPI_MCA_mca_base_component_path";
+    const CHECKSUM: &str =
+        r#"cksum <"${OMPI_MCA_mca_base_component_path%%:*}/mca_mpool_rsrdma.so""#;
+
+    #[test]
+    fn keeps_arguments_status_and_signals() {
+        let home = TempDir::new().unwrap();
+        let mut print = rsrdma(&home);
+        print
+            .args(["exec", "printf", "[%s]", "--help", "--", "", "a b"])
+            .arg(OsStr::from_bytes(b"\xff"));
+        assert_eq!(print.output().unwrap().stdout, b"[--help][--][][a b][\xff]");
+
+        let status = |script| rsrdma(&home).args(["exec", "sh", "-c", script]).status().unwrap();
+        assert_eq!(status("exit 42").code(), Some(42));
+        assert_eq!(status("kill -TERM $$").signal(), Some(15));
+        fails(rsrdma(&home).args(["exec", "./absent"]), 127, "cannot run ./absent");
+
+        for setup in ["", "trap '' PIPE HUP;"] {
+            let signals = |through: &str| {
+                let script =
+                    format!("{setup} exec {through} grep -E 'SigBlk|SigIgn' /proc/self/status");
+                succeeds(
+                    Command::new("sh")
+                        .env("HOME", home.path())
+                        .args(["-c", &script])
+                        .arg(rsrdma_binary()),
+                )
+            };
+            assert_eq!(signals("\"$0\" exec"), signals(""), "after {setup:?}");
+        }
+    }
+
+    #[test]
+    fn keeps_the_users_settings() {
+        let home = TempDir::new().unwrap();
+        let mut command = rsrdma(&home);
+        command.envs([(PATH, "/mine"), ("OMPI_MCA_pml", "ucx"), ("OMPI_MCA_osc", "^ucx")]);
+        let seen =
+            succeeds(command.args(["exec", "printenv", PATH, "OMPI_MCA_pml", "OMPI_MCA_osc"]));
+        assert!(seen.ends_with(":/mine\nucx\nrsrdma\n"), "{seen}");
+
+        fs::create_dir(home.path().join(".openmpi")).unwrap();
+        fs::write(home.path().join(".openmpi/mca-params.conf"), "mca_component_path = /filed\n")
+            .unwrap();
+        assert!(succeeds(rsrdma(&home).args(["exec", "printenv", PATH])).ends_with(":/filed\n"));
+    }
+
+    #[test]
+    fn never_falls_back() {
+        let home = TempDir::new().unwrap();
+        fails(
+            rsrdma(&home).env("OMPI_MCA_osc", "sm").args(["exec", "true"]),
+            1,
+            "rules rsrdma out",
+        );
+        fails(rsrdma(&home).env("MPI_LOCALNRANKS", "2").args(["exec", "true"]), 1, "MPICH");
+
+        let lose_it = format!("unset {PATH}; exec \"$0\"");
+        let job = Job::program("component").env("ONLY", "who_serves").on(1, 1);
+        let outcome = job.wrapper(["sh", "-c", &lose_it]).fails();
+        assert!(
+            outcome.stderr.contains("rsrdma") && !outcome.stdout.contains("window"),
+            "{outcome}"
+        );
+    }
+
+    #[test]
+    fn hundreds_may_start_at_once() {
+        let home = TempDir::new().unwrap();
+        // All wait for the end of one pipe.
+        let (gate, closer) = std::io::pipe().unwrap();
+        let start = |_| {
+            let mut rank = Command::new("sh");
+            rank.args(["-c", r#"read -r _; exec "$0" exec sh -c "$1""#])
+                .arg(rsrdma_binary())
+                .arg(CHECKSUM);
+            rank.env("RSRDMA_CACHE_DIR", home.path().join("cache"))
+                .stdin(gate.try_clone().unwrap());
+            rank.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+        };
+        let ranks: Vec<_> = (0..200).map(start).collect();
+        drop(closer);
+        let seen: BTreeSet<_> =
+            ranks.into_iter().map(|rank| stdout(rank.wait_with_output().unwrap())).collect();
+        assert_eq!(
+            tree(&home.path().join("cache")).len(),
+            3,
+            "a folder, the component and its link"
+        );
+        assert_eq!(seen, [succeeds(rsrdma(&home).args(["exec", "sh", "-c", CHECKSUM]))].into());
+    }
+
+    #[test]
+    fn mends_or_avoids_a_bad_cache() {
+        let home = TempDir::new().unwrap();
+        let checksum = || succeeds(rsrdma(&home).args(["exec", "sh", "-c", CHECKSUM]));
+        let folder = || {
+            let path = succeeds(rsrdma(&home).args(["exec", "printenv", PATH]));
+            PathBuf::from(path.split(':').next().unwrap())
+        };
+        let (whole, cache) = (checksum(), home.path().join(".cache/rsrdma"));
+        assert!(folder().starts_with(&cache));
+        fs::write(folder().join("mca_osc_rsrdma.so"), "cut short").unwrap();
+        assert_eq!(checksum(), whole);
+
+        fs::set_permissions(&cache, Permissions::from_mode(0o777)).unwrap();
+        assert!(!folder().starts_with(&cache));
+        fails(
+            rsrdma(&home).env("RSRDMA_CACHE_DIR", &cache).args(["exec", "true"]),
+            1,
+            "other users may write",
+        );
+    }
+}
+
+mod install {
+    use super::*;
+
+    #[test]
+    fn uninstall_removes_exactly_what_was_written() {
+        let home = TempDir::new().unwrap();
+        fs::create_dir_all(home.path().join("used/include")).unwrap();
+        fs::create_dir_all(home.path().join("used/bin")).unwrap();
+        fs::write(home.path().join("used/bin/other"), "kept").unwrap();
+        let before = tree(home.path());
+        for prefix in ["used", "a new/deep/prefix/"] {
+            for _again in 0..2 {
+                succeeds(rsrdma(&home).args(["install", "--prefix", prefix]));
+            }
+            let prefix = home.path().join(prefix);
+            let link = fs::read_link(prefix.join("lib/openmpi/mca_mpool_rsrdma.so")).unwrap();
+            assert_eq!(link, Path::new("mca_osc_rsrdma.so"));
+            succeeds(
+                Command::new(prefix.join("bin/rsrdma"))
+                    .args(["uninstall", "--prefix"])
+                    .arg(&prefix),
+            );
+            assert_eq!(tree(home.path()), before);
+        }
+        fails(rsrdma(&home).args(["uninstall", "--prefix", "used"]), 1, "nothing is installed");
+    }
+
+    #[test]
+    fn a_strangers_file_is_neither_replaced_nor_removed() {
+        let home = TempDir::new().unwrap();
+        fs::create_dir_all(home.path().join("p/include")).unwrap();
+        fs::write(home.path().join("p/include/rsrdma.h"), "mine").unwrap();
+        let before = tree(home.path());
+        fails(
+            rsrdma(&home).args(["install", "--prefix", "p"]),
+            1,
+            "rsrdma.h is not from `rsrdma install`",
+        );
+        assert_eq!(tree(home.path()), before);
+
+        succeeds(rsrdma(&home).args(["install", "--prefix", "q"]));
+        let list = json!({"files": ["../p/include/rsrdma.h"], "folders": [], "prefix_folders": 0});
+        fs::write(home.path().join("q/share/rsrdma/installed.json"), list.to_string()).unwrap();
+        fails(rsrdma(&home).args(["uninstall", "--prefix", "q"]), 1, "outside the prefix");
+        assert!(tree(home.path()).is_superset(&before));
+    }
+
+    #[test]
+    fn the_module_makes_mpirun_find_the_component() {
+        let home = TempDir::new().unwrap();
+        succeeds(rsrdma(&home).args(["install", "--prefix", "a $[prefix]"]));
+        let module = home.path().join("a $[prefix]/share/modulefiles/rsrdma");
+        let load = r#"eval "$(modulecmd sh load "$1")" && command -v rsrdma && exec "$2""#;
+        let job =
+            Job::program("component").env("ONLY", "who_serves").without_exec().mca("osc", "rsrdma");
+        let outcome = job.wrapper(["sh", "-c", load, "sh", module.to_str().unwrap()]).succeeds();
+        assert!(
+            outcome.stdout.contains("prefix]/bin/rsrdma") && outcome.stdout.contains("our window"),
+            "{outcome}"
+        );
+    }
+}
+
+mod info {
+    use super::*;
+
+    fn info() -> Job {
+        Job::executable(rsrdma_binary()).without_exec().args(["info"])
+    }
+
+    #[test]
+    fn tries_the_path_between_each_pair_of_hosts() {
+        let outcome = info().args(["--json"]).on(2, 2).succeeds();
+        let report: Value = serde_json::from_str(&outcome.stdout).expect(&outcome.stdout);
+        let paths = report["paths"].as_array().unwrap().iter();
+        let paths: Vec<_> = paths
+            .map(|p| json!([p["from"], p["to"], p["memory"], p["path"], p["error"]]))
+            .collect();
+        let from = |here, there| {
+            [(here, "allocated", "mapped"), (there, "allocated", "ofi"), (here, "private", "sm")]
+                .map(|(to, memory, path)| json!([here, to, memory, path, null]))
+        };
+        assert_eq!(paths, [from("h0", "h1"), from("h1", "h0")].concat());
+        assert_eq!((&report["ok"], &report["hosts"][1]["ranks"]), (&json!(true), &json!([2, 3])));
+        assert!(report["hosts"][0]["providers"][0].is_string(), "{report}");
+        assert!(outcome.bytes_sent(0, 0).unwrap() > 2 << 20, "the transfer was real");
+    }
+
+    #[test]
+    fn says_what_to_change() {
+        let job = info().on(2, 1).mca("btl_ofi_provider_include", "nonesuch").param("sm_cma", 0);
+        let outcome = job.fails();
+        for words in
+            ["On h0, h1:", "no libfabric provider will do", "osc_rsrdma_sm_cma is off", "FAILED"]
+        {
+            assert!(outcome.stdout.contains(words), "{words:?} is missing: {outcome}");
+        }
+    }
+
+    #[test]
+    fn refuses_the_launcher_of_another_kind_of_mpi() {
+        let home = TempDir::new().unwrap();
+        fails(rsrdma(&home).env("MPI_LOCALNRANKS", "2").arg("info"), 1, "another kind of MPI");
+    }
+}

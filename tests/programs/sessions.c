@@ -1,0 +1,31 @@
+/* Open MPI 5.0 and later: windows without MPI_Init, and one of them left open at the end. */
+#include "support.h"
+
+int main(void) {
+    MPI_Session session;
+    MPI_Group everybody;
+    MPI_Comm comm;
+    MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
+    MPI_Group_from_session_pset(session, "mpi://WORLD", &everybody);
+    MPI_Comm_create_from_group(everybody, "sessions", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
+    MPI_Comm_rank(comm, &world_rank);
+    MPI_Comm_size(comm, &world_size);
+
+    int *sum, one = 1;
+    MPI_Win win[2];
+    for (int i = 0; i < 2; i++) {
+        MPI_Win_allocate(sizeof *sum, sizeof *sum, MPI_INFO_NULL, comm, &sum, &win[i]);
+        CHECK(RSRDMA_Win_path(win[i], 0) != NULL);
+        *sum = 0;
+        MPI_Win_post(everybody, 0, win[i]);
+        MPI_Win_start(everybody, 0, win[i]);
+        for (int peer = 0; peer < world_size; peer++) MPI_Accumulate(&one, 1, MPI_INT, peer, 0, 1, MPI_INT, MPI_SUM, win[i]);
+        MPI_Win_complete(win[i]);
+        MPI_Win_wait(win[i]);
+        CHECK_EQUAL(*sum, world_size);
+    }
+    MPI_Win_free(&win[0]);
+    MPI_Group_free(&everybody);
+    MPI_Comm_free(&comm);
+    return MPI_Session_finalize(&session);
+}
