@@ -146,9 +146,18 @@ impl Library {
     ) {
         const LONGEST_KEY_ON_4_1: usize = 26;
         if self.series > Series::V4_1 || key.count_bytes() <= LONGEST_KEY_ON_4_1 {
-            // SAFETY: the caller's promise; both strings are copied.
+            // SAFETY: the caller's promise; Open MPI copies both strings.
             unsafe {
-                (self.internals.functions.subscribe)(win, key.as_ptr(), c"".as_ptr(), subscriber)
+                // 4.1 reports the default that it is given here, and not the subscriber's answer to it.
+                let default = subscriber(win, key.as_ptr(), c"".as_ptr());
+                let default =
+                    if default.is_null() { c"" } else { CStr::from_ptr(default) }.to_owned();
+                (self.internals.functions.subscribe)(
+                    win,
+                    key.as_ptr(),
+                    default.as_ptr(),
+                    subscriber,
+                )
             };
             return;
         }

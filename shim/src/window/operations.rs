@@ -7,7 +7,7 @@ use std::{ffi::c_int, fmt::Display};
 use osc_rdma::{
     Target,
     layout::{Buffer, Layout},
-    reduce::Op,
+    reduce::{Element, Op},
 };
 
 use super::{peer, serve};
@@ -165,6 +165,12 @@ pub(super) unsafe extern "C" fn fetch_and_op(
     unsafe {
         serve(win, "MPI_Fetch_and_op", |module| {
             let target = Access::new(rank, displacement, 1, datatype)?.target;
+            if target.layout.element().map(Element::size) != Some(target.layout.size()) {
+                return Err(Fault::new(
+                    mpi::ERR_TYPE,
+                    "the datatype must be one predefined element",
+                ));
+            }
             let one = |base| Buffer { base, count: 1, layout: target.layout };
             Ok(module.window.get_accumulate(one(origin), one(result), target, operation(op)?)?)
         })

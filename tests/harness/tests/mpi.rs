@@ -127,14 +127,14 @@ mod a_fatal_error_gets_one_line {
 
     #[test]
     fn when_the_origin_finds_it() {
-        check(Job::program("fatal_error"), &["rank 1", "rank 0", "24", "4000", "4004"]);
+        check(Job::program("fatal_error"), &["rank 1", "target 0", "4000..4024", "4004"]);
     }
 
     #[test]
     fn when_the_target_finds_it() {
         check(
             Job::program("fatal_error").args(["dynamic"]).on(2, 1),
-            &["rank 1", "rank 0", "24", "0xfa0"],
+            &["rank 1", "target 0", "0xfa0..0xfb8"],
         );
     }
 }
