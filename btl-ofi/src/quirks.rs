@@ -106,7 +106,8 @@ const TABLE: &[Quirks] = &[
     Quirks { provider: "sockets", delivers: true, wait: Wait::Never, ..UNKNOWN },
     Quirks { provider: "verbs;ofi_rxd", wait: Wait::Never, ..UNKNOWN },
     Quirks { provider: "udp;ofi_rxd", wait: Wait::Never, ..UNKNOWN },
-    Quirks { provider: "shm", host_only: true, delivers: true, wait: Wait::Never, ..UNKNOWN },
+    // In 1.17, an atomic that asks for delivery-complete and does not fetch frees its buffer twice.
+    Quirks { provider: "shm", host_only: true, wait: Wait::Never, ..UNKNOWN },
     Quirks { provider: "sm2", host_only: true, wait: Wait::Never, ..UNKNOWN },
 ];
 

@@ -1,9 +1,12 @@
 //! The transport on real providers, in both registration modes.
 //!
-//! `RSRDMA_TEST_MPI=PREFIX` tests the libfabric in `PREFIX/lib`. `make test-verbs` runs the ignored tests.
+//! `RSRDMA_TEST_MPI=PREFIX` tests the libfabric in `PREFIX/lib`. `make test-fabrics` and
+//! `make test-verbs` run the ignored tests.
 
+mod conformance;
 mod registration;
 mod selection;
+mod shm_apart;
 mod support;
 mod traffic;
 

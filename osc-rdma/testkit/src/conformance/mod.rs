@@ -4,17 +4,18 @@ pub mod contract;
 pub mod windows;
 
 /// Makes a test of each check, in a module of the given name. The expression gives a
-/// [`Subject`](crate::Subject), and is evaluated anew for each test.
+/// [`Subject`](crate::Subject), and is evaluated anew for each test. An attribute before the name, such
+/// as `#[ignore]`, goes on every test.
 ///
 /// The contract is checked on the first driver of ranks 0 and 1, so they must be within its reach.
 #[macro_export]
 macro_rules! conformance {
-    ($module:ident, $subject:expr) => {
+    ($(#[$attribute:meta])? $module:ident, $subject:expr) => {
         mod $module {
             #[allow(unused_imports)]
             use super::*;
 
-            $crate::conformance!(@tests $subject, contract:
+            $crate::conformance!(@tests [$(#[$attribute])?] $subject, contract:
                 messages_of_every_size_arrive_once_and_whole,
                 a_flood_meets_back_pressure_and_loses_nothing,
                 transfers_move_exactly_their_bytes,
@@ -23,7 +24,7 @@ macro_rules! conformance {
                 a_sleeper_is_woken,
                 a_bad_address_is_an_error,
             );
-            $crate::conformance!(@tests $subject, windows:
+            $crate::conformance!(@tests [$(#[$attribute])?] $subject, windows:
                 all_ranks_accumulate_into_all_ranks,
                 puts_and_gets_of_every_size_complete_at_a_flush,
                 fetch_and_add_and_swap_are_atomic,
@@ -37,10 +38,14 @@ macro_rules! conformance {
             );
         }
     };
-    (@tests $subject:expr, $group:ident: $($check:ident,)*) => {$(
+    (@tests $attributes:tt $subject:expr, $group:ident: $($check:ident,)*) => {
+        $($crate::conformance!(@test $attributes $subject, $group::$check);)*
+    };
+    (@test [$(#[$attribute:meta])?] $subject:expr, $group:ident::$check:ident) => {
         #[test]
+        $(#[$attribute])?
         fn $check() {
             $crate::conformance::$group::$check(&$subject);
         }
-    )*};
+    };
 }
