@@ -66,3 +66,8 @@ pub use crate::{
     universe::{Universe, initialize, initialize_with_threading},
     window::{AccumulateOrdering, Lock, Region, RegionId, Window, WindowBuilder, flavor},
 };
+
+/// Compiles the manual's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust-api.md")]
+struct Manual;
