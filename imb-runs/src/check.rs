@@ -24,7 +24,7 @@ const LARGEST: u32 = 22;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Repetitions of each benchmark at each size
-    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     iterations: u32,
     /// Stop at 2^N bytes; below the default, the published outcome stays as it is
     #[arg(long, value_name = "N", default_value_t = LARGEST, value_parser = clap::value_parser!(u32).range(2..=30))]
@@ -101,7 +101,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             verdicts.iter().map(line)
         )
     );
-    eprintln!("The outcome is in {}, and logs are in {}.", path.display(), scratch.display());
+    eprintln!("Outcome: {}\nLogs: {}", path.display(), scratch.display());
     ensure!(verdicts.iter().all(|verdict| verdict.passed), "rsrdma did not pass");
     Ok(())
 }

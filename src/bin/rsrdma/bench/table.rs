@@ -41,19 +41,29 @@ impl Table {
                     out,
                     "{library}, {ranks} ranks, origin and target on {place}. Times in microseconds.\n"
                 )?;
-                write!(out, "{:LABEL$}", "")?;
-                for memory in &self.memories {
-                    self.write_column(
-                        out,
-                        [format!("{memory} before"), memory.to_string(), "speed-up".into()],
-                    )?;
-                }
+                self.write_headings(out)?;
             }
             Event::Start(subject) => self.move_to(subject, out)?,
             Event::Result(record) => self.write_result(record, out)?,
             Event::End => self.write_footer(out)?,
         }
         out.flush()
+    }
+
+    fn write_headings(&self, out: &mut impl Write) -> io::Result<()> {
+        write!(out, "{:LABEL$}", "")?;
+        for memory in &self.memories {
+            self.write_column(out, [memory.to_string(), memory.to_string(), String::new()])?;
+        }
+        if let Some(earlier) = self.baseline.first() {
+            let was_stock = earlier.served_by.as_ref().is_some_and(|by| by.starts_with("stock"));
+            let headings = [if was_stock { "stock" } else { "baseline" }, "this run", "speed-up"];
+            write!(out, "\n{:LABEL$}", "")?;
+            self.memories
+                .iter()
+                .try_for_each(|_| self.write_column(out, headings.map(String::from)))?;
+        }
+        Ok(())
     }
 
     fn write_column(
