@@ -125,9 +125,9 @@ impl Case<'_> {
             .wrapper([rsrdma, Path::new("exec")])
             .env(imb::REPORT.0, imb::REPORT.1);
         let outcome = self.launch(job, library, prefix, &benchmarks)?;
-        let samples = imb::parse(&outcome.stdout);
+        let imb::Output { samples, defects } = imb::parse(&outcome.stdout);
         let timed: BTreeSet<_> = samples.iter().map(|sample| &sample.benchmark).collect();
-        let defective = defective_benchmarks(&samples);
+        let defective = distinct(&defects);
 
         let complete =
             timed.len() == benchmarks.len() && samples.iter().all(|sample| sample.time.is_some());
@@ -157,7 +157,7 @@ impl Case<'_> {
             program: self.program(),
             benchmarks: timed.len(),
             samples: samples.len(),
-            defects: samples.iter().filter(|sample| sample.is_defective()).count(),
+            defects: defects.len(),
             outcome: text,
             passed,
         })
@@ -177,7 +177,7 @@ impl Case<'_> {
             &locations.prefix(Library::Mpich)?,
             &benchmarks,
         )?;
-        Ok(defective_benchmarks(&imb::parse(&outcome.stdout)) == *defective)
+        Ok(distinct(&imb::parse(&outcome.stdout).defects) == *defective)
     }
 
     fn launch(
@@ -212,6 +212,6 @@ impl Case<'_> {
     }
 }
 
-fn defective_benchmarks(samples: &[imb::Sample]) -> BTreeSet<&str> {
-    samples.iter().filter(|sample| sample.is_defective()).map(|sample| &*sample.benchmark).collect()
+fn distinct(benchmarks: &[String]) -> BTreeSet<&str> {
+    benchmarks.iter().map(String::as_str).collect()
 }

@@ -83,33 +83,40 @@ pub struct Sample {
     pub bytes: usize,
     /// The first column of times, in microseconds. Absent if IMB gave up on the size.
     pub time: Option<f64>,
-    /// Absent unless the build and the benchmark check their data.
-    pub defects: Option<f64>,
 }
 
-impl Sample {
-    pub fn is_defective(&self) -> bool {
-        self.defects.is_some_and(|defects| defects != 0.0)
-    }
+/// What a job printed.
+#[derive(Default)]
+pub struct Output {
+    pub samples: Vec<Sample>,
+    /// For each defect that a checking build found, the benchmark.
+    pub defects: Vec<String>,
 }
 
-pub fn parse(output: &str) -> Vec<Sample> {
-    let (mut benchmark, mut columns, mut samples) = ("", Vec::new(), Vec::new());
-    for line in output.lines() {
+pub fn parse(text: &str) -> Output {
+    let (mut benchmark, mut columns, mut output) = ("", Vec::new(), Output::default());
+    for line in text.lines() {
+        // IMB's column of defects can stay at zero while it complains of wrong data, so both count.
+        if line.contains(": Error ") {
+            output.defects.push(benchmark.into());
+        }
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["#", "Benchmarking", name] => (benchmark, columns) = (name, Vec::new()),
             ref heading @ ["#bytes", ..] => columns = heading.to_vec(),
             ref cells @ [bytes, _, ..] if !columns.is_empty() => {
                 let Ok(bytes) = bytes.parse() else { continue };
-                let cell = |column: Option<usize>| cells.get(column?)?.parse().ok();
+                let cell = |column: Option<usize>| cells.get(column?)?.parse::<f64>().ok();
                 let time = cell(columns.iter().position(|name| name.ends_with("[usec]")));
+                output.samples.push(Sample { benchmark: benchmark.into(), bytes, time });
                 let defects = cell(columns.iter().position(|&name| name == "defects"));
-                samples.push(Sample { benchmark: benchmark.into(), bytes, time, defects });
+                if defects.is_some_and(|defects| defects != 0.0) {
+                    output.defects.push(benchmark.into());
+                }
             }
             _ => {}
         }
     }
-    samples
+    output
 }
 
 /// The variable that makes the component report at exit. IMB cannot ask who served it, so that is the proof.
@@ -157,7 +164,7 @@ pub fn time(
             );
         }
 
-        let samples = parse(&outcome.stdout);
+        let samples = parse(&outcome.stdout).samples;
         let ending = if outcome.status.is_some() { Status::Crashed } else { Status::Hung };
         'job: while !pending.is_empty() {
             let benchmark = pending.remove(0);
@@ -180,26 +187,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn columns_are_found_by_their_headings() {
-        let samples = parse(
+    fn figures_are_found_by_their_headings_and_complaints_are_defects() {
+        let Output { samples, defects } = parse(
             "# Benchmarking Accumulate
              # #processes = 2
              #bytes #repetitions t_min[usec] t_max[usec] t_avg[usec] defects
              4 10 1.50 2.50 2.00 0.25
              8 out-of-mem.; needed X= 1.0 GB
-             # Benchmarking Window
-             #bytes #repetitions t[usec]
-             0 10 7.00",
+             # Benchmarking Unidir_Get
+             #bytes #repetitions t[usec] defects
+             1: Error MPI_Get,size = 4,sample #0
+             4 10 7.00 0.00",
         );
         let figures: Vec<_> =
-            samples.iter().map(|one| (&*one.benchmark, one.bytes, one.time, one.defects)).collect();
+            samples.iter().map(|one| (&*one.benchmark, one.bytes, one.time)).collect();
         assert_eq!(
             figures,
-            [
-                ("Accumulate", 4, Some(1.5), Some(0.25)),
-                ("Accumulate", 8, None, None),
-                ("Window", 0, Some(7.0), None)
-            ]
+            [("Accumulate", 4, Some(1.5)), ("Accumulate", 8, None), ("Unidir_Get", 4, Some(7.0))]
         );
+        assert_eq!(defects, ["Accumulate", "Unidir_Get"]);
     }
 }
