@@ -192,7 +192,7 @@ impl SimBtl {
             action: action(),
         };
         transfer.resolve(&mut state);
-        let is_in_use = |(_, item): &(u8, Item)| matches!(item, Item::Start(t, _) | Item::End(t, _) if *t == token);
+        let is_in_use = |(_, item): &(u16, Item)| matches!(item, Item::Start(t, _) | Item::End(t, _) if *t == token);
         assert!(!state.process(self.rank).queue.iter().any(is_in_use), "{token:?} is in use");
         if matches!(transfer.action, Action::Atomic { .. }) {
             state.process(self.rank).counts.atomics += 1;
@@ -203,7 +203,7 @@ impl SimBtl {
             }
             state.process(self.rank).counts.transfers += 1;
         }
-        if state.rng.u8(..8) == 0 && state.check(self.rank, Fault::Transfer).is_ok() {
+        if state.rng.u8(..8) == 0 && state.faults.is_empty() {
             return transfer.carry_out(&mut state, self.rank).map(|()| Posted::Done);
         }
         state.enqueue(self.rank, Item::Start(token, transfer));
@@ -382,7 +382,7 @@ unsafe impl Btl for SimBtl {
 
     fn is_drained(&self) -> bool {
         let needs_polling =
-            |(_, item): &(u8, Item)| matches!(item, Item::Depart { .. } | Item::Start(..));
+            |(_, item): &(u16, Item)| matches!(item, Item::Depart { .. } | Item::Start(..));
         !self.enter().process(self.rank).queue.iter().any(needs_polling)
     }
 

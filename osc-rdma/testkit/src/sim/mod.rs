@@ -24,7 +24,7 @@ use crate::{Equipment, Subject};
 pub struct Behavior {
     /// What it tells the engine.
     pub limits: Limits,
-    /// The most polls that each stage of a message or transfer is held back for.
+    /// How many polls each stage of a message or transfer is usually held back for, at most.
     pub delay: u8,
     /// How many in a hundred reservations and transfers it refuses for no reason.
     pub refusals: u8,

@@ -28,6 +28,8 @@ pub enum Fault {
     Transfer,
     /// Its messages are lost, and it is told so.
     Link,
+    /// Its transfers do not start for now.
+    Congestion,
     /// Nothing reaches it for now.
     Pause,
 }
@@ -77,7 +79,7 @@ pub(super) struct Process {
     pub host: u64,
     pub bell: Arc<Bell>,
     /// Each item with the polls that it still has to wait.
-    pub queue: Vec<(u8, Item)>,
+    pub queue: Vec<(u16, Item)>,
     /// One bit for each rank that it has added.
     pub known: Vec<u64>,
     pub connected: HashSet<usize>,
@@ -117,7 +119,10 @@ impl State {
     }
 
     pub fn enqueue(&mut self, rank: usize, item: Item) {
-        let delay = self.rng.u8(..=self.behavior.delay);
+        // A straggler outlasts its sender's turn on the core, so that other ranks can overtake it.
+        let odds = if matches!(item, Item::Start(..)) { 2 } else { 32 };
+        let factor = if self.rng.u8(..odds) == 0 { 32 } else { 1 };
+        let delay = factor * u16::from(self.rng.u8(..=self.behavior.delay));
         let process = self.process(rank);
         process.queue.push((delay, item));
         process.bell.pending.store(process.queue.len(), SeqCst);
@@ -127,9 +132,13 @@ impl State {
     /// Lets a poll go by, and takes an item whose time has come.
     pub fn next_due(&mut self, rank: usize) -> Option<Item> {
         self.check(rank, Fault::Pause).ok()?;
+        let is_congested = self.check(rank, Fault::Congestion).is_err();
+        let is_due = |(delay, item): &(u16, Item)| {
+            *delay == 0 && !(is_congested && matches!(item, Item::Start(..)))
+        };
         let Process { queue, bell, .. } = self.process(rank);
-        let Some(due) = queue.iter().position(|(delay, _)| *delay == 0) else {
-            queue.iter_mut().for_each(|(delay, _)| *delay -= 1);
+        let Some(due) = queue.iter().position(is_due) else {
+            queue.iter_mut().for_each(|(delay, _)| *delay = delay.saturating_sub(1));
             return None;
         };
         bell.pending.store(queue.len() - 1, SeqCst);

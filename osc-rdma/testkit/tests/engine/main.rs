@@ -5,6 +5,7 @@ mod bad_calls;
 mod fabric_atomics;
 mod faults;
 mod locks;
+mod ordering;
 mod packets;
 
 use osc_rdma::{Error, ErrorClass, FenceAssertions};

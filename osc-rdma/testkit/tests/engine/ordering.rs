@@ -1,0 +1,122 @@
+//! RDMA and messages take different roads, and neither may overtake the other where MPI could tell.
+
+use std::{thread, time::Duration};
+
+use osc_rdma::{LockKind, Result};
+use osc_testkit::{Flavor, Job, Rank, TestWindow, sim::Fault};
+
+use crate::{FENCE, hosts_of};
+
+/// Enough for RDMA.
+const DATA: [u64; 4096] = [1; 4096];
+
+/// Long enough for whatever could overtake to do so.
+const HEAD_START: Duration = Duration::from_millis(30);
+
+/// Rank 0's `origin` writes to rank 1 while its transfers are held up. Rank 1's `target` returns when it
+/// has been told that the data is there. The put itself is `put`, which both must call.
+fn told_only_after_the_data(
+    origin: impl Fn(&Rank, &TestWindow, &dyn Fn() -> Result<()>) -> Result<()> + Sync,
+    target: impl Fn(&TestWindow, &dyn Fn() -> Result<()>) -> Result<()> + Sync,
+) {
+    let simulation = hosts_of(1);
+    simulation.far.inject(0, Fault::Congestion);
+    Job::new(&simulation, 2).run(|rank| {
+        let window = rank.window(Flavor::Private, DATA.len())?;
+        let put = || {
+            if rank.index == 0 {
+                window.write(1, 0, &DATA)?;
+                assert_eq!(simulation.far.counts(0).transfers, 1);
+                let far = simulation.far.clone();
+                thread::spawn(move || {
+                    thread::sleep(HEAD_START);
+                    far.mend(0, Fault::Congestion);
+                });
+            }
+            rank.barrier();
+            Ok(())
+        };
+        if rank.index == 0 {
+            origin(rank, &window, &put)?;
+        } else {
+            target(&window, &put)?;
+            assert!(window.local() == DATA);
+        }
+        rank.barrier();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_fence_does_not_overtake_a_transfer() {
+    let epoch = |window: &TestWindow, put: &dyn Fn() -> Result<()>| {
+        window.fence(FENCE).and(put()).and(window.fence(FENCE))
+    };
+    told_only_after_the_data(|_, window, put| epoch(window, put), epoch);
+}
+
+#[test]
+fn a_complete_does_not_overtake_a_transfer() {
+    told_only_after_the_data(
+        |_, window, put| window.start(&[1], false).and(put()).and(window.complete()),
+        |window, put| window.post(&[0], false).and(put()).and(window.wait()),
+    );
+}
+
+#[test]
+fn an_unlock_does_not_overtake_a_transfer() {
+    let lock = |window: &TestWindow, put: &dyn Fn() -> Result<()>| {
+        put().and(window.lock(1, LockKind::Exclusive, false))
+    };
+    told_only_after_the_data(
+        |_, window, put| window.lock(1, LockKind::Shared, false).and(put()).and(window.unlock(1)),
+        lock,
+    );
+    told_only_after_the_data(
+        |_, window, put| window.lock_all(false).and(put()).and(window.unlock_all()),
+        lock,
+    );
+}
+
+#[test]
+fn a_notification_without_data_does_not_overtake_a_transfer() {
+    told_only_after_the_data(
+        |rank, window, put| {
+            window.lock_all(false).and(put())?;
+            // SAFETY: there is no data.
+            unsafe { window.put_notify(rank.words(&[]).buffer(), window.target(1, 0, 0), 0) }?;
+            window.unlock_all()
+        },
+        |window, put| put().and(window.wait_notifications(0, 1).map(drop)),
+    );
+}
+
+#[test]
+fn a_transfer_does_not_overtake_the_grant_of_its_lock() {
+    for (flavor, by_lock_all) in
+        [(Flavor::Private, false), (Flavor::Private, true), (Flavor::Dynamic, false)]
+    {
+        Job::new(&hosts_of(1), 2).run(|rank| {
+            let window = rank.window(flavor, DATA.len())?;
+            if rank.index == 1 {
+                window.lock(1, LockKind::Exclusive, false)?;
+                rank.barrier();
+                thread::sleep(HEAD_START);
+                assert!(window.local() == [0; DATA.len()]);
+                window.unlock(1)?;
+            } else {
+                rank.barrier();
+                if by_lock_all {
+                    window.lock_all(false)
+                } else {
+                    window.lock(1, LockKind::Shared, false)
+                }?;
+                window.write(1, 0, &DATA)?;
+                if by_lock_all { window.unlock_all() } else { window.unlock(1) }?;
+            }
+            window.fence(FENCE)?;
+            assert!(rank.index == 0 || window.local() == DATA);
+            window.free()
+        });
+    }
+}
