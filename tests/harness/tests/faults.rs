@@ -1,0 +1,221 @@
+//! Things going wrong, and the promises of `docs/reliability.md`. Each program says what it checks.
+
+use std::time::{Duration, Instant};
+
+use rsrdma_harness::{Job, Outcome, Route};
+
+fn case(program: &str, name: &str) -> Job {
+    Job::program(program).env("ONLY", name)
+}
+
+#[track_caller]
+fn assert_says(outcome: &Outcome, words: &[&str]) {
+    let has_all = |line: &str| words.iter().all(|word| line.contains(word));
+    assert!(outcome.stderr.lines().any(has_all), "no line says {words:?}: {outcome}");
+}
+
+/// Open MPI's own transport must not be the one to use, or to miss, cross-memory attach.
+fn without_open_mpis_cma(job: Job) -> Job {
+    job.mca("btl_vader_single_copy_mechanism", "none").mca("smsc", "^cma")
+}
+
+mod scarcity {
+    use super::*;
+
+    fn full_backing_directory() -> Job {
+        case("scarcity", "full_backing_directory")
+            .shm_size("64m")
+            .param("backing_directory", "/dev/shm")
+    }
+
+    fn registration_fails() -> Job {
+        case("scarcity", "registration_fails").on(2, 1).param("ofi_provider_include", "tcp;ofi_rxm")
+    }
+
+    #[test]
+    fn the_ring_suffices_where_cma_is_forbidden() {
+        without_open_mpis_cma(case("scarcity", "cma_forbidden")).succeeds();
+    }
+
+    #[test]
+    fn windows_may_be_larger_than_dev_shm() {
+        case("scarcity", "small_dev_shm").shm_size("64m").succeeds();
+    }
+
+    #[test]
+    fn a_full_backing_directory_is_an_error_and_never_sigbus() {
+        let outcome = full_backing_directory().succeeds();
+        assert!(outcome.files_left.is_empty(), "{:?}", outcome.files_left);
+        let outcome = full_backing_directory().env("FATAL", "1").fails();
+        assert_says(&outcome, &["/dev/shm", "No space left"]);
+    }
+
+    #[test]
+    fn too_few_descriptors_on_one_host() {
+        let job = case("scarcity", "few_descriptors");
+        job.succeeds();
+        assert_says(&job.env("FATAL", "1").fails(), &["rank 1", "Too many open files"]);
+    }
+
+    #[test]
+    fn too_few_descriptors_on_two_hosts() {
+        case("scarcity", "few_descriptors").on(2, 1).succeeds();
+    }
+
+    #[test]
+    fn too_little_address_space() {
+        case("scarcity", "little_address_space").succeeds();
+    }
+
+    #[test]
+    fn a_file_size_limit_raises_no_signal() {
+        case("scarcity", "small_files").succeeds();
+    }
+
+    #[test]
+    fn a_failed_registration_harms_no_other_window() {
+        registration_fails().succeeds();
+    }
+
+    #[test]
+    fn tiny_queues_lose_nothing() {
+        Job::program("flood").args(["4"]).on(3, 1).param("ofi_queue_size", 1).succeeds();
+    }
+}
+
+mod interruptions {
+    use super::*;
+
+    #[test]
+    fn a_killed_rank_ends_the_job_and_leaves_nothing() {
+        // Open MPI's own shared memory stays out of it, so that any file left would be ours.
+        let job = case("interruptions", "killed").over(Route::Mixed).mca("btl", "self,tcp");
+        let running = job.param("backing_directory", "/dev/shm").start().await_output("dying");
+        let death = Instant::now();
+        let outcome = running.fails();
+        assert!(death.elapsed() < Duration::from_secs(10), "{outcome}");
+        assert!(!outcome.stderr.contains("FAILED"), "{outcome}");
+        assert!(outcome.files_left.is_empty(), "{:?}", outcome.files_left);
+    }
+
+    #[test]
+    fn a_cut_link_loses_and_repeats_nothing() {
+        case("interruptions", "link_cut").on(2, 1).succeeds();
+    }
+
+    #[test]
+    fn a_link_may_be_down_at_first_use() {
+        case("interruptions", "link_cut_before_first_use").on(2, 1).succeeds();
+    }
+
+    fn stall() -> Job {
+        case("interruptions", "stall").over(Route::Mixed).param("stall_seconds", 1)
+    }
+
+    #[test]
+    fn a_long_wait_says_once_what_it_waits_for() {
+        let outcome = stall().succeeds();
+        let warnings = outcome.stderr.lines().filter(|line| line.contains("still waiting"));
+        let is_about_the_lock = |line: &&str| line.contains("lock") && line.contains("rank 0");
+        assert_eq!(warnings.filter(is_about_the_lock).count(), 3, "{outcome}");
+    }
+
+    #[test]
+    fn a_long_wait_can_be_an_error() {
+        stall().param("stall_is_error", 1).succeeds();
+    }
+}
+
+mod lifetime {
+    use super::*;
+
+    #[test]
+    fn cycles_stay_flat_on_one_host() {
+        Job::program("cycles").succeeds();
+    }
+
+    #[test]
+    fn cycles_stay_flat_on_two_hosts() {
+        Job::program("cycles").on(2, 1).succeeds();
+    }
+
+    /// Open MPI's own components would load libfabric just to see whether they can use it.
+    fn neighbours() -> Job {
+        Job::program("neighbours").mca("mtl", "^ofi")
+    }
+
+    #[test]
+    fn children_and_finalize_on_one_host() {
+        neighbours().succeeds();
+    }
+
+    #[test]
+    fn children_and_finalize_on_two_hosts_without_the_shareable_allocator() {
+        neighbours().over(Route::Mixed).param("shareable_alloc", 0).succeeds();
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn another_user_cannot_open_the_memory() {
+        case("neighbours", "another_user_is_refused").succeeds();
+    }
+}
+
+mod passive_target {
+    use super::*;
+
+    #[test]
+    fn the_helper_serves_every_path() {
+        Job::program("helper_thread").over(Route::Mixed).succeeds();
+    }
+
+    #[test]
+    fn the_helper_serves_the_ring_alone_under_thread_multiple() {
+        Job::program("helper_thread")
+            .over(Route::WithoutCma)
+            .env("THREAD_MULTIPLE", "1")
+            .succeeds();
+    }
+
+    #[test]
+    fn the_helper_serves_the_fabric_alone() {
+        Job::program("helper_thread").over(Route::FabricOnly).succeeds();
+    }
+
+    #[test]
+    fn the_helper_can_be_switched_off() {
+        Job::program("helper_thread").over(Route::Mixed).param("helper_thread", 0).succeeds();
+    }
+
+    #[test]
+    fn small_operations_make_no_system_call_and_no_allocation() {
+        Job::program("small_operations").succeeds();
+    }
+}
+
+mod scale {
+    use super::*;
+
+    fn flood(hosts: usize, ranks_per_host: usize, mib_for_each_rank: usize) {
+        let job = Job::program("flood").args([mib_for_each_rank.to_string()]);
+        let job = job.on(hosts, ranks_per_host).time_limit(Duration::from_secs(300));
+        print!("{}", job.succeeds().stdout);
+    }
+
+    #[test]
+    fn a_flood_takes_bounded_memory() {
+        flood(2, 2, 96);
+    }
+
+    #[test]
+    #[ignore = "slow"]
+    fn a_flood_of_64_ranks_on_8_hosts() {
+        flood(8, 8, 4);
+    }
+
+    #[test]
+    #[ignore = "slow"]
+    fn a_flood_of_128_ranks_on_one_host() {
+        flood(1, 128, 2);
+    }
+}
