@@ -11,6 +11,7 @@ use nix::unistd::{getegid, geteuid, gethostname};
 /// A number that is equal for processes that can open each other's [`Heap`](crate::Heap).
 ///
 /// They run under one kernel and host name, see the same process ids, and belong to one user.
+/// Finding that out takes a free descriptor, so ask early.
 pub fn host_id() -> u64 {
     // Without /proc no heap can be opened, so the process is a host of its own.
     identify_host().unwrap_or_else(|_| unique_id())

@@ -100,6 +100,7 @@ extern "C" fn init(_progress_threads: bool, _mpi_threads: bool) -> c_int {
     let Ok(Some((_, always_wins))) = contain(|| Ok(our_standing())) else {
         return abi::NOT_AVAILABLE;
     };
+    process::prepare();
     mpool::set_serving(always_wins && settings().shareable_alloc);
     0
 }

@@ -39,6 +39,8 @@ pub static HEAP: LazyLock<Arc<Heap>> = LazyLock::new(|| {
     Heap::new(HeapConfig { backing_directory: settings().backing_directory.clone() })
 });
 
+static HOST: LazyLock<u64> = LazyLock::new(btl_sm::host_id);
+
 static ENGINE: Mutex<Option<Arc<Engine>>> = Mutex::new(None);
 
 /// The same engine, for the progress hook, which cannot afford a lock.
@@ -86,6 +88,11 @@ extern "C" fn progress() -> c_int {
     events.map_or(0, |events| events.min(1 << 16) as c_int)
 }
 
+/// Learns, during `MPI_Init`, what cannot be found out once the application has used up its descriptors.
+pub fn prepare() {
+    LazyLock::force(&HOST);
+}
+
 fn new_engine(settings: &Settings) -> Arc<Engine> {
     let driver = |name: &&str| -> Box<dyn Driver> {
         match *name {
@@ -100,7 +107,7 @@ fn new_engine(settings: &Settings) -> Arc<Engine> {
         drivers: settings.btls.iter().map(driver).collect(),
         shared_memory: Some(HEAP.clone()),
         runtime: Arc::new(OpenMpi),
-        host: btl_sm::host_id(),
+        host: *HOST,
         id: random.hash_one("id"),
         secret: random.hash_one("secret"),
     };

@@ -3,7 +3,7 @@
 
 #include "process.h"
 
-#define CUT_SECONDS 2
+#define CUT_SECONDS (getenv("CUT_SECONDS") ? atoi(getenv("CUT_SECONDS")) : 2)
 
 /* The last rank dies holding locks on rank 0, with operations under way, while the others wait for those locks. */
 static void killed(void) {

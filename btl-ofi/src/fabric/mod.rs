@@ -9,7 +9,7 @@ use std::{
     ffi::{CStr, c_char, c_int},
     path::Path,
     ptr,
-    sync::OnceLock,
+    sync::{Mutex, PoisonError},
 };
 
 pub use info::{Demands, Info, Modes, providers};
@@ -20,17 +20,18 @@ pub use request::{AtomicCall, Context, Local, Remote, Request};
 
 use crate::quirks;
 
-static LIBRARY: OnceLock<Result<Library, BtlError>> = OnceLock::new();
+static LIBRARY: Mutex<Option<&'static Library>> = Mutex::new(None);
 
-/// The process's libfabric, loaded by the first call.
+/// The process's libfabric, loaded by the first call that can: a lack of descriptors may pass.
 pub fn library(directory: Option<&Path>) -> Result<&'static Library, BtlError> {
-    let load = || {
-        let library = Library::load(directory)
-            .map_err(|cause| BtlError(format!("cannot load libfabric: {cause}")))?;
-        start(&library);
-        Ok(library)
-    };
-    LIBRARY.get_or_init(load).as_ref().map_err(Clone::clone)
+    let mut loaded = LIBRARY.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(library) = *loaded {
+        return Ok(library);
+    }
+    let library = Library::load(directory)
+        .map_err(|cause| BtlError(format!("cannot load libfabric: {cause}")))?;
+    start(&library);
+    Ok(loaded.insert(Box::leak(Box::new(library))))
 }
 
 /// The first query makes libfabric load its providers and read its environment, unless MPI has done so.

@@ -40,9 +40,11 @@ pub(super) struct BackingFile {
 impl BackingFile {
     /// Creates an empty file in `directory`, or else in memory.
     pub fn create(directory: Option<&Path>) -> Result<Self, BtlError> {
-        let (file, place, must_reserve) = match directory {
-            Some(directory) => (create_in(directory), format!(" in {}", directory.display()), true),
-            None => (create_in_memory(), String::new(), overcommit_is_strict()),
+        // Asked first, since the file may take the last descriptor.
+        let must_reserve = directory.is_some() || overcommit_is_strict();
+        let (file, place) = match directory {
+            Some(directory) => (create_in(directory), format!(" in {}", directory.display())),
+            None => (create_in_memory(), String::new()),
         };
         let (locator, file) = file
             .and_then(|file| Ok((Locator::of(&file)?, file)))

@@ -89,7 +89,8 @@ impl Storage {
 
         let own = match segments[ranks.rank()] {
             0 => Ok(Span::EMPTY),
-            len => allocate(engine, len, align).map(|allocation| self.keep(allocation)),
+            len if ranks.size() == 1 => allocate(engine, len, align).map(|own| self.keep(own)),
+            len => allocate_shareable(engine, len, align).map(|own| self.keep(own)),
         };
         let own = own.map(|span| {
             let mut said = Vec::new();
@@ -124,6 +125,16 @@ impl Storage {
 
 fn export(engine: &Engine, span: Span) -> Option<Share> {
     engine.shared_memory.as_ref().filter(|_| !span.is_empty())?.export(span)
+}
+
+/// For memory that peers must map.
+fn allocate_shareable(engine: &Engine, len: usize, align: usize) -> Result<Allocation, Failure> {
+    let shared = engine.shared_memory.as_ref();
+    let shared =
+        shared.ok_or_else(|| Failure::new(ErrorClass::RmaShared, "no memory is shareable"))?;
+    shared
+        .allocate(len, align.max(LEAST_ALIGN))
+        .map_err(|cause| Failure::new(ErrorClass::NoMem, cause))
 }
 
 /// Shareable memory if there is any, else private memory, which peers reach through a BTL.
