@@ -26,6 +26,7 @@ test-packages: build-packages
 test: test-packages
 	$(CARGO) build --workspace --all-targets $(API_FEATURES)
 	$(CARGO) test --workspace $(API_FEATURES)
+	[ "$$(id -u)" != 0 ] || $(CARGO) test --workspace $(API_FEATURES) --test faults -- --ignored another_user
 	$(MAKE) --no-print-directory test-loom
 
 .PHONY: test-loom

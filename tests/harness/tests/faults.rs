@@ -4,6 +4,9 @@ use std::time::{Duration, Instant};
 
 use rsrdma_harness::{Job, Outcome, Route};
 
+/// For jobs whose ranks wait for each other so often that a busy machine slows them many times over.
+const LONG: Duration = Duration::from_secs(600);
+
 fn case(program: &str, name: &str) -> Job {
     Job::program(program).env("ONLY", name)
 }
@@ -131,12 +134,12 @@ mod lifetime {
 
     #[test]
     fn cycles_stay_flat_on_one_host() {
-        Job::program("cycles").succeeds();
+        Job::program("cycles").time_limit(LONG).succeeds();
     }
 
     #[test]
     fn cycles_stay_flat_on_two_hosts() {
-        Job::program("cycles").on(2, 1).succeeds();
+        Job::program("cycles").on(2, 1).time_limit(LONG).succeeds();
     }
 
     /// Open MPI's own components would load libfabric just to see whether they can use it.
@@ -198,7 +201,7 @@ mod scale {
 
     fn flood(hosts: usize, ranks_per_host: usize, mib_for_each_rank: usize) {
         let job = Job::program("flood").args([mib_for_each_rank.to_string()]);
-        let job = job.on(hosts, ranks_per_host).time_limit(Duration::from_secs(300));
+        let job = job.on(hosts, ranks_per_host).time_limit(LONG);
         print!("{}", job.succeeds().stdout);
     }
 
