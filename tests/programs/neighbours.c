@@ -88,9 +88,13 @@ static void another_user_is_refused(void) {
     close_window(&w);
 }
 
-static void libfabric_is_loaded_only_across_hosts(void) {
+/* It comes before any other window. Some builds of Open MPI load libfabric themselves, so sockets are counted too. */
+static void libfabric_is_opened_only_across_hosts(void) {
+    connect_all_ranks();
+    int mapped = mappings("libfabric.so"), sockets = descriptors("socket:", NULL);
     exercise_new_window(CREATE_MALLOC, BYTES);
-    CHECK_EQUAL(mappings("libfabric.so") > 0, on_several_hosts());
+    CHECK_EQUAL(descriptors("socket:", NULL) > sockets, on_several_hosts());
+    CHECK(on_several_hosts() || mappings("libfabric.so") == mapped);
 }
 
 /* For MPI_Finalize: windows in no epoch, and in each kind of epoch with operations under way. */
@@ -109,10 +113,10 @@ static void leave_windows_open(enum flavor flavor) {
 
 int main(void) {
     start();
+    RUN(libfabric_is_opened_only_across_hosts);
     RUN(alloc_mem_is_shareable_unless_switched_off);
     RUN_ON_EVERY_FLAVOR(fork_and_system);
     RUN(shared_memory_is_nameless_and_private);
-    RUN(libfabric_is_loaded_only_across_hosts);
     /* It needs root. */
     if (getenv("ONLY")) RUN(another_user_is_refused);
     RUN_ON_EVERY_FLAVOR(leave_windows_open);
