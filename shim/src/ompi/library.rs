@@ -63,9 +63,9 @@ impl Symbols {
     fn open() -> Option<Self> {
         const NAME: &CStr = c"libmpi.so.40";
         Self::dlopen(NAME, libc::RTLD_NOLOAD).or_else(|| {
-            // An application on 6.0's standard ABI has loaded only the library's core, which is beside it.
-            let standard = Self::dlopen(c"libmpi_abi.so.1", libc::RTLD_NOLOAD)?;
-            let core = file_of(Self::find(standard.0.as_ptr(), "ompi_win_t_class")?)?;
+            // 6.0's `ompi_info` and applications on its standard ABI load only the core of the library.
+            let core = Self::dlopen(c"libopen_mpi.so.40", libc::RTLD_NOLOAD)?;
+            let core = file_of(Self::find(core.0.as_ptr(), "ompi_win_t_class")?)?;
             let beside = core.with_file_name(NAME.to_str().ok()?).into_os_string();
             Self::dlopen(&CString::new(beside.into_vec()).ok()?, libc::RTLD_LOCAL)
         })

@@ -2,13 +2,13 @@
 
 use std::{
     ffi::OsString,
-    io,
+    io, mem,
     os::unix::process::CommandExt,
     process::Command,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    ptr,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
-use nix::sys::signal::{SigHandler, Signal, signal};
 use rsrdma::component;
 
 use crate::{Outcome, launcher::Launcher};
@@ -30,20 +30,33 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-/// Whether our parent had us ignore `SIGPIPE`. Rust forgets: it ignores the signal before `main`, and
-/// gives the next program the default.
-static IGNORED_SIGPIPE: AtomicBool = AtomicBool::new(false);
+/// One bit for each signal that our parent had us ignore. The program should inherit that, but Rust
+/// changes `SIGPIPE`, and MPI's libraries install handlers as they load.
+static IGNORED_SIGNALS: AtomicU32 = AtomicU32::new(0);
 
 #[used]
-#[unsafe(link_section = ".init_array")]
-static BEFORE_MAIN: extern "C" fn() = {
-    extern "C" fn note_sigpipe() {
-        // SAFETY: ignoring a signal installs no code.
-        let before = unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) };
-        IGNORED_SIGPIPE.store(matches!(before, Ok(SigHandler::SigIgn)), Relaxed);
+#[unsafe(link_section = ".preinit_array")]
+static BEFORE_ANY_LIBRARY: extern "C" fn() = note_ignored_signals;
+
+extern "C" fn note_ignored_signals() {
+    for signal in 1..32 {
+        // SAFETY: zeros are a valid action, and without a new one the call only reads the current one.
+        let is_ignored = unsafe {
+            let mut action: libc::sigaction = mem::zeroed();
+            libc::sigaction(signal, ptr::null(), &mut action);
+            action.sa_sigaction == libc::SIG_IGN
+        };
+        IGNORED_SIGNALS.fetch_or(u32::from(is_ignored) << signal, Relaxed);
     }
-    note_sigpipe
-};
+}
+
+fn restore_ignored_signals() -> io::Result<()> {
+    for signal in (1..32).filter(|signal| IGNORED_SIGNALS.load(Relaxed) >> signal & 1 == 1) {
+        // SAFETY: ignoring a signal installs no code.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+    Ok(())
+}
 
 /// Becomes the program, so that its signals and its exit status are its own.
 pub fn run(Arguments { command }: Arguments) -> Outcome {
@@ -55,10 +68,8 @@ pub fn run(Arguments { command }: Arguments) -> Outcome {
         );
     }
     let mut program = Command::new(&command[0]);
-    if IGNORED_SIGPIPE.load(Relaxed) {
-        // SAFETY: ignoring a signal installs no code.
-        unsafe { program.pre_exec(|| Ok(signal(Signal::SIGPIPE, SigHandler::SigIgn).map(drop)?)) };
-    }
+    // SAFETY: `exec` does not fork, so anything may run before it.
+    unsafe { program.pre_exec(restore_ignored_signals) };
     let error = program.args(&command[1..]).envs(component::environment()?).exec();
     eprintln!("rsrdma: cannot run {}: {error}", command[0].display());
     // As a shell does.

@@ -22,11 +22,11 @@ use serde::{Deserialize, Serialize};
 use crate::Outcome;
 
 const LIST: &str = "share/rsrdma/installed.json";
-const MODULE: &str = "share/modulefiles/rsrdma";
+const MODULES: &str = "share/modulefiles";
 
 const INSTALL_EXAMPLES: &str = "\
 Examples:
-  rsrdma install --prefix ~/rsrdma            then: module load ~/rsrdma/share/modulefiles/rsrdma
+  rsrdma install --prefix ~/rsrdma            with a module in ~/rsrdma/share/modulefiles
   rsrdma install --prefix \"$CONDA_PREFIX\"     into Open MPI's own prefix, which needs no module
 
 Jobs then ask for it with: mpirun --mca osc rsrdma ./app";
@@ -126,7 +126,7 @@ pub fn install(Install { prefix }: Install) -> Outcome {
             Content::File(include_bytes!("../../../include/rsrdma.h").into()),
             0o644,
         ),
-        (MODULE.into(), Content::File(module_file(&prefix)?.into()), 0o644),
+        (Path::new(MODULES).join("rsrdma"), Content::File(module_file(&prefix)?.into()), 0o644),
     ];
 
     let mut list = List::read(&prefix)?.unwrap_or_default();
@@ -163,7 +163,8 @@ pub fn install(Install { prefix }: Install) -> Outcome {
         content.write(&path, *mode).map_err(cannot("write", &path))?;
         println!("wrote {}", path.display());
     }
-    println!("To use it: module load {}", prefix.join(MODULE).display());
+    println!("To use it: module use {}", prefix.join(MODULES).display());
+    println!("           module load rsrdma");
     println!("           mpirun --mca osc rsrdma ./app");
     Ok(ExitCode::SUCCESS)
 }

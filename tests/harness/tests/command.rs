@@ -116,7 +116,7 @@ mod exec {
         let job = Job::program("component").env("ONLY", "who_serves").on(1, 1);
         let outcome = job.wrapper(["sh", "-c", &lose_it]).fails();
         assert!(
-            outcome.stderr.contains("rsrdma") && !outcome.stdout.contains("window"),
+            outcome.stderr.contains("MPI_Init") && !outcome.stdout.contains("window"),
             "{outcome}"
         );
     }
@@ -221,11 +221,11 @@ mod install {
     fn the_module_makes_mpirun_find_the_component() {
         let home = TempDir::new().unwrap();
         succeeds(rsrdma(&home).args(["install", "--prefix", "a $[prefix]"]));
-        let module = home.path().join("a $[prefix]/share/modulefiles/rsrdma");
-        let load = r#"eval "$(modulecmd sh load "$1")" && command -v rsrdma && exec "$2""#;
+        let modules = home.path().join("a $[prefix]/share/modulefiles");
+        let load = r#"eval "$(modulecmd sh load rsrdma)" && command -v rsrdma && exec "$0""#;
         let job =
             Job::program("component").env("ONLY", "who_serves").without_exec().mca("osc", "rsrdma");
-        let outcome = job.wrapper(["sh", "-c", load, "sh", module.to_str().unwrap()]).succeeds();
+        let outcome = job.env("MODULEPATH", modules).wrapper(["sh", "-c", load]).succeeds();
         assert!(
             outcome.stdout.contains("prefix]/bin/rsrdma") && outcome.stdout.contains("our window"),
             "{outcome}"

@@ -54,6 +54,8 @@ fn stock_settings_hold_unless_ours_are_set() {
     fs::write(home.path().join(".openmpi/mca-params.conf"), file).unwrap();
     case("settings_take_effect")
         .env("HOME", home.path())
+        // From 5.0 on, mpirun reads its own user's file and tells the ranks not to.
+        .wrapper(["env", "-u", "OPAL_USER_PARAMS_GIVEN"])
         .mca("osc_rdma_no_locks", "enabled")
         .mca("osc_rdma_max_attach", 100)
         .param("max_attach", "0x2")
@@ -168,7 +170,9 @@ fn since_6_0_counts_are_large() {
 #[test]
 #[ignore = "make test-versions"]
 fn since_6_0_applications_may_use_the_standard_abi() {
-    let flags = output_of(Command::new("pkg-config").args(["--cflags", "--libs", "ompi-abi-c"]));
+    let libraries = output_of(Command::new(Mpi::selected().tool("mpicc")).arg("--showme:libdirs"));
+    let description = format!("{}/pkgconfig/ompi-abi-c.pc", libraries.trim());
+    let flags = output_of(Command::new("pkg-config").args(["--cflags", "--libs", &description]));
     let program = build_directory().join("large_counts_on_the_standard_abi");
     let mut compile = Command::new("gcc");
     compile.arg(source_root().join("tests/programs/large_counts.c")).arg("-o").arg(&program);
