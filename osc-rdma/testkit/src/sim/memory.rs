@@ -89,6 +89,10 @@ struct Owner(Heaps, Span);
 
 impl Drop for Owner {
     fn drop(&mut self) {
+        // The peers of a rank that has failed are still at work in its memory.
+        if thread::panicking() {
+            return;
+        }
         let Self(heaps, span) = self;
         heaps.lock().blocks.get_mut(&span.start().addr()).expect("blocks stay").is_freed = true;
         // SAFETY: the block's backing lives as long as `heaps`.
