@@ -1,0 +1,197 @@
+//! libfabric under real `mpirun`: the choice of provider and interface, atomics, and rails.
+
+use rsrdma_harness::{Job, Outcome};
+
+/// The provider that speaks TCP with no layer above it: `net` in libfabric 1.17, then `tcp`.
+fn plain_tcp(job: Job) -> Job {
+    job.param("ofi_provider_include", "tcp,net").param("ofi_provider_exclude", "ofi_rxm")
+}
+
+fn provider(job: Job, name: &str) -> Job {
+    job.param("ofi_provider_include", name)
+}
+
+/// Gives the ranks of each host their own `FI_PROVIDER`.
+fn fi_provider_by_host(job: Job, [first, second]: [&str; 2]) -> Job {
+    let choose = format!("case $(hostname) in h0) p='{first}' ;; *) p='{second}' ;; esac");
+    job.wrapper(["sh", "-c", &format!(r#"{choose}; FI_PROVIDER=$p exec "$@""#), "sh"])
+}
+
+/// Each provider in each registration mode, with libfabric between all ranks.
+mod matrix {
+    use super::*;
+
+    /// `make test-fabrics` runs these on every provider.
+    const PROGRAMS: &[&str] = &[
+        "accumulate_to_all",
+        "active_target",
+        "atomicity",
+        "bad_calls",
+        "datatypes",
+        "dynamic",
+        "fabric_bulk",
+        "notified_access",
+        "operations",
+        "passive_target",
+        "requests",
+        "threads",
+        "windows",
+    ];
+
+    macro_rules! on_providers {
+        ($($name:ident: $place:expr;)*) => {$(
+            mod $name {
+                use super::*;
+
+                fn job(program: &str, mode: &str) -> Job {
+                    let place: fn(Job) -> Job = $place;
+                    place(Job::program(program)).param("btls", "ofi").param("ofi_mr_mode", mode)
+                }
+
+                fn every_program(mode: &str) {
+                    for program in PROGRAMS {
+                        job(program, mode).succeeds();
+                    }
+                    job("random_programs", mode).args(["1", "100"]).succeeds();
+                }
+
+                #[test]
+                fn random_programs() {
+                    job("random_programs", "auto").args(["1", "20"]).succeeds();
+                }
+
+                #[test]
+                fn random_programs_with_provider_keys_and_a_tiny_queue() {
+                    job("random_programs", "basic").param("ofi_queue_size", 1).args(["21", "20"]).succeeds();
+                }
+
+                #[test]
+                #[ignore = "make test-fabrics"]
+                fn all_programs() {
+                    every_program("auto");
+                }
+
+                #[test]
+                #[ignore = "make test-fabrics"]
+                fn all_programs_with_provider_keys() {
+                    every_program("basic");
+                }
+            }
+        )*};
+    }
+
+    on_providers! {
+        tcp: |job| plain_tcp(job).on(2, 1);
+        tcp_rxm: |job| provider(job, "tcp;ofi_rxm").on(2, 1);
+        sockets: |job| provider(job, "sockets").on(2, 1);
+        shm: |job| provider(job, "shm").on(1, 2);
+    }
+}
+
+mod choice {
+    use super::*;
+
+    /// The job's log says that every rank opened this.
+    #[track_caller]
+    fn assert_opens(job: Job, what: &str) {
+        let outcome = job.on(2, 1).param("verbose", 1).succeeds();
+        assert_eq!(outcome.stderr.matches(&format!("opened {what} ")).count(), 2, "{outcome}");
+    }
+
+    /// Every rank gets an error, and one line that has all these words.
+    #[track_caller]
+    fn assert_refused(job: Job, words: &[&str]) {
+        let outcome = job.on(2, 2).succeeds();
+        assert_eq!(outcome.stdout.matches("was refused").count(), 4, "{outcome}");
+        let explains = |line: &&str| words.iter().all(|word| line.contains(word));
+        assert_eq!(outcome.stderr.lines().filter(explains).count(), 4, "{outcome}");
+    }
+
+    #[test]
+    fn the_best_common_provider_wins() {
+        let job = fi_provider_by_host(Job::program("fabric_bulk"), ["^shm", "shm,sockets"]);
+        assert_opens(job, "sockets on eth0");
+    }
+
+    #[test]
+    fn no_common_provider_gives_every_rank_one_error() {
+        let job = fi_provider_by_host(Job::program("fabric_refused"), ["sockets", "^sockets"]);
+        assert_refused(job, &["sockets", "tcp;ofi_rxm", "FI_PROVIDER"]);
+    }
+
+    #[test]
+    fn a_host_only_provider_is_refused_across_hosts() {
+        assert_refused(provider(Job::program("fabric_refused"), "shm"), &["shm", "another host"]);
+    }
+
+    #[test]
+    fn a_job_on_one_host_does_not_start_libfabric() {
+        let has_started = |hosts, ranks| {
+            let job = Job::program("fabric_bulk").on(hosts, ranks).env("FI_LOG_LEVEL", "info");
+            job.succeeds().stderr.contains("libfabric:")
+        };
+        assert_eq!([has_started(1, 2), has_started(2, 1)], [false, true]);
+    }
+}
+
+mod atomics {
+    use super::*;
+
+    fn job(applied_by: &str) -> Job {
+        Job::program("fabric_atomics").on(2, 2).args([applied_by])
+    }
+
+    #[test]
+    fn the_fabric_serves_self_neighbours_and_other_hosts() {
+        provider(job("fabric"), "tcp;ofi_rxm").param("ofi_mr_mode", "basic").succeeds();
+    }
+
+    #[test]
+    fn the_cpu_serves_a_provider_without_them() {
+        plain_tcp(job("cpu")).succeeds();
+    }
+
+    #[test]
+    #[ignore = "make test-fabrics"]
+    fn on_every_provider_that_has_them() {
+        for (mode, btls) in [("auto", "sm,ofi"), ("auto", "ofi"), ("basic", "ofi")] {
+            let job = job("fabric").param("ofi_mr_mode", mode).param("btls", btls);
+            provider(job.clone(), "tcp;ofi_rxm").succeeds();
+            provider(job.clone(), "sockets").succeeds();
+            provider(job, "shm").param("btls", "ofi").on(1, 3).succeeds();
+        }
+    }
+}
+
+mod rails {
+    use super::*;
+
+    fn job() -> Job {
+        Job::program("fabric_bulk").on(2, 1).links(2)
+    }
+
+    /// Each host sends 32 MiB: at least `shares` of them over its links, and next to none where that is 0.
+    #[track_caller]
+    fn assert_carried(outcome: &Outcome, shares: [u64; 2]) {
+        for (host, link) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+            let sent = outcome.bytes_sent(host, link).unwrap() >> 20;
+            let is_right = if shares[link] == 0 { sent == 0 } else { sent >= shares[link] };
+            assert!(is_right, "h{host} sent {sent} MiB over eth{link}: {outcome}");
+        }
+    }
+
+    #[test]
+    fn two_share_the_data() {
+        for mode in ["auto", "basic"] {
+            assert_carried(
+                &job().param("ofi_rails", 2).param("ofi_mr_mode", mode).succeeds(),
+                [15, 15],
+            );
+        }
+    }
+
+    #[test]
+    fn one_takes_the_named_interface() {
+        assert_carried(&job().param("ofi_interface", "eth1").succeeds(), [0, 32]);
+    }
+}
