@@ -126,3 +126,18 @@ test-6.0: build-tests
 	scripts/in-debian-sid ompi_info --version | grep 'Open MPI v6\.0\.'
 	$(TEST_SERIES) $(IN_DEBIAN_SID) -- $(ONLY)
 	$(TEST_NEWER) $(IN_DEBIAN_SID) -- --ignored since_
+
+# Every provider that needs no hardware, in both registration modes, on Debian's libfabric and on conda-forge's.
+TEST_FABRICS := $(CARGO) test -p libfabric-sys -p btl-ofi -- --include-ignored --skip verbs && \
+	$(CARGO) test -p rsrdma-harness --test fabrics -- --include-ignored
+
+.PHONY: test-fabrics
+test-fabrics: test-packages
+	$(CARGO) build
+	$(TEST_FABRICS)
+	prefix=$$($(NEED_CONDA) openmpi5 'openmpi=5.0') && export RSRDMA_TEST_MPI=$$prefix && $(TEST_FABRICS)
+
+.PHONY: test-verbs
+test-verbs: build
+	@$(NEED_DEBIAN) qemu-system-x86 debootstrap cpio xz-utils
+	CARGO=$(CARGO) tests/verbs/run
