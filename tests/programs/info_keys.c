@@ -87,6 +87,7 @@ static void choices_are_reported(enum flavor flavor) {
 
 static void nonsense_gives_the_defaults(enum flavor flavor) {
     struct window w = open_with(flavor, nonsense, LENGTH(nonsense));
+    check_reported(w.win, defaults, LENGTH(defaults));
     MPI_Info info = info_of(nonsense, LENGTH(nonsense));
     MPI_Win_set_info(w.win, info);
     MPI_Info_free(&info);

@@ -49,6 +49,7 @@ struct Case {
     name: String,
     job: Job,
     ranks: usize,
+    fewest_hosts: usize,
     /// What must hold beyond exit status 0.
     verify: fn(&Outcome) -> Result<(), Failed>,
     makes_windows: bool,
@@ -57,14 +58,24 @@ struct Case {
 
 impl Case {
     fn new(name: String, job: Job, ranks: usize) -> Self {
-        Self { name, job, ranks, verify: |_| Ok(()), makes_windows: true, skip: None }
+        Self {
+            name,
+            job,
+            ranks,
+            fewest_hosts: 1,
+            verify: |_| Ok(()),
+            makes_windows: true,
+            skip: None,
+        }
     }
 
     fn trial(&self, hosts: usize) -> Option<Trial> {
         let case = self.clone();
         let name = format!("{}::{}", if hosts == 1 { "one_host" } else { "two_hosts" }, self.name);
         let trial = Trial::test(name, move || case.run(hosts));
-        (hosts <= self.ranks).then(|| trial.with_ignored_flag(self.skip.is_some()))
+        (self.fewest_hosts..=self.ranks)
+            .contains(&hosts)
+            .then(|| trial.with_ignored_flag(self.skip.is_some()))
     }
 
     fn run(self, hosts: usize) -> Result<(), Failed> {

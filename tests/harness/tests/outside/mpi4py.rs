@@ -10,7 +10,7 @@ pub fn cases() -> Vec<Case> {
         let job = Job::executable(prepared("mpi4py/bin/python")).directory(prepared("mpi4py/test"));
         Case {
             verify,
-            ..Case::new(format!("mpi4py::{module}"), job.args(["main.py", "-v", module]), 3)
+            ..Case::new(format!("mpi4py::{module}"), job.args(["main.py", "-v", module]), 2)
         }
     };
     ["test_rma", "test_rma_nb", "test_win"].map(case).into()

@@ -14,7 +14,19 @@ const LISTS: [(&str, &str); 4] = [
 ];
 
 /// Programs that cannot pass on Open MPI with any component, and why.
-const SKIPS: &[(&str, &str)] = &[];
+const SKIPS: [(&str, &str); 2] = [
+    ("rmanull", "Open MPI's MPI_Win_lock refuses MPI_PROC_NULL before it asks a component"),
+    (
+        "badrma",
+        "Open MPI's MPI_Accumulate refuses empty operands of unlike types before it asks a component",
+    ),
+];
+
+/// Programs that end without having made a window, at the size that the list gives them.
+const WINDOWLESS: [&str; 2] = ["allocmem", "accfence2_am"];
+
+/// This one does nothing unless ranks 0 and 2 share one host, and ranks 1 and 3 another.
+const NEEDS_ALTERNATING_HOSTS: &str = "win_shared_put_flush_get";
 
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
@@ -39,7 +51,11 @@ fn case(directory: &str, group: &str, entry: &str) -> Case {
     let name = format!("mpich::{group}::{program}::{ranks}{}", arguments.concat());
     let job = Job::executable(prepared(&format!("mpich/test/mpi/{directory}")).join(program))
         .args(arguments);
+    let alternates = program == NEEDS_ALTERNATING_HOSTS;
+    let job = if alternates { job.mca("rmaps_base_mapping_policy", "node") } else { job };
     Case {
+        makes_windows: !WINDOWLESS.contains(&program),
+        fewest_hosts: if alternates { 2 } else { 1 },
         verify: |outcome| {
             ensure(outcome.stdout.contains("No Errors"), "errors were found", outcome)
         },
