@@ -71,10 +71,11 @@ pub fn environment() -> Result<Vec<(&'static str, OsString)>, Error> {
 
 const SELECTION: &str = "OMPI_MCA_osc";
 
-/// The names of one parameter. Whichever of them the user has set might win over the first.
+/// The names of one parameter. Whichever of them the user has set might win over the first, which is
+/// the only one that Open MPI does not pass on to PMIx, to be warned about.
 const SEARCH_PATH: [&str; 3] = [
-    "OMPI_MCA_mca_base_component_path",
     "OMPI_MCA_opal_mca_base_component_path",
+    "OMPI_MCA_mca_base_component_path",
     "OMPI_MCA_mca_component_path",
 ];
 

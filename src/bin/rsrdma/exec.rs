@@ -71,7 +71,7 @@ pub fn run(Arguments { command }: Arguments) -> Outcome {
     // SAFETY: `exec` does not fork, so anything may run before it.
     unsafe { program.pre_exec(restore_ignored_signals) };
     let error = program.args(&command[1..]).envs(component::environment()?).exec();
-    eprintln!("rsrdma: cannot run {}: {error}", command[0].display());
+    crate::complain(format_args!("cannot run {}: {error}", command[0].display()));
     // As a shell does.
     Ok(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }.into())
 }

@@ -9,7 +9,11 @@ mod info;
 mod install;
 mod launcher;
 
-use std::process::ExitCode;
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    process::ExitCode,
+};
 
 use clap::{Parser, Subcommand};
 
@@ -61,7 +65,12 @@ fn main() -> ExitCode {
         Command::Uninstall(arguments) => install::uninstall(arguments),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("rsrdma: {error}");
+        complain(error);
         ExitCode::FAILURE
     })
+}
+
+/// Prints one line with one write, so that those of several ranks do not mix.
+fn complain(error: impl Display) {
+    let _ = io::stderr().write_all(format!("rsrdma: {error}\n").as_bytes());
 }

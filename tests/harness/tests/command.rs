@@ -8,8 +8,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
+use std::time::Duration;
 
-use rsrdma_harness::{Job, rsrdma_binary};
+use rsrdma_harness::{Hosts, Job, Mpi, rsrdma_binary};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -54,9 +55,9 @@ fn tree(root: &Path) -> BTreeSet<PathBuf> {
 mod exec {
     use super::*;
 
-    const PATH: &str = "OMPI_MCA_mca_base_component_path";
+    const PATH: &str = "OMPI_MCA_opal_mca_base_component_path";
     const CHECKSUM: &str =
-        r#"cksum <"${OMPI_MCA_mca_base_component_path%%:*}/mca_mpool_rsrdma.so""#;
+        r#"cksum <"${OMPI_MCA_opal_mca_base_component_path%%:*}/mca_mpool_rsrdma.so""#;
 
     #[test]
     fn keeps_arguments_status_and_signals() {
@@ -91,10 +92,20 @@ mod exec {
     fn keeps_the_users_settings() {
         let home = TempDir::new().unwrap();
         let mut command = rsrdma(&home);
-        command.envs([(PATH, "/mine"), ("OMPI_MCA_pml", "ucx"), ("OMPI_MCA_osc", "^ucx")]);
-        let seen =
-            succeeds(command.args(["exec", "printenv", PATH, "OMPI_MCA_pml", "OMPI_MCA_osc"]));
-        assert!(seen.ends_with(":/mine\nucx\nrsrdma\n"), "{seen}");
+        let usual = "OMPI_MCA_mca_base_component_path";
+        command.envs([(usual, "/mine"), ("OMPI_MCA_pml", "ucx"), ("OMPI_MCA_osc", "^ucx")]);
+        let seen = succeeds(command.args([
+            "exec",
+            "printenv",
+            PATH,
+            usual,
+            "OMPI_MCA_pml",
+            "OMPI_MCA_osc",
+        ]));
+        let [path, usual_path, "ucx", "rsrdma"] = seen.lines().collect::<Vec<_>>()[..] else {
+            panic!("{seen}")
+        };
+        assert!(path.ends_with(":/mine") && path == usual_path, "{seen}");
 
         fs::create_dir(home.path().join(".openmpi")).unwrap();
         fs::write(home.path().join(".openmpi/mca-params.conf"), "mca_component_path = /filed\n")
@@ -256,6 +267,23 @@ mod info {
         assert_eq!((&report["ok"], &report["hosts"][1]["ranks"]), (&json!(true), &json!([2, 3])));
         assert!(report["hosts"][0]["providers"][0].is_string(), "{report}");
         assert!(outcome.bytes_sent(0, 0).unwrap() > 2 << 20, "the transfer was real");
+    }
+
+    #[test]
+    fn alone_it_finds_the_mpi_on_the_path() {
+        let mpirun = Mpi::selected().tool("mpirun");
+        let launcher = succeeds(Command::new(&mpirun).arg("--version"));
+        let version = launcher.split_whitespace().nth(3).unwrap();
+        let mut command = Command::new("sh");
+        command
+            .args(["-c", r#"PATH=${1%/*}:$PATH exec "$0" info"#])
+            .arg(rsrdma_binary())
+            .arg(mpirun);
+        let host =
+            Hosts { capture: true, time_limit: Some(Duration::from_secs(120)), ..Hosts::new(1) };
+        let outcome = host.start(&command).unwrap().wait().unwrap();
+        assert!(outcome.succeeded() && outcome.stderr.is_empty(), "{outcome}");
+        assert!(outcome.stdout.contains(&format!("Open MPI v{version}")), "{outcome}");
     }
 
     #[test]

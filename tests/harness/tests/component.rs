@@ -30,7 +30,7 @@ fn the_log_the_report_and_mpi_t_tell_what_happened() {
     says(&outcome, "rsrdma: rank 1: report: path mapped: 2000 operations, 8000 bytes");
     says(&outcome, "rsrdma: rank 0: report: path sm: 2000 operations, 8000 bytes");
     says(&outcome, "advice: 2000 operations went to windows on private memory");
-    says(&outcome, "rsrdma: rank 1: opened a transport");
+    says(&outcome, r#"rsrdma: rank 1: window=1 peer=0 path="sm" why="#);
     assert!(!job.succeeds().stderr.contains("rsrdma:"));
 }
 
