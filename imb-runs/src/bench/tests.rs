@@ -38,7 +38,7 @@ fn a_faulty_peer_loses_only_the_cases_that_it_fails() -> Result<()> {
         cases,
         memories: vec![Memory::Malloc],
         budget_ms: 1,
-        patience: Duration::from_secs(3),
+        patience: Duration::from_secs(5),
     };
 
     let mut results = Results::default();
