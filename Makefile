@@ -62,7 +62,7 @@ test-valgrind:
 fuzz:
 	@command -v cargo-fuzz >/dev/null || $(CARGO) install cargo-fuzz
 	for decoder in layout wire; do \
-		cargo +nightly fuzz run --fuzz-dir osc-rdma/fuzz $$decoder -- \
+		cargo +nightly fuzz run --fuzz-dir osc-rdma/.fuzz $$decoder -- \
 			-max_len=1024 -len_control=0 -timeout=10 -max_total_time=$(or $(FUZZ_SECONDS),300) || exit; \
 	done
 
@@ -126,6 +126,7 @@ test-6.0: build-tests
 	scripts/in-debian-sid ompi_info --version | grep 'Open MPI v6\.0\.'
 	$(TEST_SERIES) $(IN_DEBIAN_SID) -- $(ONLY)
 	$(TEST_NEWER) $(IN_DEBIAN_SID) -- --ignored since_
+	$(CARGO) test -p rsrdma-shim --lib $(IN_DEBIAN_SID) -- --include-ignored datatype::
 
 # Every provider that needs no hardware, in both registration modes, on Debian's libfabric and on conda-forge's.
 TEST_FABRICS := $(CARGO) test -p libfabric-sys -p btl-ofi -- --include-ignored --skip verbs && \

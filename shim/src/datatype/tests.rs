@@ -100,7 +100,8 @@ enum Recipe {
 }
 
 fn recipes() -> impl Strategy<Value = Recipe> {
-    let names = ["char", "int", "double", "short_int", "double_int", "longdbl_int"];
+    // No long double: Open MPI 6 does not always pack its six unused bytes.
+    let names = ["char", "int", "double", "short_int", "double_int", "c_double_complex"];
     proptest::sample::select(names.to_vec()).prop_map(Recipe::Named).prop_recursive(
         3,
         8,
@@ -282,4 +283,32 @@ fn threads_share_one_layout_for_each_of_more_types_than_the_cache_holds() {
     assert!(types.iter().zip(1..).all(|(&handle, n)| compiled(handle).size() == 4 * n));
     types.into_iter().for_each(free);
     assert_eq!(derived().len(), before);
+}
+
+#[test]
+#[ignore = "needs Open MPI 6"]
+fn large_count_constructors_give_the_type_map_that_mpi_has() {
+    let _turn = start();
+    let (old, char) = (named("double_int").unwrap(), named("char").unwrap());
+    let (lens, items, bytes) = ([2i64, 1], [7i64, -3], [100i64, -40]);
+    let (sizes, kinds) = ([9i64, 5], [mpi::DISTRIBUTE_CYCLIC, mpi::DISTRIBUTE_BLOCK]);
+    let (arguments, widths, types) = ([2, mpi::DISTRIBUTE_DFLT_DARG], [2, 2], [old, char]);
+    let [lens, items, bytes, sizes] = [&lens, &items, &bytes, &sizes].map(|array| array.as_ptr());
+    let [kinds, arguments, widths] = [&kinds, &arguments, &widths].map(|array| array.as_ptr());
+    let made = [
+        construct!(PMPI_Type_contiguous_c(3i64, old)),
+        construct!(PMPI_Type_vector_c(3i64, 2i64, -4i64, old)),
+        construct!(PMPI_Type_create_hvector_c(3i64, 2i64, 50i64, old)),
+        construct!(PMPI_Type_indexed_c(2i64, lens, items, old)),
+        construct!(PMPI_Type_create_hindexed_c(2i64, lens, bytes, old)),
+        construct!(PMPI_Type_create_indexed_block_c(2i64, 3i64, items, old)),
+        construct!(PMPI_Type_create_hindexed_block_c(2i64, 3i64, bytes, old)),
+        construct!(PMPI_Type_create_struct_c(2i64, lens, bytes, types.as_ptr())),
+        construct!(PMPI_Type_create_resized_c(old, -8i64, 40i64)),
+        construct!(PMPI_Type_create_subarray_c(2, sizes, lens, lens, mpi::ORDER_C, old)),
+        construct!(PMPI_Type_create_darray_c(4, 1, 2, sizes, kinds, arguments, widths, 1, old)),
+    ];
+    made.into_iter().for_each(|handle| assert_packs_as_mpi_does(handle, 2));
+    let huge = compiled(construct!(PMPI_Type_vector_c(5i64 << 30, 1i64, 2i64, char)));
+    assert_eq!(huge.footprint(1).map(|all| (all.len, all.high)), Some((5 << 30, (10 << 30) - 1)));
 }
