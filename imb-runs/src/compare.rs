@@ -115,6 +115,7 @@ pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Re
         (filters.rounds.unwrap_or(FULL_ROUNDS), Duration::from_secs(*patience));
     let mut results = Results { facts: machine::describe()?, rows: Vec::new() };
     let mut schedule = Schedule::new(entrants.len(), rounds as usize);
+    let mut disturbed = 0;
     while let Some(entrant) = schedule.next() {
         let (hosts, peer) = entrants[entrant];
         eprint!(
@@ -124,6 +125,7 @@ pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Re
             peer.name
         );
         let launcher = Launcher { setup: &setup, peer, hosts, cores, scratch: &scratch };
+        let was_busy = machine::is_busy();
         let (began, distance) = (Instant::now(), schedule::distance(cores)?);
         if !cases.is_empty() {
             let selection = Selection {
@@ -146,7 +148,13 @@ pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Re
         let failed = if failed > 0 { format!(", {failed} failed") } else { String::new() };
         let distance = distance.max(schedule::distance(cores)?);
         schedule.finish(entrant, distance);
-        eprintln!("{:5.1} s, cores {distance:.0} ns apart{failed}", began.elapsed().as_secs_f64());
+        let was_busy = was_busy || machine::is_busy();
+        disturbed += usize::from(was_busy);
+        let busy = if was_busy { ", MACHINE BUSY" } else { "" };
+        eprintln!(
+            "{:5.1} s, cores {distance:.0} ns apart{failed}{busy}",
+            began.elapsed().as_secs_f64()
+        );
         // What has been measured survives an interruption.
         results.write(&scratch)?;
     }
@@ -156,6 +164,7 @@ pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Re
         "Cache line between the cores",
         format!("{least:.0} to {most:.0} ns in each peer's nearest turn"),
     );
+    results.note("Turns that met other work", format!("{disturbed} of {}", schedule.taken));
 
     println!("{}", report::summary(&results));
     let directory = if is_full { setup::results_directory() } else { scratch.clone() };

@@ -1,7 +1,8 @@
 //! Facts about this machine.
 
-use std::fs;
 use std::process::Command;
+use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result};
 
@@ -33,11 +34,22 @@ pub fn two_cores() -> Result<[usize; 2]> {
     Ok([first, *second.context("timing needs two CPUs")?])
 }
 
+/// Whether some other process keeps a CPU busy just now.
+pub fn is_busy() -> bool {
+    let others_run = |_| {
+        thread::sleep(Duration::from_millis(2));
+        // The fourth field counts the runnable tasks, ours among them, and all tasks: "1/159".
+        let load = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+        load.split(' ').nth(3).is_some_and(|tasks| !tasks.starts_with("1/"))
+    };
+    (0..10).all(others_run)
+}
+
 /// What a reader needs to place the figures, as names and values.
 pub fn describe() -> Result<Vec<(String, String)>> {
     let cpu = |name| field("/proc/cpuinfo", name).unwrap_or("unknown".into());
     let virtualised = if cpu("flags").contains("hypervisor") { ", virtual machine" } else { "" };
-    let count = std::thread::available_parallelism()?;
+    let count = thread::available_parallelism()?;
     let processor =
         format!("{} (family {}), {count} CPUs{virtualised}", cpu("model name"), cpu("cpu family"));
     Ok(vec![
