@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Rank, RegionId, Threading};
+use crate::{Rank, RegionId, Threading, unwind::out_of_line};
 
 /// The result of a call of this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -12,15 +12,44 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// ```
 /// # use rsrdma::*;
 /// # fn demo(window: &mut Window<u8>) {
-/// match window.lock_all(|epoch| epoch.put(&[1, 2, 3], 1, 1000)) {
-///     Err(Error::OutOfRange { len, .. }) => println!("rank 1 has only {len} elements"),
-///     other => other.unwrap(),
+/// if let Err(error) = window.lock_all(|epoch| epoch.put(&[1, 2, 3], 1, 1000)) {
+///     match error.kind() {
+///         ErrorKind::OutOfRange { len, .. } => println!("rank 1 has only {len} elements"),
+///         _ => println!("{error}"),
+///     }
 /// }
 /// # }
 /// ```
+// Boxed, so that an operation's result fits a register.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Box<ErrorKind>);
+
+impl Error {
+    /// The cause, with its numbers.
+    pub fn kind(&self) -> &ErrorKind {
+        &self.0
+    }
+}
+
+impl From<ErrorKind> for Error {
+    #[inline(always)]
+    fn from(kind: ErrorKind) -> Self {
+        out_of_line(|| Self(Box::new(kind)))
+    }
+}
+
+/// The message, since this is what `unwrap` and a failing `main` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// The cause of an [`Error`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-pub enum Error {
+pub enum ErrorKind {
     /// MPI can be started only once.
     #[error("MPI is already initialised")]
     AlreadyInitialized,
@@ -135,7 +164,7 @@ pub enum Error {
     /// The MPI library refused a call.
     #[error("{call} failed: {message}")]
     Mpi {
-        /// The function's name.
+        /// What was called.
         call: &'static str,
         /// MPI's error code.
         code: i32,

@@ -54,6 +54,7 @@ mod epoch;
 mod error;
 mod sys;
 mod universe;
+mod unwind;
 mod window;
 
 pub use bytemuck;
@@ -62,7 +63,7 @@ pub use mpi::{self, Rank, Threading};
 pub use crate::{
     data::{Layout, Placed, Selection, SharedCell, Sink, Source, View, op},
     epoch::{Active, Epoch, Passive, Request, Target, Threads},
-    error::{Error, Rejected, Result},
+    error::{Error, ErrorKind, Rejected, Result},
     universe::{Universe, initialize, initialize_with_threading},
     window::{AccumulateOrdering, Lock, Region, RegionId, Window, WindowBuilder, flavor},
 };

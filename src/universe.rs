@@ -6,7 +6,7 @@ use std::{
     sync::MutexGuard,
 };
 
-use crate::{Error, Result, Threading, sys};
+use crate::{ErrorKind, Result, Threading, sys};
 
 /// Proof that MPI is running. Dropping it finalises MPI, or aborts the job if the thread is panicking.
 ///
@@ -46,11 +46,12 @@ pub fn initialize() -> Result<Universe> {
 /// ```
 pub fn initialize_with_threading(level: Threading) -> Result<(Universe, Threading)> {
     if mpi::is_initialized() {
-        return Err(Error::AlreadyInitialized);
+        return Err(ErrorKind::AlreadyInitialized.into());
     }
     #[cfg(feature = "engine")]
     select_engine()?;
-    let (inner, level) = mpi::initialize_with_threading(level).ok_or(Error::AlreadyInitialized)?;
+    let (inner, level) =
+        mpi::initialize_with_threading(level).ok_or(ErrorKind::AlreadyInitialized)?;
     Ok((Universe { inner, _thread: PhantomData }, level))
 }
 
@@ -60,7 +61,7 @@ fn select_engine() -> Result<()> {
         return Ok(());
     }
     let settings =
-        crate::component::environment().map_err(|error| Error::Engine(error.to_string()))?;
+        crate::component::environment().map_err(|error| ErrorKind::Engine(error.to_string()))?;
     for (name, value) in settings {
         // SAFETY: std locks out its own readers. A thread that reads the environment from C would race
         // just as much with the `MPI_Init` that follows, in which Open MPI calls `setenv` itself.

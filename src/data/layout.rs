@@ -12,7 +12,7 @@ use super::{
     buffer::{Contiguous, Readable, Writable},
     shape,
 };
-use crate::{Error, Result, Window, flavor::Flavor, window::Running};
+use crate::{ErrorKind, Result, Window, flavor::Flavor, window::Running};
 
 /// A pattern of distinct elements, compiled once to an MPI datatype.
 ///
@@ -57,7 +57,9 @@ impl<'mpi, T: Pod> Layout<'mpi, T> {
         stride: usize,
     ) -> Result<Self> {
         if count > 1 && stride < block {
-            return Err(Error::Layout(format!("blocks of {block} overlap at stride {stride}")));
+            return Err(
+                ErrorKind::Layout(format!("blocks of {block} overlap at stride {stride}")).into()
+            );
         }
         Self::grid(window.running(), 0, &[(count, stride), (block, 1)])
     }
@@ -79,7 +81,10 @@ impl<'mpi, T: Pod> Layout<'mpi, T> {
         for axis in (0..N).rev() {
             let (range, len) = (&ranges[axis], shape[axis]);
             if range.start > range.end || range.end > len {
-                return Err(Error::Layout(format!("{range:?} leaves axis {axis} of length {len}")));
+                return Err(ErrorKind::Layout(format!(
+                    "{range:?} leaves axis {axis} of length {len}"
+                ))
+                .into());
             }
             let outer_stride = Self::addressable(len.checked_mul(stride))?;
             axes[axis] = (range.len(), stride);
@@ -102,12 +107,15 @@ impl<'mpi, T: Pod> Layout<'mpi, T> {
         let len = indices.len();
         if c_int::try_from(len.max(size_of::<T>())).is_err() {
             let size = size_of::<T>();
-            return Err(Error::Layout(format!("MPI cannot list {len} elements of {size} bytes")));
+            return Err(ErrorKind::Layout(format!(
+                "MPI cannot list {len} elements of {size} bytes"
+            ))
+            .into());
         }
         let mut sorted = indices.to_vec();
         sorted.sort_unstable();
         if let Some(pair) = sorted.windows(2).find(|pair| pair[0] == pair[1]) {
-            return Err(Error::Layout(format!("index {} occurs twice", pair[0])));
+            return Err(ErrorKind::Layout(format!("index {} occurs twice", pair[0])).into());
         }
         let span = Self::addressable(sorted.last().map_or(Some(0), |last| last.checked_add(1)))?;
         let datatype = (len > 0).then(|| shape::indexed::<T>(indices));
@@ -138,7 +146,7 @@ impl<'mpi, T: Pod> Layout<'mpi, T> {
 
     fn addressable(span: Option<usize>) -> Result<usize> {
         span.filter(|&span| std::alloc::Layout::array::<T>(span).is_ok())
-            .ok_or_else(|| Error::Layout("it spans more than an address space".into()))
+            .ok_or_else(|| ErrorKind::Layout("it spans more than an address space".into()).into())
     }
 
     /// The number of elements.
@@ -177,7 +185,7 @@ impl<'mpi, T: Pod> Layout<'mpi, T> {
     #[inline]
     fn within(&self, whole: Raw) -> Result<Raw> {
         if self.span > whole.shape.len {
-            return Err(Error::BufferTooShort { span: self.span, len: whole.shape.len });
+            return Err(ErrorKind::BufferTooShort { span: self.span, len: whole.shape.len }.into());
         }
         let address = whole.address.cast::<T>().wrapping_add(self.start).cast();
         Ok(Raw { address, shape: self.shape() })
@@ -259,7 +267,7 @@ impl<T: Pod> Select<T> for Placed<'_, T> {
     #[inline]
     fn bounds(&self, len: usize) -> Result<(usize, usize)> {
         if len != self.layout.len {
-            return Err(Error::LengthMismatch { buffer: len, selected: self.layout.len });
+            return Err(ErrorKind::LengthMismatch { buffer: len, selected: self.layout.len }.into());
         }
         Ok((self.index, self.layout.span))
     }

@@ -13,6 +13,8 @@ use mpi::{
 };
 use mpi_sys::{MPI_Aint, MPI_Datatype};
 
+use crate::unwind::out_of_line;
+
 /// How many items make one piece of a run that is too long for an `int`.
 const PIECE: usize = 1 << 30;
 
@@ -33,7 +35,7 @@ impl Shape {
         let (scalar, per_element) = scalar::<T>();
         match c_int::try_from(len * per_element) {
             Ok(count) => Self { len, count, datatype: scalar.as_raw(), _temporary: None },
-            Err(_) => Self::temporary(len, run::<T>(len)),
+            Err(_) => Self::temporary(len, out_of_line(move || run::<T>(len))),
         }
     }
 
@@ -87,7 +89,6 @@ pub fn indexed<T: Pod>(indices: &[usize]) -> UserDatatype {
     UserDatatype::heterogeneous_indexed_block(per_element as c_int, &bytes, &scalar)
 }
 
-#[cold]
 fn run<T: Pod>(len: usize) -> UserDatatype {
     let (scalar, per_element) = scalar::<T>();
     let stride = (size_of::<T>() / per_element) as isize;

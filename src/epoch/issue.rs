@@ -13,7 +13,7 @@ use mpi_sys::{MPI_Aint, MPI_Request};
 
 use super::{Epoch, Target};
 use crate::{
-    Error, Rank, Result, Selection, Sink, Source,
+    ErrorKind, Rank, Result, Selection, Sink, Source,
     data::{Raw, Shape},
     flavor::Flavor,
     op::{FetchOperation, Operation},
@@ -57,7 +57,7 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         self.reach.check(rank)?;
         let (index, span) = at.bounds(len)?;
         if index.checked_add(span).is_none_or(|end| end > extent.len) {
-            return Err(Error::OutOfRange { rank, index, span, len: extent.len });
+            return Err(ErrorKind::OutOfRange { rank, index, span, len: extent.len }.into());
         }
         self.touched.set(self.touched.get().and(rank));
         let (first, shape) = at.shape(len);
@@ -131,10 +131,11 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
             Raw { address: ptr::null_mut(), shape: Shape::contiguous::<T>(0) }
         };
         if O::READS_ORIGIN && origin.shape.len != remote.shape.len {
-            return Err(Error::LengthMismatch {
+            return Err(ErrorKind::LengthMismatch {
                 buffer: origin.shape.len,
                 selected: remote.shape.len,
-            });
+            }
+            .into());
         }
         // SAFETY: all sides are checked, `op` is defined on `T`, and the caller keeps the buffers.
         unsafe {

@@ -5,7 +5,7 @@ mod notify;
 mod passive;
 mod request;
 
-use std::{borrow::Cow, cell::Cell, marker::PhantomData};
+use std::{cell::Cell, marker::PhantomData};
 
 use bytemuck::Pod;
 
@@ -13,7 +13,7 @@ pub(crate) use self::notify::Counters;
 use self::passive::Touched;
 pub use self::{passive::Threads, request::Request};
 use crate::{
-    Error, Rank, Region, Result, Selection, Sink, Source, Window,
+    ErrorKind, Rank, Region, Result, Selection, Sink, Source, Window,
     flavor::{Allocated, Dynamic, Fixed, Flavor},
     op::{FetchOperation, Integer, Operation},
     window::{Extent, Handle},
@@ -53,43 +53,28 @@ pub struct Epoch<'env, T: Pod, M, F: Flavor = Allocated> {
 }
 
 /// The targets of an epoch.
+#[derive(Clone, Copy)]
 pub(crate) enum Reach<'a> {
     All,
     /// In order, and without repeats.
-    Only(Cow<'a, [Rank]>),
+    Only(&'a [Rank]),
 }
 
 impl Reach<'_> {
-    #[inline]
-    fn check(&self, rank: Rank) -> Result<()> {
+    #[inline(always)]
+    fn check(self, rank: Rank) -> Result<()> {
         match self {
             Self::Only(ranks) if ranks.binary_search(&rank).is_err() => {
-                Err(Error::NotInEpoch(rank))
+                Err(ErrorKind::NotInEpoch(rank).into())
             }
             _ => Ok(()),
         }
     }
 
     /// Whether there is no target, and so no epoch as MPI sees it.
-    #[inline]
-    fn is_empty(&self) -> bool {
-        matches!(self, Self::Only(ranks) if ranks.is_empty())
-    }
-
-    #[inline]
-    fn reborrow(&self) -> Reach<'_> {
-        match self {
-            Self::All => Reach::All,
-            Self::Only(ranks) => Reach::Only(Cow::Borrowed(ranks)),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn listed(&self) -> &[Rank] {
-        match self {
-            Self::All => &[],
-            Self::Only(ranks) => ranks,
-        }
+    #[inline(always)]
+    fn is_empty(self) -> bool {
+        matches!(self, Self::Only([]))
     }
 }
 
@@ -103,14 +88,14 @@ pub trait Locate<F>: Copy {
 }
 
 impl<F: Fixed> Locate<F> for Rank {
-    #[inline]
+    #[inline(always)]
     fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)> {
         Ok((self, handle.extent(self)?))
     }
 }
 
 impl Locate<Dynamic> for &Region {
-    #[inline]
+    #[inline(always)]
     fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)> {
         Ok((self.id().rank(), self.extent(handle)?))
     }
@@ -118,14 +103,9 @@ impl Locate<Dynamic> for &Region {
 
 impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
     /// The caller has opened an epoch to `reach`, and completes its operations before `'env` ends.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(window: &'env Window<'env, T, F>, reach: Reach<'env>) -> Self {
         Self { window, reach, touched: Cell::new(Touched::NONE), _scope: PhantomData }
-    }
-
-    #[inline]
-    pub(crate) fn reach(&self) -> &Reach<'env> {
-        &self.reach
     }
 
     /// The window, for the calls that need no exclusive borrow.
@@ -146,7 +126,7 @@ impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
     /// window.fence(|epoch| epoch.put(b"hello", 1, 10)) // to elements 10..15 of rank 1
     /// # }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn put(
         &self,
         origin: impl Source<T> + 'env,
@@ -166,7 +146,7 @@ impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
     /// assert_eq!(&word, b"hello");
     /// # Ok(()) }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn get(
         &self,
         mut result: impl Sink<T> + 'env,
@@ -184,7 +164,7 @@ impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
     /// window.fence(|epoch| epoch.accumulate(&[0.5, 8.0], 0, 0, rsrdma::op::Max))
     /// # }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn accumulate(
         &self,
         origin: impl Source<T> + 'env,
@@ -204,7 +184,7 @@ impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
     /// window.lock_all(|epoch| epoch.get_accumulate(&[0; 8], &mut drained, 1, 0, rsrdma::op::Replace))
     /// # }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn get_accumulate(
         &self,
         origin: impl Source<T> + 'env,
@@ -225,7 +205,7 @@ impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
     /// window.fence(|epoch| epoch.fetch_and_op(&1, &mut ticket, 0, 0, rsrdma::op::Sum))
     /// # }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn fetch_and_op(
         &self,
         origin: &'env T,
@@ -247,7 +227,7 @@ impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
     /// let elected = holder == 0;
     /// # Ok(()) }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn compare_and_swap(
         &self,
         new: &'env T,

@@ -11,7 +11,7 @@ use mpi_sys::MPI_Op;
 
 use super::{Epoch, Passive, Reach, Target, issue::Remote};
 use crate::{
-    Error, Result, Selection, Source, Window, WindowBuilder,
+    ErrorKind, Result, Selection, Source, Window, WindowBuilder,
     data::Raw,
     flavor::Flavor,
     op::{NoOp, Operation, Sum},
@@ -48,7 +48,7 @@ impl Counters {
     fn keeper(&self, counter: usize) -> Result<&Keeper> {
         match &self.keeper {
             Some(keeper) if counter < self.count => Ok(keeper),
-            _ => Err(Error::NoSuchCounter { counter, counters: self.count }),
+            _ => Err(ErrorKind::NoSuchCounter { counter, counters: self.count }.into()),
         }
     }
 }

@@ -8,6 +8,7 @@ use crate::{
     flavor::{Allocated, Fixed, Flavor},
     op::{FetchOperation, Integer},
     sys::{self, call},
+    unwind::finally,
     window::Handle,
 };
 
@@ -19,7 +20,7 @@ impl Touched {
     pub const NONE: Self = Self(-1);
     const SEVERAL: Self = Self(-2);
 
-    #[inline]
+    #[inline(always)]
     pub fn and(self, rank: Rank) -> Self {
         if self == Self::NONE || self.0 == rank { Self(rank) } else { Self::SEVERAL }
     }
@@ -27,7 +28,7 @@ impl Touched {
 
 /// How far a flush completes operations.
 #[derive(Clone, Copy)]
-pub enum Completion {
+enum Completion {
     /// Their buffers are free, and what they fetch has arrived.
     Local,
     /// They have also been applied at their targets.
@@ -37,7 +38,7 @@ pub enum Completion {
 impl Completion {
     /// A passive epoch must be open to the ranks.
     #[inline(always)]
-    pub fn flush(self, handle: &Handle<'_>, ranks: Touched) -> Result<()> {
+    fn flush(self, handle: &Handle<'_>, ranks: Touched) -> Result<()> {
         // SAFETY: the window is live.
         unsafe {
             match (self, ranks) {
@@ -55,24 +56,15 @@ impl Completion {
     fn scope<'env, T: Pod, F: Flavor, R>(
         self,
         window: &'env Window<'env, T, F>,
-        reach: &'env Reach<'env>,
+        reach: Reach<'env>,
         body: impl FnOnce(&Epoch<'env, T, Passive, F>) -> Result<R>,
     ) -> Result<R> {
-        let batch = Batch { epoch: Epoch::new(window, reach.reborrow()), completion: self };
-        body(&batch.epoch)
-    }
-}
-
-/// Flushes when dropped. It is private, so it cannot be forgotten.
-struct Batch<'env, T: Pod, F: Flavor> {
-    epoch: Epoch<'env, T, Passive, F>,
-    completion: Completion,
-}
-
-impl<T: Pod, F: Flavor> Drop for Batch<'_, T, F> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        sys::or_abort(self.completion.flush(&self.epoch.window.handle, self.epoch.touched.get()));
+        let batch = Epoch::new(window, reach);
+        finally(
+            || body(&batch),
+            #[inline(always)]
+            || sys::or_abort(self.flush(&window.handle, batch.touched.get())),
+        )
     }
 }
 
@@ -100,7 +92,7 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
         &'batch self,
         body: impl FnOnce(&Epoch<'batch, T, Passive, F>) -> Result<R>,
     ) -> Result<R> {
-        Completion::Remote.scope(self.window, &self.reach, body)
+        Completion::Remote.scope(self.window, self.reach, body)
     }
 
     /// Like [`with_flush`](Self::with_flush), but waits only until the buffers are free and what was
@@ -118,7 +110,7 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
         &'batch self,
         body: impl FnOnce(&Epoch<'batch, T, Passive, F>) -> Result<R>,
     ) -> Result<R> {
-        Completion::Local.scope(self.window, &self.reach, body)
+        Completion::Local.scope(self.window, self.reach, body)
     }
 
     /// Waits until every operation so far on `rank` is complete there. Buffers stay borrowed.
@@ -133,7 +125,7 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
     /// })
     /// # }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn flush(&self, rank: Rank) -> Result<()> {
         self.window.handle.extent(rank)?;
         self.reach.check(rank)?;
@@ -141,7 +133,7 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
     }
 
     /// [`flush`](Self::flush) for every target.
-    #[inline]
+    #[inline(always)]
     pub fn flush_all(&self) -> Result<()> {
         let targets = if self.reach.is_empty() { Touched::NONE } else { Touched::SEVERAL };
         Completion::Remote.flush(&self.window.handle, targets)
@@ -150,7 +142,7 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
     /// Orders this rank's loads and stores through [`part`](Self::part) against other ranks' accesses.
     ///
     /// A writer calls it before it signals, and a reader after it has seen the signal.
-    #[inline]
+    #[inline(always)]
     pub fn sync(&self) -> Result<()> {
         if self.reach.is_empty() {
             return Ok(());
@@ -166,7 +158,7 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
     /// let ticket = window.lock_all(|epoch| epoch.fetch_and_op_now(1, 0, 0, rsrdma::op::Sum))?;
     /// # Ok(()) }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn fetch_and_op_now(
         &self,
         value: T,
@@ -186,7 +178,7 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
     /// let claimed = window.lock_all(|epoch| epoch.compare_and_swap_now(1, 0, 0, 5))? == 0;
     /// # Ok(()) }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn compare_and_swap_now(
         &self,
         new: T,
@@ -219,7 +211,7 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
     /// ```
     pub fn threads(&self) -> Result<Threads<'_, T, F>> {
         sys::check_thread_multiple()?;
-        Ok(Threads { window: self.window, reach: &self.reach })
+        Ok(Threads { window: self.window, reach: self.reach })
     }
 }
 
@@ -255,7 +247,7 @@ impl<T: Pod, F: Fixed> Epoch<'_, T, Passive, F> {
 /// A passive epoch that threads can share. Made by [`Epoch::threads`].
 pub struct Threads<'epoch, T: Pod, F: Flavor = Allocated> {
     window: &'epoch Window<'epoch, T, F>,
-    reach: &'epoch Reach<'epoch>,
+    reach: Reach<'epoch>,
 }
 
 // SAFETY: MPI is at `MPI_THREAD_MULTIPLE`, and elements are plain bytes. Through `&Window`, the public
@@ -266,7 +258,7 @@ unsafe impl<T: Pod, F: Flavor> Send for Threads<'_, T, F> {}
 
 impl<T: Pod, F: Flavor> Threads<'_, T, F> {
     /// [`Epoch::with_flush`], on the calling thread.
-    #[inline]
+    #[inline(always)]
     pub fn with_flush<'batch, R>(
         &'batch self,
         body: impl FnOnce(&Epoch<'batch, T, Passive, F>) -> Result<R>,
@@ -275,7 +267,7 @@ impl<T: Pod, F: Flavor> Threads<'_, T, F> {
     }
 
     /// [`Epoch::with_flush_local`], on the calling thread.
-    #[inline]
+    #[inline(always)]
     pub fn with_flush_local<'batch, R>(
         &'batch self,
         body: impl FnOnce(&Epoch<'batch, T, Passive, F>) -> Result<R>,

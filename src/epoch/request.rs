@@ -1,18 +1,17 @@
 //! Operations that can be waited for one by one.
 
+use std::{ffi::c_int, mem};
+
 use bytemuck::Pod;
 use maybe_dangling::MaybeDangling;
 use mpi_sys::{MPI_Request, RSMPI_REQUEST_NULL, RSMPI_STATUS_IGNORE};
 
-use super::{
-    Epoch, Passive, Target,
-    passive::{Completion, Touched},
-};
+use super::{Epoch, Passive, Target};
 use crate::{
     Rank, Result, Selection, Sink, Source,
     flavor::Flavor,
     op::{FetchOperation, Integer, Operation},
-    sys::{self, call},
+    sys,
     window::Handle,
 };
 
@@ -44,9 +43,11 @@ pub struct Request<'epoch, B> {
 
 impl<B> Request<'_, B> {
     /// Waits until the buffers are free and what was fetched has arrived, and returns them.
-    #[inline]
-    pub fn wait(mut self) -> Result<B> {
-        self.pending.wait()?;
+    #[inline(always)]
+    pub fn wait(self) -> Result<B> {
+        let mut state = self.pending.0;
+        mem::forget(self.pending);
+        state.wait()?;
         Ok(MaybeDangling::into_inner(self.buffers))
     }
 
@@ -65,62 +66,63 @@ impl<B> Request<'_, B> {
     /// ```
     #[inline]
     pub fn test(&mut self) -> Result<bool> {
-        self.pending.test()
+        self.pending.0.test()
     }
 }
 
-enum Pending<'epoch> {
+/// Waits when dropped.
+struct Pending<'epoch>(State<'epoch>);
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        // Nobody is left to hear of a new failure.
+        if !matches!(self.0, State::Ended(_)) {
+            sys::or_abort(self.0.wait());
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum State<'epoch> {
     Request(MPI_Request),
     /// MPI has no request form of the operation.
     Flush(&'epoch Handle<'epoch>, Rank),
-    Done(Result<()>),
+    /// With this code, which is kept so that buffers are never handed out after a failure.
+    Ended(c_int),
 }
 
-impl Pending<'_> {
-    #[inline]
+impl State<'_> {
+    #[inline(always)]
     fn wait(&mut self) -> Result<()> {
-        let result = match self {
-            // SAFETY: the request is live.
-            Self::Request(request) => unsafe { call!(MPI_Wait(request, RSMPI_STATUS_IGNORE)) },
-            Self::Flush(handle, rank) => Completion::Local.flush(handle, Touched::NONE.and(*rank)),
-            Self::Done(result) => return result.clone(),
+        // SAFETY: the request or the window is live, and the epoch is open.
+        let code = unsafe {
+            match *self {
+                Self::Request(mut request) => mpi_sys::MPI_Wait(&mut request, RSMPI_STATUS_IGNORE),
+                Self::Flush(handle, rank) => mpi_sys::MPI_Win_flush_local(rank, handle.raw),
+                Self::Ended(code) => code,
+            }
         };
-        self.finish(result)
+        *self = Self::Ended(code);
+        sys::check("a request", code)
     }
 
     #[inline]
     fn test(&mut self) -> Result<bool> {
-        let Self::Request(request) = self else { return self.wait().map(|()| true) };
-        let mut done = 0;
-        // SAFETY: the request is live.
-        match unsafe { call!(MPI_Test(request, &mut done, RSMPI_STATUS_IGNORE)) } {
-            Ok(()) if done == 0 => Ok(false),
-            result => self.finish(result).map(|()| true),
+        if let Self::Request(request) = self {
+            let mut done = 0;
+            // SAFETY: the request is live.
+            match unsafe { mpi_sys::MPI_Test(request, &mut done, RSMPI_STATUS_IGNORE) } {
+                0 if done == 0 => return Ok(false),
+                code => *self = Self::Ended(code),
+            }
         }
-    }
-
-    /// Keeps the result, so that buffers are never handed out after a failure.
-    #[inline]
-    fn finish(&mut self, result: Result<()>) -> Result<()> {
-        // The old state is spent: its destructor must not wait again.
-        std::mem::forget(std::mem::replace(self, Self::Done(result.clone())));
-        result
-    }
-}
-
-impl Drop for Pending<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        // Nobody is left to hear of a failure.
-        if !matches!(self, Self::Done(_)) {
-            sys::or_abort(self.wait());
-        }
+        self.wait().map(|()| true)
     }
 }
 
 impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
     /// [`put`](Self::put), with a request that gives `origin` back when it is free to be changed.
-    #[inline]
+    #[inline(always)]
     pub fn rput<B: Source<T> + 'env>(
         &self,
         origin: B,
@@ -132,7 +134,7 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
     }
 
     /// [`get`](Self::get), with a request that gives `result` back when it has been filled.
-    #[inline]
+    #[inline(always)]
     pub fn rget<B: Sink<T> + 'env>(
         &self,
         result: B,
@@ -144,7 +146,7 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
     }
 
     /// [`accumulate`](Self::accumulate), with a request that gives `origin` back.
-    #[inline]
+    #[inline(always)]
     pub fn raccumulate<B: Source<T> + 'env>(
         &self,
         origin: B,
@@ -170,7 +172,7 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
     /// })
     /// # }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn rget_accumulate<A: Source<T> + 'env, B: Sink<T> + 'env>(
         &self,
         origin: A,
@@ -186,7 +188,7 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
     }
 
     /// [`fetch_and_op`](Self::fetch_and_op), with a request that gives `result` back.
-    #[inline]
+    #[inline(always)]
     pub fn rfetch_and_op(
         &self,
         origin: &'env T,
@@ -204,7 +206,7 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
     /// [`compare_and_swap`](Self::compare_and_swap), with a request that gives `result` back.
     ///
     /// MPI has no such call, so both waiting and testing flush the target locally.
-    #[inline]
+    #[inline(always)]
     pub fn rcompare_and_swap(
         &self,
         new: &'env T,
@@ -221,7 +223,7 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
         let rank = unsafe {
             self.issue_compare_and_swap(new, expected, &raw mut **buffers, target, index)
         }?;
-        Ok(Request { pending: Pending::Flush(&self.window.handle, rank), buffers })
+        Ok(Request { pending: Pending(State::Flush(&self.window.handle, rank)), buffers })
     }
 }
 
@@ -233,5 +235,5 @@ fn start<'epoch, B>(
     // SAFETY: a C constant.
     let (mut buffers, mut request) = (MaybeDangling::new(buffers), unsafe { RSMPI_REQUEST_NULL });
     issue(&mut buffers, Some(&mut request))?;
-    Ok(Request { pending: Pending::Request(request), buffers })
+    Ok(Request { pending: Pending(State::Request(request)), buffers })
 }

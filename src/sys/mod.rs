@@ -12,7 +12,7 @@ use std::{
 use mpi::{topology::SimpleCommunicator, traits::Communicator};
 use mpi_sys::{MPI_Info, MPI_Op};
 
-use crate::{Error, Result, Threading};
+use crate::{Error, ErrorKind, Result, Threading, unwind::out_of_line};
 
 // Defined in constants.c.
 unsafe extern "C" {
@@ -42,24 +42,24 @@ macro_rules! call {
 }
 pub(crate) use call;
 
-#[inline]
+#[inline(always)]
 pub fn check(call: &'static str, code: c_int) -> Result<()> {
-    if code == 0 { Ok(()) } else { Err(Error::Mpi { call, code, message: describe(code) }) }
+    if code == 0 { Ok(()) } else { Err(out_of_line(move || failure(call, code))) }
 }
 
-#[cold]
-fn describe(code: c_int) -> String {
+fn failure(call: &'static str, code: c_int) -> Error {
     let (mut text, mut len) = (vec![0_u8; MAX_ERROR_STRING as usize], 0);
     // SAFETY: the buffer has the length that MPI asks for.
     unsafe { mpi_sys::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut len) };
-    String::from_utf8_lossy(&text[..len as usize]).into_owned()
+    let message = String::from_utf8_lossy(&text[..len as usize]).into_owned();
+    ErrorKind::Mpi { call, code, message }.into()
 }
 
 /// For calls after whose failure nobody knows what MPI or a peer may still write.
-#[inline]
+#[inline(always)]
 pub fn or_abort(result: Result<()>) {
     if let Err(error) = result {
-        abort(error);
+        out_of_line(move || abort(error))
     }
 }
 
@@ -88,7 +88,7 @@ pub fn check_thread() -> Result<()> {
 pub fn check_thread_multiple() -> Result<()> {
     match mpi::environment::threading_support() {
         Threading::Multiple => Ok(()),
-        level => Err(Error::Threading(level)),
+        level => Err(ErrorKind::Threading(level).into()),
     }
 }
 

@@ -16,6 +16,7 @@ use super::{
     flavor::{Allocated, Created, Dynamic, Flavor, Shared},
     hints::Hints,
     plan::Plan,
+    sets::Sets,
 };
 use crate::{
     Rejected, Result,
@@ -26,7 +27,7 @@ use crate::{
 /// Makes windows over a communicator.
 ///
 /// The methods that return a window are collective. Lengths may differ between ranks; the element
-/// type, the flavor and the hints may not, and if they do every rank gets [`Disagreement`](crate::Error::Disagreement).
+/// type, the flavor and the hints may not, and if they do every rank gets [`Disagreement`](crate::ErrorKind::Disagreement).
 ///
 /// ```no_run
 /// # use rsrdma::*;
@@ -71,7 +72,7 @@ impl<'mpi, 'comm> WindowBuilder<'mpi, 'comm> {
         self
     }
 
-    /// Forbids passive epochs, which then fail with [`NoLocks`](crate::Error::NoLocks). In return, [`Window::local`]
+    /// Forbids passive epochs, which then fail with [`NoLocks`](crate::ErrorKind::NoLocks). In return, [`Window::local`]
     /// needs no lock and costs nothing.
     pub fn no_locks(mut self) -> Self {
         self.hints.no_locks = true;
@@ -252,6 +253,6 @@ impl<'mpi, 'comm> WindowBuilder<'mpi, 'comm> {
         state: F::State<T>,
     ) -> Result<Window<'mpi, T, F>> {
         let counters = Counters::new(&handle, self.hints.counters)?;
-        Ok(Window { handle, counters, part, state })
+        Ok(Window { handle, counters, sets: Sets::default(), part, state })
     }
 }

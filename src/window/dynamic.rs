@@ -15,7 +15,7 @@ use mpi_sys::MPI_Aint;
 use slab::Slab;
 
 use super::{Extent, Handle, Lock, Window, WindowBuilder, flavor::Dynamic};
-use crate::{Error, Rank, Rejected, Result, sys::call};
+use crate::{ErrorKind, Rank, Rejected, Result, sys::call};
 
 /// The name of an attached region, which any rank can [`open`](Window::open).
 ///
@@ -102,7 +102,11 @@ impl Region {
     /// Where the region lies, if it was opened through this window.
     #[inline]
     pub(crate) fn extent(&self, handle: &Handle<'_>) -> Result<Extent> {
-        if self.window == handle.id { Ok(self.extent) } else { Err(Error::NoSuchRegion(self.id)) }
+        if self.window == handle.id {
+            Ok(self.extent)
+        } else {
+            Err(ErrorKind::NoSuchRegion(self.id).into())
+        }
     }
 }
 
@@ -136,7 +140,7 @@ impl<T: Pod> Regions<T> {
             Some((known, memory)) if *known == id => {
                 Ok(ptr::slice_from_raw_parts_mut(memory.as_mut_ptr(), memory.len()))
             }
-            _ => Err(Error::NoSuchRegion(id)),
+            _ => Err(ErrorKind::NoSuchRegion(id).into()),
         }
     }
 
@@ -144,7 +148,7 @@ impl<T: Pod> Regions<T> {
     fn count(&mut self, id: RegionId, change: i64) -> Result<Entry> {
         let (rank, slot) = (id.rank, id.slot as usize);
         if id.serial == 0 || id.slot >= self.limit || self.directory.len_of(rank).is_err() {
-            return Err(Error::NoSuchRegion(id));
+            return Err(ErrorKind::NoSuchRegion(id).into());
         }
         let found = self.directory.lock(Lock::Exclusive, &[rank], |epoch| {
             let mut entry = Entry::zeroed();
@@ -156,7 +160,7 @@ impl<T: Pod> Regions<T> {
             epoch.with_flush_local(|batch| batch.put(&entry, rank, slot))?;
             Ok(Some(entry))
         })?;
-        found.ok_or(Error::NoSuchRegion(id))
+        found.ok_or_else(|| ErrorKind::NoSuchRegion(id).into())
     }
 }
 
@@ -176,7 +180,10 @@ impl<T: Pod> Window<'_, T, Dynamic> {
         let mut regions = self.regions();
         let slot = regions.attached.vacant_key();
         if slot >= regions.limit as usize {
-            return Err(Rejected { error: Error::TooManyRegions(regions.limit), memory });
+            return Err(Rejected {
+                error: ErrorKind::TooManyRegions(regions.limit).into(),
+                memory,
+            });
         }
         let (start, len) = (memory.as_mut_ptr(), memory.len());
         if len > 0 {
@@ -197,7 +204,7 @@ impl<T: Pod> Window<'_, T, Dynamic> {
 
     /// Takes one of this rank's regions out of the window, and gives its memory back.
     ///
-    /// It fails with [`Error::RegionInUse`] while any rank has the region open.
+    /// It fails with [`ErrorKind::RegionInUse`] while any rank has the region open.
     pub fn detach(&mut self, id: RegionId) -> Result<Vec<T>> {
         let (mut regions, slot) = (self.regions(), id.slot as usize);
         let memory = regions.memory(id)?;
@@ -206,7 +213,7 @@ impl<T: Pod> Window<'_, T, Dynamic> {
                 entries[slot] = Entry::zeroed();
                 Ok(())
             }
-            opens => Err(Error::RegionInUse { id, opens }),
+            opens => Err(ErrorKind::RegionInUse { id, opens }),
         })??;
         if !memory.is_empty() {
             // SAFETY: it was attached, and now no rank has it open or can open it.

@@ -13,21 +13,19 @@ use std::{
 
 use mpi::{
     collective::SystemOperation,
-    topology::{SimpleCommunicator, UserGroup},
-    traits::{AsRaw, Communicator, CommunicatorCollectives, Group},
+    topology::SimpleCommunicator,
+    traits::{Communicator, CommunicatorCollectives},
 };
-use mpi_sys::{MPI_Aint, MPI_Group, MPI_Win};
+use mpi_sys::{MPI_Aint, MPI_Win};
 
 use crate::{
-    Error, Rank, Result,
+    Error, ErrorKind, Rank, Result,
     sys::{self, call, engine::Engine},
+    unwind::{finally, out_of_line},
 };
 
 /// How long a rank that has had an error waits for its peers before it says so.
 const PATIENCE: Duration = Duration::from_secs(5);
-
-/// How many PSCW groups a window remembers.
-const GROUPS: usize = 16;
 
 /// Proof that MPI runs for `'mpi`, and that this thread may call it. It is `Sync` but not `Send`.
 pub struct Running<'mpi>(PhantomData<MutexGuard<'mpi, ()>>);
@@ -64,7 +62,6 @@ pub struct Handle<'mpi> {
     no_locks: bool,
     /// A duplicate that the user cannot reach.
     pub communicator: SimpleCommunicator,
-    groups: Vec<(Vec<Rank>, UserGroup)>,
     first_error: OnceCell<Error>,
     _running: Running<'mpi>,
 }
@@ -93,7 +90,6 @@ impl<'mpi> Handle<'mpi> {
             engine,
             no_locks,
             communicator,
-            groups: Vec::new(),
             first_error: OnceCell::new(),
             _running: Running(PhantomData),
         }
@@ -103,7 +99,7 @@ impl<'mpi> Handle<'mpi> {
         Running(PhantomData)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn size(&self) -> Rank {
         self.extents.len() as Rank
     }
@@ -112,11 +108,11 @@ impl<'mpi> Handle<'mpi> {
         &self.extents
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn extent(&self, rank: Rank) -> Result<Extent> {
         match self.extents.get(rank as usize) {
             Some(&extent) => Ok(extent),
-            None => Err(Error::NoSuchRank { rank, size: self.size() }),
+            None => Err(ErrorKind::NoSuchRank { rank, size: self.size() }.into()),
         }
     }
 
@@ -133,13 +129,12 @@ impl<'mpi> Handle<'mpi> {
         }
         // SAFETY: no assertion is made. A lock on oneself is held when the call returns.
         unsafe { self.lock(sys::LOCK_EXCLUSIVE, self.rank, 0) }?;
-        scopeguard::defer!(self.unlock(self.rank));
-        Ok(body())
+        finally(|| Ok(body()), || self.unlock(self.rank))
     }
 
     /// # Safety
     /// `assertions` must be true.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn lock(&self, kind: c_int, rank: Rank, assertions: c_int) -> Result<()> {
         self.check_locks()?;
         // SAFETY: the window is live.
@@ -148,58 +143,40 @@ impl<'mpi> Handle<'mpi> {
 
     /// # Safety
     /// `assertions` must be true.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn lock_all(&self, assertions: c_int) -> Result<()> {
         self.check_locks()?;
         // SAFETY: the window is live.
         unsafe { call!(MPI_Win_lock_all(assertions, self.raw)) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_locks(&self) -> Result<()> {
-        if self.no_locks { Err(Error::NoLocks) } else { Ok(()) }
+        if self.no_locks { Err(ErrorKind::NoLocks.into()) } else { Ok(()) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn unlock(&self, rank: Rank) {
         // SAFETY: the window is live.
         sys::or_abort(unsafe { call!(MPI_Win_unlock(rank, self.raw)) });
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn unlock_all(&self) {
         // SAFETY: the window is live.
         sys::or_abort(unsafe { call!(MPI_Win_unlock_all(self.raw)) });
     }
 
-    /// The MPI groups of two sorted sets of ranks, valid until the next call. Empty sets have none.
-    pub fn groups(&mut self, sets: [&[Rank]; 2]) -> [Option<MPI_Group>; 2] {
-        if self.groups.len() >= GROUPS {
-            self.groups.clear();
-        }
-        sets.map(|ranks| {
-            if ranks.is_empty() {
-                return None;
-            }
-            let known = self.groups.iter().position(|(known, _)| known == ranks);
-            let index = known.unwrap_or_else(|| {
-                self.groups.push((ranks.to_vec(), self.communicator.group().include(ranks)));
-                self.groups.len() - 1
-            });
-            Some(self.groups[index].1.as_raw())
-        })
-    }
-
     /// Passes on the result of a scope. A rank that returns early with `?` drops its window while its
     /// peers wait elsewhere, and would never get to print the error, so [`meet`](Self::meet) does.
-    #[inline]
+    #[inline(always)]
     pub fn noting<R>(&self, result: Result<R>) -> Result<R> {
-        result.inspect_err(|error| self.note(error))
-    }
-
-    #[cold]
-    fn note(&self, error: &Error) {
-        self.first_error.get_or_init(|| error.clone());
+        result.map_err(|error| {
+            out_of_line(move || {
+                self.first_error.get_or_init(|| error.clone());
+                error
+            })
+        })
     }
 
     /// Waits for every rank, and aborts the job unless all have come for `step`.

@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use crate::{
-    Error, Result,
+    ErrorKind, Result,
     sys::{Info, engine::COUNTERS},
 };
 
@@ -103,15 +103,17 @@ impl Hints {
         let alignment = self.alignment.max(align_of::<T>());
         if !self.alignment.is_power_of_two() || alignment > MAX_ALIGNMENT {
             let wrong = if alignment > MAX_ALIGNMENT { alignment } else { self.alignment };
-            return Err(Error::Hint(format!(
+            return Err(ErrorKind::Hint(format!(
                 "an alignment of {wrong} is not a power of two up to {MAX_ALIGNMENT}"
-            )));
+            ))
+            .into());
         }
         if self.counters > COUNTERS {
-            return Err(Error::Hint(format!(
+            return Err(ErrorKind::Hint(format!(
                 "{} counters are more than {COUNTERS}",
                 self.counters
-            )));
+            ))
+            .into());
         }
         Ok(alignment)
     }

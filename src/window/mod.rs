@@ -19,6 +19,7 @@ mod handle;
 mod hints;
 mod plan;
 mod scopes;
+mod sets;
 
 use std::{fmt, ptr};
 
@@ -34,8 +35,9 @@ pub use self::{
 use self::{
     flavor::{Allocated, Created, Fixed, Flavor, Shared},
     handle::Step,
+    sets::Sets,
 };
-use crate::{Error, Rank, Result, epoch::Counters, sys};
+use crate::{ErrorKind, Rank, Result, epoch::Counters, unwind::abort_on_panic};
 
 /// An array of `T` with one part at each rank of a communicator, which all of them can access.
 ///
@@ -57,6 +59,7 @@ pub struct Window<'mpi, T: Pod, F: Flavor = Allocated> {
     /// First, so that the window is freed before the memory in `state`.
     pub(crate) handle: Handle<'mpi>,
     pub(crate) counters: Counters,
+    sets: Sets,
     /// This rank's part, which is empty in a dynamic window.
     part: *mut [T],
     state: F::State<T>,
@@ -128,7 +131,7 @@ impl<T: Pod, F: Fixed> Window<'_, T, F> {
             return Ok(self.part);
         }
         let len = self.len_of(rank)?;
-        let start = F::mapping(&self.state, rank).ok_or(Error::NotMapped(rank))?;
+        let start = F::mapping(&self.state, rank).ok_or(ErrorKind::NotMapped(rank))?;
         Ok(ptr::slice_from_raw_parts_mut(start, len))
     }
 }
@@ -174,13 +177,4 @@ impl<T: Pod, F: Flavor> fmt::Debug for Window<'_, T, F> {
         let (name, element) = (F::NAME, std::any::type_name::<T>());
         write!(f, "{name} window of {element} at rank {} of {}", self.rank(), self.size())
     }
-}
-
-/// Runs `body`, and aborts the job if it panics: other ranks are waiting for this one in `place`.
-#[inline]
-fn abort_on_panic<R>(place: &str, body: impl FnOnce() -> R) -> R {
-    let unwinding = scopeguard::guard((), |()| sys::abort(format_args!("panicked in {place}")));
-    let result = body();
-    scopeguard::ScopeGuard::into_inner(unwinding);
-    result
 }

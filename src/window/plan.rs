@@ -21,7 +21,7 @@ use mpi_sys::{MPI_Aint, MPI_Comm, MPI_Info, MPI_Win};
 
 use super::{Extent, Handle, flavor::Flavor, hints::Hints};
 use crate::{
-    Error, Rank, Result,
+    ErrorKind, Rank, Result,
     sys::{self, call},
 };
 
@@ -51,7 +51,7 @@ impl<'mpi, T: Pod> Plan<'mpi, T> {
         const { assert!(size_of::<T>() > 0, "a window's elements cannot be zero-sized") };
         sys::check_thread()?;
         if parent.test_inter() {
-            return Err(Error::Intercommunicator);
+            return Err(ErrorKind::Intercommunicator.into());
         }
         let communicator = parent.duplicate();
         set_errors_fatal(&communicator, true);
@@ -62,7 +62,7 @@ impl<'mpi, T: Pod> Plan<'mpi, T> {
             format!("{flavor} window of {element} (size {size}, alignment {align}){settings}");
         let expected = broadcast(&communicator, 0, &mine);
         let lens = gather_unless_failed(&communicator, (mine == expected).then_some(len)).map_err(
-            |rank| Error::Disagreement {
+            |rank| ErrorKind::Disagreement {
                 rank,
                 expected,
                 found: broadcast(&communicator, rank, &mine),
@@ -72,7 +72,7 @@ impl<'mpi, T: Pod> Plan<'mpi, T> {
         let alignment = hints.check::<T>()?;
         let most = (isize::MAX as usize - alignment - CACHE_LINE) / size;
         if let Some((rank, &len)) = (0..).zip(&lens).find(|&(_, &len)| len > most) {
-            return Err(Error::TooLarge { rank, len, size });
+            return Err(ErrorKind::TooLarge { rank, len, size }.into());
         }
         Ok(Self { communicator, hints, alignment, len, lens, _window: PhantomData })
     }
@@ -80,7 +80,7 @@ impl<'mpi, T: Pod> Plan<'mpi, T> {
     /// Some MPIs hand out separate memory on each host instead of refusing.
     pub fn check_one_host(&self) -> Result<()> {
         let (here, size) = (self.communicator.split_shared(0).size(), self.communicator.size());
-        if here == size { Ok(()) } else { Err(Error::SeveralHosts) }
+        if here == size { Ok(()) } else { Err(ErrorKind::SeveralHosts.into()) }
     }
 
     /// Makes the window with an allocating call, and returns it with this rank's zeroed part.
@@ -120,7 +120,7 @@ impl<'mpi, T: Pod> Plan<'mpi, T> {
 
         // A window that only some ranks have cannot be freed. It is leaked, and nobody can reach it.
         let starts = gather_unless_failed(&communicator, made.as_ref().ok().copied())
-            .map_err(|rank| made.err().unwrap_or(Error::PeerFailed(rank)))?;
+            .map_err(|rank| made.err().unwrap_or_else(|| ErrorKind::PeerFailed(rank).into()))?;
         let extents = starts.into_iter().zip(lens);
         let extents =
             extents.map(|(start, len)| Extent { start: start as MPI_Aint, len }).collect();

@@ -3,15 +3,16 @@
 //! The closing call runs before the scope returns or unwinds, whatever its body did. If that call fails,
 //! MPI may still be using the buffers, so the job is aborted.
 
-use std::{borrow::Cow, ffi::c_int};
+use std::ffi::c_int;
 
 use bytemuck::Pod;
 
-use super::{Window, abort_on_panic, flavor::Flavor};
+use super::{Window, flavor::Flavor};
 use crate::{
     Active, Epoch, Passive, Rank, Result,
     epoch::Reach,
     sys::{self, call},
+    unwind::{abort_on_panic, finally},
 };
 
 /// The kind of lock that [`Window::lock`] takes.
@@ -36,7 +37,7 @@ impl<T: Pod, F: Flavor> Window<'_, T, F> {
     /// println!("{row:?}");
     /// # Ok(()) }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn fence<'env, R>(
         &'env mut self,
         body: impl FnOnce(&Epoch<'env, T, Active, F>) -> Result<R>,
@@ -62,7 +63,7 @@ impl<T: Pod, F: Flavor> Window<'_, T, F> {
     /// window.pscw(&[left], &[right], |epoch| epoch.put(&[1.0, 2.0], right, 0))
     /// # }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn pscw<'env, R>(
         &'env mut self,
         origins: &[Rank],
@@ -91,7 +92,7 @@ impl<T: Pod, F: Flavor> Window<'_, T, F> {
     /// })
     /// # }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn lock<'env, R>(
         &'env mut self,
         kind: Lock,
@@ -111,7 +112,7 @@ impl<T: Pod, F: Flavor> Window<'_, T, F> {
     /// window.lock_all(|epoch| (0..size).try_for_each(|rank| epoch.accumulate(&1, rank, 0, op::Sum)))
     /// # }
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn lock_all<'env, R>(
         &'env mut self,
         body: impl FnOnce(&Epoch<'env, T, Passive, F>) -> Result<R>,
@@ -125,7 +126,7 @@ impl<T: Pod, F: Flavor> Window<'_, T, F> {
     /// # Safety
     /// Every matching call must be unchecked too. Each target must have posted before this rank starts,
     /// and no origin may start before this rank has posted.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn pscw_unchecked<'env, R>(
         &'env mut self,
         origins: &[Rank],
@@ -141,7 +142,7 @@ impl<T: Pod, F: Flavor> Window<'_, T, F> {
     /// # Safety
     /// No rank may hold or ask for a conflicting lock meanwhile. [`local`](Self::local) takes an
     /// exclusive one.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn lock_unchecked<'env, R>(
         &'env mut self,
         kind: Lock,
@@ -156,7 +157,7 @@ impl<T: Pod, F: Flavor> Window<'_, T, F> {
     ///
     /// # Safety
     /// No rank may hold or ask for an exclusive lock meanwhile. [`local`](Self::local) takes one.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn lock_all_unchecked<'env, R>(
         &'env mut self,
         body: impl FnOnce(&Epoch<'env, T, Passive, F>) -> Result<R>,
@@ -167,7 +168,7 @@ impl<T: Pod, F: Flavor> Window<'_, T, F> {
 
     /// # Safety
     /// `assertions` must be true.
-    #[inline]
+    #[inline(always)]
     unsafe fn pscw_asserting<'env, R>(
         &'env mut self,
         assertions: c_int,
@@ -175,9 +176,9 @@ impl<T: Pod, F: Flavor> Window<'_, T, F> {
         targets: &'env [Rank],
         body: impl FnOnce(&Epoch<'env, T, Active, F>) -> Result<R>,
     ) -> Result<R> {
-        let (origins, targets) = (self.set_of(origins)?, self.set_of(targets)?);
-        let [exposed_to, accessing] = self.handle.groups([&origins, &targets]);
-        let (window, raw) = (&*self, self.handle.raw);
+        let [exposed_to, accessing] = self.sets.groups(&self.handle, [origins, targets])?;
+        self.sets.aim(&self.handle, targets)?;
+        let (window, raw, targets) = (&*self, self.handle.raw, self.sets.targets(targets));
         // SAFETY: the window and the groups are live, and no epoch is open.
         unsafe {
             if let Some(group) = exposed_to {
@@ -203,9 +204,9 @@ impl<T: Pod, F: Flavor> Window<'_, T, F> {
 
     /// # Safety
     /// `assertions` must be true.
-    #[inline]
+    #[inline(always)]
     unsafe fn lock_asserting<'env, R>(
-        &'env self,
+        &'env mut self,
         assertions: c_int,
         kind: Lock,
         targets: &'env [Rank],
@@ -215,45 +216,35 @@ impl<T: Pod, F: Flavor> Window<'_, T, F> {
             Lock::Shared => sys::LOCK_SHARED,
             Lock::Exclusive => sys::LOCK_EXCLUSIVE,
         };
-        let epoch = Epoch::new(self, Reach::Only(self.set_of(targets)?));
-        let targets = epoch.reach().listed();
-        let mut held = scopeguard::guard(0, |held| {
-            targets[..held].iter().for_each(|&rank| self.handle.unlock(rank));
-        });
-        for &rank in targets {
+        self.sets.aim(&self.handle, targets)?;
+        let (window, handle, targets) = (&*self, &self.handle, self.sets.targets(targets));
+        let unlock = |&rank: &Rank| handle.unlock(rank);
+        for (held, &rank) in targets.iter().enumerate() {
             // SAFETY: the caller's promise.
-            unsafe { self.handle.lock(kind, rank, assertions) }?;
-            *held += 1;
+            if let Err(error) = unsafe { handle.lock(kind, rank, assertions) } {
+                targets[..held].iter().for_each(unlock);
+                return handle.noting(Err(error));
+            }
         }
-        self.handle.noting(body(&epoch))
+        let epoch = Epoch::new(window, Reach::Only(targets));
+        handle.noting(finally(
+            || body(&epoch),
+            #[inline(always)]
+            || targets.iter().for_each(unlock),
+        ))
     }
 
     /// # Safety
     /// `assertions` must be true.
-    #[inline]
+    #[inline(always)]
     unsafe fn lock_all_asserting<'env, R>(
         &'env self,
         assertions: c_int,
         body: impl FnOnce(&Epoch<'env, T, Passive, F>) -> Result<R>,
     ) -> Result<R> {
         // SAFETY: the caller's promise.
-        unsafe { self.handle.lock_all(assertions) }?;
-        scopeguard::defer!(self.handle.unlock_all());
-        self.handle.noting(body(&Epoch::new(self, Reach::All)))
-    }
-
-    /// `ranks` in order and without repeats, if the window has them all.
-    #[inline]
-    fn set_of<'a>(&self, ranks: &'a [Rank]) -> Result<Cow<'a, [Rank]>> {
-        for &rank in ranks {
-            self.handle.noting(self.handle.extent(rank))?;
-        }
-        if ranks.is_sorted_by(|a, b| a < b) {
-            return Ok(Cow::Borrowed(ranks));
-        }
-        let mut ranks = ranks.to_vec();
-        ranks.sort_unstable();
-        ranks.dedup();
-        Ok(Cow::Owned(ranks))
+        self.handle.noting(unsafe { self.handle.lock_all(assertions) })?;
+        let epoch = Epoch::new(self, Reach::All);
+        self.handle.noting(finally(|| body(&epoch), || self.handle.unlock_all()))
     }
 }

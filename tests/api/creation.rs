@@ -1,7 +1,7 @@
 //! Making and freeing windows of the fixed flavors.
 
 use rsrdma::{
-    AccumulateOrdering, Error, Lock, Rejected, Result, WindowBuilder,
+    AccumulateOrdering, Error, ErrorKind, Lock, Rejected, Result, WindowBuilder,
     bytemuck::{Pod, Zeroable},
     mpi::{topology::Color, traits::*},
 };
@@ -57,7 +57,10 @@ fn shared_windows_map_every_part(ranks: &Ranks) -> Result<()> {
     let host = ranks.world.split_shared(0);
     let (me, last) = (host.rank(), host.size() - 1);
     if host.size() < ranks.size {
-        assert_eq!(ranks.builder().allocate_shared::<u8>(1).unwrap_err(), Error::SeveralHosts);
+        assert_eq!(
+            ranks.builder().allocate_shared::<u8>(1).unwrap_err(),
+            ErrorKind::SeveralHosts.into()
+        );
     }
     // Rank 1 has nothing.
     let len = |rank: i32| [3, 0, 5][rank as usize % 3];
@@ -88,7 +91,7 @@ fn ranks_that_disagree_all_get_an_error(ranks: &Ranks) -> Result<()> {
     let (builder, odd) = (ranks.builder(), ranks.me == 1);
     let usual = || builder.allocate::<f32>(1).unwrap_err();
     let differs = |error: Error, how: &str| {
-        assert!(matches!(error, Error::Disagreement { rank: 1, .. }), "{error}");
+        assert!(matches!(error.kind(), ErrorKind::Disagreement { rank: 1, .. }), "{error}");
         let expected = "rank 0 asks for an allocated window of f32 (size 4, alignment 4)";
         assert_eq!(error.to_string(), format!("{expected}, but rank 1 for {how}"));
     };
@@ -112,15 +115,15 @@ fn ranks_that_disagree_all_get_an_error(ranks: &Ranks) -> Result<()> {
 fn impossible_windows_are_refused(ranks: &Ranks) -> Result<()> {
     let len = usize::MAX / 8;
     let error = ranks.allocate::<u64>(if ranks.me == 1 { len } else { 1 }).unwrap_err();
-    assert_eq!(error, Error::TooLarge { rank: 1, len, size: 8 });
+    assert_eq!(error, ErrorKind::TooLarge { rank: 1, len, size: 8 }.into());
 
     let builder = ranks.builder();
     for bad in
         [builder.alignment(0), builder.alignment(48), builder.alignment(8192), builder.counters(65)]
     {
-        assert!(matches!(bad.allocate::<u8>(1), Err(Error::Hint(_))));
+        assert!(matches!(bad.allocate::<u8>(1).unwrap_err().kind(), ErrorKind::Hint(_)));
     }
-    assert_eq!(rsrdma::initialize().err(), Some(Error::AlreadyInitialized));
+    assert_eq!(rsrdma::initialize().err(), Some(ErrorKind::AlreadyInitialized.into()));
 
     let half = ranks.world.split_by_color(Color::with_value(ranks.me % 2)).unwrap();
     let mut raw = ranks.world.as_raw();
@@ -131,12 +134,12 @@ fn impossible_windows_are_refused(ranks: &Ranks) -> Result<()> {
         rsrdma::mpi::topology::InterCommunicator::from_raw(raw)
     };
     let error = WindowBuilder::new(ranks.mpi, &between).allocate::<u8>(1).unwrap_err();
-    assert_eq!(error, Error::Intercommunicator);
+    assert_eq!(error, ErrorKind::Intercommunicator.into());
 
     // Stock Open MPI hangs when only some ranks fail.
     if ranks.on_engine {
         let error = ranks.allocate::<u8>(if ranks.me == 1 { 1 << 60 } else { 1 }).unwrap_err();
-        assert!(matches!(error, Error::Mpi { call: "MPI_Win_allocate", .. }), "{error}");
+        assert!(matches!(error.kind(), ErrorKind::Mpi { call: "MPI_Win_allocate", .. }), "{error}");
     }
     Ok(())
 }
@@ -146,8 +149,8 @@ fn hints_are_obeyed(ranks: &Ranks) -> Result<()> {
     // SAFETY: the only accumulate below is a sum of one element.
     let builder = unsafe { builder.same_op().single_intrinsic() };
     let mut window = ranks.served(builder.alignment(4096).allocate::<i32>(1)?);
-    assert_eq!(window.lock_all(|_| Ok(())), Err(Error::NoLocks));
-    assert_eq!(window.lock(Lock::Shared, &[0], |_| Ok(())), Err(Error::NoLocks));
+    assert_eq!(window.lock_all(|_| Ok(())), Err(ErrorKind::NoLocks.into()));
+    assert_eq!(window.lock(Lock::Shared, &[0], |_| Ok(())), Err(ErrorKind::NoLocks.into()));
     window.fence(|epoch| epoch.accumulate(&ranks.me, ranks.right, 0, rsrdma::op::Sum))?;
     window.local(|part| assert_eq!((part.as_ptr().addr() % 4096, part[0]), (0, ranks.left)))
 }

@@ -1,6 +1,6 @@
 //! Dynamic windows.
 
-use rsrdma::{Error, RegionId, Result, bytemuck::Zeroable, mpi::traits::*, op::Sum};
+use rsrdma::{ErrorKind, RegionId, Result, bytemuck::Zeroable, mpi::traits::*, op::Sum};
 
 use crate::{Ranks, Scenarios, scenarios};
 
@@ -25,12 +25,12 @@ fn open_regions_stay_attached(ranks: &Ranks) -> Result<()> {
     assert_eq!((region.id().rank(), region.len()), (ranks.right, 3));
 
     window.fence(|epoch| {
-        let outside = Error::OutOfRange { rank: ranks.right, index: 2, span: 2, len: 3 };
+        let outside = ErrorKind::OutOfRange { rank: ranks.right, index: 2, span: 2, len: 3 }.into();
         assert_eq!(epoch.put(&[9, 9], &region, 2), Err(outside));
         epoch.accumulate(&ranks.me, &region, 2, Sum)
     })?;
     window.local_region(mine, |memory| memory[0] = 5)?;
-    assert_eq!(window.detach(mine), Err(Error::RegionInUse { id: mine, opens: 1 }));
+    assert_eq!(window.detach(mine), Err(ErrorKind::RegionInUse { id: mine, opens: 1 }.into()));
     ranks.world.barrier();
     window.close(region)?;
     ranks.world.barrier();
@@ -39,8 +39,8 @@ fn open_regions_stay_attached(ranks: &Ranks) -> Result<()> {
     // The slot is used again, under another name.
     let again = window.attach(vec![0])?;
     ranks.world.barrier();
-    assert_eq!(window.open(theirs).unwrap_err(), Error::NoSuchRegion(theirs));
-    assert_eq!(window.detach(mine), Err(Error::NoSuchRegion(mine)));
+    assert_eq!(window.open(theirs).unwrap_err(), ErrorKind::NoSuchRegion(theirs).into());
+    assert_eq!(window.detach(mine), Err(ErrorKind::NoSuchRegion(mine).into()));
     assert_eq!(window.detach(again)?, [0]);
     Ok(())
 }
@@ -50,19 +50,19 @@ fn wrong_names_reach_no_memory(ranks: &Ranks) -> Result<()> {
     let (mut window, other) = (ranks.served(builder.dynamic::<u8>()?), builder.dynamic::<u8>()?);
     let (mine, empty) = (window.attach(vec![1])?, window.attach(vec![])?);
     let full = window.attach(vec![3]).unwrap_err();
-    assert_eq!((full.error, full.memory), (Error::TooManyRegions(2), vec![3]));
+    assert_eq!((full.error, full.memory), (ErrorKind::TooManyRegions(2).into(), vec![3]));
 
     let foreign = other.open(other.attach(vec![2])?)?;
     for id in [RegionId::zeroed(), [u64::MAX, 1].into(), [7 << 32, 1].into(), foreign.id()] {
-        assert_eq!(window.open(id).unwrap_err(), Error::NoSuchRegion(id));
-        assert_eq!(window.local_region(id, |_| ()), Err(Error::NoSuchRegion(id)));
+        assert_eq!(window.open(id).unwrap_err(), ErrorKind::NoSuchRegion(id).into());
+        assert_eq!(window.local_region(id, |_| ()), Err(ErrorKind::NoSuchRegion(id).into()));
     }
-    let refused = Err(Error::NoSuchRegion(foreign.id()));
+    let refused = Err(ErrorKind::NoSuchRegion(foreign.id()).into());
     assert_eq!(window.lock_all(|epoch| epoch.put(&9, &foreign, 0)), refused);
     assert_eq!(window.close(foreign), refused);
 
     let theirs = from_the_right(ranks, mine);
-    assert_eq!(window.detach(theirs), Err(Error::NoSuchRegion(theirs)));
+    assert_eq!(window.detach(theirs), Err(ErrorKind::NoSuchRegion(theirs).into()));
     let nothing = window.open(empty)?;
     window.lock_all(|epoch| epoch.put(&[], &nothing, 0))?;
     window.close(nothing)?;

@@ -1,6 +1,6 @@
 //! Notified access, which must behave alike on the engine and off it.
 
-use rsrdma::{Error, Layout, Result, Window, flavor::Fixed, mpi::traits::*, op::Sum};
+use rsrdma::{ErrorKind, Layout, Result, Window, flavor::Fixed, mpi::traits::*, op::Sum};
 
 use crate::{Ranks, Scenarios, scenarios};
 
@@ -45,10 +45,11 @@ fn counters_are_apart_and_outlast_epochs(ranks: &Ranks) -> Result<()> {
     let mut window = ranks.served(ranks.builder().counters(64).allocate::<i32>(3)?);
     let (ends, size) = (Layout::strided(&window, 2, 1, 2)?, ranks.size);
     window.lock_all(|epoch| {
-        let missing = Error::NoSuchCounter { counter: 64, counters: 64 };
-        assert_eq!(epoch.put_notify(&9, 0, 1, 64), Err(missing.clone()));
-        assert_eq!(epoch.wait_notifications(64, 1), Err(missing));
-        assert!(matches!(epoch.put_notify(&9, 0, 3, 0), Err(Error::OutOfRange { .. })));
+        let missing = ErrorKind::NoSuchCounter { counter: 64, counters: 64 };
+        assert_eq!(epoch.put_notify(&9, 0, 1, 64), Err(missing.clone().into()));
+        assert_eq!(epoch.wait_notifications(64, 1), Err(missing.into()));
+        let outside = ErrorKind::OutOfRange { rank: 0, index: 3, span: 1, len: 3 };
+        assert_eq!(epoch.put_notify(&9, 0, 3, 0), Err(outside.into()));
         (0..size).try_for_each(|rank| epoch.accumulate_notify(&[1, 2], rank, ends.at(0), Sum, 63))
     })?;
     window.lock_all(|epoch| {
@@ -60,6 +61,6 @@ fn counters_are_apart_and_outlast_epochs(ranks: &Ranks) -> Result<()> {
     })?;
 
     let none = ranks.allocate::<u8>(1)?.lock_all(|epoch| epoch.notifications(0));
-    assert_eq!(none, Err(Error::NoSuchCounter { counter: 0, counters: 0 }));
+    assert_eq!(none, Err(ErrorKind::NoSuchCounter { counter: 0, counters: 0 }.into()));
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 
 use rsrdma::{
-    Error, Lock, Result,
+    ErrorKind, Lock, Result,
     mpi::traits::*,
     op::{self, Integer, Number, Operation, Real},
 };
@@ -154,7 +154,8 @@ fn requests_give_their_buffers_back(ranks: &Ranks) -> Result<()> {
 fn bad_accesses_name_the_numbers_and_write_nothing(ranks: &Ranks) -> Result<()> {
     let mut window = ranks.allocate::<u32>(if ranks.me == 0 { 4 } else { 2 })?;
     let (size, mut three) = (ranks.size, [0; 3]);
-    let outside = |rank, index, span, len| Err(Error::OutOfRange { rank, index, span, len });
+    let outside =
+        |rank, index, span, len| Err(ErrorKind::OutOfRange { rank, index, span, len }.into());
     window.lock_all(|epoch| {
         let error = epoch.put(&[1; 3], 1, 0).unwrap_err();
         assert_eq!(error.to_string(), "3 elements from index 0 do not fit the 2 at rank 1");
@@ -166,12 +167,12 @@ fn bad_accesses_name_the_numbers_and_write_nothing(ranks: &Ranks) -> Result<()> 
         assert_eq!(epoch.fetch_and_op_now(1, 1, 2, op::Sum).map(drop), outside(1, 2, 1, 2));
         // MPI would take the negative ones for `MPI_PROC_NULL`.
         for rank in [size, -1, -2] {
-            assert_eq!(epoch.put(&1, rank, 0), Err(Error::NoSuchRank { rank, size }));
-            assert_eq!(epoch.flush(rank), Err(Error::NoSuchRank { rank, size }));
+            assert_eq!(epoch.put(&1, rank, 0), Err(ErrorKind::NoSuchRank { rank, size }.into()));
+            assert_eq!(epoch.flush(rank), Err(ErrorKind::NoSuchRank { rank, size }.into()));
         }
         let mismatch = epoch.get_accumulate(&[1; 2], &mut three, 0, 0, op::Sum);
-        assert_eq!(mismatch, Err(Error::LengthMismatch { buffer: 2, selected: 3 }));
-        assert_eq!(epoch.part(ranks.right).unwrap_err(), Error::NotMapped(ranks.right));
+        assert_eq!(mismatch, Err(ErrorKind::LengthMismatch { buffer: 2, selected: 3 }.into()));
+        assert_eq!(epoch.part(ranks.right).unwrap_err(), ErrorKind::NotMapped(ranks.right).into());
         Ok(())
     })?;
     ranks.world.barrier();

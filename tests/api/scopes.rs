@@ -7,7 +7,7 @@ use std::{
 };
 
 use rsrdma::{
-    Error, Lock, Result, Threading, WindowBuilder,
+    ErrorKind, Lock, Result, Threading, WindowBuilder,
     mpi::{environment::threading_support, topology::SimpleCommunicator, traits::*},
     op::Sum,
 };
@@ -26,7 +26,7 @@ pub const ALL: Scenarios = scenarios![
 
 fn epochs_reach_only_their_targets(ranks: &Ranks) -> Result<()> {
     let mut window = ranks.allocate::<i32>(1)?;
-    let (me, size, refused) = (ranks.me, ranks.size, Err(Error::NotInEpoch(ranks.me)));
+    let (me, size, refused) = (ranks.me, ranks.size, Err(ErrorKind::NotInEpoch(ranks.me).into()));
     assert_eq!(window.pscw(&[ranks.left], &[ranks.right], |epoch| epoch.put(&1, me, 0)), refused);
     ranks.world.barrier();
     for targets in [&[ranks.right][..], &[]] {
@@ -37,7 +37,7 @@ fn epochs_reach_only_their_targets(ranks: &Ranks) -> Result<()> {
             epoch.flush_all().and(epoch.sync())
         })?;
     }
-    let missing = Err(Error::NoSuchRank { rank: size, size });
+    let missing = Err(ErrorKind::NoSuchRank { rank: size, size }.into());
     assert_eq!(window.lock(Lock::Exclusive, &[0, size], |_| Ok(())), missing);
     assert_eq!(window.pscw(&[size], &[0], |_| Ok(())), missing);
     window.local(|part| assert_eq!(part, [0]))
@@ -183,7 +183,7 @@ fn threads_need_the_thread_level(ranks: &Ranks) -> Result<()> {
         scope.spawn(make).join().unwrap()
     });
     if level != Threading::Multiple {
-        assert_eq!(on_another_thread, Err(Error::Threading(level)));
+        assert_eq!(on_another_thread, Err(ErrorKind::Threading(level).into()));
         assert_eq!(window.lock_all(|epoch| epoch.threads().map(drop)), on_another_thread);
         return Ok(());
     }

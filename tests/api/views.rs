@@ -1,6 +1,6 @@
 //! Elements that do not lie side by side.
 
-use rsrdma::{Error, Layout, Result, mpi::traits::*, op::Sum};
+use rsrdma::{ErrorKind, Layout, Result, mpi::traits::*, op::Sum};
 
 use crate::{Ranks, Scenarios, scenarios};
 
@@ -58,18 +58,18 @@ fn bad_layouts_are_refused(ranks: &Ranks) -> Result<()> {
         (Layout::subarray(&window, [3, 4], [0..3, 2..5]), "2..5 leaves axis 1 of length 4"),
         (Layout::subarray(&window, [huge, 4], [0..1, 0..1]), spans),
     ] {
-        assert_eq!(layout.unwrap_err(), Error::Layout(reason.into()));
+        assert_eq!(layout.unwrap_err(), ErrorKind::Layout(reason.into()).into());
     }
 
     let column = Layout::strided(&window, 3, 1, 4)?;
     window.fence(|epoch| {
-        let outside = Error::OutOfRange { rank: 0, index: 2, span: 9, len: 10 };
+        let outside = ErrorKind::OutOfRange { rank: 0, index: 2, span: 9, len: 10 }.into();
         assert_eq!(epoch.put(&[1; 3], 0, column.at(2)), Err(outside));
-        let mismatch = Error::LengthMismatch { buffer: 4, selected: 3 };
+        let mismatch = ErrorKind::LengthMismatch { buffer: 4, selected: 3 }.into();
         assert_eq!(epoch.put(&[1; 4], 0, column.at(0)), Err(mismatch));
         assert_eq!(
             epoch.put(column.of(&[1; 8]), 0, 0),
-            Err(Error::BufferTooShort { span: 9, len: 8 })
+            Err(ErrorKind::BufferTooShort { span: 9, len: 8 }.into())
         );
         Ok(())
     })?;
