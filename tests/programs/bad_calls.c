@@ -236,7 +236,7 @@ static void attaching_to_another_flavor(enum flavor flavor) {
     check_unharmed_and_close(&w);
 }
 
-/* Open MPI turns every failure of a constructor into MPI_ERR_WIN, whatever class the component gives. */
+/* MPI_Win_allocate turns every failure into MPI_ERR_WIN, whatever class the component gives. */
 static void one_rank_cannot_allocate(void) {
     void *base;
     MPI_Win win;
@@ -245,10 +245,10 @@ static void one_rank_cannot_allocate(void) {
         MPI_Aint bytes = world_rank == greedy ? (MPI_Aint)1 << 50 : 64;
         CHECK_CLASS(MPI_Win_allocate(bytes, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &base, &win), MPI_ERR_WIN);
         if (host_of[greedy] == host_of[world_rank])
-            CHECK_CLASS(MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, host_comm, &base, &win), MPI_ERR_WIN);
+            CHECK_CLASS(MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, host_comm, &base, &win), MPI_ERR_NO_MEM);
     }
     if (host_of[world_size - 1] != 0)
-        CHECK_CLASS(MPI_Win_allocate_shared(64, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &base, &win), MPI_ERR_WIN);
+        CHECK_CLASS(MPI_Win_allocate_shared(64, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &base, &win), MPI_ERR_RMA_SHARED);
     struct window w = open_forgiving(ALLOCATE);
     check_unharmed_and_close(&w);
 }

@@ -6,6 +6,8 @@ use rsrdma_harness::Job;
 
 use crate::{Case, prepared};
 
+const WINDOWLESS: [&str; 2] = ["test_groups", "test_group_split"];
+
 pub fn cases() -> Vec<Case> {
     let list = fs::read_to_string(prepared("armci-mpi/tests.list")).unwrap();
     let mut cases = Vec::new();
@@ -16,8 +18,10 @@ pub fn cases() -> Vec<Case> {
         let job = Job::executable(prepared(&format!("armci-mpi/{program}")));
         let direct =
             job.clone().env("ARMCI_STRIDED_METHOD", "DIRECT").env("ARMCI_IOV_METHOD", "DIRECT");
-        cases.push(Case::new(format!("armci::default::{name}"), job, ranks));
-        cases.push(Case::new(format!("armci::direct::{name}"), direct, ranks));
+        for (methods, job) in [("default", job), ("direct", direct)] {
+            let case = Case::new(format!("armci::{methods}::{name}"), job, ranks);
+            cases.push(Case { makes_windows: !WINDOWLESS.contains(&name), ..case });
+        }
     }
     cases
 }
