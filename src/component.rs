@@ -100,14 +100,26 @@ fn users_search_path() -> Option<OsString> {
     })
 }
 
+/// Reads as Open MPI does: `name = value` or `--mca name value`, outside comments, and the last counts.
 fn search_path_in(file: &[u8]) -> Option<OsString> {
-    file.rsplit(|&byte| byte == b'\n').find_map(|line| {
-        let (name, value) = line.split_at(line.iter().position(|&byte| byte == b'=')?);
-        let variable = [b"OMPI_MCA_", name.trim_ascii()].concat();
-        let value = value[1..].trim_ascii();
-        (SEARCH_PATH.iter().any(|known| known.as_bytes() == variable) && !value.is_empty())
-            .then(|| OsStr::from_bytes(value).into())
-    })
+    let mut in_comment = false;
+    let path_in = |line: &[u8]| {
+        let line = line.trim_ascii();
+        if in_comment || line.starts_with(b"/*") {
+            in_comment = !line.windows(2).any(|pair| pair == b"*/");
+            return None;
+        }
+        let option = line.strip_prefix(b"--mca").or(line.strip_prefix(b"-mca"));
+        let value = SEARCH_PATH.iter().find_map(|variable| {
+            let name = variable.strip_prefix("OMPI_MCA_")?.as_bytes();
+            match option {
+                Some(words) => words.trim_ascii_start().strip_prefix(name),
+                None => line.strip_prefix(name)?.trim_ascii_start().strip_prefix(b"="),
+            }
+        })?;
+        (!value.is_empty()).then(|| OsStr::from_bytes(value.trim_ascii_start()).into())
+    };
+    file.split(|&byte| byte == b'\n').filter_map(path_in).last()
 }
 
 /// Puts the component into the user's cache unless it is there, and returns its folder.
@@ -202,6 +214,8 @@ mod tests {
             b"# caf\xe9\r\nmca_component_path=/old\r\n\tmca_base_component_path = /a b:/c=d \r\n\
                      # mca_base_component_path = /no\r\nbtl = self";
         assert_eq!(search_path_in(file).unwrap(), "/a b:/c=d");
+        let file = b"--mca mca_component_path /yes\n/* old:\nmca_component_path = /no\n*/\n";
+        assert_eq!(search_path_in(file).unwrap(), "/yes");
         assert_eq!(search_path_in(b"btl = self\n\n=\nmca_base_component_path =\n"), None);
     }
 }
