@@ -104,6 +104,7 @@ package: build
 	scripts/package $(RSRDMA) $(TARGET)
 
 # One build of the component on each series of Open MPI. ONLY=text runs the tests whose names contain it.
+unexport ONLY # The test programs would take it for the name of a case.
 TEST_SERIES := $(CARGO) test --workspace --no-fail-fast --test mpi --test component --test command
 TEST_NEWER := $(CARGO) test --workspace --test component
 IN_DEBIAN_SID := --config 'target."cfg(all())".runner = "$(CURDIR)/scripts/in-debian-sid"'

@@ -163,7 +163,7 @@ unsafe extern "C" fn select<W: Widths>(
             unsafe { model.write(mpi::WIN_UNIFIED) };
             mpi::SUCCESS
         }
-        // Whatever we return, the application gets MPI_ERR_WIN. So even one that goes on is told why.
+        // Most constructors turn any class into MPI_ERR_WIN. So even one that goes on is told why.
         Err(fault) => {
             log::say(&fault);
             fault.class()
