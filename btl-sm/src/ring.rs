@@ -96,11 +96,13 @@ impl<const SLOTS: usize> Ring<SLOTS> {
         self.tail.0.load(Relaxed) == self.head.0.load(Relaxed)
     }
 
+    #[inline]
     fn index(position: u64) -> usize {
         (position % SLOTS as u64) as usize
     }
 
     /// The header of a message at `position`, but for its length.
+    #[inline]
     fn stamp(position: u64) -> u64 {
         (position / SLOTS as u64 + 1) << LEN_BITS
     }
@@ -126,6 +128,7 @@ impl<const SLOTS: usize> Ring<SLOTS> {
 }
 
 /// How many positions a message takes.
+#[inline]
 fn positions(len: usize) -> u64 {
     len.div_ceil(CELL) as u64
 }

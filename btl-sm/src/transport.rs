@@ -136,11 +136,13 @@ impl MappedMailbox {
         Ok(Self { mailbox, heap: heap.clone() })
     }
 
+    #[inline]
     fn get(&self) -> &Mailbox {
         // SAFETY: `heap` keeps it mapped, any bytes are a valid mailbox, and all of them are in cells.
         unsafe { self.mailbox.as_ref() }
     }
 
+    #[inline]
     fn ring(&self) -> &Ring<SLOTS> {
         &self.get().ring
     }
@@ -160,7 +162,7 @@ impl Watch for MappedMailbox {
     }
 
     fn wake(&self) {
-        self.get().bell.ring();
+        self.get().bell.wake();
     }
 }
 
@@ -303,13 +305,14 @@ unsafe impl Btl for Sm {
 
     fn nudge(&mut self, peer: Endpoint) {
         if let Some(peer) = self.peers.get(peer.0 as usize) {
-            peer.mailbox.wake();
+            peer.mailbox.get().bell.nudge();
         }
     }
 
     fn arm(&mut self) -> bool {
         let Some(receiver) = &mut self.receiver else { return true };
         receiver.release(self.inbox.ring());
+        self.inbox.get().bell.forget_nudges();
         // A message that is only claimed counts too: one whose nudge is spent may wait behind it.
         self.inbox.ring().is_empty()
     }

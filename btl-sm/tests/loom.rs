@@ -141,19 +141,20 @@ fn what_racing_senders_get_in_arrives_once_and_whole() {
     });
 }
 
-/// The message may lie behind one that is claimed but not sent, and whose sender never rings.
+/// The message may lie behind one that is claimed but not sent, and whose sender never nudges.
 #[test]
-fn a_helper_never_sleeps_on_a_message_whose_sender_rang() {
+fn a_helper_never_sleeps_on_a_message_whose_sender_nudged() {
     const URGENT: (usize, u8) = (SHORT, 2);
     model(2, || {
         let (mailbox, mut receiver) = (Mailbox::new(), Receiver::default());
         let silent = spawn(&mailbox, |mailbox, sender| mailbox.send(sender, (SHORT, 1)).unwrap());
-        let ringing = spawn(&mailbox, |mailbox, sender| {
+        let nudging = spawn(&mailbox, |mailbox, sender| {
             mailbox.send(sender, URGENT).unwrap();
-            mailbox.bell.ring();
+            mailbox.bell.nudge();
         });
         while mailbox.receive(&mut receiver) != Some(URGENT) {
             receiver.release(&mailbox.ring);
+            mailbox.bell.forget_nudges();
             if mailbox.ring.is_empty() {
                 mailbox.bell.sleep(Duration::MAX);
             } else {
@@ -161,6 +162,6 @@ fn a_helper_never_sleeps_on_a_message_whose_sender_rang() {
             }
         }
         silent.join().unwrap();
-        ringing.join().unwrap();
+        nudging.join().unwrap();
     });
 }

@@ -183,3 +183,18 @@ fn a_transfer_may_exceed_4_gib() {
     assert_eq!(unsafe { btl.read(from, span(&mut copy), Token(0)) }, Ok(Posted::Done));
     assert_eq!(MARKS.map(|at| copy[at]), [1, 2, 3, 4, 5]);
 }
+
+#[test]
+fn arming_forgets_a_spent_nudge_but_not_a_wake() {
+    let (mut btl, own) = looped(Config::default());
+    let watch = btl.watch();
+    let sleeps_out = |timeout| {
+        let start = Instant::now();
+        watch.sleep(timeout);
+        start.elapsed() >= timeout
+    };
+    btl.nudge(own);
+    assert!(btl.arm() && sleeps_out(Duration::from_millis(20)));
+    watch.wake();
+    assert!(btl.arm() && !sleeps_out(PATIENCE));
+}
