@@ -12,11 +12,7 @@ static const uint64_t one = 1;
 
 void open_window(void)
 {
-    MPI_Info info;
-    MPI_Info_create(&info);
-    MPI_Info_set(info, "alloc_shared_noncontig", "true");
-    MPI_Win_allocate(LEN * sizeof *part, sizeof *part, info, MPI_COMM_WORLD, &part, &win);
-    MPI_Info_free(&info);
+    MPI_Win_allocate(LEN * sizeof *part, sizeof *part, MPI_INFO_NULL, MPI_COMM_WORLD, &part, &win);
     for (int i = 0; i < LEN; i++)
         part[i] = 0;
     MPI_Barrier(MPI_COMM_WORLD);
@@ -51,6 +47,9 @@ uint64_t close_window(int rank)
     }
 
 PASSIVE(put, MPI_Put(&i, 1, U64, rank, index, 1, U64, win); MPI_Win_flush(rank, win))
+
+PASSIVE(put_slice, MPI_Put(buffer, 1 + index, U64, rank, index, 1 + index, U64, win);
+        MPI_Win_flush(rank, win))
 
 PASSIVE(get, MPI_Get(buffer, 1, U64, rank, index, 1, U64, win); MPI_Win_flush(rank, win))
 

@@ -25,6 +25,7 @@ macro_rules! cases {
 
 const CASES: &[(&str, InRust)] = cases![
     put,
+    put_slice,
     get,
     accumulate,
     accumulate_4_kib,
@@ -50,7 +51,10 @@ pub fn run(mpi: &Universe) -> Result<()> {
         }
         results.sort_by(|a, b| a[2].total_cmp(&b[2]));
         if let (0, [c, rust, ratio]) = (rank, results[PLACEMENTS / 2]) {
-            println!("| {} | {c:.1} | {rust:.1} | {ratio:.3} |", name.replace('_', " "));
+            println!(
+                "| {} | {c:.1} | {rust:.1} | {ratio:.3} |",
+                name.replace('_', " ").replace("kib", "KiB")
+            );
         }
     }
     Ok(())
@@ -107,6 +111,12 @@ fn passive(
 
 fn put(window: &mut Window<u64>, rank: Rank, index: usize, _: &mut [u64]) -> Result<()> {
     passive(window, |epoch, i| epoch.with_flush(|batch| batch.put(&i, rank, index)))
+}
+
+/// Of one element too, but the compiler cannot know that.
+fn put_slice(window: &mut Window<u64>, rank: Rank, index: usize, buffer: &mut [u64]) -> Result<()> {
+    let slice = &buffer[..1 + index];
+    passive(window, |epoch, _| epoch.with_flush(|batch| batch.put(slice, rank, index)))
 }
 
 fn get(window: &mut Window<u64>, rank: Rank, index: usize, buffer: &mut [u64]) -> Result<()> {

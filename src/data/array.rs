@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::ptr;
+
 use bytemuck::Pod;
 use ndarray::{ArrayBase, ArrayView, ArrayViewMut, Dimension, RawData};
 
@@ -12,19 +14,24 @@ use super::{
 };
 use crate::Result;
 
-fn shape_of<T: Pod, D: Dimension>(array: &ArrayBase<impl RawData<Elem = T>, D>) -> Shape {
+/// `first` is the address of `array`'s first element, with the right to do what the operation does.
+fn describe<T: Pod, D: Dimension>(
+    first: *const T,
+    array: &ArrayBase<impl RawData<Elem = T>, D>,
+) -> Raw {
     if array.is_empty() || array.is_standard_layout() {
-        return Shape::contiguous::<T>(array.len());
+        return Raw::contiguous(ptr::slice_from_raw_parts(first, array.len()));
     }
     let axes = array.shape().iter().copied().zip(array.strides().iter().copied());
-    Shape::temporary(array.len(), shape::nest::<T>(axes))
+    let shape = Shape::temporary(array.len(), shape::nest::<T>(axes));
+    Raw { address: first.cast_mut().cast(), shape, is_contiguous: false }
 }
 
 macro_rules! views {
     ($($view:ident),*) => {$(
         impl<T: Pod, D: Dimension> Readable<T> for $view<'_, T, D> {
             fn for_reading(&self) -> Result<Raw> {
-                Ok(Raw { address: self.as_ptr().cast_mut().cast(), shape: shape_of(self) })
+                Ok(describe(self.as_ptr(), self))
             }
         }
     )*};
@@ -33,6 +40,6 @@ views!(ArrayView, ArrayViewMut);
 
 impl<T: Pod, D: Dimension> Writable<T> for ArrayViewMut<'_, T, D> {
     fn for_writing(&mut self) -> Result<Raw> {
-        Ok(Raw { shape: shape_of(self), address: self.as_mut_ptr().cast() })
+        Ok(describe(self.as_mut_ptr(), self))
     }
 }

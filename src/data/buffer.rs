@@ -45,12 +45,17 @@ impl<T, B: Writable<T>> Sink<T> for B {}
 pub struct Raw {
     pub address: *mut c_void,
     pub shape: Shape,
+    pub is_contiguous: bool,
 }
 
 impl Raw {
-    #[inline]
-    fn contiguous<T: Pod>(elements: *const [T]) -> Self {
-        Self { address: elements.cast_mut().cast(), shape: Shape::contiguous::<T>(elements.len()) }
+    #[inline(always)]
+    pub fn contiguous<T: Pod>(elements: *const [T]) -> Self {
+        Self {
+            address: elements.cast_mut().cast(),
+            shape: Shape::contiguous::<T>(elements.len()),
+            is_contiguous: true,
+        }
     }
 }
 
@@ -64,8 +69,10 @@ pub trait Writable<T> {
     fn for_writing(&mut self) -> Result<Raw>;
 }
 
-/// Sealed. A [`Readable`] whose elements lie side by side.
-pub trait Contiguous<T>: Readable<T> {}
+/// Sealed. A reference to elements that lie side by side.
+pub trait Contiguous<T> {
+    fn slice(&self) -> &[T];
+}
 
 /// Sealed. Unlike with `AsRef`, no user code can choose the slice.
 pub trait Elements<T> {
@@ -101,19 +108,24 @@ slices!([T] [T], [T, const N: usize] [T; N], [T] Vec<T>, [T] Box<[T]>);
 macro_rules! references {
     ($($reference:ty),*) => {$(
         impl<T: Pod, E: Elements<T> + ?Sized> Readable<T> for $reference {
-            #[inline]
+            #[inline(always)]
             fn for_reading(&self) -> Result<Raw> {
                 Ok(Raw::contiguous(E::elements(self)))
             }
         }
 
-        impl<T: Pod, E: Elements<T> + ?Sized> Contiguous<T> for $reference {}
+        impl<T: Pod, E: Elements<T> + ?Sized> Contiguous<T> for $reference {
+            #[inline(always)]
+            fn slice(&self) -> &[T] {
+                E::elements(self)
+            }
+        }
     )*};
 }
 references!(&E, &mut E);
 
 impl<T: Pod, E: Elements<T> + ?Sized> Writable<T> for &mut E {
-    #[inline]
+    #[inline(always)]
     fn for_writing(&mut self) -> Result<Raw> {
         Ok(Raw::contiguous(&raw mut *E::elements_mut(self)))
     }

@@ -9,7 +9,7 @@ use mpi::datatype::UserDatatype;
 
 use super::{
     Raw, Shape,
-    buffer::{Contiguous, Readable, Writable},
+    buffer::{Contiguous, Elements, Readable, Writable},
     shape,
 };
 use crate::{ErrorKind, Result, Window, flavor::Flavor, window::Running};
@@ -174,7 +174,7 @@ impl<'mpi, T: Pod> Layout<'mpi, T> {
         View { layout: self, buffer }
     }
 
-    #[inline]
+    #[inline(always)]
     fn shape(&self) -> Shape {
         match &self.datatype {
             Some(datatype) => Shape::of(self.len, datatype),
@@ -182,13 +182,13 @@ impl<'mpi, T: Pod> Layout<'mpi, T> {
         }
     }
 
-    #[inline]
-    fn within(&self, whole: Raw) -> Result<Raw> {
-        if self.span > whole.shape.len {
-            return Err(ErrorKind::BufferTooShort { span: self.span, len: whole.shape.len }.into());
+    #[inline(always)]
+    fn within(&self, whole: *const [T]) -> Result<Raw> {
+        if self.span > whole.len() {
+            return Err(ErrorKind::BufferTooShort { span: self.span, len: whole.len() }.into());
         }
-        let address = whole.address.cast::<T>().wrapping_add(self.start).cast();
-        Ok(Raw { address, shape: self.shape() })
+        let address = whole.cast::<T>().wrapping_add(self.start).cast_mut().cast();
+        Ok(Raw { address, shape: self.shape(), is_contiguous: false })
     }
 }
 
@@ -215,16 +215,16 @@ impl<T, B> View<'_, T, B> {
 }
 
 impl<T: Pod, B: Contiguous<T>> Readable<T> for View<'_, T, B> {
-    #[inline]
+    #[inline(always)]
     fn for_reading(&self) -> Result<Raw> {
-        self.layout.within(self.buffer.for_reading()?)
+        self.layout.within(self.buffer.slice())
     }
 }
 
-impl<T: Pod, B: Contiguous<T> + Writable<T>> Writable<T> for View<'_, T, B> {
-    #[inline]
+impl<T: Pod, E: Elements<T> + ?Sized> Writable<T> for View<'_, T, &mut E> {
+    #[inline(always)]
     fn for_writing(&mut self) -> Result<Raw> {
-        self.layout.within(self.buffer.for_writing()?)
+        self.layout.within(&raw mut *E::elements_mut(self.buffer))
     }
 }
 
@@ -247,24 +247,26 @@ pub trait Select<T> {
     /// The index and the number of elements that must exist from there, for a buffer of `len`.
     fn bounds(&self, len: usize) -> Result<(usize, usize)>;
 
-    /// The index at which the shape begins, and the shape. The bounds have been checked.
-    fn shape(&self, len: usize) -> (usize, Shape);
+    /// The index at which the shape begins, and the shape, which `local` must outlive. The bounds have
+    /// been checked.
+    fn shape(&self, local: &Raw) -> (usize, Shape);
 }
 
 impl<T: Pod> Select<T> for usize {
-    #[inline]
+    #[inline(always)]
     fn bounds(&self, len: usize) -> Result<(usize, usize)> {
         Ok((*self, len))
     }
 
-    #[inline]
-    fn shape(&self, len: usize) -> (usize, Shape) {
-        (*self, Shape::contiguous::<T>(len))
+    #[inline(always)]
+    fn shape(&self, local: &Raw) -> (usize, Shape) {
+        let Raw { shape, is_contiguous, .. } = local;
+        (*self, if *is_contiguous { shape.again() } else { Shape::contiguous::<T>(shape.len) })
     }
 }
 
 impl<T: Pod> Select<T> for Placed<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn bounds(&self, len: usize) -> Result<(usize, usize)> {
         if len != self.layout.len {
             return Err(ErrorKind::LengthMismatch { buffer: len, selected: self.layout.len }.into());
@@ -272,8 +274,8 @@ impl<T: Pod> Select<T> for Placed<'_, T> {
         Ok((self.index, self.layout.span))
     }
 
-    #[inline]
-    fn shape(&self, _: usize) -> (usize, Shape) {
+    #[inline(always)]
+    fn shape(&self, _: &Raw) -> (usize, Shape) {
         (self.index + self.layout.start, self.layout.shape())
     }
 }

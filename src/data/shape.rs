@@ -4,7 +4,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::{any::TypeId, ffi::c_int};
+use std::{any::TypeId, ffi::c_int, mem::ManuallyDrop};
 
 use bytemuck::Pod;
 use mpi::{
@@ -25,36 +25,62 @@ pub struct Shape {
     pub count: c_int,
     pub datatype: MPI_Datatype,
     /// A datatype made for one call. MPI lets it be freed as soon as that returns.
-    _temporary: Option<UserDatatype>,
+    temporary: ManuallyDrop<Option<UserDatatype>>,
+}
+
+/// Frees by value: taking the field's address would put every shape in memory.
+impl Drop for Shape {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(datatype) = self.temporary.take() {
+            out_of_line(move || drop(datatype));
+        }
+    }
 }
 
 impl Shape {
     /// `len` elements side by side, which must fit an address space.
-    #[inline]
+    #[inline(always)]
     pub fn contiguous<T: Pod>(len: usize) -> Self {
         let (scalar, per_element) = scalar::<T>();
         match c_int::try_from(len * per_element) {
-            Ok(count) => Self { len, count, datatype: scalar.as_raw(), _temporary: None },
+            Ok(count) => Self::lent(len, count, scalar.as_raw()),
             Err(_) => Self::temporary(len, out_of_line(move || run::<T>(len))),
         }
     }
 
     /// The `len` elements of `datatype`, which must outlive the shape.
-    #[inline]
+    #[inline(always)]
     pub fn of(len: usize, datatype: &UserDatatype) -> Self {
-        Self { len, count: 1, datatype: datatype.as_raw(), _temporary: None }
+        Self::lent(len, 1, datatype.as_raw())
     }
 
     /// The `len` elements of `datatype`.
-    #[inline]
+    #[inline(always)]
     pub fn temporary(len: usize, datatype: UserDatatype) -> Self {
-        Self { len, count: 1, datatype: datatype.as_raw(), _temporary: Some(datatype) }
+        Self {
+            len,
+            count: 1,
+            datatype: datatype.as_raw(),
+            temporary: ManuallyDrop::new(Some(datatype)),
+        }
+    }
+
+    /// The same again, which `self` must outlive.
+    #[inline(always)]
+    pub fn again(&self) -> Self {
+        Self::lent(self.len, self.count, self.datatype)
+    }
+
+    #[inline(always)]
+    fn lent(len: usize, count: c_int, datatype: MPI_Datatype) -> Self {
+        Self { len, count, datatype, temporary: ManuallyDrop::new(None) }
     }
 }
 
 /// The predefined datatype that `T` is made of, and how many make one: a number is itself, and
 /// anything else is bytes. The comparisons fold away when optimised.
-#[inline]
+#[inline(always)]
 fn scalar<T: Pod>() -> (SystemDatatype, usize) {
     macro_rules! numbers {
         ($($number:ty),*) => {$(

@@ -45,27 +45,32 @@ macro_rules! transfer {
 }
 
 impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
-    /// Checks an access to `len` elements, and notes its target for the flush that ends the scope.
+    /// Checks the access that matches `local`, and notes its target for the flush that ends the scope.
     #[inline(always)]
     pub(super) fn remote(
         &self,
         target: impl Target<F>,
         at: impl Selection<T>,
-        len: usize,
+        local: &Raw,
     ) -> Result<Remote> {
         let (rank, extent) = target.locate(&self.window.handle)?;
         self.reach.check(rank)?;
-        let (index, span) = at.bounds(len)?;
+        let (index, span) = at.bounds(local.shape.len)?;
         if index.checked_add(span).is_none_or(|end| end > extent.len) {
             return Err(ErrorKind::OutOfRange { rank, index, span, len: extent.len }.into());
         }
         self.touched.set(self.touched.get().and(rank));
-        let (first, shape) = at.shape(len);
+        let (first, shape) = at.shape(local);
         Ok(Remote {
             rank,
             displacement: extent.start + (first * size_of::<T>()) as MPI_Aint,
             shape,
         })
+    }
+
+    #[inline(always)]
+    fn element(&self, target: impl Target<F>, index: usize, result: *mut T) -> Result<Remote> {
+        self.remote(target, index, &Raw::contiguous(ptr::slice_from_raw_parts(result, 1)))
     }
 
     #[inline(always)]
@@ -77,7 +82,7 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         request: Option<&mut MPI_Request>,
     ) -> Result<()> {
         let (origin, window) = (origin.for_reading()?, self.window.handle.raw);
-        let remote = self.remote(target, at, origin.shape.len)?;
+        let remote = self.remote(target, at, &origin)?;
         // SAFETY: both sides are checked, and the caller keeps the buffer.
         unsafe { transfer!(MPI_Put | MPI_Rput, [origin], remote, [window], request) }
     }
@@ -91,7 +96,7 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         request: Option<&mut MPI_Request>,
     ) -> Result<()> {
         let (result, window) = (result.for_writing()?, self.window.handle.raw);
-        let remote = self.remote(target, at, result.shape.len)?;
+        let remote = self.remote(target, at, &result)?;
         // SAFETY: both sides are checked, and the caller keeps the buffer.
         unsafe { transfer!(MPI_Get | MPI_Rget, [result], remote, [window], request) }
     }
@@ -106,7 +111,7 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         request: Option<&mut MPI_Request>,
     ) -> Result<()> {
         let (origin, op, window) = (origin.for_reading()?, op.raw(), self.window.handle.raw);
-        let remote = self.remote(target, at, origin.shape.len)?;
+        let remote = self.remote(target, at, &origin)?;
         // SAFETY: both sides are checked, `op` is defined on `T`, and the caller keeps the buffer.
         unsafe {
             transfer!(MPI_Accumulate | MPI_Raccumulate, [origin], remote, [op, window], request)
@@ -124,11 +129,11 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         request: Option<&mut MPI_Request>,
     ) -> Result<()> {
         let (result, op, window) = (result.for_writing()?, op.raw(), self.window.handle.raw);
-        let remote = self.remote(target, at, result.shape.len)?;
+        let remote = self.remote(target, at, &result)?;
         let origin = if O::READS_ORIGIN {
             origin.for_reading()?
         } else {
-            Raw { address: ptr::null_mut(), shape: Shape::contiguous::<T>(0) }
+            Raw::contiguous::<T>(ptr::slice_from_raw_parts(ptr::null(), 0))
         };
         if O::READS_ORIGIN && origin.shape.len != remote.shape.len {
             return Err(ErrorKind::LengthMismatch {
@@ -158,7 +163,7 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         index: usize,
         op: impl FetchOperation<T>,
     ) -> Result<()> {
-        let Remote { rank, displacement, shape } = self.remote(target, index, 1)?;
+        let Remote { rank, displacement, shape } = self.element(target, index, result)?;
         let (origin, result, window) = (origin.cast(), result.cast(), self.window.handle.raw);
         // SAFETY: the element exists, `op` is defined on `T`, and the caller keeps the buffers.
         unsafe {
@@ -184,7 +189,7 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         target: impl Target<F>,
         index: usize,
     ) -> Result<Rank> {
-        let Remote { rank, displacement, shape } = self.remote(target, index, 1)?;
+        let Remote { rank, displacement, shape } = self.element(target, index, result)?;
         let (new, expected, result) = (new.cast(), expected.cast(), result.cast());
         let (datatype, window) = (shape.datatype, self.window.handle.raw);
         // SAFETY: the element exists, and the caller keeps the buffers.

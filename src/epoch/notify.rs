@@ -200,12 +200,12 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
         op: Option<MPI_Op>,
         counter: usize,
     ) -> Result<()> {
-        let Raw { address, shape: ours } = origin.for_reading()?;
-        let Remote { rank, displacement, shape: theirs } = self.remote(target, at, ours.len)?;
+        let local @ Raw { address, shape: ours, .. } = &origin.for_reading()?;
+        let Remote { rank, displacement, shape: theirs } = self.remote(target, at, local)?;
         macro_rules! call {
             ($function:ident $(, $op:ident)?) => {
                 sys::check(concat!("rsrdma_", stringify!($function)), (engine.$function)(
-                    address, ours.count.into(), ours.datatype,
+                    *address, ours.count.into(), ours.datatype,
                     rank, displacement, theirs.count.into(), theirs.datatype,
                     $($op,)? counter as c_int, self.window.handle.raw,
                 ))

@@ -28,6 +28,9 @@ use crate::{
 /// Allocated parts are whole cache lines, so that no two ranks share one.
 const CACHE_LINE: usize = 64;
 
+/// What every MPI aligns its memory to, since it must be able to hold a `double`.
+const MPI_ALIGNMENT: usize = 8;
+
 /// A window that all ranks have agreed to make.
 pub struct Plan<'mpi, T> {
     communicator: SimpleCommunicator,
@@ -95,10 +98,16 @@ impl<'mpi, T: Pod> Plan<'mpi, T> {
             if len == 0 {
                 return call(0, info, comm, (&raw mut base).cast(), raw).map(|()| 0);
             }
-            // MPI promises no alignment, so there is room to skip some bytes.
-            let bytes = (len * size_of::<T>() + alignment - 1).next_multiple_of(CACHE_LINE);
+            // With room to skip some bytes, if more alignment is needed than MPI gives.
+            let room = if alignment > MPI_ALIGNMENT { alignment - 1 } else { 0 };
+            let bytes = (len * size_of::<T>() + room).next_multiple_of(CACHE_LINE);
             call(bytes as MPI_Aint, info, comm, (&raw mut base).cast(), raw)?;
             let skipped = base.addr().next_multiple_of(alignment) - base.addr();
+            if skipped > room {
+                sys::abort(format_args!(
+                    "MPI allocated a window at the misaligned address {base:p}"
+                ));
+            }
             start = base.wrapping_add(skipped).cast();
             // SAFETY: the elements lie in the new memory, and no peer has a window to reach it by yet.
             unsafe { start.write_bytes(0, len) };
