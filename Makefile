@@ -49,6 +49,7 @@ test-scale:
 	RSRDMA_TEST_PATIENCE=10 $(CARGO) test --release -p osc-testkit --test costs -- --ignored --nocapture
 
 # Valgrind runs one thread at a time, and without its fair scheduler a spinning rank keeps its turn.
+# It also computes x87 numbers in only 64 bits.
 VALGRIND := valgrind -q --error-exitcode=1 --fair-sched=yes --leak-check=full --show-leak-kinds=definite \
 	--errors-for-leak-kinds=definite
 
@@ -56,7 +57,7 @@ VALGRIND := valgrind -q --error-exitcode=1 --fair-sched=yes --leak-check=full --
 test-valgrind:
 	@$(NEED_DEBIAN) valgrind
 	RSRDMA_TEST_PATIENCE=10 $(CARGO) test --release -p osc-rdma -p osc-testkit --tests \
-		--config "target.'cfg(all())'.runner = '$(VALGRIND)'"
+		--config "target.'cfg(all())'.runner = '$(VALGRIND)'" -- --skip long_double_keeps_all_its_precision
 
 .PHONY: fuzz
 fuzz:
