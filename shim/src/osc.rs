@@ -98,6 +98,12 @@ fn our_standing() -> Option<(usize, bool)> {
 /// Threads are looked at when the engine starts: a session may yet ask for them.
 extern "C" fn init(_progress_threads: bool, _mpi_threads: bool) -> c_int {
     let Ok(Some((_, always_wins))) = contain(|| Ok(our_standing())) else {
+        // No window of ours will come to report this one, and it may be why we were not asked for.
+        settings()
+            .faults
+            .iter()
+            .filter(|fault| fault.starts_with("osc_rsrdma_priority"))
+            .for_each(log::say);
         return abi::NOT_AVAILABLE;
     };
     process::prepare();

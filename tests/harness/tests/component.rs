@@ -95,11 +95,12 @@ fn an_installed_component_serves_only_jobs_that_ask_for_it() {
         ),
         (job.clone().param("priority", 200), "our window, shareable memory"),
         (job.clone().mca("osc", "sm").param("priority", 200), "stock window, private memory"),
-        (job, "stock window, private memory"),
+        (job.clone(), "stock window, private memory"),
     ] {
         let outcome = job.succeeds();
         assert!(outcome.stdout.contains(expected), "expected {expected}: {outcome}");
     }
+    says(&job.param("priority", "high").succeeds(), r#"osc_rsrdma_priority is "high""#);
 }
 
 #[test]
