@@ -30,7 +30,7 @@ fn compile(claims: &[(String, i64)]) -> Result<(), String> {
     let claims =
         claims.iter().map(|(c, value)| format!("_Static_assert(({c}) == {value}, \"{c}\");\n"));
     let mut compiler = Command::new("mpicc")
-        .args(["-fsyntax-only", "-xc", "-"])
+        .args(["-fsyntax-only", "-xc", "/dev/stdin"])
         .stdin(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
