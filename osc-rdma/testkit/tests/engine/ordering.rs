@@ -8,7 +8,7 @@ use osc_testkit::{Flavor, Job, Rank, TestWindow, sim::Fault};
 use crate::{FENCE, hosts_of};
 
 /// Enough for RDMA.
-const DATA: [u64; 4096] = [1; 4096];
+static DATA: [u64; 4096] = [1; 4096];
 
 /// Long enough for whatever could overtake to do so.
 const HEAD_START: Duration = Duration::from_millis(30);
@@ -102,7 +102,7 @@ fn a_transfer_does_not_overtake_the_grant_of_its_lock() {
                 window.lock(1, LockKind::Exclusive, false)?;
                 rank.barrier();
                 thread::sleep(HEAD_START);
-                assert!(window.local() == [0; DATA.len()]);
+                assert!(window.local() == DATA.map(|_| 0));
                 window.unlock(1)?;
             } else {
                 rank.barrier();
