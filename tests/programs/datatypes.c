@@ -188,6 +188,9 @@ static void a_billion_regular_blocks_take_constant_memory(void) {
     MPI_Type_create_hvector(1000, 1, 3 * 1000 * 1000, row, &plane);
     MPI_Type_commit(&plane);
     MPI_Win_set_errhandler(w.win, MPI_ERRORS_RETURN);
+    /* Some providers fill their buffer pools at the first message. */
+    MPI_Win_fence(0, w.win);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, w.win);
     long before = peak_kibibytes();
     MPI_Win_lock_all(0, w.win);
     int at_call = MPI_Get(w.base, 1, plane, w.next, 0, 1, plane, w.win);
