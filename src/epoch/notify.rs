@@ -68,7 +68,7 @@ impl Tally {
     }
 
     fn read(&self, counter: usize) -> Result<u64> {
-        // Some MPIs serve other ranks only in calls that might communicate, which one to oneself is not.
+        // Drives progress, which an operation on oneself need not do.
         self.0.handle.communicator.any_process().immediate_probe();
         self.epoch().fetch_and_op_now(0, self.0.rank(), counter, NoOp)
     }

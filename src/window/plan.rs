@@ -80,7 +80,7 @@ impl<'mpi, T: Pod> Plan<'mpi, T> {
         Ok(Self { communicator, hints, alignment, len, lens, _window: PhantomData })
     }
 
-    /// Some MPIs hand out separate memory on each host instead of refusing.
+    /// MPI leaves this check to the caller.
     pub fn check_one_host(&self) -> Result<()> {
         let (here, size) = (self.communicator.split_shared(0).size(), self.communicator.size());
         if here == size { Ok(()) } else { Err(ErrorKind::SeveralHosts.into()) }

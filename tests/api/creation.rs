@@ -136,7 +136,7 @@ fn impossible_windows_are_refused(ranks: &Ranks) -> Result<()> {
     let error = WindowBuilder::new(ranks.mpi, &between).allocate::<u8>(1).unwrap_err();
     assert_eq!(error, ErrorKind::Intercommunicator.into());
 
-    // Stock Open MPI hangs when only some ranks fail.
+    // MPI does not promise that the call returns when only some ranks fail.
     if ranks.on_engine {
         let error = ranks.allocate::<u8>(if ranks.me == 1 { 1 << 60 } else { 1 }).unwrap_err();
         assert!(matches!(error.kind(), ErrorKind::Mpi { call: "MPI_Win_allocate", .. }), "{error}");

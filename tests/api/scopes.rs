@@ -58,7 +58,7 @@ fn pscw_groups_may_change_and_be_empty(ranks: &Ranks) -> Result<()> {
         })?;
         expected += origins.len() as u32;
         window.local(|part| assert_eq!(part, [expected], "round {round}"))?;
-        // MPICH takes a post of the next round, from any rank, for one of this round.
+        // Rounds may overlap only on the engine: other MPIs' matching of posts is not under test.
         if !ranks.on_engine {
             ranks.world.barrier();
         }
