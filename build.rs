@@ -35,9 +35,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let bytes = fs::read(&component)
         .map_err(|error| format!("cannot read the component {}: {error}", component.display()))?;
-    let mut digest = DefaultHasher::new();
-    digest.write(&bytes);
-    println!("cargo::rustc-env=RSRDMA_COMPONENT_DIGEST={:016x}", digest.finish());
+    println!("cargo::rustc-env=RSRDMA_COMPONENT_DIGEST={:016x}", digest(&bytes));
     Ok(fs::write(out.join("mca_osc_rsrdma.so"), bytes)?)
 }
 
@@ -65,7 +63,7 @@ fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
         println!("cargo::rerun-if-changed={source}");
     }
     let target = env::var("TARGET")?;
-    let directory = shared_directory(out);
+    let directory = shared_directory(out, Path::new(&env::var("CARGO_MANIFEST_DIR")?));
     let mut cargo = Command::new(env::var("CARGO")?);
     // The component is optimised in every profile: a debug build of an application wants it fast too.
     cargo.args(["build", "--release", "--package", "rsrdma-shim", "--target", &target]);
@@ -84,7 +82,20 @@ fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
 }
 
 /// One folder for all profiles and commands: `out` is `TARGET/PROFILE/build/PACKAGE/out`.
-fn shared_directory(out: &Path) -> PathBuf {
+///
+/// As a dependency, each copy of the sources gets its own. Cargo takes the files that it has fetched never
+/// to change, so it would find one revision's component fresh for the next.
+fn shared_directory(out: &Path, sources: &Path) -> PathBuf {
     let build = out.ancestors().find(|folder| folder.ends_with("build"));
-    build.and_then(|build| build.ancestors().nth(2)).unwrap_or(out).join("rsrdma-component")
+    let target = build.and_then(|build| build.ancestors().nth(2)).unwrap_or(out);
+    if target.starts_with(sources) {
+        return target.join("rsrdma-component");
+    }
+    target.join(format!("rsrdma-component-{:016x}", digest(sources.as_os_str().as_encoded_bytes())))
+}
+
+fn digest(bytes: &[u8]) -> u64 {
+    let mut digest = DefaultHasher::new();
+    digest.write(bytes);
+    digest.finish()
 }
