@@ -171,6 +171,55 @@ static void registration_fails(void) {
     exercise_new_window(ALLOCATE, BULK);
 }
 
+/* ---- Descriptions ---- */
+
+/* Narrower levels would be folded into each other. */
+#define WIDTH 1100
+
+/* Each level has WIDTH scattered ints, and then the level below. */
+static int put_nested(const struct window *w, int levels) {
+    int places[WIDTH], count = levels * WIDTH;
+    for (int i = 0; i < WIDTH; i++) places[i] = 3 * i + i % 2;
+    MPI_Datatype scattered, type;
+    MPI_Type_create_indexed_block(WIDTH, 1, places, MPI_INT, &scattered);
+    MPI_Type_dup(scattered, &type);
+    for (int level = 1; level < levels; level++) {
+        MPI_Datatype below = type;
+        MPI_Aint offsets[] = {0, 3 * WIDTH * sizeof(int)};
+        MPI_Type_create_struct(2, (int[]){1, 1}, offsets, (MPI_Datatype[]){scattered, below}, &type);
+        MPI_Type_free(&below);
+    }
+    MPI_Type_free(&scattered);
+    MPI_Type_commit(&type);
+    int *values = zeroed(count * sizeof(int));
+    for (int i = 0; i < count; i++) values[i] = 1;
+    int error = MPI_Put(values, count, MPI_INT, w->next, 0, 1, type, w->win);
+    settle(w);
+    MPI_Type_free(&type);
+    free(values);
+    return error;
+}
+
+static int take_sum(const struct window *w) {
+    int sum = 0;
+    for (size_t i = 0; i < w->bytes / sizeof(int); i++) sum += ((int *)w->base)[i];
+    memset(w->base, 0, w->bytes);
+    settle(w);
+    return sum;
+}
+
+static void deep_datatypes(void) {
+    struct window w = open_window(CREATE_MALLOC, MIB);
+    MPI_Win_set_errhandler(w.win, MPI_ERRORS_RETURN);
+    MPI_Win_lock_all(0, w.win);
+    CHECK_CLASS(put_nested(&w, 70), MPI_ERR_TYPE);
+    CHECK_EQUAL(take_sum(&w), 0);
+    CHECK_CLASS(put_nested(&w, 60), MPI_SUCCESS);
+    CHECK_EQUAL(take_sum(&w), 60 * WIDTH);
+    MPI_Win_unlock_all(w.win);
+    close_window(&w);
+}
+
 int main(void) {
     start();
     CHECK(getenv("ONLY") != NULL);
@@ -183,5 +232,6 @@ int main(void) {
     RUN(little_address_space);
     RUN(small_files);
     RUN(registration_fails);
+    RUN(deep_datatypes);
     return finish();
 }

@@ -81,6 +81,11 @@ mod scarcity {
     }
 
     #[test]
+    fn too_deep_a_datatype_is_refused_and_writes_nothing() {
+        case("scarcity", "deep_datatypes").succeeds();
+    }
+
+    #[test]
     fn tiny_queues_lose_nothing() {
         Job::program("flood").args(["4"]).on(3, 1).param("ofi_queue_size", 1).succeeds();
     }
