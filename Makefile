@@ -68,17 +68,15 @@ fuzz:
 	done
 
 .PHONY: test-long
-test-long: test-packages
-	$(CARGO) build --workspace --all-targets
+test-long: build-tests
 	$(CARGO) test --workspace --test mpi --test api -- --ignored
 
 # ONLY=text runs the cases whose names contain it.
 .PHONY: test-outside
-test-outside: test-packages
+test-outside: build-tests
 	@$(NEED_DEBIAN) autoconf automake libtool debian-archive-keyring python3-venv \
 		nwchem-openmpi nwchem-data libcoarrays-openmpi-dev
 	tests/outside/prepare $(TARGET)/outside
-	$(CARGO) build --workspace --all-targets
 	$(CARGO) test --workspace --test outside -- $(ONLY)
 
 .PHONY: lint

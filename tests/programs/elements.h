@@ -167,8 +167,13 @@ static inline void list_elements(void) {
     };
 #undef E
     _Static_assert(sizeof all <= sizeof elements, "make room");
-    memcpy(elements, all, sizeof all);
-    element_count = LENGTH(all);
+    element_count = 0;
+    for (int i = 0; i < LENGTH(all); i++) {
+        /* An optional type that this build lacks has no bytes, as MPI_COMPLEX32 on conda-forge. */
+        int size;
+        MPI_Type_size(all[i].type, &size);
+        if (size > 0) elements[element_count++] = all[i];
+    }
 }
 
 /* An x87 long double has six bytes that hold nothing. Clears those, so that values can be compared as bytes. */

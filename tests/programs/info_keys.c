@@ -55,7 +55,11 @@ static void check_reported(MPI_Win win, const struct hint *hints, int count) {
     for (int i = 0; i < count; i++) {
         char value[100] = "absent";
         int found;
+#if OMPI_MAJOR_VERSION >= 5
+        MPI_Info_get_string(info, hints[i].key, &(int){sizeof value}, value, &found);
+#else
         MPI_Info_get(info, hints[i].key, sizeof value - 1, value, &found);
+#endif
         if (strcmp(value, hints[i].value) != 0) FAIL("%s is %s, not %s", hints[i].key, value, hints[i].value);
     }
     MPI_Info_free(&info);

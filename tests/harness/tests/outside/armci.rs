@@ -18,7 +18,10 @@ pub fn cases() -> Vec<Case> {
         let job = Job::executable(prepared(&format!("armci-mpi/{program}")));
         let direct =
             job.clone().env("ARMCI_STRIDED_METHOD", "DIRECT").env("ARMCI_IOV_METHOD", "DIRECT");
-        for (methods, job) in [("default", job), ("direct", direct)] {
+        let uses_armci = !program.starts_with("tests/mpi/");
+        for (methods, job) in
+            [("default", job)].into_iter().chain(uses_armci.then_some(("direct", direct)))
+        {
             let case = Case::new(format!("armci::{methods}::{name}"), job, ranks);
             cases.push(Case { makes_windows: !WINDOWLESS.contains(&name), ..case });
         }

@@ -5,6 +5,7 @@ mod armci;
 mod mpi4py;
 mod mpich;
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -49,7 +50,8 @@ struct Case {
     name: String,
     job: Job,
     ranks: usize,
-    fewest_hosts: usize,
+    /// On how many hosts it makes sense.
+    hosts: RangeInclusive<usize>,
     /// What must hold beyond exit status 0.
     verify: fn(&Outcome) -> Result<(), Failed>,
     makes_windows: bool,
@@ -62,7 +64,7 @@ impl Case {
             name,
             job,
             ranks,
-            fewest_hosts: 1,
+            hosts: 1..=ranks,
             verify: |_| Ok(()),
             makes_windows: true,
             skip: None,
@@ -73,9 +75,7 @@ impl Case {
         let case = self.clone();
         let name = format!("{}::{}", if hosts == 1 { "one_host" } else { "two_hosts" }, self.name);
         let trial = Trial::test(name, move || case.run(hosts));
-        (self.fewest_hosts..=self.ranks)
-            .contains(&hosts)
-            .then(|| trial.with_ignored_flag(self.skip.is_some()))
+        self.hosts.contains(&hosts).then(|| trial.with_ignored_flag(self.skip.is_some()))
     }
 
     fn run(self, hosts: usize) -> Result<(), Failed> {

@@ -25,9 +25,6 @@ const SKIPS: [(&str, &str); 2] = [
 /// Programs that end without having made a window, at the size that the list gives them.
 const WINDOWLESS: [&str; 2] = ["allocmem", "accfence2_am"];
 
-/// This one does nothing unless ranks 0 and 2 share one host, and ranks 1 and 3 another.
-const NEEDS_ALTERNATING_HOSTS: &str = "win_shared_put_flush_get";
-
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for (directory, list) in LISTS {
@@ -51,11 +48,16 @@ fn case(directory: &str, group: &str, entry: &str) -> Case {
     let name = format!("mpich::{group}::{program}::{ranks}{}", arguments.concat());
     let job = Job::executable(prepared(&format!("mpich/test/mpi/{directory}")).join(program))
         .args(arguments);
-    let alternates = program == NEEDS_ALTERNATING_HOSTS;
-    let job = if alternates { job.mca("rmaps_base_mapping_policy", "node") } else { job };
+    let (job, hosts) = match program {
+        // This does nothing unless ranks 0 and 2 share one host, and ranks 1 and 3 another.
+        "win_shared_put_flush_get" => (job.mca("rmaps_base_mapping_policy", "node"), 2..=2),
+        // And this unless its two ranks share a host.
+        "fence_shm" => (job, 1..=1),
+        _ => (job, 1..=ranks),
+    };
     Case {
         makes_windows: !WINDOWLESS.contains(&program),
-        fewest_hosts: if alternates { 2 } else { 1 },
+        hosts,
         verify: |outcome| {
             ensure(outcome.stdout.contains("No Errors"), "errors were found", outcome)
         },
