@@ -1,6 +1,6 @@
 //! The memory attached to a dynamic window, exact to the byte.
 
-use std::collections::BTreeMap;
+use std::{cell::Cell, collections::BTreeMap};
 
 use crate::{Error, Result, memory::Span};
 
@@ -12,11 +12,19 @@ pub(crate) struct Attached {
     /// The sum of the regions' lengths.
     bytes: usize,
     limit: usize,
+    /// The last range found to be attached, since accesses tend to stay in one region.
+    recent: Cell<(usize, usize)>,
 }
 
 impl Attached {
     pub(crate) fn new(limit: usize) -> Self {
-        Self { regions: BTreeMap::new(), empty: Vec::new(), bytes: 0, limit }
+        Self {
+            regions: BTreeMap::new(),
+            empty: Vec::new(),
+            bytes: 0,
+            limit,
+            recent: Cell::default(),
+        }
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -53,20 +61,29 @@ impl Attached {
             self.empty.swap_remove(index);
             return Ok(());
         }
+        self.recent.take();
         self.bytes -= self.regions.remove(&start).ok_or(Error::NotAttached { start })? - start;
         Ok(())
     }
 
     /// Whether every byte of `start..end` is attached, in one region or in adjacent ones.
+    #[inline(always)]
     pub(crate) fn covers(&self, start: usize, end: usize) -> bool {
-        let mut reached =
-            self.regions.range(..=start).next_back().map_or(start, |(_, &end)| end.max(start));
+        let (low, high) = self.recent.get();
+        (low <= start && end <= high) || self.search(start, end)
+    }
+
+    #[inline(never)]
+    fn search(&self, start: usize, end: usize) -> bool {
+        let around = self.regions.range(..=start).next_back().filter(|(_, high)| **high > start);
+        let (low, mut reached) = around.map_or((start, start), |(&low, &high)| (low, high));
         while reached < end {
             match self.regions.get(&reached) {
                 Some(&next_end) => reached = next_end,
                 None => return false,
             }
         }
+        self.recent.set((low, reached));
         true
     }
 }

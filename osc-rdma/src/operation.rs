@@ -31,18 +31,24 @@ impl Action {
         !matches!(self, Self::Put | Self::Accumulate(_))
     }
 
-    /// The bytes that the origin supplies for `len` bytes of the target. Zero if nothing is written.
+    #[inline(always)]
+    pub(crate) fn writes(self) -> bool {
+        match self {
+            Self::Get => false,
+            Self::Accumulate(reduction) | Self::GetAccumulate(reduction) => {
+                reduction.op() != Op::NoOp
+            }
+            Self::Put | Self::CompareSwap(_) => true,
+        }
+    }
+
+    /// The bytes that the origin supplies for `len` bytes of the target.
     #[inline(always)]
     pub(crate) fn operand_len(self, len: usize) -> usize {
         match self {
-            Self::Get => 0,
-            Self::Accumulate(reduction) | Self::GetAccumulate(reduction)
-                if reduction.op() == Op::NoOp =>
-            {
-                0
-            }
-            Self::Put | Self::Accumulate(_) | Self::GetAccumulate(_) => len,
             Self::CompareSwap(_) => 2 * len,
+            _ if self.writes() => len,
+            _ => 0,
         }
     }
 

@@ -38,6 +38,12 @@ impl PathStatistics {
     pub(crate) fn new(name: &'static str) -> Self {
         Self { name, operations: 0, bytes: 0 }
     }
+
+    #[inline(always)]
+    pub(crate) fn add(&mut self, bytes: usize) {
+        self.operations += 1;
+        self.bytes += bytes as u64;
+    }
 }
 
 /// The mapped operations of one window, counted without the engine's lock.
@@ -50,12 +56,12 @@ pub(crate) struct Tally {
 impl Tally {
     #[inline]
     pub(crate) fn count(&self, bytes: usize, threaded: bool) {
-        for (counter, amount) in [(&self.operations, 1), (&self.bytes, bytes as u64)] {
-            if threaded {
-                counter.fetch_add(amount, Relaxed);
-            } else {
-                counter.store(counter.load(Relaxed).wrapping_add(amount), Relaxed);
-            }
+        if threaded {
+            self.operations.fetch_add(1, Relaxed);
+            self.bytes.fetch_add(bytes as u64, Relaxed);
+        } else {
+            self.operations.store(self.operations.load(Relaxed) + 1, Relaxed);
+            self.bytes.store(self.bytes.load(Relaxed) + bytes as u64, Relaxed);
         }
     }
 

@@ -1,6 +1,7 @@
 //! Failures on their way out to C: each becomes an MPI error class, and no panic gets past.
 
 use std::{
+    any::Any,
     ffi::c_int,
     fmt,
     panic::{AssertUnwindSafe, catch_unwind},
@@ -25,6 +26,12 @@ impl Fault {
     #[inline(never)]
     pub fn new(class: c_int, cause: impl fmt::Display) -> Self {
         Self(Box::new((class, cause.to_string())))
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn from_panic(_payload: Box<dyn Any + Send>) -> Self {
+        Self::new(mpi::ERR_INTERN, "rsrdma has a bug, and panicked")
     }
 
     pub fn class(&self) -> c_int {
@@ -94,8 +101,7 @@ pub fn check(call: &str, code: c_int) -> Result<(), Fault> {
 /// Runs the body of a function that C calls. A panic has printed its own message by the time it gets here.
 #[inline(always)]
 pub fn contain<T>(body: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
-    catch_unwind(AssertUnwindSafe(body))
-        .unwrap_or_else(|_| Err(Fault::new(mpi::ERR_INTERN, "rsrdma has a bug, and panicked")))
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Fault::from_panic(panic)))
 }
 
 /// Whether an error on `object` ends the job.

@@ -117,7 +117,7 @@ impl Engine {
     pub fn finished_request(&self) -> Option<(RequestId, Result<()>)> {
         self.has_finished_requests
             .load(Relaxed)
-            .then(|| self.with(|exchange| exchange.finished.pop_front()))?
+            .then(|| self.with(|exchange| exchange.finished().pop_front()))?
     }
 
     /// What this process has done so far. The BTLs' figures go with [`Self::shutdown`].
@@ -154,7 +154,7 @@ impl Engine {
     #[inline(always)]
     fn publish(&self, exchange: &mut Exchange, by_application: bool) {
         self.needs_attention.store(exchange.needs_attention(), Relaxed);
-        self.has_finished_requests.store(!exchange.finished.is_empty(), Relaxed);
+        self.has_finished_requests.store(!exchange.finished().is_empty(), Relaxed);
         let used = std::mem::take(&mut exchange.network.traffic.used);
         if by_application {
             used.filter_map(|lane| self.lookouts[usize::from(lane.0)].get())

@@ -91,7 +91,7 @@ impl Link {
     }
 
     /// Whether this packet is the next one. If it is early, it is kept for [`Self::next_early`].
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit(&mut self, sequence: u32, records: &[u8]) -> bool {
         self.silent = false;
         match sequence.wrapping_sub(self.next_in) {
@@ -109,7 +109,7 @@ impl Link {
         false
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn next_early(&mut self) -> Option<Box<[u8]>> {
         if self.early.is_empty() {
             return None;
@@ -157,6 +157,12 @@ pub(super) struct Port<'a> {
 }
 
 impl Port<'_> {
+    /// A copy for a call that is not inlined, which would otherwise keep this one out of registers.
+    #[inline(always)]
+    pub(super) fn reborrow(&mut self) -> Port<'_> {
+        Port { id: self.id, link: self.link, lane: self.lane, traffic: self.traffic }
+    }
+
     /// Appends a record that has no payload.
     #[inline(always)]
     pub(super) fn append(&mut self, record: Record) {
@@ -167,17 +173,12 @@ impl Port<'_> {
     #[inline(always)]
     pub(super) fn append_with(&mut self, record: Record, fill: impl FnOnce(&mut [u8])) {
         let len = record.len();
-        let write = |mut space: &mut [u8]| {
-            record.encode(&mut space);
-            fill(space);
-        };
         if len >= self.lane.batch_len {
-            if Header::LEN + self.link.batched + len > self.lane.limits.max_message {
-                self.push();
-            }
-            return self.emit(len, write);
+            return self.reborrow().append_large(record, fill);
         }
-        write(&mut self.link.batch[self.link.batched..][..len]);
+        let mut space = &mut self.link.batch[self.link.batched..][..len];
+        record.encode(&mut space);
+        fill(space);
         self.link.batched += len;
         if self.link.batched >= self.lane.batch_len {
             self.push();
@@ -186,21 +187,33 @@ impl Port<'_> {
         }
     }
 
-    /// Hands the BTL as much of the backlog as it takes, and the batch behind it.
-    #[inline]
-    pub(super) fn push(&mut self) {
-        if !self.link.backlog.is_empty() {
-            self.push_backlog();
+    #[inline(never)]
+    fn append_large(&mut self, record: Record, fill: impl FnOnce(&mut [u8])) {
+        if Header::LEN + self.link.batched + record.len() > self.lane.limits.max_message {
+            self.push();
         }
+        self.emit(record.len(), |mut space| {
+            record.encode(&mut space);
+            fill(space);
+        });
+    }
+
+    /// Sends the batch, or puts it behind the backlog.
+    #[inline(always)]
+    pub(super) fn push(&mut self) {
         if self.link.batched > 0 {
-            self.emit(0, |_| ());
+            self.reborrow().emit(0, |_| ());
         }
     }
 
-    /// As [`Self::push`], for a link that has been taken off the list of those with unsent records.
+    /// Sends what there is room for, on a link that has been taken off the list of those with unsent records.
+    #[inline(always)]
     pub(super) fn push_listed(&mut self) {
         self.link.listed = false;
-        self.push_backlog();
+        if self.is_congested() {
+            self.push_backlog();
+        }
+
         if self.is_congested() {
             // The batch may as well go on filling.
             self.list();
@@ -210,17 +223,18 @@ impl Port<'_> {
     }
 
     /// Whether a record with this payload fits a message.
-    #[inline]
+    #[inline(always)]
     pub(super) fn can_carry(&self, payload_len: usize) -> bool {
         payload_len <= self.lane.limits.max_message - MAX_OVERHEAD
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_congested(&self) -> bool {
         !self.link.backlog.is_empty()
     }
 
     /// Makes a packet of the batch and `len` more bytes.
+    #[inline(never)]
     fn emit(&mut self, len: usize, write: impl FnOnce(&mut [u8])) {
         let link = &mut *self.link;
         let header = Header { pass: link.pass, sequence: link.next_out };
@@ -247,6 +261,7 @@ impl Port<'_> {
         self.list();
     }
 
+    #[inline(never)]
     fn push_backlog(&mut self) {
         while let Some(packet) = self.link.backlog.front()
             && !self.link.broken
@@ -264,7 +279,7 @@ impl Port<'_> {
         self.link.backlog.clear();
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_reserved(&mut self) {
         self.traffic.messages += 1;
         self.traffic.use_lane(self.lane.id);
@@ -273,7 +288,7 @@ impl Port<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn list(&mut self) {
         if !self.link.listed {
             self.link.listed = true;
@@ -289,24 +304,26 @@ impl Port<'_> {
     }
 
     /// Whether `cost` more bytes may be under way. If not, the credit that is out has been asked back.
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_credit(&mut self, cost: usize) -> bool {
         let enough = (self.link.spent - self.link.returned) as usize + cost <= self.lane.credit;
         if !enough && self.link.asked == self.link.returned {
-            self.ping();
+            self.reborrow().ping();
         }
         enough
     }
 
     /// Accounts for records just appended.
-    #[inline]
+    #[inline(always)]
     pub(super) fn spend(&mut self, cost: usize) {
         self.link.spent += cost as u64;
         if (self.link.spent - self.link.asked) as usize >= self.lane.credit / 4 {
-            self.ping();
+            self.reborrow().ping();
         }
     }
 
+    #[cold]
+    #[inline(never)]
     fn ping(&mut self) {
         self.link.asked = self.link.spent;
         self.append(Record::Ping(self.link.spent));
@@ -320,14 +337,14 @@ impl Port<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn await_answer(&mut self) {
         self.link.awaited += 1;
         self.link.silent = false;
         self.traffic.awaited += 1;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn forget_answers(&mut self, count: usize) {
         let count = count.min(self.link.awaited);
         self.link.awaited -= count;

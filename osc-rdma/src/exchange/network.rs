@@ -70,6 +70,7 @@ pub(crate) struct Lane {
     takes_nudges: bool,
     /// By process id.
     links: FxHashMap<u64, LinkId>,
+    last_sender: Option<(u64, LinkId)>,
 }
 
 impl Lane {
@@ -98,6 +99,7 @@ pub(crate) struct Traffic {
     pub(crate) used: Lanes,
     pub(crate) messages: u64,
     pub(crate) deferred: u64,
+    pub(crate) private_operations: u64,
 }
 
 impl Traffic {
@@ -144,6 +146,7 @@ impl Network {
             counts: PathStatistics::new(name),
             takes_nudges: btl.watch().wakeup() == Wakeup::Nudge,
             links: FxHashMap::default(),
+            last_sender: None,
             btl,
         });
         id
@@ -201,7 +204,11 @@ impl Network {
     #[inline]
     pub(super) fn sender(&mut self, lane: LaneId, pass: u64) -> Option<LinkId> {
         let process = pass ^ self.secret;
-        self.lane(lane).links.get(&process).copied()
+        let lane = self.lane(lane);
+        if lane.last_sender.is_none_or(|(last, _)| last != process) {
+            lane.last_sender = Some((process, *lane.links.get(&process)?));
+        }
+        lane.last_sender.map(|(_, link)| link)
     }
 
     #[inline(always)]
@@ -214,8 +221,15 @@ impl Network {
     }
 
     /// Sends what every link has gathered, as far as there is room.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_all(&mut self) {
+        if !self.traffic.unsent.is_empty() {
+            self.push_listed();
+        }
+    }
+
+    #[inline(never)]
+    fn push_listed(&mut self) {
         // A link that lists itself again lands behind the ones still to do.
         for index in (0..self.traffic.unsent.len()).rev() {
             let id = self.traffic.unsent.swap_remove(index);

@@ -12,7 +12,8 @@ use crate::{
     layout::{Buffer, Layout},
     memory::Span,
     operation::Operand,
-    wire::{Fault, Record, Reply, Request},
+    transfer::copy_contiguous,
+    wire::{Fault, Reply},
 };
 
 /// How far a wait goes.
@@ -52,46 +53,21 @@ pub(super) enum RemoteLock {
 }
 
 /// An answer that is due.
-pub(super) enum Answer {
+#[derive(Clone, Copy)]
+enum Answer {
     Flushed,
     Run(Span),
-    Scattered { base: Span, layout: Layout, count: usize, position: usize, len: usize },
+    /// Data for the next of [`Outbound::scatters`].
+    Scattered,
 }
 
-impl Answer {
-    /// # Safety
-    /// The next `len` bytes of `to` must stay writable until the answer has come or is abandoned.
-    #[inline(always)]
-    pub(super) unsafe fn data(to: Operand<'_>, len: usize) -> Self {
-        match to {
-            Operand::Run(start) => Self::Run(Span::new(start, len)),
-            Operand::Scattered { buffer: Buffer { base, count, layout }, position } => {
-                Self::Scattered {
-                    base: Span::new(base, 0),
-                    layout: layout.clone(),
-                    count,
-                    position,
-                    len,
-                }
-            }
-        }
-    }
-
-    /// Where the data goes and how much of it, if data is due.
-    #[inline(always)]
-    fn destination(&self) -> Option<(Operand<'_>, usize)> {
-        match *self {
-            Self::Flushed => None,
-            Self::Run(span) => Some((Operand::Run(span.start()), span.len())),
-            Self::Scattered { base, ref layout, count, position, len } => Some((
-                Operand::Scattered {
-                    buffer: Buffer { base: base.start(), count, layout },
-                    position,
-                },
-                len,
-            )),
-        }
-    }
+/// Where fetched data goes that is not one run. The datatype may have been freed by then.
+struct Scatter {
+    base: Span,
+    layout: Layout,
+    count: usize,
+    position: usize,
+    len: usize,
 }
 
 struct Watcher {
@@ -107,6 +83,7 @@ pub(super) struct Outbound {
     pub(super) lock: RemoteLock,
     reached: Mark,
     due: VecDeque<Answer>,
+    scatters: VecDeque<Scatter>,
     /// How many answers will have come once the last fetched data is there.
     last_fetch: u64,
     /// Whether each transfer beyond `reached` is over.
@@ -117,70 +94,91 @@ pub(super) struct Outbound {
 }
 
 impl Outbound {
-    /// Notes that the request just appended will be answered.
-    #[inline]
-    pub(super) fn expect(&mut self, answer: Answer, port: &mut Port<'_>) {
-        let fetches = !matches!(answer, Answer::Flushed);
+    /// Notes that the request just appended will be answered by [`Reply::Flushed`].
+    #[inline(always)]
+    pub(super) fn expect_flush(&mut self, port: &mut Port<'_>) {
+        self.expect(Answer::Flushed, port);
+    }
+
+    /// Notes that the request just appended will be answered by `len` bytes for `result`.
+    ///
+    /// # Safety
+    /// They must stay writable until the answer has come or is abandoned.
+    #[inline(always)]
+    pub(super) unsafe fn expect_data(
+        &mut self,
+        result: Operand<'_>,
+        len: usize,
+        port: &mut Port<'_>,
+    ) {
+        let answer = match result {
+            Operand::Run(start) => Answer::Run(Span::new(start, len)),
+            Operand::Scattered { buffer: Buffer { base, count, layout }, position } => {
+                self.scatters.push_back(Scatter {
+                    base: Span::new(base, 0),
+                    layout: layout.clone(),
+                    count,
+                    position,
+                    len,
+                });
+                Answer::Scattered
+            }
+        };
+        self.expect(answer, port);
+        self.last_fetch = self.reached.answers + self.due.len() as u64;
+    }
+
+    #[inline(always)]
+    fn expect(&mut self, answer: Answer, port: &mut Port<'_>) {
         self.due.push_back(answer);
         self.unconfirmed = false;
-        if fetches {
-            self.last_fetch = self.reached.answers + self.due.len() as u64;
-        }
         port.await_answer();
     }
 
-    /// Makes sure that an answer will cover every request so far.
-    #[inline]
-    pub(super) fn confirm(&mut self, port: &mut Port<'_>) {
-        if self.unconfirmed {
-            port.append(Record::Request(Request::Flush));
-            self.expect(Answer::Flushed, port);
-        }
-    }
-
-    /// Whether `cost` more bytes may be sent, as far as the lock goes. If not, an answer is on its way.
-    #[inline]
-    pub(super) fn lock_admits(&mut self, cost: usize, port: &mut Port<'_>) -> bool {
-        match &mut self.lock {
-            RemoteLock::Requested { queued } if *queued + cost > port.lane.credit / 8 => {
-                self.confirm(port);
-                return false;
-            }
-            RemoteLock::Requested { queued } => *queued += cost,
-            RemoteLock::None | RemoteLock::Held => {}
-        }
-        true
-    }
-
     /// Takes in a reply of `target`, and returns whether it was an answer that was due.
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive(&mut self, target: usize, reply: Reply, payload: &[u8]) -> bool {
-        let number = self.reached.answers;
-        if let Reply::Refused { fetches, fault } = reply {
-            let error = match fault {
-                Fault::NotExposed { start, end } => Error::NotExposed { target, start, end },
-                Fault::Malformed => Error::Malformed { target },
-            };
-            self.note(error, |mark| fetches && mark.answers > number);
-            if !fetches {
-                return false;
-            }
+        if let Reply::Refused { fetches: false, fault } = reply {
+            self.note(refusal(target, fault), |_| false);
+            return false;
         }
         // Nothing is due in a window that has been given up.
         let Some(answer) = self.due.pop_front() else { return false };
-        match (reply, answer.destination()) {
-            (Reply::Data { .. }, Some((result, len))) if len == payload.len() => {
-                // SAFETY: whoever made the answer keeps the result writable until now.
-                unsafe { result.copy_from(Operand::Run(payload.as_ptr().cast_mut()), len) }
+        match (reply, answer) {
+            (Reply::Flushed, Answer::Flushed) => {}
+            (Reply::Data { .. }, Answer::Run(result)) if result.len() == payload.len() => {
+                // SAFETY: the caller of `expect_data` keeps the result writable until now.
+                unsafe { copy_contiguous(result.start(), payload.as_ptr(), payload.len()) }
             }
-            (Reply::Flushed, None) | (Reply::Refused { .. }, Some(_)) => {}
-            _ => self.note(Error::Malformed { target }, |mark| mark.answers > number),
+            _ => self.receive_other(target, reply, answer, payload),
         }
         self.reached.answers += 1;
         if self.lock != RemoteLock::None {
             self.lock = RemoteLock::Held;
         }
         true
+    }
+
+    #[inline(never)]
+    fn receive_other(&mut self, target: usize, reply: Reply, answer: Answer, payload: &[u8]) {
+        let scatter =
+            matches!(answer, Answer::Scattered).then(|| self.scatters.pop_front()).flatten();
+        let fault = match (reply, scatter) {
+            (Reply::Data { .. }, Some(Scatter { base, layout, count, position, len }))
+                if len == payload.len() =>
+            {
+                let result = Operand::Scattered {
+                    buffer: Buffer { base: base.start(), count, layout: &layout },
+                    position,
+                };
+                // SAFETY: the caller of `expect_data` keeps the result writable until now.
+                return unsafe { result.copy_from(Operand::Run(payload.as_ptr().cast_mut()), len) };
+            }
+            (Reply::Refused { fault, .. }, _) => fault,
+            _ => Fault::Malformed,
+        };
+        let number = self.reached.answers;
+        self.note(refusal(target, fault), |mark| mark.answers > number);
     }
 
     /// Returns the number of a transfer that has just started.
@@ -255,6 +253,15 @@ impl Outbound {
 
     /// Stops waiting for answers, and returns how many were due.
     pub(super) fn abandon(&mut self) -> usize {
+        self.scatters.clear();
         self.due.drain(..).count()
+    }
+}
+
+#[cold]
+fn refusal(target: usize, fault: Fault) -> Error {
+    match fault {
+        Fault::NotExposed { start, end } => Error::NotExposed { target, start, end },
+        Fault::Malformed => Error::Malformed { target },
     }
 }

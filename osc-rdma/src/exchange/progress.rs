@@ -1,9 +1,9 @@
 //! Takes events from the BTLs and hands each record to its role.
 
-use super::{ConversationId, Exchange, LaneId, Lanes, LinkId};
+use super::{Agenda, Dialogue, Exchange, LaneId, Lanes, link::Port, site::Windows};
 use crate::{
     btl::{BtlError, Event},
-    wire::{Header, Reader, Record, Request, WindowId},
+    wire::{Header, Reader, Record},
 };
 
 /// How many events one call handles for a lane, so that a flood cannot hold a caller.
@@ -23,7 +23,7 @@ impl Exchange {
     }
 
     /// Handles at most one event of each lane: a waiter looks at its condition after each.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn step(&mut self, lanes: Lanes) {
         for lane in lanes {
             self.poll(lane);
@@ -33,90 +33,98 @@ impl Exchange {
 
     /// Whether there is work that no event will announce.
     pub(crate) fn has_chores(&self) -> bool {
-        !(self.blocked.is_empty() && self.network.traffic.unsent.is_empty())
+        !(self.agenda.blocked.is_empty() && self.network.traffic.unsent.is_empty())
     }
 
     /// Whether this process depends on progress, whatever its peers send.
     #[inline]
     pub(crate) fn needs_attention(&self) -> bool {
-        self.has_chores() || self.network.traffic.awaited > 0 || !self.transfers.is_empty()
+        self.has_chores() || self.network.traffic.awaited > 0 || !self.agenda.transfers.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, lane: LaneId) -> bool {
-        let Some(event) = self.network.lane(lane).btl.poll() else { return false };
-        self.network.traffic.use_lane(lane);
-        match event {
-            Event::Message(span) if span.is_empty() => {}
-            Event::Message(span) => {
+        match self.network.lane(lane).btl.poll() {
+            None => return false,
+            Some(Event::Message(span)) if span.is_empty() => {}
+            Some(Event::Message(span)) => {
                 // SAFETY: the BTL keeps the bytes until it is polled or armed, and `receive` does neither.
                 let packet = unsafe { std::slice::from_raw_parts(span.start(), span.len()) };
                 self.receive(lane, packet);
             }
-            Event::Transferred(token, result) => {
-                let result = result.map_err(|cause| self.network.lane(lane).error(cause));
-                self.on_transferred(token, result);
+            Some(Event::Transferred(token, outcome)) => {
+                let outcome = outcome.map_err(|cause| self.network.lane(lane).error(cause));
+                self.on_transferred(token, outcome);
             }
-            Event::Failed(endpoint, cause) => self.network.fail(lane, endpoint, &cause),
+            Some(Event::Failed(endpoint, cause)) => self.network.fail(lane, endpoint, &cause),
         }
+        self.network.traffic.use_lane(lane);
         true
     }
 
+    #[inline(never)]
     fn receive(&mut self, lane: LaneId, packet: &[u8]) {
-        let mut reader = Reader(packet);
-        let Some(header) = Header::decode(&mut reader) else { return };
+        let mut records = Reader(packet);
+        let Some(header) = Header::decode(&mut records) else { return };
         let Some(link) = self.network.sender(lane, header.pass) else {
             return tracing::debug!("dropped a packet without the job's secret");
         };
-        if self.network.port(link).link.admit(header.sequence, reader.0) {
-            self.read(link, reader);
-            while let Some(records) = self.network.port(link).link.next_early() {
-                self.read(link, Reader(&records));
+        let mut port = self.network.port(link);
+        if !port.link.admit(header.sequence, records.0) {
+            return;
+        }
+        let mut early;
+        loop {
+            if read(&mut port, &mut self.windows, &mut self.agenda, records).is_none() {
+                return port.fail(BtlError("a peer sent a malformed packet".into()));
             }
-            self.network.port(link).push();
+            match port.link.next_early() {
+                Some(next) => early = next,
+                None => return port.push(),
+            }
+            records = Reader(&early);
         }
     }
+}
 
-    fn read(&mut self, link: LinkId, mut records: Reader<'_>) {
-        let mut selected = self.network.port(link).link.selected_in;
-        while !records.0.is_empty() {
-            let Some((record, payload)) = Record::decode(&mut records) else {
-                return self
-                    .network
-                    .port(link)
-                    .fail(BtlError("a peer sent a malformed packet".into()));
-            };
-            match (record, selected) {
-                (Record::Request(request), Some(conversation)) => {
-                    let layout = match request {
-                        Request::Access(access) => access.part.and_then(|part| part.layout),
-                        _ => None,
-                    };
-                    let layout = layout.and_then(|slot| self.network.port(link).link.layout(slot));
-                    self.on_request(conversation, request, layout, payload);
+/// Takes in the records of a packet. `None` if one is malformed.
+#[inline(always)]
+fn read(
+    port: &mut Port<'_>,
+    windows: &mut Windows,
+    agenda: &mut Agenda,
+    mut records: Reader<'_>,
+) -> Option<()> {
+    while !records.0.is_empty() {
+        match port.link.selected_in {
+            Some(id) if Record::is_for_window(&records) => {
+                let mut dialogue = Dialogue::new(windows, agenda, id, |_| port.reborrow());
+                while Record::is_for_window(&records) {
+                    dialogue.take(&mut records)?;
                 }
-                (Record::Reply(reply), Some(conversation)) => {
-                    self.on_reply(conversation, reply, payload)
-                }
-                // Their window has been freed.
-                (Record::Request(_) | Record::Reply(_), None) => {}
-                (Record::Select { window, rank }, _) => {
-                    selected = self.select(link, window, rank as usize);
-                    self.network.port(link).link.selected_in = selected;
-                }
-                (Record::Describe { slot, last, .. }, _) => {
-                    self.network.port(link).link.learn(slot, last, payload)
-                }
-                (Record::Ping(spent), _) => self.network.port(link).append(Record::Pong(spent)),
-                (Record::Pong(spent), _) => self.network.port(link).pong(spent),
             }
+            _ => records = take_for_link(port.reborrow(), windows, records)?,
         }
     }
+    Some(())
+}
 
-    /// The conversation that a peer names, if the window is alive and that rank is really its own.
-    fn select(&mut self, link: LinkId, window: WindowId, rank: usize) -> Option<ConversationId> {
-        let site = *self.site_of.get(&window)?;
-        (self.sites[site.0].roster.peers.get(rank)?.link == link)
-            .then(|| self.conversation(site, rank))
+/// Takes in one record that no conversation is selected for, and returns the rest.
+#[inline(never)]
+fn take_for_link<'a>(
+    mut port: Port<'_>,
+    windows: &mut Windows,
+    mut records: Reader<'a>,
+) -> Option<Reader<'a>> {
+    match Record::decode(&mut records)? {
+        (Record::Select { window, rank }, _) => {
+            port.link.selected_in = windows.select(port.id, window, rank as usize)
+        }
+        (Record::Describe { slot, last, .. }, piece) => port.link.learn(slot, last, piece),
+        (Record::Ping(spent), _) => port.append(Record::Pong(spent)),
+        (Record::Pong(spent), _) => port.pong(spent),
+        // Their window has been freed.
+        (Record::Request(_) | Record::Reply(_), _) => {}
     }
+    Some(records)
 }

@@ -3,56 +3,23 @@
 //! Nothing that arrives is trusted. Nothing here waits either: requests behind a lock that is not free
 //! are kept, in order, while other windows and origins go on.
 
-use std::{collections::VecDeque, ptr};
+use std::collections::VecDeque;
 
-use super::{Conversation, ConversationId, Exchange, Network};
+use super::{Dialogue, Exchange, exposed::Gate};
 use crate::{
-    attached::Attached,
     btl::Registration,
     control::{LockMode, Signal, Ticket},
     layout::Layout,
-    memory::Span,
-    operation::{self, Action, Operand, Operation, Place},
-    wire::{Access, Fault, Part, Record, Reply, Request, Then},
+    operation::{Operand, Operation, apply},
+    wire::{Access, Fault, Reader, Record, Reply, Request, Then},
 };
-
-/// The memory that a rank exposes in a window.
-pub(crate) enum Exposed {
-    Fixed(Span),
-    /// Offsets are addresses.
-    Dynamic(Attached),
-}
-
-impl Exposed {
-    #[inline]
-    pub(super) fn start(&self) -> *mut u8 {
-        match self {
-            Self::Fixed(span) => span.start(),
-            Self::Dynamic(_) => ptr::null_mut(),
-        }
-    }
-
-    /// Fails unless all of the bytes `low..high` from `offset` are exposed.
-    #[inline]
-    pub(super) fn check(&self, offset: u64, low: isize, high: isize) -> Result<(), Fault> {
-        let (start, end) =
-            (offset.wrapping_add_signed(low as i64), offset.wrapping_add_signed(high as i64));
-        let is_exposed = start <= end
-            && match self {
-                Self::Fixed(span) => end <= span.len() as u64,
-                Self::Dynamic(attached) => attached.covers(start as usize, end as usize),
-            };
-        if is_exposed { Ok(()) } else { Err(Fault::NotExposed { start, end }) }
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Inbound {
     lock: Holding,
     /// The requests that came while the lock was awaited, each with its datatype and payload.
     kept: VecDeque<(Request, Option<Layout>, Box<[u8]>)>,
-    /// Operations whose first fragment was refused, by offset and count: their others write nothing.
-    refused: Vec<(u64, u64, Fault)>,
+    gate: Gate,
     pub(super) loans: Vec<Registration>,
 }
 
@@ -64,228 +31,154 @@ enum Holding {
     Lock(LockMode),
 }
 
-impl Inbound {
-    /// The target data of an access, if it is well-formed and all of its operation is exposed.
-    #[inline(always)]
-    fn locate<'a>(
-        &mut self,
-        memory: &Exposed,
-        access: &Access,
-        layout: Option<&'a Layout>,
-    ) -> Result<Operand<'a>, Fault> {
-        let (len, unit) = (access.len as usize, access.action.unit());
-        let is_swap = matches!(access.action, Action::CompareSwap(_));
-        if len != unit && (is_swap || len == 0 || !len.is_multiple_of(unit)) {
-            return Err(Fault::Malformed);
-        }
-        match access.part {
-            None => {
-                memory.check(access.offset, 0, len as isize)?;
-                Ok(Place { offset: access.offset, shape: None }.within(memory.start()))
-            }
-            Some(_) if is_swap => Err(Fault::Malformed),
-            Some(part) => self.locate_part(memory, access, part, layout),
-        }
-    }
-
-    fn locate_part<'a>(
-        &mut self,
-        memory: &Exposed,
-        access: &Access,
-        part: Part,
-        layout: Option<&'a Layout>,
-    ) -> Result<Operand<'a>, Fault> {
-        let Access { action, offset, .. } = *access;
-        let (count, position, len) =
-            (part.count as usize, part.position as usize, access.len as usize);
-        let shape = layout.map(|layout| (layout, count));
-        let matches_action =
-            |layout: &Layout| action.element().is_none() || action.element() == layout.element();
-        let is_sound = layout.map_or(part.layout.is_none(), matches_action)
-            && position.is_multiple_of(action.unit());
-        let layout = layout.unwrap_or(Layout::bytes());
-        let whole = layout
-            .footprint(count)
-            .filter(|whole| is_sound && len <= whole.len && position <= whole.len - len);
-        let whole = whole.ok_or(Fault::Malformed)?;
-        let is_last = position + len == whole.len;
-
-        if position > 0
-            && let Some(index) =
-                self.refused.iter().position(|&(at, of, _)| (at, of) == (offset, part.count))
-        {
-            return Err(if is_last {
-                self.refused.swap_remove(index).2
-            } else {
-                self.refused[index].2
-            });
-        }
-        // The gaps in a datatype need not be attached. The first fragment then answers for all blocks.
-        let checked = memory.check(offset, whole.low, whole.high).or_else(|fault| match memory {
-            Exposed::Fixed(_) => Err(fault),
-            Exposed::Dynamic(attached) => {
-                // More data than is attached has a byte outside, or repeats itself, perhaps endlessly.
-                let decisive = whole.len.min(attached.bytes() + 1).max(len);
-                layout
-                    .blocks(count, position, if position == 0 { decisive } else { len })
-                    .try_for_each(|(start, len)| memory.check(offset, start, start + len as isize))
-            }
-        });
-        match checked {
-            _ if position > 0 => {}
-            // An origin with less data than its target buffer never sends a last fragment.
-            Ok(()) => self.refused.retain(|&(at, of, _)| (at, of) != (offset, part.count)),
-            Err(_) if is_last => {}
-            Err(fault) => self.refused.push((offset, part.count, fault)),
-        }
-        checked.map(|()| Place { offset, shape }.within(memory.start()).skip(position))
-    }
-}
-
-impl Conversation {
-    #[inline]
-    fn reply(&self, network: &mut Network, reply: Reply) {
-        self.port(network).append(Record::Reply(reply));
-    }
-}
-
 impl Exchange {
-    #[inline(always)]
-    pub(super) fn on_request(
-        &mut self,
-        id: ConversationId,
-        request: Request,
-        layout: Option<Layout>,
-        payload: &[u8],
-    ) {
-        let inbound = &mut self.conversations[id.0].inbound;
-        if matches!(inbound.lock, Holding::Ticket(..)) {
-            inbound.kept.push_back((request, layout, payload.into()));
-        } else {
-            self.serve(id, request, layout.as_ref(), payload);
-        }
-    }
-
     /// Resumes the origins whose lock has become free.
-    #[inline]
+    #[inline(always)]
     pub(super) fn grant_locks(&mut self) {
-        if !self.blocked.is_empty() {
+        if !self.agenda.blocked.is_empty() {
             self.grant_waiting_locks();
         }
     }
 
+    #[inline(never)]
     fn grant_waiting_locks(&mut self) {
-        for index in (0..self.blocked.len()).rev() {
-            let id = self.blocked[index];
-            let conversation = &mut self.conversations[id.0];
-            if let Holding::Ticket(mode, ticket) = &mut conversation.inbound.lock
-                && self.sites[conversation.site.0].control.lock().try_acquire(ticket)
-            {
-                conversation.inbound.lock = Holding::Lock(*mode);
-                self.blocked.swap_remove(index);
-                for (request, layout, payload) in std::mem::take(&mut conversation.inbound.kept) {
-                    self.on_request(id, request, layout, &payload);
+        for id in std::mem::take(&mut self.agenda.blocked) {
+            let mut dialogue = self.resume(id);
+            if dialogue.try_lock() {
+                for (request, layout, payload) in
+                    std::mem::take(&mut dialogue.conversation.inbound.kept)
+                {
+                    dialogue.serve_or_keep(request, layout, &payload);
                 }
             }
         }
     }
+}
 
+impl Dialogue<'_> {
+    /// Takes in the next record if it is a request or a reply. `None` if it is malformed.
+    ///
+    /// The commonest records are recognised first, and served straight from their bytes.
     #[inline(always)]
-    fn serve(
-        &mut self,
-        id: ConversationId,
-        request: Request,
-        layout: Option<&Layout>,
-        payload: &[u8],
-    ) {
-        let conversation = &mut self.conversations[id.0];
-        let control = self.sites[conversation.site.0].control;
-        match (request, &conversation.inbound.lock) {
-            (Request::Access(access), _) => self.serve_access(id, &access, layout, payload),
-            (Request::Flush, _) => conversation.reply(&mut self.network, Reply::Flushed),
-            (Request::Signal(signal), _) => control.signals().raise(signal, conversation.rank),
-            (Request::Borrow { offset, len }, _) => self.lend(id, offset, len),
-            (Request::GiveBack, _) => self.take_back(id, payload),
-            (Request::Lock(mode), Holding::Nothing) => {
-                let mut ticket = control.lock().request(mode);
-                conversation.inbound.lock = if control.lock().try_acquire(&mut ticket) {
-                    Holding::Lock(mode)
-                } else {
-                    self.blocked.push(id);
-                    Holding::Ticket(mode, ticket)
+    pub(super) fn take(&mut self, records: &mut Reader<'_>) -> Option<()> {
+        let is_blocked = matches!(self.conversation.inbound.lock, Holding::Ticket(..));
+        if !is_blocked && let Some((access, payload)) = Access::decode_whole(records) {
+            self.serve_access(&access, None, payload);
+        } else if !is_blocked && Request::decode_flush(records) {
+            self.reply(Reply::Flushed);
+        } else if let Some((reply, payload)) = Reply::decode_answer(records) {
+            self.on_reply(reply, payload);
+        } else {
+            *records = self.reborrow().take_other(*records)?;
+        }
+        Some(())
+    }
+
+    #[inline(never)]
+    fn take_other<'a>(&mut self, mut records: Reader<'a>) -> Option<Reader<'a>> {
+        match Record::decode(&mut records)? {
+            (Record::Request(request), payload) => {
+                let layout = match request {
+                    Request::Access(access) => {
+                        access.part.and_then(|part| self.port.link.layout(part.layout?))
+                    }
+                    _ => None,
                 };
+                self.serve_or_keep(request, layout, payload);
+            }
+            (Record::Reply(reply), payload) => self.on_reply(reply, payload),
+            _ => return None,
+        }
+        Some(records)
+    }
+
+    fn serve_or_keep(&mut self, request: Request, layout: Option<Layout>, payload: &[u8]) {
+        let (inbound, control) = (&mut self.conversation.inbound, self.site.control);
+        match (request, &inbound.lock) {
+            (_, Holding::Ticket(..)) => inbound.kept.push_back((request, layout, payload.into())),
+            (Request::Access(access), _) => self.serve_access(&access, layout.as_ref(), payload),
+            (Request::Flush, _) => self.reply(Reply::Flushed),
+            (Request::Signal(signal), _) => control.signals().raise(signal, self.conversation.rank),
+            (Request::Borrow { offset, len }, _) => self.lend(offset, len),
+            (Request::GiveBack, _) => self.take_back(payload),
+            (Request::Lock(mode), Holding::Nothing) => {
+                inbound.lock = Holding::Ticket(mode, control.lock().request(mode));
+                self.try_lock();
             }
             (Request::Unlock, &Holding::Lock(mode)) => {
                 control.lock().release(mode);
-                conversation.inbound.lock = Holding::Nothing;
+                inbound.lock = Holding::Nothing;
             }
-            (Request::Lock(_) | Request::Unlock, _) => {
-                conversation.reply(
-                    &mut self.network,
-                    Reply::Refused { fetches: false, fault: Fault::Malformed },
-                );
-            }
+            (Request::Lock(_) | Request::Unlock, _) => self.refuse(false, Fault::Malformed),
         }
     }
 
+    /// Whether the origin's ticket has been granted. If not, it is tried again later.
+    fn try_lock(&mut self) -> bool {
+        let lock = &mut self.conversation.inbound.lock;
+        if let Holding::Ticket(mode, ticket) = lock {
+            if !self.site.control.lock().try_acquire(ticket) {
+                self.agenda.blocked.push(self.conversation.id);
+                return false;
+            }
+            *lock = Holding::Lock(*mode);
+        }
+        true
+    }
+
     #[inline(always)]
-    fn serve_access(
-        &mut self,
-        id: ConversationId,
-        access: &Access,
-        layout: Option<&Layout>,
-        payload: &[u8],
-    ) {
-        let conversation = &mut self.conversations[id.0];
-        let site = &self.sites[conversation.site.0];
+    fn serve_access(&mut self, access: &Access, layout: Option<&Layout>, payload: &[u8]) {
         let (action, len) = (access.action, access.len as usize);
         // An answer has to fit a message.
-        let fits = !action.fetches() || self.network.port(conversation.link).can_carry(len);
-        let located = if fits {
-            conversation.inbound.locate(&site.memory, access, layout)
+        let located = if !action.fetches() || self.port.can_carry(len) {
+            self.conversation.inbound.gate.locate(&self.site.memory, access, layout)
         } else {
             Err(Fault::Malformed)
         };
         match located {
             Ok(target) => {
+                let (start, control) = (self.site.memory.start(), self.site.control);
                 let origin = Operand::Run(payload.as_ptr().cast_mut());
-                let (start, locks) = (site.memory.start(), site.control.ranges());
                 if action.fetches() {
-                    let data = Record::Reply(Reply::Data { len: access.len });
-                    conversation.port(&mut self.network).append_with(data, |answer| {
-                        let result = Operand::Run(answer.as_mut_ptr());
-                        // SAFETY: `locate` checked the target and the length, for which the payload and
-                        // the answer are sized.
-                        unsafe {
-                            operation::apply(
-                                Operation { action, origin, result, len },
-                                target,
-                                start,
-                                locks,
-                            )
-                        }
-                    });
+                    self.select();
+                    self.port.append_with(
+                        Record::Reply(Reply::Data { len: access.len }),
+                        |answer| {
+                            let operation = Operation {
+                                action,
+                                origin,
+                                result: Operand::Run(answer.as_mut_ptr()),
+                                len,
+                            };
+                            // SAFETY: `locate` checked the target and the length, for which the payload and
+                            // the answer are sized.
+                            unsafe { apply(operation, target, start, control.ranges()) }
+                        },
+                    );
                 } else {
-                    let result = Operand::UNUSED;
+                    let operation = Operation { action, origin, result: Operand::UNUSED, len };
                     // SAFETY: as above, with no answer.
-                    unsafe {
-                        operation::apply(
-                            Operation { action, origin, result, len },
-                            target,
-                            start,
-                            locks,
-                        )
-                    }
+                    unsafe { apply(operation, target, start, control.ranges()) }
                 }
                 if let Then::Notify { counter } = access.then {
-                    site.control.signals().raise(Signal::Notify { counter }, conversation.rank);
+                    control.signals().raise(Signal::Notify { counter }, self.conversation.rank);
                 }
             }
-            Err(fault) => conversation
-                .reply(&mut self.network, Reply::Refused { fetches: action.fetches(), fault }),
+            Err(fault) => self.reborrow().refuse(action.fetches(), fault),
         }
         if access.then == Then::Flush {
-            conversation.reply(&mut self.network, Reply::Flushed);
+            self.reply(Reply::Flushed);
         }
+    }
+
+    #[inline(always)]
+    fn reply(&mut self, reply: Reply) {
+        self.select();
+        self.port.append(Record::Reply(reply));
+    }
+
+    #[cold]
+    fn refuse(&mut self, fetches: bool, fault: Fault) {
+        self.reply(Reply::Refused { fetches, fault });
     }
 }

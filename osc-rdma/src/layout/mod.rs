@@ -174,6 +174,13 @@ impl Layout {
         self.scattered_footprint(count)
     }
 
+    /// The bytes of `count > 0` instances, if they are contiguous from the buffer's own address.
+    #[inline]
+    pub(crate) fn run_len(&self, count: usize) -> Option<usize> {
+        (count.wrapping_sub(1) < self.contiguous_count && self.data.offset == 0)
+            .then(|| count * self.size)
+    }
+
     fn scattered_footprint(&self, count: usize) -> Option<Footprint> {
         if count == 0 || self.size == 0 {
             return Some(Footprint { len: 0, low: 0, high: 0, contiguous: true });

@@ -87,7 +87,7 @@ pub unsafe fn accumulate(
 ///
 /// # Safety
 /// As for [`accumulate`].
-#[inline]
+#[inline(always)]
 pub unsafe fn accumulate_contiguous(
     target: *mut u8,
     window_offset: usize,
@@ -104,10 +104,23 @@ pub unsafe fn accumulate_contiguous(
             let _guard = locks.lock(window_offset);
             operands.apply(reduction, target, len);
         } else {
-            Updater::new(target.wrapping_sub(window_offset), locks, reduction)
-                .update_across_granules(target, operands, len);
+            accumulate_across_granules(target, window_offset, locks, operands, len, reduction);
         }
     }
+}
+
+#[inline(never)]
+unsafe fn accumulate_across_granules(
+    target: *mut u8,
+    window_offset: usize,
+    locks: &RangeLocks,
+    operands: Operands,
+    len: usize,
+    reduction: Reduction,
+) {
+    let mut updater = Updater::new(target.wrapping_sub(window_offset), locks, reduction);
+    // SAFETY: the caller's promise.
+    unsafe { updater.update_across_granules(target, operands, len) }
 }
 
 /// Replaces the element of `len` bytes at `target` by `origin`'s if it equals `compare`'s, and leaves
@@ -118,7 +131,7 @@ pub unsafe fn accumulate_contiguous(
 ///
 /// # Panics
 /// If `len` is not the size of a [comparable](crate::reduce::Element::is_comparable) element.
-#[inline]
+#[inline(always)]
 pub unsafe fn compare_and_swap(
     target: *mut u8,
     window_offset: usize,

@@ -1,17 +1,18 @@
-//! Put, get and the accumulate calls: their checks, and the mapped path.
+//! Put, get and the accumulate calls, in general: their checks, and the choice of path.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{mem::MaybeUninit, ptr::NonNull, sync::atomic::Ordering::Relaxed};
 
 use super::{Flavor, Window};
 use crate::{
     Error, Result,
-    control::Signal,
+    control::{Control, Signal},
     exchange::Outgoing,
     layout::{Buffer, Layout},
     operation::{self, Action, Operand, Operation, Place},
     peer::{Near, Peer},
     plan::{Demand, Means, Protocol, plan},
     reduce::{Element, Op, Reduction},
+    transfer::copy_contiguous,
 };
 
 /// The target buffer of an operation.
@@ -60,21 +61,18 @@ fn reduction(op: Op, origin: &Layout, target: Target<'_>) -> Result<Reduction> {
 #[allow(clippy::missing_safety_doc)]
 impl Window {
     /// `MPI_Put`.
-    #[inline(always)]
     pub unsafe fn put(&self, origin: Buffer<'_>, target: Target<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.write(origin, target, None, None) }
     }
 
     /// `MPI_Accumulate`.
-    #[inline(always)]
     pub unsafe fn accumulate(&self, origin: Buffer<'_>, target: Target<'_>, op: Op) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.write(origin, target, Some(op), None) }
     }
 
     /// `MPI_Get`.
-    #[inline(always)]
     pub unsafe fn get(&self, origin: Buffer<'_>, target: Target<'_>) -> Result<()> {
         let to = self.admit(target)?;
         let (result, room) = Operand::of(origin)?;
@@ -93,7 +91,6 @@ impl Window {
     }
 
     /// `MPI_Get_accumulate` and `MPI_Fetch_and_op`. [`Op::NoOp`] ignores `origin`.
-    #[inline(always)]
     pub unsafe fn get_accumulate(
         &self,
         origin: Buffer<'_>,
@@ -121,7 +118,6 @@ impl Window {
     }
 
     /// `MPI_Compare_and_swap`, on a target of one element.
-    #[inline(always)]
     pub unsafe fn compare_and_swap(
         &self,
         origin: *const u8,
@@ -130,26 +126,24 @@ impl Window {
         target: Target<'_>,
     ) -> Result<()> {
         let to = self.admit(target)?;
-        let (element, len) = (target.layout.element(), to.len);
-        let Some(element) = element
-            .filter(|one| one.is_comparable() && one.size() == len && to.place.shape.is_none())
+        let Some(element) = comparable(target.layout, to.len).filter(|_| to.place.shape.is_none())
         else {
-            return Err(Error::NotComparable { target: to.rank, element });
+            return Err(Error::NotComparable { target: to.rank, element: target.layout.element() });
         };
-        let mut pair = [0; 2 * Element::MAX_SIZE];
-        let operand = Operand::Run(pair.as_mut_ptr());
-        // SAFETY: all three pointers are to one element, and `pair` holds two. Every path has read its
-        // operand by the time it returns.
+        let (action, result) = (Action::CompareSwap(element), Operand::Run(result));
+        // SAFETY: all three pointers are to one element.
         unsafe {
-            operand.copy_from(Operand::Run(origin.cast_mut()), len);
-            operand.skip(len).copy_from(Operand::Run(compare.cast_mut()), len);
-            let (action, result) = (Action::CompareSwap(element), Operand::Run(result));
-            self.perform(to, Operation { action, origin: operand, result, len }, None)
+            with_pair(origin, compare, to.len, |pair| {
+                self.perform(
+                    to,
+                    Operation { action, origin: Operand::Run(pair), result, len: to.len },
+                    None,
+                )
+            })
         }
     }
 
     /// A put, or with `op` an accumulate, followed by a notification if a counter is named.
-    #[inline(always)]
     pub(super) unsafe fn write(
         &self,
         origin: Buffer<'_>,
@@ -181,7 +175,9 @@ impl Window {
     fn admit<'a>(&'a self, target: Target<'a>) -> Result<Admitted<'a>> {
         let Target { rank, displacement, count, layout } = target;
         let peer = self.peer(rank)?;
-        self.epochs.admit(rank, peer)?;
+        if !self.epochs.admit(peer) {
+            return Err(Error::NoEpoch { target: rank });
+        }
         let footprint = operation::footprint(layout, count)?;
         let offset = displacement as i128 * i128::from(peer.disp_unit);
         let (start, end) = (offset + footprint.low as i128, offset + footprint.high as i128);
@@ -199,17 +195,29 @@ impl Window {
     }
 
     /// Plans a non-empty operation and starts it.
-    #[inline(always)]
     unsafe fn perform(
         &self,
         to: Admitted<'_>,
         operation: Operation<'_>,
         notify: Option<u8>,
     ) -> Result<()> {
-        let Admitted { rank, peer, place, .. } = to;
-        let Operation { action, origin, result, len } = operation;
-        let mapping =
-            peer.near.and_then(|Near { control, memory }| Some((control, memory?.as_ptr())));
+        let outgoing = Outgoing { operation, place: to.place, notify };
+        // SAFETY: `admit` has checked the place, and the caller the operands.
+        unsafe {
+            match self.route(to.peer, outgoing) {
+                (Protocol::Mapped, Some(mapping)) => self.in_place(mapping, outgoing),
+                (Protocol::Messages, _) if self.send_at_once(to.rank, to.peer, outgoing) => {}
+                (protocol, _) => self.relay(to.rank, protocol, outgoing)?,
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn route(&self, peer: &Peer, outgoing: Outgoing<'_>) -> (Protocol, Option<Mapping>) {
+        let Outgoing { operation: Operation { action, origin, result, len }, place, notify } =
+            outgoing;
+        let mapping = peer.near.and_then(|Near { control, memory }| Some((control, memory?)));
         let contiguous =
             place.shape.is_none() && origin.run(len).is_some() && result.run(len).is_some();
         let means = Means {
@@ -221,24 +229,61 @@ impl Window {
             },
             fabric_atomics: self.fabric_atomics,
         };
-        let protocol = plan(Demand { action, len, contiguous, notifies: notify.is_some() }, means);
-        let (Protocol::Mapped, Some((control, start))) = (protocol, mapping) else {
-            // SAFETY: the caller's promise.
-            return unsafe {
-                self.relay(rank, protocol, &mut Outgoing { operation, place, notify, sent: 0 })
-            };
-        };
-        // SAFETY: `admit` has checked the place against the mapping's size, and the caller the operands.
-        unsafe { operation::apply(operation, place.within(start), start, control.ranges()) };
-        if action.operand_len(len) > 0 {
+        (plan(Demand { action, len, contiguous, notifies: notify.is_some() }, means), mapping)
+    }
+
+    /// # Safety
+    /// The place must lie within the mapping, and the operands be valid for the operation.
+    #[inline(always)]
+    pub(super) unsafe fn in_place(&self, (control, start): Mapping, outgoing: Outgoing<'_>) {
+        let Outgoing { operation, place, notify } = outgoing;
+        self.roster.mapped.count(operation.len, self.threaded);
+        if operation.action.writes() {
             self.unfenced.store(true, Relaxed);
         }
+        // SAFETY: the caller's promise.
+        unsafe {
+            operation::apply(
+                operation,
+                place.within(start.as_ptr()),
+                start.as_ptr(),
+                control.ranges(),
+            )
+        };
         if let Some(counter) = notify {
             control.signals().raise(Signal::Notify { counter }, self.rank);
         }
-        self.roster.mapped.count(len, self.threaded);
-        Ok(())
     }
+}
+
+/// A peer's control block, and the start of its memory.
+type Mapping = (Control, NonNull<u8>);
+
+/// The element, if `len` bytes of this datatype are exactly one that can be compared.
+#[inline(always)]
+pub(super) fn comparable(layout: &Layout, len: usize) -> Option<Element> {
+    layout.element().filter(|element| element.is_comparable() && element.size() == len)
+}
+
+/// Lends `swap` the operand of a compare-and-swap. Every path has read its operand when it returns.
+///
+/// # Safety
+/// `origin` and `compare` must each point to an element of `len` bytes.
+#[inline(always)]
+pub(super) unsafe fn with_pair<T>(
+    origin: *const u8,
+    compare: *const u8,
+    len: usize,
+    swap: impl FnOnce(*mut u8) -> T,
+) -> T {
+    let mut pair = MaybeUninit::<[u8; 2 * Element::MAX_SIZE]>::uninit();
+    let pair = pair.as_mut_ptr().cast::<u8>();
+    // SAFETY: the caller's promise, and `pair` holds any two elements.
+    unsafe {
+        copy_contiguous(pair, origin, len);
+        copy_contiguous(pair.add(len), compare, len);
+    }
+    swap(pair)
 }
 
 #[cold]

@@ -31,7 +31,7 @@ impl Window {
         if can_ride {
             self.signal_behind(next, Signal::Arrive { round: 0, barrier: self.next_barrier() })?;
         }
-        let completed = self.complete_all(Depth::Remote);
+        let completed = self.reach_all(Depth::Remote);
         self.barrier(can_ride.into())?;
         self.epochs.access.store(if assertions.no_succeed {
             Access::Closed
@@ -90,7 +90,7 @@ impl Window {
             outcome = outcome.and(self.signal_behind(rank, Signal::Complete));
         }
         *self.epochs.targets.lock() = targets;
-        outcome.and(self.complete_all(Depth::Remote))
+        outcome.and(self.reach_all(Depth::Remote))
     }
 
     /// `MPI_Win_wait`.
@@ -154,9 +154,7 @@ impl Window {
     fn announce(&self, rank: usize, signal: Signal) {
         match self.roster.peers[rank].near {
             Some(near) => near.control.signals().raise(signal, self.rank),
-            None => {
-                self.engine().with(|exchange| exchange.announce(self.wiring.site, rank, signal))
-            }
+            None => self.talk(rank, |dialogue| dialogue.announce(signal)),
         }
     }
 
@@ -165,7 +163,7 @@ impl Window {
     fn signal_behind(&self, rank: usize, signal: Signal) -> Result<()> {
         if self.roster.peers[rank].busy.load(Acquire) {
             self.reach(rank, Depth::Transfers)?;
-            self.engine().with(|exchange| exchange.signal(self.wiring.site, rank, signal));
+            self.talk(rank, |dialogue| dialogue.signal(signal));
         } else {
             self.announce(rank, signal);
         }

@@ -64,17 +64,21 @@ pub(super) struct Epochs {
 }
 
 impl Epochs {
-    /// Admits an operation on `peer`.
     #[inline(always)]
-    pub(super) fn admit(&self, target: usize, peer: &Peer) -> Result<()> {
-        match self.access.load() {
-            Access::Fence | Access::LockAll | Access::LockAllUnchecked => Ok(()),
-            _ if peer.permit.load() != Permit::None => Ok(()),
-            Access::AfterFence => {
+    fn is_open_to(&self, peer: &Peer) -> bool {
+        matches!(self.access.load(), Access::Fence | Access::LockAll | Access::LockAllUnchecked)
+            || peer.permit.load() != Permit::None
+    }
+
+    /// Whether an operation on `peer` may go ahead. The first after a fence begins its epoch.
+    #[inline(always)]
+    pub(super) fn admit(&self, peer: &Peer) -> bool {
+        self.is_open_to(peer) || {
+            let begins = self.access.load() == Access::AfterFence;
+            if begins {
                 self.access.store(Access::Fence);
-                Ok(())
             }
-            _ => Err(Error::NoEpoch { target }),
+            begins
         }
     }
 

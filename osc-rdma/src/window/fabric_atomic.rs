@@ -32,11 +32,10 @@ impl Window {
     pub(super) unsafe fn by_fabric_atomics(
         &self,
         rank: usize,
-        outgoing: &Outgoing<'_>,
+        outgoing: Outgoing<'_>,
     ) -> Result<()> {
-        let Outgoing {
-            operation: Operation { action, origin, result, len }, place, notify, ..
-        } = *outgoing;
+        let Outgoing { operation: Operation { action, origin, result, len }, place, notify } =
+            outgoing;
         let (kind, element) = match (action, action.element()) {
             (Action::Accumulate(reduction), Some(element)) => {
                 (AtomicKind::Update(reduction.op()), element)
@@ -87,8 +86,7 @@ impl Window {
             unsafe { result.copy_from(fetched, len) };
         }
         posted?;
-        self.engine()
-            .with(|exchange| self.count(exchange, &self.roster.peers[rank], registry.lane, len));
+        self.engine().with(|exchange| exchange.network.lane(registry.lane).counts.add(len));
         notify.map_or(Ok(()), |counter| self.notify(rank, counter))
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     Error, Result,
     engine::{Cause, Wait},
     exchange::Depth,
-    peer::Permit,
+    peer::{Peer, Permit},
 };
 
 /// A program that polls a window never waits in the engine, so one in so many of its calls takes a break.
@@ -20,31 +20,25 @@ impl Window {
     /// `MPI_Win_flush`.
     #[inline(always)]
     pub fn flush(&self, rank: usize) -> Result<()> {
-        self.check_locked(rank)?;
-        self.publish_stores();
-        self.complete_one(rank, Depth::Remote)
+        self.flush_one(rank, Depth::Remote)
     }
 
     /// `MPI_Win_flush_local`.
     #[inline(always)]
     pub fn flush_local(&self, rank: usize) -> Result<()> {
-        self.check_locked(rank)?;
-        self.complete_one(rank, Depth::Local)
+        self.flush_one(rank, Depth::Local)
     }
 
     /// `MPI_Win_flush_all`.
     #[inline(always)]
     pub fn flush_all(&self) -> Result<()> {
-        self.check_passive("Win_flush_all")?;
-        self.publish_stores();
-        self.complete_all(Depth::Remote)
+        self.flush_every("Win_flush_all", Depth::Remote)
     }
 
     /// `MPI_Win_flush_local_all`.
     #[inline(always)]
     pub fn flush_local_all(&self) -> Result<()> {
-        self.check_passive("Win_flush_local_all")?;
-        self.complete_all(Depth::Local)
+        self.flush_every("Win_flush_local_all", Depth::Local)
     }
 
     /// `MPI_Win_sync`.
@@ -56,24 +50,61 @@ impl Window {
     }
 
     #[inline(always)]
-    fn check_locked(&self, target: usize) -> Result<()> {
-        let peer = self.peer(target)?;
-        let is_locked = self.epochs.access.load().is_lock_all()
-            || !matches!(peer.permit.load(), Permit::None | Permit::Started);
-        if is_locked { Ok(()) } else { Err(Error::NotLocked { target }) }
+    fn flush_one(&self, target: usize, depth: Depth) -> Result<()> {
+        let is_locked = |peer: &&Peer| {
+            self.epochs.access.load().is_lock_all()
+                || !matches!(peer.permit.load(), Permit::None | Permit::Started)
+        };
+        let Some(peer) = self.roster.peers.get(target).filter(is_locked) else {
+            return self.not_locked(target);
+        };
+        if peer.busy.load(Acquire) {
+            return self.flush_busy(Some(target), depth);
+        }
+        self.end_flush(depth);
+        Ok(())
     }
 
     #[inline(always)]
-    fn check_passive(&self, call: &'static str) -> Result<()> {
+    fn flush_every(&self, call: &'static str, depth: Depth) -> Result<()> {
         match self.epochs.access.load() {
-            Access::Locks | Access::LockAll | Access::LockAllUnchecked => Ok(()),
-            other => Err(other.forbids(call)),
+            Access::Locks | Access::LockAll | Access::LockAllUnchecked => {}
+            other => return Err(other.forbids(call)),
         }
+        if self.roster.busy.load(Acquire) {
+            return self.flush_busy(None, depth);
+        }
+        self.end_flush(depth);
+        Ok(())
+    }
+
+    #[cold]
+    fn not_locked(&self, target: usize) -> Result<()> {
+        self.peer(target).and(Err(Error::NotLocked { target }))
+    }
+
+    #[inline(never)]
+    fn flush_busy(&self, target: Option<usize>, depth: Depth) -> Result<()> {
+        let outcome = match target {
+            Some(rank) => self.await_one(rank, depth),
+            None => self.await_all(depth),
+        };
+        self.end_flush(depth);
+        outcome
+    }
+
+    #[inline(always)]
+    fn end_flush(&self, depth: Depth) {
+        if depth == Depth::Remote {
+            self.publish_stores();
+        }
+        fence(Acquire);
+        self.tick();
     }
 
     /// Completes mapped operations: no later load may pass their stores.
     #[inline(always)]
-    pub(super) fn publish_stores(&self) {
+    fn publish_stores(&self) {
         // Among threads the flag may have been cleared by one whose fence did nothing for this core.
         if self.threaded || self.unfenced.load(Relaxed) {
             self.unfenced.store(false, Relaxed);
@@ -90,24 +121,13 @@ impl Window {
         }
     }
 
-    /// Waits for the operations on one rank, and reports an error that has come back from it.
+    /// Waits for the operations on all ranks, and reports an error that has come back from one.
     #[inline(always)]
-    pub(super) fn complete_one(&self, rank: usize, depth: Depth) -> Result<()> {
-        let outcome = self.reach(rank, depth);
-        fence(Acquire);
-        self.tick();
-        outcome
+    pub(super) fn reach_all(&self, depth: Depth) -> Result<()> {
+        if self.roster.busy.load(Acquire) { self.await_all(depth) } else { Ok(()) }
     }
 
-    /// As [`Self::complete_one`], for all ranks at once.
-    #[inline(always)]
-    pub(super) fn complete_all(&self, depth: Depth) -> Result<()> {
-        let outcome = if self.roster.busy.load(Acquire) { self.await_all(depth) } else { Ok(()) };
-        fence(Acquire);
-        self.tick();
-        outcome
-    }
-
+    /// As [`Self::reach_all`], for one rank.
     #[inline(always)]
     pub(super) fn reach(&self, rank: usize, depth: Depth) -> Result<()> {
         if self.roster.peers[rank].busy.load(Acquire) {
@@ -119,16 +139,22 @@ impl Window {
 
     #[inline(never)]
     fn await_one(&self, rank: usize, depth: Depth) -> Result<()> {
+        let peer = &self.roster.peers[rank];
         let mut goal = None;
         self.engine().wait_for(
-            self.wait_on(&self.roster.peers[rank], Cause::Completion(rank)),
+            self.wait_on(rank, Cause::Completion),
+            #[inline(always)]
             |exchange| {
-                let conversation = exchange.conversation(self.wiring.site, rank);
-                let goal = *goal.get_or_insert_with(|| exchange.goal(conversation, depth));
+                let goal = match goal {
+                    Some(goal) => goal,
+                    None => {
+                        *goal.insert(exchange.dialogue(self.wiring.site, rank, peer).goal(depth))
+                    }
+                };
                 match (exchange.has_reached(goal), depth) {
                     (false, _) => Ok(None),
                     (true, Depth::Transfers) => Ok(Some(())),
-                    (true, Depth::Local | Depth::Remote) => exchange.settle(conversation).map(Some),
+                    (true, Depth::Local | Depth::Remote) => exchange.settle(goal, peer).map(Some),
                 }
             },
         )

@@ -13,6 +13,7 @@ mod notify;
 mod passive;
 mod relay;
 mod setup;
+mod shortcut;
 
 use std::sync::{
     Arc,
@@ -31,7 +32,7 @@ use crate::{
     Collective, Engine, Error, Result,
     attached::Attached,
     engine::{Cause, Wait},
-    exchange::{Depth, Exposed, Lanes},
+    exchange::{Depth, Dialogue, Exchange, Exposed, Lanes},
     memory::Span,
     peer::{Peer, Roster},
     plan::FabricAtomics,
@@ -131,7 +132,7 @@ impl Window {
     /// Waits until no rank uses the window any more. Fails, and leaves it usable, inside an epoch.
     pub fn close(&self) -> Result<()> {
         self.epochs.check_closed("Win_free")?;
-        self.complete_all(Depth::Remote)?;
+        self.reach_all(Depth::Remote)?;
         self.barrier(0)
     }
 
@@ -173,7 +174,7 @@ impl Window {
     }
 
     fn with_attached(&self, change: impl FnOnce(&mut Attached) -> Result<()>) -> Result<()> {
-        self.engine().with(|exchange| match &mut exchange.site(self.wiring.site).memory {
+        self.engine().with(|exchange| match exchange.exposed(self.wiring.site) {
             Exposed::Dynamic(attached) => change(attached),
             Exposed::Fixed(_) => Err(Error::NotDynamic),
         })
@@ -204,9 +205,21 @@ impl Window {
         }
     }
 
+    /// Takes one step in the conversation with a rank.
+    #[inline(always)]
+    fn talk<T>(&self, rank: usize, step: impl FnOnce(&mut Dialogue<'_>) -> T) -> T {
+        self.engine().with(|exchange| step(&mut self.dialogue(exchange, rank)))
+    }
+
+    #[inline(always)]
+    fn dialogue<'a>(&self, exchange: &'a mut Exchange, rank: usize) -> Dialogue<'a> {
+        exchange.dialogue(self.wiring.site, rank, &self.roster.peers[rank])
+    }
+
     /// A wait for something that the peer's BTL will bring.
     #[inline(always)]
-    fn wait_on(&self, peer: &Peer, cause: Cause) -> Wait {
+    fn wait_on(&self, rank: usize, cause: fn(usize) -> Cause) -> Wait {
+        let (peer, cause) = (&self.roster.peers[rank], cause(rank));
         // Atomics go through the fabric even to a peer that another BTL serves.
         let by_fabric = self.fabric_atomics.elements != 0;
         let lanes = if by_fabric {

@@ -71,9 +71,9 @@ impl Window {
             Some(near) if !peer.busy.load(Acquire) => {
                 near.control.signals().raise(signal, self.rank)
             }
-            _ => self.engine().with(|exchange| {
-                exchange.signal(self.wiring.site, rank, signal);
-                exchange.network.push_all();
+            _ => self.talk(rank, |dialogue| {
+                dialogue.signal(signal);
+                dialogue.push();
             }),
         }
         Ok(())

@@ -101,7 +101,7 @@ impl Window {
         let outcome = match self.epochs.access.load() {
             Access::LockAllUnchecked => self.flush_all(),
             Access::LockAll => {
-                let outcome = self.complete_all(Depth::Transfers).and_then(|()| {
+                let outcome = self.reach_all(Depth::Transfers).and_then(|()| {
                     if !self.wiring.signal_lanes.is_empty() {
                         self.engine()
                             .with(|exchange| exchange.request_guest_unlocks(self.wiring.site));
@@ -177,10 +177,7 @@ impl Window {
 
     #[inline(never)]
     fn request_lock(&self, rank: usize, mode: LockMode) -> Result<()> {
-        self.engine().with(|exchange| {
-            let conversation = exchange.engage(self.wiring.site, rank);
-            exchange.request_lock(conversation, mode);
-        });
+        self.talk(rank, |dialogue| dialogue.request_lock(mode));
         if self.is_in_view(rank) {
             return self.await_grant(rank);
         }
@@ -199,19 +196,15 @@ impl Window {
     }
 
     fn await_grant(&self, rank: usize) -> Result<()> {
-        self.engine().wait_for(
-            self.wait_on(&self.roster.peers[rank], Cause::Lock(rank)),
-            |exchange| {
-                let conversation = exchange.conversation(self.wiring.site, rank);
-                Ok(exchange.confirm_lock(conversation).then_some(()))
-            },
-        )
+        self.engine().wait_for(self.wait_on(rank, Cause::Lock), |exchange| {
+            Ok(self.dialogue(exchange, rank).confirm_lock().then_some(()))
+        })
     }
 
     #[inline(never)]
     fn request_unlock(&self, rank: usize) -> Result<()> {
         self.reach(rank, Depth::Transfers)?;
-        self.engine().with(|exchange| exchange.request_unlock(self.wiring.site, rank));
-        self.complete_one(rank, Depth::Remote)
+        self.talk(rank, |dialogue| dialogue.request_unlock());
+        self.flush(rank)
     }
 }

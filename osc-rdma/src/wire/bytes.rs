@@ -53,6 +53,7 @@ impl Sink for Measure {
 }
 
 /// The bytes that are still to be parsed. Every method gives `None` if they run out.
+#[derive(Clone, Copy)]
 pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);
 
 impl<'a> Reader<'a> {
@@ -81,7 +82,17 @@ impl<'a> Reader<'a> {
         self.array().map(u64::from_le_bytes)
     }
 
+    /// Runs `parse`, and stays where it was if that fails.
+    #[inline(always)]
+    pub(crate) fn attempt<T>(&mut self, parse: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
+        let mut ahead = *self;
+        let parsed = parse(&mut ahead)?;
+        *self = ahead;
+        Some(parsed)
+    }
+
     /// What [`Sink::blob`] wrote.
+    #[inline(always)]
     pub(crate) fn blob(&mut self) -> Option<&'a [u8]> {
         let len = self.u32()?;
         self.bytes(len as usize)

@@ -196,6 +196,12 @@ impl Record {
         head.0 + self.payload_len()
     }
 
+    /// Whether a record follows, and is a request or a reply.
+    #[inline(always)]
+    pub(crate) fn is_for_window(reader: &Reader<'_>) -> bool {
+        reader.0.first().is_some_and(|&tag| tag > tag::PONG)
+    }
+
     /// Writes the head.
     #[inline(always)]
     pub(crate) fn encode(&self, sink: &mut impl Sink) {
@@ -300,7 +306,43 @@ impl Record {
     }
 }
 
+impl Request {
+    /// Takes a [`Self::Flush`], if one is next.
+    #[inline(always)]
+    pub(crate) fn decode_flush(reader: &mut Reader<'_>) -> bool {
+        reader.attempt(|reader| reader.u8().filter(|&tag| tag == tag::FLUSH)).is_some()
+    }
+}
+
+impl Reply {
+    /// Takes a reply and its payload, if one that refuses nothing is next.
+    #[inline(always)]
+    pub(crate) fn decode_answer<'a>(reader: &mut Reader<'a>) -> Option<(Self, &'a [u8])> {
+        reader.attempt(|reader| match reader.u8()? {
+            tag::FLUSHED => Some((Self::Flushed, &[][..])),
+            tag::DATA => reader.blob().map(|data| (Self::Data { len: data.len() as u32 }, data)),
+            _ => None,
+        })
+    }
+}
+
 impl Access {
+    /// Takes an access and its payload, if one without a [`Part`] is next.
+    #[inline(always)]
+    pub(crate) fn decode_whole<'a>(reader: &mut Reader<'a>) -> Option<(Self, &'a [u8])> {
+        let &[tag @ tag::PUT..=tag::COMPARE_SWAP, _, _, _, WHOLE, ..] = reader.0 else {
+            return None;
+        };
+        reader.attempt(
+            #[inline(always)]
+            |reader| {
+                reader.u8()?;
+                let access = Self::decode(tag, reader)?;
+                Some((access, reader.bytes(access.action.operand_len(access.len as usize))?))
+            },
+        )
+    }
+
     #[inline(always)]
     fn encode(&self, sink: &mut impl Sink) {
         let codes = |reduction: Reduction| {

@@ -49,6 +49,14 @@ impl<T> HandleCache<T> {
         NonNull::new(self.find(handle, handle)?.value.load(Ordering::Relaxed))
     }
 
+    /// As [`get`](Self::get), but looks only where a handle nearly always is.
+    #[inline(always)]
+    pub fn get_at_home(&self, handle: *mut c_void) -> Option<NonNull<T>> {
+        let slot = &self.slots[handle.addr() / OBJECT_SIZE % HOMES];
+        (slot.handle.load(Ordering::Acquire) == handle)
+            .then(|| NonNull::new(slot.value.load(Ordering::Relaxed)))?
+    }
+
     /// Remembers the address of `value`, if there is room.
     pub fn offer(&self, handle: *mut c_void, value: &T) {
         let _writing = self.writing.lock();

@@ -73,6 +73,16 @@ pub unsafe fn layout<'a>(handle: Datatype) -> Result<&'a Layout, DatatypeError> 
     }
 }
 
+/// As [`layout`], if one look finds it.
+///
+/// # Safety
+/// As for [`layout`].
+#[inline(always)]
+pub unsafe fn known_layout<'a>(handle: Datatype) -> Option<&'a Layout> {
+    // SAFETY: as in `layout`.
+    LAYOUTS.get_at_home(handle.0).map(|layout| unsafe { layout.as_ref() })
+}
+
 #[cold]
 unsafe fn find_or_compile(handle: Datatype) -> Result<*const Layout, DatatypeError> {
     if let Some(layout) = predefined::layouts().get(&handle) {
@@ -131,6 +141,13 @@ unsafe fn forget_when_destroyed(handle: Datatype) -> Result<(), DatatypeError> {
 pub fn op(handle: mpi::Op) -> Option<Op> {
     // SAFETY: this cache holds only static values.
     OPS.get(handle.0).map(|op| unsafe { op.read() }).or_else(|| find_op(handle))
+}
+
+/// As [`op`], if one look finds it.
+#[inline(always)]
+pub fn known_op(handle: mpi::Op) -> Option<Op> {
+    // SAFETY: as in `op`.
+    OPS.get_at_home(handle.0).map(|op| unsafe { op.read() })
 }
 
 #[cold]

@@ -103,7 +103,7 @@ pub trait Widths {
     /// The interface's version.
     const VERSION: [c_int; 3];
     /// A number of elements.
-    type Count: Copy + std::fmt::Display + TryInto<usize>;
+    type Count: Copy + PartialEq + std::fmt::Display + TryInto<usize>;
     /// A displacement unit.
     type Unit: Copy + TryInto<usize> + TryFrom<usize>;
 }

@@ -54,6 +54,14 @@ fn slot(win: Win) -> *mut *mut Head {
     win.0.wrapping_byte_add(MODULE_OFFSET.load(Relaxed)).cast()
 }
 
+/// # Safety
+/// `win` must be a window that [`create`] made, and not be freed during `'a`.
+#[inline(always)]
+unsafe fn module<'a>(win: Win) -> &'a Module {
+    // SAFETY: the caller's promise.
+    unsafe { &*slot(win).read().cast::<Module>() }
+}
+
 /// Runs the body of one of a window's calls, and gives MPI's code for its result.
 ///
 /// # Safety
@@ -62,8 +70,7 @@ fn slot(win: Win) -> *mut *mut Head {
 unsafe fn serve(win: Win, call: &str, body: impl FnOnce(&Module) -> Result<(), Fault>) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        let module = &*slot(win).read().cast::<Module>();
-        contain(|| body(module)).map_or_else(|fault| fault.raise(call, win), |()| mpi::SUCCESS)
+        contain(|| body(module(win))).map_or_else(|fault| fault.raise(call, win), |()| mpi::SUCCESS)
     }
 }
 

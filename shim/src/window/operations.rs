@@ -2,7 +2,11 @@
 
 #![allow(clippy::too_many_arguments, reason = "these are MPI's arguments")]
 
-use std::{ffi::c_int, fmt::Display};
+use std::{
+    ffi::c_int,
+    fmt::Display,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
 
 use osc_rdma::{
     Target,
@@ -10,7 +14,7 @@ use osc_rdma::{
     reduce::{Element, Op},
 };
 
-use super::{peer, serve};
+use super::{Module, module, peer, serve};
 use crate::{
     datatype,
     fault::Fault,
@@ -83,29 +87,68 @@ pub(super) fn operation(handle: mpi::Op) -> Result<Op, Fault> {
         .ok_or_else(|| Fault::new(mpi::ERR_OP, "the operation is not a predefined one"))
 }
 
-/// Defines an operation, and its form with a request.
-macro_rules! with_request_form {
-    ($($mpi_name:literal $name:ident, $request_mpi_name:literal $request_name:ident
-       ($($argument:ident: $type:ty),*) |$window:ident, $rank:ident| $body:block)*) => {$(
-        pub(super) unsafe extern "C" fn $name<W: Widths>($($argument: $type,)* win: Win) -> c_int {
+/// The target, if its datatype has been seen before and each of `buffers` has its count and datatype.
+///
+/// # Safety
+/// As for [`Access::new`].
+#[inline(always)]
+unsafe fn uniform<'a, C: Copy + PartialEq + TryInto<usize>, const N: usize>(
+    buffers: [(C, Datatype); N],
+    (rank, displacement, count, datatype): (c_int, Aint, C, Datatype),
+) -> Option<Target<'a>> {
+    if buffers.into_iter().any(|buffer| buffer != (count, datatype)) {
+        return None;
+    }
+    // SAFETY: the caller's promise.
+    let layout = unsafe { datatype::known_layout(datatype) }?;
+    Some(Target { rank: peer(rank), displacement, count: count.try_into().ok()?, layout })
+}
+
+#[inline(always)]
+fn is_one_element(layout: &Layout) -> bool {
+    layout.element().map(Element::size) == Some(layout.size())
+}
+
+/// Defines a call that tries the engine's shortcut, and otherwise jumps to a function with the general
+/// code. Kept apart, the shortcut needs neither the stack nor the registers of the other's error paths.
+macro_rules! operation {
+    ($mpi_name:literal $name:ident$(<$widths:ident>)?($($argument:ident: $type:ty),*)
+     |$window:ident| $shortcut:block else $general:block) => {
+        pub(super) unsafe extern "C" fn $name$(<$widths: Widths>)?($($argument: $type,)* win: Win) -> c_int {
+            #[inline(never)]
+            unsafe extern "C" fn general$(<$widths: Widths>)?($($argument: $type,)* win: Win) -> c_int {
+                // SAFETY: as below.
+                unsafe {
+                    serve(win, $mpi_name, |Module { window: $window, .. }| Ok($general?))
+                }
+            }
             // SAFETY: Open MPI passes a window of ours and handles that it has checked. MPI has the
             // application keep its buffers until the operation is complete.
             unsafe {
-                serve(win, $mpi_name, |module| {
-                    let $window = &module.window;
-                    Ok($body?)
-                })
+                let $window = &module(win).window;
+                match catch_unwind(AssertUnwindSafe(#[inline(always)] || $shortcut)) {
+                    Ok(Some(true)) => mpi::SUCCESS,
+                    Ok(_) => general$(::<$widths>)?($($argument,)* win),
+                    Err(panic) => Fault::from_panic(panic).raise($mpi_name, win),
+                }
             }
         }
+    };
+}
+
+/// Defines an operation, and its form with a request.
+macro_rules! with_request_form {
+    ($($mpi_name:literal $name:ident, $request_mpi_name:literal $request_name:ident
+       ($($argument:ident: $type:ty),*) |$window:ident, $rank:ident| $shortcut:block else $general:block)*) => {$(
+        operation!($mpi_name $name<W>($($argument: $type),*) |$window| $shortcut else $general);
 
         pub(super) unsafe extern "C" fn $request_name<W: Widths>(
             $($argument: $type,)* win: Win, request: *mut Request
         ) -> c_int {
-            // SAFETY: as above, and Open MPI passes a place for the request.
+            // SAFETY: as for the operation, and Open MPI passes a place for the request.
             unsafe {
-                serve(win, $request_mpi_name, |module| {
-                    let $window = &module.window;
-                    $body?;
+                serve(win, $request_mpi_name, |Module { window: $window, .. }| {
+                    $general?;
                     request.write(request::watch(win, $window, peer($rank))?);
                     Ok(())
                 })
@@ -119,6 +162,8 @@ with_request_form! {
         origin: *mut u8, origin_count: W::Count, origin_type: Datatype,
         rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype
     ) |window, rank| {
+        Some(window.try_put(origin, uniform([(origin_count, origin_type)], (rank, displacement, count, datatype))?))
+    } else {
         let access = Access::new(rank, displacement, count, datatype)?;
         window.put(access.buffer(origin, origin_count, origin_type)?, access.target)
     }
@@ -127,6 +172,8 @@ with_request_form! {
         origin: *mut u8, origin_count: W::Count, origin_type: Datatype,
         rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype
     ) |window, rank| {
+        Some(window.try_get(origin, uniform([(origin_count, origin_type)], (rank, displacement, count, datatype))?))
+    } else {
         let access = Access::new(rank, displacement, count, datatype)?;
         window.get(access.buffer(origin, origin_count, origin_type)?, access.target)
     }
@@ -135,62 +182,53 @@ with_request_form! {
         origin: *mut u8, origin_count: W::Count, origin_type: Datatype,
         rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype, op: mpi::Op
     ) |window, rank| {
+        let target = uniform([(origin_count, origin_type)], (rank, displacement, count, datatype))?;
+        Some(window.try_accumulate(origin, target, datatype::known_op(op)?))
+    } else {
         let access = Access::new(rank, displacement, count, datatype)?;
         window.accumulate(access.buffer(origin, origin_count, origin_type)?, access.target, operation(op)?)
     }
 
+    // With MPI_NO_OP the origin's arguments may be anything, even no datatype.
     "MPI_Get_accumulate" get_accumulate, "MPI_Rget_accumulate" rget_accumulate(
         origin: *mut u8, origin_count: W::Count, origin_type: Datatype,
         result: *mut u8, result_count: W::Count, result_type: Datatype,
         rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype, op: mpi::Op
     ) |window, rank| {
+        let op = datatype::known_op(op)?;
+        let supplied = if op == Op::NoOp { (count, datatype) } else { (origin_count, origin_type) };
+        let target = uniform([supplied, (result_count, result_type)], (rank, displacement, count, datatype))?;
+        Some(window.try_get_accumulate(origin, result, target, op))
+    } else {
         let (access, op) = (Access::new(rank, displacement, count, datatype)?, operation(op)?);
         let result = access.buffer(result, result_count, result_type)?;
-        // With MPI_NO_OP the origin's arguments may be anything, even no datatype.
         let origin = if op == Op::NoOp { result } else { access.buffer(origin, origin_count, origin_type)? };
         window.get_accumulate(origin, result, access.target, op)
     }
 }
 
-pub(super) unsafe extern "C" fn fetch_and_op(
-    origin: *mut u8,
-    result: *mut u8,
-    datatype: Datatype,
-    rank: c_int,
-    displacement: Aint,
-    op: mpi::Op,
-    win: Win,
-) -> c_int {
-    // SAFETY: as for the other operations.
-    unsafe {
-        serve(win, "MPI_Fetch_and_op", |module| {
-            let target = Access::new(rank, displacement, 1, datatype)?.target;
-            if target.layout.element().map(Element::size) != Some(target.layout.size()) {
-                return Err(Fault::new(
-                    mpi::ERR_TYPE,
-                    "the datatype must be one predefined element",
-                ));
-            }
-            let one = |base| Buffer { base, count: 1, layout: target.layout };
-            Ok(module.window.get_accumulate(one(origin), one(result), target, operation(op)?)?)
-        })
+operation! {
+    "MPI_Fetch_and_op" fetch_and_op(
+        origin: *mut u8, result: *mut u8, datatype: Datatype, rank: c_int, displacement: Aint, op: mpi::Op
+    ) |window| {
+        let target = uniform([], (rank, displacement, 1, datatype))?;
+        Some(is_one_element(target.layout) && window.try_get_accumulate(origin, result, target, datatype::known_op(op)?))
+    } else {
+        let target = Access::new(rank, displacement, 1, datatype)?.target;
+        if !is_one_element(target.layout) {
+            return Err(Fault::new(mpi::ERR_TYPE, "the datatype must be one predefined element"));
+        }
+        let one = |base| Buffer { base, count: 1, layout: target.layout };
+        window.get_accumulate(one(origin), one(result), target, operation(op)?)
     }
 }
 
-pub(super) unsafe extern "C" fn compare_and_swap(
-    origin: *const u8,
-    compare: *const u8,
-    result: *mut u8,
-    datatype: Datatype,
-    rank: c_int,
-    displacement: Aint,
-    win: Win,
-) -> c_int {
-    // SAFETY: as for the other operations.
-    unsafe {
-        serve(win, "MPI_Compare_and_swap", |module| {
-            let target = Access::new(rank, displacement, 1, datatype)?.target;
-            Ok(module.window.compare_and_swap(origin, compare, result, target)?)
-        })
+operation! {
+    "MPI_Compare_and_swap" compare_and_swap(
+        origin: *const u8, compare: *const u8, result: *mut u8, datatype: Datatype, rank: c_int, displacement: Aint
+    ) |window| {
+        Some(window.try_compare_and_swap(origin, compare, result, uniform([], (rank, displacement, 1, datatype))?))
+    } else {
+        window.compare_and_swap(origin, compare, result, Access::new(rank, displacement, 1, datatype)?.target)
     }
 }

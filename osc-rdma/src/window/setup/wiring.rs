@@ -29,7 +29,7 @@ use crate::{
 const LOAN_FACTOR: usize = 4;
 
 /// The BTL for this host, then the one for other hosts if that is another.
-type Registries = SmallVec<[Registry; 2]>;
+type Registries = Box<[Registry]>;
 
 pub(in crate::window) struct Wiring {
     pub(in crate::window) engine: Arc<Engine>,

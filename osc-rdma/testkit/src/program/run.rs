@@ -135,9 +135,35 @@ impl<'a> Runner<'a> {
         let target = Target { rank: access.rank, displacement, count: access.target.count, layout };
         let (window, compare) = (&self.window, lend(&access.compare).start());
         self.open.push(open);
-        // SAFETY: the buffers live as long as the job, and hold their datatypes.
+        let is_like = |local: &Local| {
+            let (ours, theirs) = (&local.datatype, target.layout.footprint(target.count));
+            ours.layout.element() == target.layout.element()
+                && ours.layout.footprint(ours.count) == theirs
+        };
+        let (like_origin, like_result) = (is_like(&access.origin), is_like(&access.result));
+        // SAFETY: the buffers live as long as the job, and hold their datatypes. A shortcut takes only
+        // contiguous ones, for which equal footprints are as good as equal datatypes.
         unsafe {
             match access.verb {
+                Verb::Put if like_origin && window.try_put(origin.base, target) => Ok(()),
+                Verb::Get if like_result && window.try_get(result.base, target) => Ok(()),
+                Verb::Accumulate(op)
+                    if like_origin && window.try_accumulate(origin.base, target, op) =>
+                {
+                    Ok(())
+                }
+                Verb::GetAccumulate(op)
+                    if like_origin
+                        && like_result
+                        && window.try_get_accumulate(origin.base, result.base, target, op) =>
+                {
+                    Ok(())
+                }
+                Verb::CompareSwap
+                    if window.try_compare_and_swap(origin.base, compare, result.base, target) =>
+                {
+                    Ok(())
+                }
                 Verb::Put => window.put(origin, target),
                 Verb::Get => window.get(result, target),
                 Verb::Accumulate(op) => window.accumulate(origin, target, op),
