@@ -8,6 +8,9 @@ const MIB: usize = 1 << 20;
 /// Room for the engine's headers beside a power of two of data.
 const HEADERS: usize = 256;
 
+/// Each takes up to 32 messages, and a job that ends leaves few unread.
+const RXM_LAST_POLLS: usize = 64;
+
 /// Settings that libfabric reads when it starts. The user's own values win.
 pub const ENVIRONMENT: &[(&str, &str)] = &[
     // The providers' registration cache patches `munmap`, which undoes Open MPI's own patch; without
@@ -43,6 +46,9 @@ pub struct Quirks {
     pub atomics: bool,
     /// An injected message needs no more polling, and its loss is reported.
     pub injects: bool,
+    /// How often to poll before closing. `ofi_rxm` reads what has come only after it has freed the
+    /// connection, then posts the buffer to that connection again, and crashes.
+    pub last_polls: usize,
     /// How a thread can sleep until traffic comes.
     pub wait: Wait,
     /// How many buffers to keep posted.
@@ -59,6 +65,7 @@ const UNKNOWN: Quirks = Quirks {
     delivers: false,
     atomics: true,
     injects: false,
+    last_polls: 0,
     wait: Wait::Queue,
     receives: 64,
     limits: Limits {
@@ -83,8 +90,12 @@ const TCP: Quirks = Quirks {
 
 /// `ofi_rxm` copies and cuts up messages past 16 KiB. It takes 32 from TCP at a time, and heaps up those
 /// that find no buffer.
-const TCP_RXM: Quirks =
-    Quirks { receives: 32, limits: Limits { rdma_threshold: 32 * KIB, ..TCP.limits }, ..TCP };
+const TCP_RXM: Quirks = Quirks {
+    last_polls: RXM_LAST_POLLS,
+    receives: 32,
+    limits: Limits { rdma_threshold: 32 * KIB, ..TCP.limits },
+    ..TCP
+};
 
 /// Best first. Providers that are not listed rank where `UNKNOWN` stands.
 const TABLE: &[Quirks] = &[
@@ -93,7 +104,7 @@ const TABLE: &[Quirks] = &[
     Quirks { provider: "opx", wait: Wait::Never, ..UNKNOWN },
     Quirks { provider: "psm2", wait: Wait::Never, ..UNKNOWN },
     // A write completes when the target's NIC has it, which may be before its memory does.
-    Quirks { provider: "verbs;ofi_rxm", injects: true, ..UNKNOWN },
+    Quirks { provider: "verbs;ofi_rxm", injects: true, last_polls: RXM_LAST_POLLS, ..UNKNOWN },
     Quirks { provider: "tcp", ..TCP },
     // What became `tcp` in 1.18. It claims atomics, but has none.
     Quirks { provider: "net", atomics: false, wait: Wait::Set, ..TCP },

@@ -53,6 +53,7 @@ pub struct Transport {
     description: String,
     limits: Limits,
     atomics: bool,
+    last_polls: usize,
 }
 
 impl Transport {
@@ -101,6 +102,7 @@ impl Transport {
             description,
             limits,
             atomics,
+            last_polls: quirks.last_polls,
         })
     }
 
@@ -248,7 +250,10 @@ unsafe impl Btl for Transport {
 
 impl Drop for Transport {
     fn drop(&mut self) {
-        // SAFETY: the rails are dropped next.
-        self.queue.rails_mut().iter_mut().for_each(|rail| unsafe { rail.shut_down() });
+        for rail in self.queue.rails_mut() {
+            (0..self.last_polls).for_each(|_| rail.poll(drop));
+            // SAFETY: the rails are dropped next.
+            unsafe { rail.shut_down() };
+        }
     }
 }

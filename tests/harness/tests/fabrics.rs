@@ -52,6 +52,7 @@ mod matrix {
                     for program in PROGRAMS {
                         job(program, mode).succeeds();
                     }
+                    job("flood", mode).args(["64"]).succeeds();
                     job("random_programs", mode).args(["1", "100"]).succeeds();
                 }
 
