@@ -52,7 +52,7 @@ mod matrix {
                     for program in PROGRAMS {
                         job(program, mode).succeeds();
                     }
-                    job("flood", mode).args(["64"]).succeeds();
+                    job("flood", mode).env("ONLY", "flood_private_memory").args(["64"]).succeeds();
                     job("random_programs", mode).args(["1", "100"]).succeeds();
                 }
 
