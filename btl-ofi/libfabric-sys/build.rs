@@ -15,8 +15,9 @@ const INLINE_CALLS: &str = "fi_(atomicmsg|av_insert|av_open|close|compare_atomic
 struct MacroTypes;
 
 impl ParseCallbacks for MacroTypes {
-    fn int_macro(&self, name: &str, _value: i64) -> Option<IntKind> {
-        let is_int = name.starts_with("FI_MR_") || (name.starts_with("FI_E") && name != "FI_EVENT");
+    fn int_macro(&self, name: &str, value: i64) -> Option<IntKind> {
+        let is_mode_or_error = name.starts_with("FI_MR_") || name.starts_with("FI_E");
+        let is_int = is_mode_or_error && i32::try_from(value).is_ok();
         Some(if is_int { IntKind::I32 } else { IntKind::U64 })
     }
 }
