@@ -39,4 +39,4 @@ pub use engine::{Engine, RequestId};
 pub use error::{Error, ErrorClass, Result};
 pub use platform::{Collective, Config, Platform, Runtime};
 pub use statistics::{PathStatistics, Statistics};
-pub use window::{FenceAssertions, Hints, LockKind, Memory, Target, Window};
+pub use window::{Hints, LockKind, Memory, Target, Window};

@@ -40,6 +40,17 @@ pub(crate) struct Peer {
     pub(crate) post_parity: AtomicBool,
 }
 
+impl Peer {
+    #[inline(always)]
+    pub(crate) fn mapping(&self) -> Option<Mapping> {
+        let near = self.near?;
+        Some((near.control, near.memory?))
+    }
+}
+
+/// A peer's control block, and the start of its memory.
+pub(crate) type Mapping = (Control, NonNull<u8>);
+
 // A peer of this host in a window that spans hosts costs the most: it has two registrations.
 const _: () = assert!(size_of::<Peer>() + 2 * size_of::<RemoteRegion>() <= 128);
 

@@ -62,28 +62,38 @@ coded_enum! {
 
 /// An operation on an element that MPI allows it for, with the best code that this CPU has for it.
 #[derive(Clone, Copy, Debug)]
-pub struct Reduction {
+pub struct Reduction(&'static Entry);
+
+#[derive(Debug)]
+struct Entry {
     kernel: Kernel,
     op: Op,
     element: Option<Element>,
     unit: u8,
 }
 
+impl Entry {
+    fn new(level: Level, op: Op, element: Option<Element>) -> Option<Self> {
+        let unit = element.map_or(1, Element::size) as u8;
+        Some(Self { kernel: table::kernel(level, op, element)?, op, element, unit })
+    }
+}
+
 impl PartialEq for Reduction {
     fn eq(&self, other: &Self) -> bool {
-        (self.op, self.element) == (other.op, other.element)
+        (self.op(), self.element()) == (other.op(), other.element())
     }
 }
 
 impl Eq for Reduction {}
 
 /// A row for each element, and a last one for mixed types.
-type Table = [[Option<Reduction>; Op::ALL.len()]; Element::ALL.len() + 1];
+type Table = [[Option<Entry>; Op::ALL.len()]; Element::ALL.len() + 1];
 
 static REDUCTIONS: LazyLock<Table> = LazyLock::new(|| {
     let level = Level::best();
     std::array::from_fn(|row| {
-        Op::ALL.map(|op| Reduction::at_level(level, op, Element::ALL.get(row).copied()))
+        Op::ALL.map(|op| Entry::new(level, op, Element::ALL.get(row).copied()))
     })
 });
 
@@ -93,29 +103,26 @@ impl Reduction {
     #[inline]
     pub fn new(op: Op, element: Option<Element>) -> Option<Self> {
         REDUCTIONS[element.map_or(Element::ALL.len(), |element| element as usize)][op as usize]
-    }
-
-    fn at_level(level: Level, op: Op, element: Option<Element>) -> Option<Self> {
-        let unit = element.map_or(1, Element::size) as u8;
-        Some(Self { kernel: table::kernel(level, op, element)?, op, element, unit })
+            .as_ref()
+            .map(Self)
     }
 
     /// The operation.
     #[inline]
     pub fn op(self) -> Op {
-        self.op
+        self.0.op
     }
 
     /// The element, or `None` for a mixed type.
     #[inline]
     pub fn element(self) -> Option<Element> {
-        self.element
+        self.0.element
     }
 
     /// The packed bytes of one element: what an accumulate may be cut at.
     #[inline]
     pub fn unit(self) -> usize {
-        self.unit.into()
+        self.0.unit.into()
     }
 
     /// Combines the packed elements of `origin` into those of `target`, at any alignment.
@@ -126,7 +133,7 @@ impl Reduction {
     #[inline]
     pub(crate) unsafe fn apply(self, target: *mut u8, origin: *const u8, len: usize) {
         // SAFETY: the caller's promise; the kernel was chosen for this CPU.
-        unsafe { (self.kernel)(target, origin, len) }
+        unsafe { (self.0.kernel)(target, origin, len) }
     }
 }
 

@@ -128,7 +128,8 @@ fn example(op: Op, class: Class, rng: &mut TestRng) -> Option<[Vec<u8>; 3]> {
 }
 
 fn check(level: Level, op: Op, element: Element, rng: &mut TestRng) {
-    let reduction = Reduction::at_level(level, op, Some(element));
+    let reduction =
+        Entry::new(level, op, Some(element)).map(|entry| Reduction(Box::leak(entry.into())));
     let legal = example(op, class(element), rng).is_some();
     assert_eq!(reduction.is_some(), legal, "{op:?} on {element:?}");
     let Some(reduction) = reduction else { return };

@@ -1,15 +1,15 @@
 //! Put, get and the accumulate calls, in general: their checks, and the choice of path.
 
-use std::{mem::MaybeUninit, ptr::NonNull, sync::atomic::Ordering::Relaxed};
+use std::{mem::MaybeUninit, sync::atomic::Ordering::Relaxed};
 
 use super::{Flavor, Window};
 use crate::{
     Error, Result,
-    control::{Control, Signal},
+    control::Signal,
     exchange::Outgoing,
     layout::{Buffer, Layout},
     operation::{self, Action, Operand, Operation, Place},
-    peer::{Near, Peer},
+    peer::{Mapping, Peer},
     plan::{Demand, Means, Protocol, plan},
     reduce::{Element, Op, Reduction},
     transfer::copy_contiguous,
@@ -204,7 +204,7 @@ impl Window {
         let outgoing = Outgoing { operation, place: to.place, notify };
         // SAFETY: `admit` has checked the place, and the caller the operands.
         unsafe {
-            match self.route(to.peer, outgoing) {
+            match (self.plan(to.peer, outgoing), to.peer.mapping()) {
                 (Protocol::Mapped, Some(mapping)) => self.in_place(mapping, outgoing),
                 (Protocol::Messages, _) if self.send_at_once(to.rank, to.peer, outgoing) => {}
                 (protocol, _) => self.relay(to.rank, protocol, outgoing)?,
@@ -214,22 +214,22 @@ impl Window {
     }
 
     #[inline(always)]
-    pub(super) fn route(&self, peer: &Peer, outgoing: Outgoing<'_>) -> (Protocol, Option<Mapping>) {
+    pub(super) fn plan(&self, peer: &Peer, outgoing: Outgoing<'_>) -> Protocol {
         let Outgoing { operation: Operation { action, origin, result, len }, place, notify } =
             outgoing;
-        let mapping = peer.near.and_then(|Near { control, memory }| Some((control, memory?)));
+        let mapped = peer.mapping().is_some();
         let contiguous =
             place.shape.is_none() && origin.run(len).is_some() && result.run(len).is_some();
         let means = Means {
-            mapped: mapping.is_some(),
-            rdma_threshold: if mapping.is_some() {
+            mapped,
+            rdma_threshold: if mapped {
                 usize::MAX
             } else {
                 self.wiring.registry(peer).rdma_threshold
             },
             fabric_atomics: self.fabric_atomics,
         };
-        (plan(Demand { action, len, contiguous, notifies: notify.is_some() }, means), mapping)
+        plan(Demand { action, len, contiguous, notifies: notify.is_some() }, means)
     }
 
     /// # Safety
@@ -255,9 +255,6 @@ impl Window {
         }
     }
 }
-
-/// A peer's control block, and the start of its memory.
-type Mapping = (Control, NonNull<u8>);
 
 /// The element, if `len` bytes of this datatype are exactly one that can be compared.
 #[inline(always)]

@@ -8,18 +8,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use super::{Window, epoch::Access};
 use crate::{Result, control::Signal, engine::Cause, exchange::Depth, peer::Permit};
 
-/// The assertions of `MPI_Win_fence` that change what it does.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct FenceAssertions {
-    /// No rank has operations to complete.
-    pub no_precede: bool,
-    /// No rank starts an epoch with this fence.
-    pub no_succeed: bool,
-}
-
 impl Window {
-    /// `MPI_Win_fence`. An error that an operation caused still ends the epoch, on all ranks.
-    pub fn fence(&self, assertions: FenceAssertions) -> Result<()> {
+    /// `MPI_Win_fence`, with `MPI_MODE_NOSUCCEED` if `no_succeed`; no other assertion would save anything.
+    /// An error that an operation caused still ends the epoch, on all ranks.
+    pub fn fence(&self, no_succeed: bool) -> Result<()> {
         if self.epochs.access.load() != Access::Fence {
             self.epochs.check_no_access("Win_fence")?;
         }
@@ -33,11 +25,7 @@ impl Window {
         }
         let completed = self.reach_all(Depth::Remote);
         self.barrier(can_ride.into())?;
-        self.epochs.access.store(if assertions.no_succeed {
-            Access::Closed
-        } else {
-            Access::AfterFence
-        });
+        self.epochs.access.store(if no_succeed { Access::Closed } else { Access::AfterFence });
         completed
     }
 

@@ -21,7 +21,7 @@ use std::sync::{
 };
 
 pub use access::Target;
-pub use active::FenceAssertions;
+
 pub use passive::LockKind;
 
 use self::{
@@ -152,10 +152,10 @@ impl Window {
 
     fn view(&self, rank: usize) -> Span {
         let peer = &self.roster.peers[rank];
-        match (self.storage.views.get(rank), peer.near.and_then(|near| near.memory)) {
+        match (self.storage.views.get(rank), peer.mapping()) {
             (Some(&view), _) => view,
             _ if rank == self.rank => self.storage.memory,
-            (_, Some(start)) if peer.size > 0 => Span::new(start.as_ptr(), peer.size as usize),
+            (_, Some((_, start))) if peer.size > 0 => Span::new(start.as_ptr(), peer.size as usize),
             _ => Span::EMPTY,
         }
     }
@@ -183,11 +183,7 @@ impl Window {
     /// How operations reach a rank: `"mapped"`, or the name of a BTL.
     pub fn path(&self, rank: usize) -> Result<&'static str> {
         let peer = self.peer(rank)?;
-        Ok(if peer.near.is_some_and(|near| near.memory.is_some()) {
-            MAPPED
-        } else {
-            self.wiring.registry(peer).name
-        })
+        Ok(if peer.mapping().is_some() { MAPPED } else { self.wiring.registry(peer).name })
     }
 
     #[inline(always)]

@@ -121,14 +121,13 @@ impl Window {
         let outgoing = outgoing(action, origin, result, offset, len);
         // SAFETY: the range is checked, and the caller vouches for `len` bytes of each operand.
         unsafe {
-            match self.route(peer, outgoing) {
-                (Protocol::Mapped, Some(mapping)) => {
-                    self.in_place(mapping, outgoing);
-                    true
-                }
-                (Protocol::Messages, _) => self.send_run(rank, offset, len, origin, result, action),
-                _ => false,
+            if let Some(mapping) = peer.mapping()
+                && self.plan(peer, outgoing) == Protocol::Mapped
+            {
+                self.in_place(mapping, outgoing);
+                return true;
             }
+            self.send_run(rank, offset, len, origin, result, action)
         }
     }
 
@@ -144,7 +143,9 @@ impl Window {
         action: Action,
     ) -> bool {
         let outgoing = outgoing(action, origin, result, offset, len);
+        let peer = &self.roster.peers[rank];
         // SAFETY: the caller's promise.
-        unsafe { self.send_at_once(rank, &self.roster.peers[rank], outgoing) }
+        self.plan(peer, outgoing) == Protocol::Messages
+            && unsafe { self.send_at_once(rank, peer, outgoing) }
     }
 }

@@ -5,13 +5,11 @@ use std::{
     cell::Cell,
 };
 
-use osc_rdma::{FenceAssertions, Hints, LockKind, Memory, Result, Target, Window, reduce::Op};
+use osc_rdma::{Hints, LockKind, Memory, Result, Target, Window, reduce::Op};
 use osc_testkit::{
     Flavor, Job, Rank, Scaffolding,
     sim::{Behavior, Counts, Network, Simulation, Topology},
 };
-
-const FENCE: FenceAssertions = FenceAssertions { no_precede: false, no_succeed: false };
 
 #[derive(Clone, Copy)]
 struct Heap {
@@ -84,7 +82,7 @@ fn small_operations_allocate_nothing_at_the_origin_or_the_target() {
                 let (one, many) = (window.target(1, 0, 1), window.target(1, 0, 12));
                 let scattered = Target { layout: &strided, ..many };
                 let round = || {
-                    window.fence(FENCE)?;
+                    window.fence(false)?;
                     if rank.index == 0 {
                         window.lock(1, LockKind::Exclusive, false)?;
                         // SAFETY: the buffers live as long as the job.
@@ -101,7 +99,7 @@ fn small_operations_allocate_nothing_at_the_origin_or_the_target() {
                         }
                         window.unlock(1)?;
                     }
-                    window.fence(FENCE)
+                    window.fence(false)
                 };
                 round().and(round())?;
                 let before = HEAP.get().allocations;
@@ -168,7 +166,7 @@ fn a_flood_grows_no_rank_beyond_its_credit() {
             })?;
             window.unlock(0)?;
         }
-        window.fence(FENCE)?;
+        window.fence(false)?;
         let peak = HEAP.get().peak as usize;
         // Each peer has its own credit, and all of it may arrive out of order.
         assert!(
@@ -213,8 +211,8 @@ fn scale(ranks: usize) {
             traffic(far, rank, || window.lock_all(false).and(add()).and(window.unlock_all()))?;
         assert_eq!((used.0, far.counts(rank.index).connections), (2, 2));
 
-        let empty = traffic(far, rank, || window.fence(FENCE))?;
-        let busy = traffic(far, rank, || add().and(window.fence(FENCE)))?;
+        let empty = traffic(far, rank, || window.fence(false))?;
+        let busy = traffic(far, rank, || add().and(window.fence(false)))?;
         assert!(
             empty.0 <= rounds && busy.0 <= rounds + 2 && busy.1 <= 40 * (rounds + 2),
             "{empty:?}, {busy:?}"

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use osc_rdma::{FenceAssertions, LockKind};
+use osc_rdma::LockKind;
 
 use super::{peer, serve};
 use crate::{
@@ -26,10 +26,7 @@ macro_rules! calls {
 }
 
 calls! {
-    "MPI_Win_fence" fence(modes: c_int, win: Win) |win, module| module.window.fence(FenceAssertions {
-        no_precede: modes & mpi::MODE_NOPRECEDE != 0,
-        no_succeed: modes & mpi::MODE_NOSUCCEED != 0,
-    })?;
+    "MPI_Win_fence" fence(modes: c_int, win: Win) |win, module| module.window.fence(modes & mpi::MODE_NOSUCCEED != 0)?;
 
     "MPI_Win_post" post(group: Group, modes: c_int, win: Win) |win, module|
         module.posted_to.with_ranks(group, win, |ranks| module.window.post(ranks, no_check(modes)))?;

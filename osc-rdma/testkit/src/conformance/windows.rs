@@ -10,11 +10,9 @@ use std::{
     thread,
 };
 
-use osc_rdma::{Error, FenceAssertions, LockKind, reduce::Op};
+use osc_rdma::{Error, LockKind, reduce::Op};
 
 use crate::{Flavor, Job, Rank, Subject, TestWindow, program::Program};
-
-const FENCE: FenceAssertions = FenceAssertions { no_precede: false, no_succeed: false };
 
 /// Runs `scenario` on a fresh window of each flavor.
 fn in_each_flavor(
@@ -40,12 +38,12 @@ pub fn all_ranks_accumulate_into_all_ranks(subject: &dyn Subject) {
     const EMPTY: usize = 2;
     let words = |rank: &Rank| if rank.index == EMPTY { 0 } else { 300 };
     in_each_flavor(Job::new(subject, 4), words, |rank, window| {
-        window.fence(FENCE)?;
+        window.fence(false)?;
         for target in (0..4).filter(|&target| target != EMPTY) {
             window.update(target, 0, Op::Sum, &[1 << (8 * rank.index); 300])?;
             window.update(target, 299, Op::Sum, &[1])?;
         }
-        window.fence(FENCE)?;
+        window.fence(false)?;
         let expected = (0..words(rank)).map(|index| 0x0101_0101 + if index == 299 { 4 } else { 0 });
         assert!(window.local().into_iter().eq(expected));
         Ok(())

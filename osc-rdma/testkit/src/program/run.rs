@@ -1,8 +1,6 @@
 //! Runs one rank's part of a program on its engine.
 
-use osc_rdma::{
-    Error, FenceAssertions, Hints, RequestId, Target, btl::Posted, layout::Buffer, memory::Span,
-};
+use osc_rdma::{Error, Hints, RequestId, Target, btl::Posted, layout::Buffer, memory::Span};
 
 use super::{Access, Epoch, Local, Program, Step, Style, Verb};
 use crate::{Rank, TestWindow};
@@ -59,9 +57,7 @@ impl<'a> Runner<'a> {
         let me = self.rank.index;
         match &epoch.style {
             Style::Fence { .. } if is_fenced => {}
-            Style::Fence { .. } => {
-                self.window.fence(FenceAssertions { no_precede: true, no_succeed: false })?
-            }
+            Style::Fence { .. } => self.window.fence(false)?,
             Style::PostStart(groups) => {
                 let origins: Vec<_> =
                     (0..groups.len()).filter(|&origin| groups[origin].contains(&me)).collect();
@@ -73,7 +69,7 @@ impl<'a> Runner<'a> {
         epoch.steps[me].iter().try_for_each(|step| self.take(step))?;
         match epoch.style {
             Style::Fence { continued } => {
-                self.window.fence(FenceAssertions { no_precede: false, no_succeed: !continued })?;
+                self.window.fence(!continued)?;
                 self.completed(None);
                 if continued {
                     return Ok(());

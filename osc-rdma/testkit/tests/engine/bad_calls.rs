@@ -9,7 +9,7 @@ use osc_rdma::{
 };
 use osc_testkit::{Flavor, Job, Rank, TestWindow};
 
-use crate::{FENCE, each_path, refused};
+use crate::{each_path, refused};
 
 const WORDS: usize = 200;
 
@@ -25,9 +25,9 @@ fn harmless(
                 if rank.index == 0 {
                     misbehave(rank, &window)?;
                 }
-                window.fence(FENCE)?;
+                window.fence(false)?;
                 window.update(rank.after(1), 0, Op::Sum, &[1; WORDS])?;
-                window.fence(FENCE)?;
+                window.fence(false)?;
                 assert!(window.local() == [1; WORDS], "{flavor:?}");
                 window.free()
             })
@@ -128,7 +128,7 @@ fn calls_outside_their_epoch() {
             let opening = [
                 window.lock_all(false),
                 window.start(&[], false),
-                window.fence(FENCE),
+                window.fence(false),
                 window.close(),
             ];
             opening.into_iter().for_each(|outcome| drop(refused(outcome, RmaSync)));
@@ -204,10 +204,10 @@ fn memory_that_is_detached_or_attached_wrongly() {
             refused(window.unlock(other), RmaRange);
 
             // An error ends a fence's epoch all the same, and spares the other operations.
-            window.fence(FENCE)?;
+            window.fence(false)?;
             window.write(other, WORDS / 2, &[7])?;
             window.write(other, 1, &[3])?;
-            refused(window.fence(FENCE), RmaRange);
+            refused(window.fence(false), RmaRange);
             assert!(window.local() == [&[0, 3][..], &[0; WORDS - 2]].concat());
             window.free().and(fixed.free())
         });
@@ -225,14 +225,14 @@ fn a_refused_access_is_not_held_against_a_later_one() {
             // SAFETY: the origin, like the window's memory, lives as long as the job.
             let put = |values: &[u64]| unsafe { window.put(rank.words(values).buffer(), target) };
             window.detach(upper.start())?;
-            window.fence(FENCE)?;
+            window.fence(false)?;
             put(&[7])?;
-            refused(window.fence(FENCE), RmaRange);
+            refused(window.fence(false), RmaRange);
             // SAFETY: see above.
             unsafe { window.attach(upper) }?;
-            window.fence(FENCE)?;
+            window.fence(false)?;
             put(&[3; WORDS / 2])?;
-            window.fence(FENCE)?;
+            window.fence(false)?;
             assert!(window.local() == [3, 0].repeat(WORDS / 2));
             window.free()
         });

@@ -5,7 +5,7 @@ use std::time::Duration;
 use osc_rdma::{ErrorClass, Hints, LockKind, reduce::Op};
 use osc_testkit::{Flavor, Job, sim::Fault};
 
-use crate::{FENCE, hosts_of, refused};
+use crate::{hosts_of, refused};
 
 #[test]
 fn one_ranks_failure_fails_the_constructor_on_all_with_its_cause() {
@@ -73,7 +73,7 @@ fn a_host_without_shared_memory_or_its_btl_takes_another_path() {
                 window.write(target, 0, &[count + 1])?;
                 window.unlock(target)?;
             }
-            window.fence(FENCE)?;
+            window.fence(false)?;
             assert_eq!(window.local(), [3]);
             window.free()
         });
@@ -116,9 +116,9 @@ fn a_lost_message_fails_the_windows_that_depend_on_it_and_no_other() {
         if rank.index < 2 {
             let local =
                 rank.group(1, rank.index, 2).window(Flavor::Private, 8, 8, Hints::default())?;
-            local.fence(FENCE)?;
+            local.fence(false)?;
             local.update(1 - rank.index, 0, Op::Sum, &[5])?;
-            local.fence(FENCE)?;
+            local.fence(false)?;
             assert_eq!(local.local(), [5]);
             local.free()?;
         }
@@ -181,9 +181,9 @@ fn sibling_groups_create_and_free_windows_at_once_and_keep_nothing() {
             Flavor::ANYWHERE.repeat(3).into_iter().filter(|&flavor| flavor != Flavor::Shareable)
         {
             let window = group.window(flavor, 8 << 12, 8, Hints::default())?;
-            window.fence(FENCE)?;
+            window.fence(false)?;
             window.write(1 - place, 0, &[rank.index as u64; 1 << 12])?;
-            window.fence(FENCE)?;
+            window.fence(false)?;
             assert_eq!(window.local()[4095], rank.after(2) as u64);
             window.free()?;
         }

@@ -68,7 +68,7 @@ fn lock_all_gets_past_writers_that_wait_for_it() {
                 window.write(first, 0, &[1])?;
                 window.unlock(first)?;
             }
-            window.fence(crate::FENCE)?;
+            window.fence(false)?;
             assert_eq!(window.local(), [u64::from(rank.index < 2)]);
             window.free()
         });

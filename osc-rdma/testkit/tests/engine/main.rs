@@ -8,10 +8,8 @@ mod locks;
 mod ordering;
 mod packets;
 
-use osc_rdma::{Error, ErrorClass, FenceAssertions};
+use osc_rdma::{Error, ErrorClass};
 use osc_testkit::sim::{Behavior, Simulation, Topology};
-
-const FENCE: FenceAssertions = FenceAssertions { no_precede: false, no_succeed: false };
 
 /// Between ranks 0 and 1 there is shared memory, a fabric, and a fabric within one host.
 fn each_path() -> [Simulation; 3] {

@@ -5,7 +5,7 @@ use std::{thread, time::Duration};
 use osc_rdma::{LockKind, Result};
 use osc_testkit::{Flavor, Job, Rank, TestWindow, sim::Fault};
 
-use crate::{FENCE, hosts_of};
+use crate::hosts_of;
 
 /// Enough for RDMA.
 static DATA: [u64; 4096] = [1; 4096];
@@ -50,7 +50,7 @@ fn told_only_after_the_data(
 #[test]
 fn a_fence_does_not_overtake_a_transfer() {
     let epoch = |window: &TestWindow, put: &dyn Fn() -> Result<()>| {
-        window.fence(FENCE).and(put()).and(window.fence(FENCE))
+        window.fence(false).and(put()).and(window.fence(false))
     };
     told_only_after_the_data(|_, window, put| epoch(window, put), epoch);
 }
@@ -114,7 +114,7 @@ fn a_transfer_does_not_overtake_the_grant_of_its_lock() {
                 window.write(1, 0, &DATA)?;
                 if by_lock_all { window.unlock_all() } else { window.unlock(1) }?;
             }
-            window.fence(FENCE)?;
+            window.fence(false)?;
             assert!(rank.index == 0 || window.local() == DATA);
             window.free()
         });

@@ -15,7 +15,7 @@ use osc_testkit::{
     sim::Simulation,
 };
 
-use crate::{FENCE, hosts_of, refused};
+use crate::{hosts_of, refused};
 
 /// Has rank 0 add 1 to rank 1's first word, and returns the packet that did it.
 fn overhear(simulation: &Simulation, window: &TestWindow) -> osc_rdma::Result<Vec<u8>> {
@@ -100,7 +100,7 @@ fn a_malformed_packet_fails_the_window_and_writes_nothing() {
         }
         rank.barrier();
         if rank.index == 1 {
-            assert!(refused(window.fence(FENCE), ErrorClass::Other).contains("malformed"));
+            assert!(refused(window.fence(false), ErrorClass::Other).contains("malformed"));
             assert_eq!(window.local(), [1]);
         }
         Ok(())
@@ -116,11 +116,11 @@ fn a_datatype_that_covers_attached_memory_endlessly_does_not_hang_the_target() {
         // SAFETY: the memory lives as long as the job.
         unsafe { window.attach(window.span().slice(24, 8).unwrap()) }?;
         let endless = Layout::of(Element::U64).repeat(2, 24)?.repeat(1 << 50, 0)?;
-        window.fence(FENCE)?;
+        window.fence(false)?;
         let target = Target { layout: &endless, ..window.target(rank.after(1), 0, 1) };
         // SAFETY: the origin lives as long as the job.
         unsafe { window.put(rank.words(&[7]).buffer(), target) }?;
-        window.fence(FENCE)?;
+        window.fence(false)?;
         assert_eq!(window.local(), [7, 0, 0, 0]);
         window.free()
     });
