@@ -156,7 +156,7 @@ impl<'a> Job<'a> {
                 id: fastrand::u64(..),
                 secret: fastrand::u64(..),
             };
-            let mut config = Config::default();
+            let mut config = Config { stall_after: time_limit(), ..Config::default() };
             (self.configure)(index, &mut config);
             let engine = engine.insert(Engine::new(platform, config)).clone();
             let rank = Rank { index, engine, shared_memory, world: world.clone() };
