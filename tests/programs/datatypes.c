@@ -1,4 +1,5 @@
 /* Every datatype constructor, in every role. Whole buffers are compared, so a write to a gap shows. */
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include "shapes.h"
@@ -204,6 +205,9 @@ static void a_billion_regular_blocks_take_constant_memory(void) {
 int main(void) {
     start();
     RUN(a_billion_regular_blocks_take_constant_memory);
+    /* The type maps are large and short-lived, and fresh pages for each would cost more than the calls under test. */
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 256 << 20);
     RUN_ON_EVERY_FLAVOR(every_constructor_in_every_role);
     RUN_ON_EVERY_FLAVOR(padded_records);
     RUN_ON_EVERY_FLAVOR(padded_pairs);

@@ -33,9 +33,16 @@ pub fn cases() -> Vec<Case> {
         let group = if list == "testlist" { directory } else { "datatypes" };
         let entries =
             lines.lines().filter(|line| !line.trim().is_empty() && !line.starts_with('#'));
-        cases.extend(entries.map(|line| case(directory, group, line)));
+        cases.extend(
+            entries.filter(|entry| !is_void(entry)).map(|line| case(directory, group, line)),
+        );
     }
     cases
+}
+
+/// The generated list also gives a struct type to the programs that accumulate, which then return at once.
+fn is_void(entry: &str) -> bool {
+    (entry.starts_with("acc") || entry.starts_with("lock")) && entry.contains("arg=-type=MPI_INT:")
 }
 
 /// An entry is `PROGRAM RANKS [arg=ARGUMENT | OTHER=SETTING]...`.
