@@ -39,7 +39,10 @@ impl fmt::Display for Cause {
         match self {
             Self::Room(rank) => write!(f, "rank {rank} to accept more operations"),
             Self::Completion(rank) => {
-                write!(f, "rank {rank} to complete operations, or to grant their lock")
+                write!(
+                    f,
+                    "rank {rank} to complete operations, or to grant their lock or post their epoch"
+                )
             }
             Self::Lock(rank) => write!(f, "the lock on rank {rank}"),
             Self::Barrier(rank) => {

@@ -16,12 +16,12 @@ use crate::{
 pub(crate) type Published = [u8; Registration::PUBLISHED_LEN];
 
 impl Dialogue<'_> {
-    /// Asks for a loan, and returns false if that has to wait for the lock.
+    /// Asks for a loan, and returns false if that has to wait for the lock or the post.
     ///
     /// # Safety
     /// `answer` must stay writable until the conversation is locally complete or its window has failed.
     pub(crate) unsafe fn borrow(&mut self, offset: u64, len: u64, answer: *mut Published) -> bool {
-        if !self.confirm_lock() {
+        if !self.confirm_admission() {
             return false;
         }
         self.request(Request::Borrow { offset, len }, &[]);

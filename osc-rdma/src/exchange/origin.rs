@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Dialogue, Exchange, LaneId, SiteId, link::RECORD_COST, outbound::RemoteLock};
+use super::{Dialogue, Exchange, LaneId, SiteId, link::RECORD_COST, outbound::Admission};
 use crate::{
     Result,
     btl::{Btl, BtlError, Posted, Token},
@@ -39,7 +39,7 @@ impl Exchange {
     }
 
     /// Has `post` start a transfer on a lane, and keeps track of it. `None` if it has to wait: unlike a
-    /// message, it would not wait for the lock at the target.
+    /// message, it would not wait at the target for the lock or the post.
     pub(crate) fn transfer(
         &mut self,
         (site, rank, peer): (SiteId, usize, &Peer),
@@ -47,7 +47,7 @@ impl Exchange {
         post: impl FnOnce(&mut dyn Btl, Token) -> Result<Posted, BtlError>,
     ) -> Option<Result<()>> {
         let id = self.windows.conversation(site, rank, peer);
-        if !self.resume(id).confirm_lock() || self.agenda.transfers.len() >= MAX_TRANSFERS {
+        if !self.resume(id).confirm_admission() || self.agenda.transfers.len() >= MAX_TRANSFERS {
             return None;
         }
         self.network.traffic.use_lane(lane);
@@ -93,13 +93,19 @@ impl Dialogue<'_> {
     /// Asks for the lock unless that has been done. The request leaves with whatever follows it.
     #[inline(always)]
     pub(crate) fn request_lock(&mut self, mode: LockMode) {
-        if self.conversation.outbound.lock == RemoteLock::None {
-            self.conversation.outbound.lock = RemoteLock::Requested { queued: 0 };
+        if self.conversation.outbound.admission == Admission::None {
+            self.conversation.outbound.admission = Admission::Requested { queued: 0 };
             if mode == LockMode::Guest {
                 self.site.guests.push(self.conversation.id);
             }
             self.reborrow().request(Request::Lock(mode), &[]);
         }
+    }
+
+    /// Has the target keep what follows until it has posted. The request leaves with that.
+    pub(crate) fn request_start(&mut self) {
+        self.conversation.outbound.admission = Admission::Requested { queued: 0 };
+        self.request(Request::Start, &[]);
     }
 
     /// Makes sure that an answer will cover every request so far.
@@ -113,10 +119,10 @@ impl Dialogue<'_> {
         }
     }
 
-    /// Whether any lock that was asked for is known to be held. If not, an answer is on its way.
+    /// Whether any lock or start that was asked for is known to be granted. If not, an answer is on its way.
     #[inline(never)]
-    pub(crate) fn confirm_lock(&mut self) -> bool {
-        let is_open = matches!(self.conversation.outbound.lock, RemoteLock::Requested { .. });
+    pub(crate) fn confirm_admission(&mut self) -> bool {
+        let is_open = matches!(self.conversation.outbound.admission, Admission::Requested { .. });
         if is_open {
             self.confirm();
         }
@@ -125,12 +131,15 @@ impl Dialogue<'_> {
 
     /// Gives the lock back, behind all messages. No transfer may be under way.
     pub(crate) fn request_unlock(&mut self) {
-        self.conversation.outbound.lock = RemoteLock::None;
+        self.conversation.outbound.admission = Admission::None;
         self.request(Request::Unlock, &[]);
     }
 
     /// Appends a signal behind all messages, to be confirmed by the next flush.
     pub(crate) fn signal(&mut self, signal: Signal) {
+        if signal == Signal::Complete {
+            self.conversation.outbound.admission = Admission::None;
+        }
         self.request(Request::Signal(signal), &[]);
     }
 
@@ -202,13 +211,13 @@ impl Dialogue<'_> {
         if self.port.is_congested() || !self.port.has_credit(cost) {
             return false;
         }
-        match &mut self.conversation.outbound.lock {
-            RemoteLock::Requested { queued } if *queued + cost <= self.port.lane.credit / 8 => {
+        match &mut self.conversation.outbound.admission {
+            Admission::Requested { queued } if *queued + cost <= self.port.lane.credit / 8 => {
                 *queued += cost;
                 true
             }
-            RemoteLock::Requested { .. } => self.reborrow().confirm_lock(),
-            RemoteLock::None | RemoteLock::Held => true,
+            Admission::Requested { .. } => self.reborrow().confirm_admission(),
+            Admission::None | Admission::Granted => true,
         }
     }
 

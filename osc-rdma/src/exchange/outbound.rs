@@ -41,15 +41,16 @@ impl Mark {
     }
 }
 
+/// What has become of the lock, or the start, that the open epoch has asked the target for.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum RemoteLock {
+pub(super) enum Admission {
     #[default]
     None,
     /// Requests may follow it unconfirmed, as many bytes as the target can be expected to keep for us.
     Requested {
         queued: usize,
     },
-    Held,
+    Granted,
 }
 
 /// An answer that is due.
@@ -80,7 +81,7 @@ struct Watcher {
 pub(super) struct Outbound {
     /// Whether requests have been sent since the last one that will be answered.
     pub(super) unconfirmed: bool,
-    pub(super) lock: RemoteLock,
+    pub(super) admission: Admission,
     reached: Mark,
     due: VecDeque<Answer>,
     scatters: VecDeque<Scatter>,
@@ -153,8 +154,8 @@ impl Outbound {
             _ => self.receive_other(target, reply, answer, payload),
         }
         self.reached.answers += 1;
-        if self.lock != RemoteLock::None {
-            self.lock = RemoteLock::Held;
+        if self.admission != Admission::None {
+            self.admission = Admission::Granted;
         }
         true
     }

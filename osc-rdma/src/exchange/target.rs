@@ -1,7 +1,7 @@
 //! The target's side of a conversation: checks each request, applies it and answers.
 //!
-//! Nothing that arrives is trusted. Nothing here waits either: requests behind a lock that is not free
-//! are kept, in order, while other windows and origins go on.
+//! Nothing that arrives is trusted. Nothing here waits either: requests behind a lock that is not free,
+//! or ahead of their epoch's post, are kept in order while other windows and origins go on.
 
 use std::collections::VecDeque;
 
@@ -16,19 +16,30 @@ use crate::{
 
 #[derive(Default)]
 pub(super) struct Inbound {
-    lock: Holding,
-    /// The requests that came while the lock was awaited, each with its datatype and payload.
+    standing: Standing,
+    /// Whether an exposure epoch is open whose `Start` has not come.
+    is_posted: bool,
+    /// The requests that came while the origin had to wait, each with its datatype and payload.
     kept: VecDeque<(Request, Option<Layout>, Box<[u8]>)>,
     gate: Gate,
     pub(super) loans: Vec<Registration>,
 }
 
+/// What the origin holds here, or waits for.
 #[derive(Default)]
-enum Holding {
+enum Standing {
     #[default]
-    Nothing,
-    Ticket(LockMode, Ticket),
-    Lock(LockMode),
+    Free,
+    AwaitsPost,
+    AwaitsLock(LockMode, Ticket),
+    Holds(LockMode),
+}
+
+impl Standing {
+    #[inline(always)]
+    fn is_waiting(&self) -> bool {
+        matches!(self, Self::AwaitsPost | Self::AwaitsLock(..))
+    }
 }
 
 impl Exchange {
@@ -45,23 +56,37 @@ impl Exchange {
         for id in std::mem::take(&mut self.agenda.blocked) {
             let mut dialogue = self.resume(id);
             if dialogue.try_lock() {
-                for (request, layout, payload) in
-                    std::mem::take(&mut dialogue.conversation.inbound.kept)
-                {
-                    dialogue.serve_or_keep(request, layout, &payload);
-                }
+                dialogue.serve_kept();
             }
         }
     }
 }
 
 impl Dialogue<'_> {
+    /// Opens an exposure epoch to an origin that uses [`Self::request_start`].
+    pub(crate) fn post(&mut self) {
+        let inbound = &mut self.conversation.inbound;
+        if matches!(inbound.standing, Standing::AwaitsPost) {
+            inbound.standing = Standing::Free;
+            self.serve_kept();
+            self.push();
+        } else {
+            inbound.is_posted = true;
+        }
+    }
+
+    fn serve_kept(&mut self) {
+        for (request, layout, payload) in std::mem::take(&mut self.conversation.inbound.kept) {
+            self.serve_or_keep(request, layout, &payload);
+        }
+    }
+
     /// Takes in the next record if it is a request or a reply. `None` if it is malformed.
     ///
     /// The commonest records are recognised first, and served straight from their bytes.
     #[inline(always)]
     pub(super) fn take(&mut self, records: &mut Reader<'_>) -> Option<()> {
-        let is_blocked = matches!(self.conversation.inbound.lock, Holding::Ticket(..));
+        let is_blocked = self.conversation.inbound.standing.is_waiting();
         if !is_blocked && let Some((access, payload)) = Access::decode_whole(records) {
             self.serve_access(&access, None, payload);
         } else if !is_blocked && Request::decode_flush(records) {
@@ -94,34 +119,40 @@ impl Dialogue<'_> {
 
     fn serve_or_keep(&mut self, request: Request, layout: Option<Layout>, payload: &[u8]) {
         let (inbound, control) = (&mut self.conversation.inbound, self.site.control);
-        match (request, &inbound.lock) {
-            (_, Holding::Ticket(..)) => inbound.kept.push_back((request, layout, payload.into())),
+        match (request, &inbound.standing) {
+            (_, standing) if standing.is_waiting() => {
+                inbound.kept.push_back((request, layout, payload.into()))
+            }
             (Request::Access(access), _) => self.serve_access(&access, layout.as_ref(), payload),
             (Request::Flush, _) => self.reply(Reply::Flushed),
             (Request::Signal(signal), _) => control.signals().raise(signal, self.conversation.rank),
             (Request::Borrow { offset, len }, _) => self.lend(offset, len),
             (Request::GiveBack, _) => self.take_back(payload),
-            (Request::Lock(mode), Holding::Nothing) => {
-                inbound.lock = Holding::Ticket(mode, control.lock().request(mode));
+            (Request::Start, Standing::Free) if inbound.is_posted => inbound.is_posted = false,
+            (Request::Start, Standing::Free) => inbound.standing = Standing::AwaitsPost,
+            (Request::Lock(mode), Standing::Free) => {
+                inbound.standing = Standing::AwaitsLock(mode, control.lock().request(mode));
                 self.try_lock();
             }
-            (Request::Unlock, &Holding::Lock(mode)) => {
+            (Request::Unlock, &Standing::Holds(mode)) => {
                 control.lock().release(mode);
-                inbound.lock = Holding::Nothing;
+                inbound.standing = Standing::Free;
             }
-            (Request::Lock(_) | Request::Unlock, _) => self.refuse(false, Fault::Malformed),
+            (Request::Start | Request::Lock(_) | Request::Unlock, _) => {
+                self.refuse(false, Fault::Malformed)
+            }
         }
     }
 
     /// Whether the origin's ticket has been granted. If not, it is tried again later.
     fn try_lock(&mut self) -> bool {
-        let lock = &mut self.conversation.inbound.lock;
-        if let Holding::Ticket(mode, ticket) = lock {
+        let standing = &mut self.conversation.inbound.standing;
+        if let Standing::AwaitsLock(mode, ticket) = standing {
             if !self.site.control.lock().try_acquire(ticket) {
                 self.agenda.blocked.push(self.conversation.id);
                 return false;
             }
-            *lock = Holding::Lock(*mode);
+            *standing = Standing::Holds(*mode);
         }
         true
     }

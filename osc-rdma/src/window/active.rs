@@ -2,11 +2,14 @@
 //!
 //! A signal that ends an epoch must not show before the epoch's operations. If those are messages, it
 //! travels behind them and the flush behind it, which saves waiting for the flush before sending it.
+//!
+//! Across a fabric no post is sent. The origin goes ahead, and the target keeps what comes before its
+//! post, so that a short epoch is one round trip.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::{Window, epoch::Access};
-use crate::{Result, control::Signal, engine::Cause, exchange::Depth, peer::Permit};
+use crate::{Result, btl::Reach, control::Signal, engine::Cause, exchange::Depth, peer::Permit};
 
 impl Window {
     /// `MPI_Win_fence`, with `MPI_MODE_NOSUCCEED` if `no_succeed`; no other assertion would save anything.
@@ -39,29 +42,55 @@ impl Window {
         self.check_ranks(origins)?;
         epochs.is_posted.store(true, Relaxed);
         epochs.completions.store(epochs.completions.load(Relaxed) + origins.len() as u64, Relaxed);
-        if !no_check {
-            origins.iter().for_each(|&rank| self.announce(rank, Signal::Post));
+        if no_check {
+            return Ok(());
+        }
+        for &rank in origins {
+            if self.is_across_fabric(rank) {
+                self.talk(rank, |dialogue| dialogue.post());
+            } else {
+                self.announce(rank, Signal::Post);
+            }
         }
         Ok(())
     }
 
-    /// `MPI_Win_start`. It returns once all the targets have posted.
+    /// `MPI_Win_start`. It waits for the posts of the targets that share memory with this rank.
     pub fn start(&self, targets: &[usize], no_check: bool) -> Result<()> {
         self.epochs.check_no_access("Win_start")?;
         self.check_ranks(targets)?;
         self.epochs.access.store(Access::Started);
         targets.clone_into(&mut self.epochs.targets.lock());
-        let signals = self.storage.control.signals();
         for &rank in targets {
-            let peer = &self.roster.peers[rank];
-            peer.permit.store(Permit::Started);
+            self.roster.peers[rank].permit.store(Permit::Started);
             if !no_check {
-                let parity = !peer.post_parity.load(Relaxed);
-                peer.post_parity.store(parity, Relaxed);
-                self.spin_until(Cause::Post(rank), || signals.post_parity(rank) == parity)?;
+                self.start_on(rank)?;
             }
         }
         Ok(())
+    }
+
+    #[inline]
+    fn start_on(&self, rank: usize) -> Result<()> {
+        if self.is_across_fabric(rank) {
+            self.talk(rank, |dialogue| dialogue.request_start());
+            return if self.is_in_view(rank) {
+                self.await_admission(rank, Cause::Post)
+            } else {
+                Ok(())
+            };
+        }
+        let (taken, signals) =
+            (&self.roster.peers[rank].post_parity, self.storage.control.signals());
+        let parity = !taken.load(Relaxed);
+        taken.store(parity, Relaxed);
+        self.spin_until(Cause::Post(rank), || signals.post_parity(rank) == parity)
+    }
+
+    /// Two ranks always answer this alike of each other.
+    #[inline]
+    fn is_across_fabric(&self, rank: usize) -> bool {
+        self.wiring.registry(&self.roster.peers[rank]).reach == Reach::Anywhere
     }
 
     /// `MPI_Win_complete`. An error that an operation caused still ends the epoch.

@@ -171,7 +171,7 @@ impl Window {
     }
 
     /// Whether the program can load and store a rank's memory although its control block is not mapped.
-    fn is_in_view(&self, rank: usize) -> bool {
+    pub(super) fn is_in_view(&self, rank: usize) -> bool {
         rank == self.rank || self.flavor == Flavor::Shared
     }
 
@@ -179,7 +179,7 @@ impl Window {
     fn request_lock(&self, rank: usize, mode: LockMode) -> Result<()> {
         self.talk(rank, |dialogue| dialogue.request_lock(mode));
         if self.is_in_view(rank) {
-            return self.await_grant(rank);
+            return self.await_admission(rank, Cause::Lock);
         }
         self.epochs.lazy_lock.store(rank + 1, Relaxed);
         Ok(())
@@ -192,12 +192,12 @@ impl Window {
             .lazy_lock
             .swap(0, Relaxed)
             .checked_sub(1)
-            .map_or(Ok(()), |rank| self.await_grant(rank))
+            .map_or(Ok(()), |rank| self.await_admission(rank, Cause::Lock))
     }
 
-    fn await_grant(&self, rank: usize) -> Result<()> {
-        self.engine().wait_for(self.wait_on(rank, Cause::Lock), |exchange| {
-            Ok(self.dialogue(exchange, rank).confirm_lock().then_some(()))
+    pub(super) fn await_admission(&self, rank: usize, cause: fn(usize) -> Cause) -> Result<()> {
+        self.engine().wait_for(self.wait_on(rank, cause), |exchange| {
+            Ok(self.dialogue(exchange, rank).confirm_admission().then_some(()))
         })
     }
 

@@ -70,12 +70,14 @@ pub(crate) enum Record {
     Reply(Reply),
 }
 
-/// From origin to target. Those behind a `Lock` wait until it is granted.
+/// From origin to target. Those behind a `Lock` wait until it is granted, and behind a `Start` for the post.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Request {
     Access(Access),
     Lock(LockMode),
     Unlock,
+    /// Begins an epoch of `Win_start`.
+    Start,
     /// Asks for [`Reply::Flushed`].
     Flush,
     Signal(Signal),
@@ -165,6 +167,7 @@ mod tag {
     pub const COMPARE_SWAP: u8 = 22;
     pub const BORROW: u8 = 23;
     pub const GIVE_BACK: u8 = 24;
+    pub const START: u8 = 25;
 }
 
 /// Stands for an absent element, slot or counter.
@@ -228,6 +231,7 @@ impl Record {
             Self::Request(Request::Lock(LockMode::Exclusive)) => sink.u8(tag::LOCK_EXCLUSIVE),
             Self::Request(Request::Lock(LockMode::Guest)) => sink.u8(tag::LOCK_GUEST),
             Self::Request(Request::Unlock) => sink.u8(tag::UNLOCK),
+            Self::Request(Request::Start) => sink.u8(tag::START),
             Self::Request(Request::Flush) => sink.u8(tag::FLUSH),
             Self::Request(Request::Signal(Signal::Arrive { round, barrier })) => {
                 sink.bytes(&[tag::ARRIVE, round]);
@@ -277,6 +281,7 @@ impl Record {
             tag::LOCK_EXCLUSIVE => Self::Request(Request::Lock(LockMode::Exclusive)),
             tag::LOCK_GUEST => Self::Request(Request::Lock(LockMode::Guest)),
             tag::UNLOCK => Self::Request(Request::Unlock),
+            tag::START => Self::Request(Request::Start),
             tag::FLUSH => Self::Request(Request::Flush),
             tag::ARRIVE => signal(Signal::Arrive {
                 round: below(reader.u8()?, BARRIER_ROUNDS)?,
@@ -444,6 +449,7 @@ mod tests {
             Record::Ping(1 << 35),
             Record::Pong(1 << 35),
             Record::Request(Request::Unlock),
+            Record::Request(Request::Start),
             Record::Request(Request::Flush),
             Record::Request(Request::Borrow { offset: 1 << 46, len: 1 << 33 }),
             Record::Request(Request::GiveBack),

@@ -137,6 +137,11 @@ fn short_epochs_and_bursts_take_one_round_trip_and_a_notification_half() {
             || unsafe { window.put_notify(rank.words(&[1]).buffer(), window.target(1, 0, 1), 0) };
         assert_eq!(messages(&notify), 1 - rank.index);
         messages(&|| window.unlock_all());
+        let epoch = || match rank.index {
+            0 => window.start(&[1], false).and(add()).and(window.complete()),
+            _ => window.post(&[0], false).and(window.wait()),
+        };
+        assert_eq!(traffic(&simulation.far, rank, epoch)?.0, 1);
         window.free()
     });
 }

@@ -35,7 +35,7 @@ impl Card {
 
 pub(in crate::window) struct Registry {
     pub(in crate::window) name: &'static str,
-    pub(super) reach: Reach,
+    pub(in crate::window) reach: Reach,
     pub(in crate::window) lane: LaneId,
     pub(in crate::window) rdma_threshold: usize,
     /// In rank order, so by rank if the BTL reaches all. This rank's own is among them.

@@ -120,3 +120,29 @@ fn a_transfer_does_not_overtake_the_grant_of_its_lock() {
         });
     }
 }
+
+#[test]
+fn neither_a_message_nor_a_transfer_overtakes_the_post() {
+    for (flavor, len) in
+        [(Flavor::Private, 1), (Flavor::Private, DATA.len()), (Flavor::Dynamic, DATA.len())]
+    {
+        Job::new(&hosts_of(1), 2).run(|rank| {
+            let window = rank.window(flavor, len)?;
+            for epoch in 0..2 {
+                if rank.index == 1 {
+                    rank.barrier();
+                    thread::sleep(HEAD_START);
+                    rank.engine.progress();
+                    assert!(window.local().iter().all(|&word| word == epoch));
+                    window.post(&[0], false).and(window.wait())?;
+                    assert!(window.local().iter().all(|&word| word == epoch + 1));
+                } else {
+                    window.start(&[1], false)?;
+                    rank.barrier();
+                    window.write(1, 0, &vec![epoch + 1; len]).and(window.complete())?;
+                }
+            }
+            window.free()
+        });
+    }
+}
