@@ -9,6 +9,8 @@ fn equipment(config: Config, mapped: bool) -> Equipment {
     Equipment {
         drivers: vec![Box::new(SmDriver::new(heap.clone(), config))],
         shared_memory: mapped.then_some(heap as _),
+        has_transfers: config.cma,
+        has_atomics: false,
     }
 }
 

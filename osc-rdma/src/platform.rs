@@ -9,6 +9,9 @@ pub trait Runtime: Send + Sync {
     /// Drives the library's other traffic. It may re-enter the engine, which holds no lock meanwhile.
     fn progress(&self);
 
+    /// Whether several application threads may be in a window that is created now.
+    fn is_threaded(&self) -> bool;
+
     /// Starts a thread that takes none of the application's signals.
     fn spawn_helper(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>>;
 
@@ -47,8 +50,6 @@ pub struct Platform {
 /// The settings of one process.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// Whether several application threads may be in the engine at once.
-    pub threaded: bool,
     /// Whether a thread serves peers while the application computes.
     pub helper_thread: bool,
     /// How long a wait may last before it says what it waits for.
@@ -62,7 +63,6 @@ pub struct Config {
 impl Default for Config {
     fn default() -> Self {
         Self {
-            threaded: false,
             helper_thread: true,
             stall_after: Duration::from_secs(60),
             stall_is_error: false,

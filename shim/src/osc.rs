@@ -95,7 +95,7 @@ fn our_standing() -> Option<(usize, bool)> {
     standing(&library().osc_selection().unwrap_or_default(), settings().priority)
 }
 
-/// Threads are looked at when the engine starts: a session may yet ask for them.
+/// Threads are looked at for each window: a session may yet ask for them.
 extern "C" fn init(_progress_threads: bool, _mpi_threads: bool) -> c_int {
     let Ok(Some((_, always_wins))) = contain(|| Ok(our_standing())) else {
         // No window of ours will come to report this one, and it may be why we were not asked for.

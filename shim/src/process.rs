@@ -112,7 +112,6 @@ fn new_engine(settings: &Settings) -> Arc<Engine> {
         secret: random.hash_one("secret"),
     };
     let config = osc_rdma::Config {
-        threaded: library().uses_threads(),
         helper_thread: settings.helper_thread,
         stall_after: Duration::from_secs(settings.stall_seconds as u64),
         stall_is_error: settings.stall_is_error,
@@ -138,6 +137,10 @@ struct OpenMpi;
 impl Runtime for OpenMpi {
     fn progress(&self) {
         library().progress();
+    }
+
+    fn is_threaded(&self) -> bool {
+        library().uses_threads()
     }
 
     fn spawn_helper(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {

@@ -14,12 +14,13 @@ const TINY: Option<usize> = Some(1);
 
 fn on(provider: &str, mr_mode: MrMode, queue_size: Option<usize>) -> impl Subject {
     let config = Config { queue_size, ..config(provider, mr_mode) };
+    let has_atomics = provider != plain_tcp();
     move |_rank: usize| {
         let driver = OfiDriver::new(config.clone());
         let is_shm = config.provider_include == ["shm"];
         let driver: Box<dyn Driver> =
             if is_shm { Box::new(Apart(driver)) } else { Box::new(driver) };
-        Equipment { drivers: vec![driver], shared_memory: None }
+        Equipment { drivers: vec![driver], shared_memory: None, has_transfers: true, has_atomics }
     }
 }
 

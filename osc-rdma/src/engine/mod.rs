@@ -59,6 +59,8 @@ pub struct Engine {
     is_stopping: AtomicBool,
     waited_nanos: AtomicU64,
     next_window: AtomicU32,
+    /// False only if [`Exchange::has_lazy_locks`] is. It changes under the lock.
+    pub(crate) has_lazy_locks: AtomicBool,
     pub(crate) drivers: Drivers,
     pub(crate) identity: Identity,
     pub(crate) config: Config,
@@ -80,6 +82,7 @@ impl Engine {
             is_stopping: AtomicBool::new(false),
             waited_nanos: AtomicU64::new(0),
             next_window: AtomicU32::new(0),
+            has_lazy_locks: AtomicBool::new(false),
             drivers: Drivers::new(drivers),
             identity: Identity { host, id, secret },
             config,

@@ -36,14 +36,10 @@ pub(crate) enum Cause {
 
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const OR_ADMIT: &str = "or to grant their lock or call Win_post";
         match self {
-            Self::Room(rank) => write!(f, "rank {rank} to accept more operations"),
-            Self::Completion(rank) => {
-                write!(
-                    f,
-                    "rank {rank} to complete operations, or to grant their lock or post their epoch"
-                )
-            }
+            Self::Room(rank) => write!(f, "rank {rank} to accept more operations, {OR_ADMIT}"),
+            Self::Completion(rank) => write!(f, "rank {rank} to complete operations, {OR_ADMIT}"),
             Self::Lock(rank) => write!(f, "the lock on rank {rank}"),
             Self::Barrier(rank) => {
                 write!(f, "rank {rank}, or a rank that it waits for, to call Win_fence or Win_free")

@@ -85,12 +85,13 @@ impl Exchange {
         self.windows.conversations[goal.conversation.0].outbound.has_reached(goal.mark)
     }
 
-    /// Whether `rank` is the only peer of the window that may be busy.
-    pub(crate) fn is_busy_only_with(&self, site: SiteId, rank: usize) -> bool {
-        self.windows.sites[site.0]
-            .active
-            .iter()
-            .all(|id| self.windows.conversations[id.0].rank == rank)
+    /// Whether all that a window has under way ends at `rank`. A fetch ends here instead, perhaps in
+    /// memory that other ranks will read.
+    pub(crate) fn only_writes_to(&self, site: SiteId, rank: usize) -> bool {
+        self.windows.sites[site.0].active.iter().all(|id| {
+            let conversation = &self.windows.conversations[id.0];
+            conversation.rank == rank && !conversation.outbound.awaits_data()
+        })
     }
 
     /// Ends a flush of `peer`: reports an error that has come back, and lets the next flush skip the

@@ -9,6 +9,7 @@ mod completion;
 mod exposed;
 mod link;
 mod loan;
+mod lock_order;
 mod network;
 mod origin;
 mod outbound;
@@ -21,6 +22,7 @@ use std::{collections::VecDeque, sync::Arc};
 use slab::Slab;
 
 pub(crate) use exposed::Exposed;
+pub(crate) use lock_order::Caller;
 pub(crate) use network::{LaneId, Lanes, LinkId, Network};
 pub(crate) use origin::Outgoing;
 pub(crate) use outbound::Depth;
@@ -28,6 +30,7 @@ pub(crate) use site::SiteId;
 
 use self::{
     link::Port,
+    lock_order::LazyLocks,
     site::{Conversation, ConversationId, Site, Windows},
 };
 use crate::{
@@ -45,6 +48,7 @@ struct Agenda {
     transfers: Slab<Option<(ConversationId, u64)>>,
     /// The conversations whose origins wait for a lock here.
     blocked: Vec<ConversationId>,
+    lazy_locks: LazyLocks,
     finished: VecDeque<(RequestId, Result<()>)>,
 }
 
@@ -139,6 +143,7 @@ impl Exchange {
         for id in site.conversations {
             let mut conversation = self.windows.conversations.remove(id.0);
             self.agenda.blocked.retain(|&other| other != id);
+            self.agenda.lazy_locks.forget(id);
             for (_, transfer) in &mut self.agenda.transfers {
                 transfer.take_if(|(owner, _)| *owner == id);
             }
@@ -151,7 +156,7 @@ impl Exchange {
                     .inbound
                     .loans
                     .into_iter()
-                    .for_each(|loan| port.lane.btl.deregister(loan));
+                    .for_each(|loan| port.lane.btl.deregister(loan.registration));
             }
         }
     }

@@ -132,14 +132,18 @@ impl Dialogue<'_> {
     /// Gives the lock back, behind all messages. No transfer may be under way.
     pub(crate) fn request_unlock(&mut self) {
         self.conversation.outbound.admission = Admission::None;
+        self.agenda.lazy_locks.forget(self.conversation.id);
         self.request(Request::Unlock, &[]);
+    }
+
+    /// Ends the epoch of [`Self::request_start`], behind all messages. No transfer may be under way.
+    pub(crate) fn request_complete(&mut self) {
+        self.conversation.outbound.admission = Admission::None;
+        self.signal(Signal::Complete);
     }
 
     /// Appends a signal behind all messages, to be confirmed by the next flush.
     pub(crate) fn signal(&mut self, signal: Signal) {
-        if signal == Signal::Complete {
-            self.conversation.outbound.admission = Admission::None;
-        }
         self.request(Request::Signal(signal), &[]);
     }
 

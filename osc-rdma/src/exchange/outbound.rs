@@ -216,6 +216,11 @@ impl Outbound {
     }
 
     #[inline]
+    pub(super) fn awaits_data(&self) -> bool {
+        self.reached.answers < self.last_fetch
+    }
+
+    #[inline]
     pub(super) fn is_idle(&self) -> bool {
         !self.unconfirmed && self.due.is_empty() && self.transfers.is_empty()
     }

@@ -70,7 +70,7 @@ impl Exchange {
             return tracing::debug!("dropped a packet without the job's secret");
         };
         let mut port = self.network.port(link);
-        if !port.link.admit(header.sequence, records.0) {
+        if port.link.is_broken() || !port.link.admit(header.sequence, records.0) {
             return;
         }
         let mut early;

@@ -3,11 +3,8 @@
 //! Nothing that arrives is trusted. Nothing here waits either: requests behind a lock that is not free,
 //! or ahead of their epoch's post, are kept in order while other windows and origins go on.
 
-use std::collections::VecDeque;
-
-use super::{Dialogue, Exchange, exposed::Gate};
+use super::{Dialogue, Exchange, exposed::Gate, loan::Loan};
 use crate::{
-    btl::Registration,
     control::{LockMode, Signal, Ticket},
     layout::Layout,
     operation::{Operand, Operation, apply},
@@ -19,10 +16,23 @@ pub(super) struct Inbound {
     standing: Standing,
     /// Whether an exposure epoch is open whose `Start` has not come.
     is_posted: bool,
-    /// The requests that came while the origin had to wait, each with its datatype and payload.
-    kept: VecDeque<(Request, Option<Layout>, Box<[u8]>)>,
+    kept: Kept,
     gate: Gate,
-    pub(super) loans: Vec<Registration>,
+    pub(super) loans: Vec<Loan>,
+}
+
+/// The requests that came while their origin had to wait, each with its datatype, and their payloads.
+#[derive(Default)]
+struct Kept {
+    requests: Vec<(Request, Option<Layout>)>,
+    payloads: Vec<u8>,
+}
+
+impl Kept {
+    /// Whether the room is worth having for the next epoch, which then allocates nothing.
+    fn is_small(&self) -> bool {
+        self.requests.capacity() <= 16 && self.payloads.capacity() <= 1024
+    }
 }
 
 /// What the origin holds here, or waits for.
@@ -76,8 +86,16 @@ impl Dialogue<'_> {
     }
 
     fn serve_kept(&mut self) {
-        for (request, layout, payload) in std::mem::take(&mut self.conversation.inbound.kept) {
-            self.serve_or_keep(request, layout, &payload);
+        let mut kept = std::mem::take(&mut self.conversation.inbound.kept);
+        let mut payloads = &kept.payloads[..];
+        for (request, layout) in kept.requests.drain(..) {
+            let payload;
+            (payload, payloads) = payloads.split_at(Record::Request(request).payload_len());
+            self.serve_or_keep(request, layout, payload);
+        }
+        if kept.is_small() && self.conversation.inbound.kept.requests.is_empty() {
+            kept.payloads.clear();
+            self.conversation.inbound.kept = kept;
         }
     }
 
@@ -121,7 +139,8 @@ impl Dialogue<'_> {
         let (inbound, control) = (&mut self.conversation.inbound, self.site.control);
         match (request, &inbound.standing) {
             (_, standing) if standing.is_waiting() => {
-                inbound.kept.push_back((request, layout, payload.into()))
+                inbound.kept.requests.push((request, layout));
+                inbound.kept.payloads.extend_from_slice(payload);
             }
             (Request::Access(access), _) => self.serve_access(&access, layout.as_ref(), payload),
             (Request::Flush, _) => self.reply(Reply::Flushed),

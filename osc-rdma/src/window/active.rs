@@ -22,7 +22,7 @@ impl Window {
         let next = (self.rank + 1) % self.roster.peers.len();
         let can_ride = next != self.rank
             && self.roster.busy.load(Acquire)
-            && self.engine().with(|exchange| exchange.is_busy_only_with(self.wiring.site, next));
+            && self.engine().with(|exchange| exchange.only_writes_to(self.wiring.site, next));
         if can_ride {
             self.signal_behind(next, Signal::Arrive { round: 0, barrier: self.next_barrier() })?;
         }
@@ -104,10 +104,20 @@ impl Window {
         let mut outcome = Ok(());
         for &rank in &targets {
             self.roster.peers[rank].permit.store(Permit::None);
-            outcome = outcome.and(self.signal_behind(rank, Signal::Complete));
+            outcome = outcome.and(self.complete_on(rank));
         }
         *self.epochs.targets.lock() = targets;
         outcome.and(self.reach_all(Depth::Remote))
+    }
+
+    #[inline]
+    fn complete_on(&self, rank: usize) -> Result<()> {
+        if self.is_across_fabric(rank) {
+            self.reach(rank, Depth::Transfers)?;
+            self.talk(rank, |dialogue| dialogue.request_complete());
+            return Ok(());
+        }
+        self.signal_behind(rank, Signal::Complete)
     }
 
     /// `MPI_Win_wait`.

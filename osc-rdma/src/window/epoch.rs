@@ -45,7 +45,7 @@ impl Access {
     }
 }
 
-/// MPI lets threads open and close locks on different targets at once, so in a threaded engine those
+/// MPI lets threads open and close locks on different targets at once, so in a threaded window those
 /// changes go through `turnstile`. Every other change belongs to one thread at a time.
 #[derive(Default)]
 pub(super) struct Epochs {
@@ -53,8 +53,7 @@ pub(super) struct Epochs {
     pub(super) turnstile: SpinMutex<(), Yield>,
     /// The number of targets in an epoch of `lock`.
     pub(super) locks: AtomicUsize,
-    /// The rank, plus one, whose lock was last asked for by message and not waited for.
-    pub(super) lazy_lock: AtomicUsize,
+
     /// The group of `start`.
     pub(super) targets: SpinMutex<Vec<usize>, Yield>,
     pub(super) is_posted: AtomicBool,
@@ -64,22 +63,21 @@ pub(super) struct Epochs {
 }
 
 impl Epochs {
-    #[inline(always)]
-    fn is_open_to(&self, peer: &Peer) -> bool {
-        matches!(self.access.load(), Access::Fence | Access::LockAll | Access::LockAllUnchecked)
-            || peer.permit.load() != Permit::None
-    }
-
     /// Whether an operation on `peer` may go ahead. The first after a fence begins its epoch.
     #[inline(always)]
     pub(super) fn admit(&self, peer: &Peer) -> bool {
-        self.is_open_to(peer) || {
-            let begins = self.access.load() == Access::AfterFence;
-            if begins {
-                self.access.store(Access::Fence);
-            }
-            begins
+        // One load, since another thread may begin the epoch meanwhile.
+        let access = self.access.load();
+        if matches!(access, Access::Fence | Access::LockAll | Access::LockAllUnchecked)
+            || peer.permit.load() != Permit::None
+        {
+            return true;
         }
+        let begins = access == Access::AfterFence;
+        if begins {
+            self.access.store(Access::Fence);
+        }
+        begins
     }
 
     /// Fails unless a new access epoch may begin.

@@ -103,8 +103,8 @@ impl Window {
     /// Creates a window together with the other ranks. It fails on all of them or on none.
     ///
     /// # Safety
-    /// [`Memory::Given`] must stay readable and writable until the window is dropped. Unless the engine
-    /// is [`threaded`](crate::Config::threaded), calls on its windows must not overlap.
+    /// [`Memory::Given`] must stay readable and writable until the window is dropped. Unless the runtime
+    /// [is threaded](crate::Runtime::is_threaded), calls on the window must not overlap.
     pub unsafe fn new(
         engine: &Arc<Engine>,
         ranks: &dyn Collective,
@@ -119,7 +119,7 @@ impl Window {
             epochs: Epochs::default(),
             unfenced: AtomicBool::new(false),
             ticks: AtomicU32::new(0),
-            threaded: engine.config.threaded,
+            threaded: engine.runtime.is_threaded(),
             flavor: memory.flavor(),
             no_locks: hints.no_locks,
             rank: ranks.rank(),
@@ -170,7 +170,9 @@ impl Window {
 
     /// Withdraws the region that was attached at `start`. No access touches it after this returns.
     pub fn detach(&self, start: *const u8) -> Result<()> {
-        self.with_attached(|attached| attached.detach(start.addr()))
+        self.with_attached(|attached| attached.detach(start.addr()))?;
+        self.engine().with(|exchange| exchange.recall_loans(self.wiring.site));
+        Ok(())
     }
 
     fn with_attached(&self, change: impl FnOnce(&mut Attached) -> Result<()>) -> Result<()> {

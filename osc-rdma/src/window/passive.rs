@@ -4,17 +4,20 @@
 //! leaves with the first operations, and the unlock leaves with the last, so that a short epoch is one
 //! round trip. Where loads and stores could tell the difference, the call waits for the grant.
 
-use std::sync::atomic::{
-    Ordering::{Relaxed, SeqCst},
-    fence,
+use std::{
+    sync::atomic::{
+        Ordering::{Relaxed, SeqCst},
+        fence,
+    },
+    thread,
 };
 
 use super::{Flavor, Window, epoch::Access};
 use crate::{
     Error, Result,
     control::{Control, LockMode},
-    engine::Cause,
-    exchange::Depth,
+    engine::{Cause, Wait},
+    exchange::{Caller, Depth, Exchange},
     peer::{Peer, Permit},
 };
 
@@ -35,18 +38,15 @@ impl Window {
             LockKind::Shared => (Permit::Shared, LockMode::Shared),
             LockKind::Exclusive => (Permit::Exclusive, LockMode::Exclusive),
         };
-        let holds_others =
-            self.open_lock_epoch(rank, peer, if no_check { Permit::Unchecked } else { permit })?;
+        self.open_lock_epoch(rank, peer, if no_check { Permit::Unchecked } else { permit })?;
         if no_check {
             return Ok(());
         }
-        if holds_others {
-            self.await_lazy_lock()?;
-        }
-        match peer.near {
+        let outcome = self.await_lazy_lock().and_then(|()| match peer.near {
             Some(near) => self.acquire(rank, near.control, mode),
             None => self.request_lock(rank, mode),
-        }
+        });
+        outcome.inspect_err(|_| self.close_lock_epoch(peer))
     }
 
     /// `MPI_Win_unlock`. An error that an operation caused still ends the epoch.
@@ -81,19 +81,27 @@ impl Window {
     pub fn lock_all(&self, no_check: bool) -> Result<()> {
         self.check_locks_allowed("Win_lock_all")?;
         self.epochs.check_no_access("Win_lock_all")?;
-        self.epochs.access.store(if no_check { Access::LockAllUnchecked } else { Access::LockAll });
         if no_check {
+            self.epochs.access.store(Access::LockAllUnchecked);
             return Ok(());
         }
-        self.wiring.neighbours.iter().try_for_each(|&rank| {
-            match self.roster.peers[rank as usize].near {
-                Some(near) => self.acquire(rank as usize, near.control, LockMode::Guest),
-                None if self.is_in_view(rank as usize) => {
-                    self.request_lock(rank as usize, LockMode::Guest)
-                }
+        self.await_lazy_lock()?;
+        for (index, &rank) in self.wiring.neighbours.iter().enumerate() {
+            let rank = rank as usize;
+            match self.roster.peers[rank].near {
+                Some(near) => self.acquire(rank, near.control, LockMode::Guest),
+                None if self.is_in_view(rank) => self.request_lock(rank, LockMode::Guest),
                 None => Ok(()),
             }
-        })
+            .inspect_err(|_| self.release_guest_locks(&self.wiring.neighbours[..index]))?;
+        }
+        self.epochs.access.store(Access::LockAll);
+        Ok(())
+    }
+
+    fn release_guest_locks(&self, ranks: &[u32]) {
+        let near = ranks.iter().filter_map(|&rank| self.roster.peers[rank as usize].near);
+        near.for_each(|near| near.control.lock().release(LockMode::Guest));
     }
 
     /// `MPI_Win_unlock_all`. An error that an operation caused still ends the epoch.
@@ -108,12 +116,7 @@ impl Window {
                     }
                     self.flush_all()
                 });
-                let near = self
-                    .wiring
-                    .neighbours
-                    .iter()
-                    .filter_map(|&rank| self.roster.peers[rank as usize].near);
-                near.for_each(|near| near.control.lock().release(LockMode::Guest));
+                self.release_guest_locks(&self.wiring.neighbours);
                 outcome
             }
             other => return Err(other.forbids("Win_unlock_all")),
@@ -131,9 +134,8 @@ impl Window {
         }
     }
 
-    /// Returns whether other targets are locked.
     #[inline(always)]
-    fn open_lock_epoch(&self, target: usize, peer: &Peer, permit: Permit) -> Result<bool> {
+    fn open_lock_epoch(&self, target: usize, peer: &Peer, permit: Permit) -> Result<()> {
         self.check_locks_allowed("Win_lock")?;
         let epochs = &self.epochs;
         let _turn = self.threaded.then(|| epochs.turnstile.lock());
@@ -146,7 +148,7 @@ impl Window {
         peer.permit.store(permit);
         epochs.locks.store(locks + 1, Relaxed);
         epochs.access.store(Access::Locks);
-        Ok(locks > 0)
+        Ok(())
     }
 
     #[inline(always)]
@@ -181,18 +183,35 @@ impl Window {
         if self.is_in_view(rank) {
             return self.await_admission(rank, Cause::Lock);
         }
-        self.epochs.lazy_lock.store(rank + 1, Relaxed);
+        self.talk(rank, |dialogue| {
+            dialogue.note_lazy_lock(self.caller());
+            self.engine().has_lazy_locks.store(true, Relaxed);
+        });
         Ok(())
     }
 
-    /// Ranks that all lock in one order expect no deadlock, so a lock is not overtaken by the next.
-    #[inline(never)]
+    fn caller(&self) -> Caller {
+        self.threaded.then(|| thread::current().id())
+    }
+
+    /// Keeps a new lock from overtaking the one that this thread last asked for, in any window.
+    #[inline(always)]
     fn await_lazy_lock(&self) -> Result<()> {
-        self.epochs
-            .lazy_lock
-            .swap(0, Relaxed)
-            .checked_sub(1)
-            .map_or(Ok(()), |rank| self.await_admission(rank, Cause::Lock))
+        if self.engine().has_lazy_locks.load(Relaxed) { self.await_grant() } else { Ok(()) }
+    }
+
+    #[inline(never)]
+    fn await_grant(&self) -> Result<()> {
+        let (engine, caller) = (self.engine(), self.caller());
+        let awaited = |exchange: &mut Exchange| {
+            let rank = exchange.awaited_grant(caller);
+            engine.has_lazy_locks.store(exchange.has_lazy_locks(), Relaxed);
+            rank
+        };
+        let Some(rank) = engine.with(awaited) else { return Ok(()) };
+        let wait =
+            Wait { site: self.wiring.site, cause: Cause::Lock(rank), lanes: self.wiring.lanes };
+        engine.wait_for(wait, |exchange| Ok(awaited(exchange).is_none().then_some(())))
     }
 
     pub(super) fn await_admission(&self, rank: usize, cause: fn(usize) -> Cause) -> Result<()> {

@@ -114,7 +114,7 @@ impl Window {
 
         let mut answer = Registration::NOTHING;
         let landing = &raw mut answer;
-        let goal = self.engine().wait_for(self.wait_on(rank, Cause::Lock), |exchange| {
+        let goal = self.engine().wait_for(self.wait_on(rank, Cause::Room), |exchange| {
             let mut dialogue = self.engage(exchange, rank, peer);
             // SAFETY: the wait below ends only when the answer has come or the window has failed.
             let is_asked = unsafe { dialogue.borrow(place.offset, operation.len as u64, landing) };

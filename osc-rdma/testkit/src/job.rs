@@ -25,6 +25,10 @@ pub struct Equipment {
     pub drivers: Vec<Box<dyn Driver>>,
     /// Where its windows get memory that peers can map.
     pub shared_memory: Option<Arc<dyn SharedMemory>>,
+    /// Whether the first driver's BTL must offer writes and reads, or must not.
+    pub has_transfers: bool,
+    /// Likewise for atomics.
+    pub has_atomics: bool,
 }
 
 /// The transports under test.
@@ -56,6 +60,7 @@ type Configure<'a> = dyn Fn(usize, &mut Config) + Sync + 'a;
 pub struct Job<'a> {
     subject: &'a dyn Subject,
     ranks: usize,
+    threaded: bool,
     configure: Box<Configure<'a>>,
 }
 
@@ -69,6 +74,7 @@ struct Gathering {
 /// What the ranks of a job have in common. It stands in for MPI.
 struct World {
     ranks: usize,
+    threaded: bool,
     deadline: Instant,
     has_failed: AtomicBool,
     /// By the name of the group.
@@ -94,6 +100,10 @@ impl Runtime for World {
         }
     }
 
+    fn is_threaded(&self) -> bool {
+        self.threaded
+    }
+
     fn spawn_helper(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
         thread::Builder::new().name("helper".into()).spawn(work)
     }
@@ -106,7 +116,12 @@ impl Runtime for World {
 impl<'a> Job<'a> {
     /// A job with the default configuration.
     pub fn new(subject: &'a dyn Subject, ranks: usize) -> Self {
-        Self { subject, ranks, configure: Box::new(|_, _| ()) }
+        Self { subject, ranks, threaded: false, configure: Box::new(|_, _| ()) }
+    }
+
+    /// Says whether the ranks' threads may be in a window at once.
+    pub fn threaded(self, threaded: bool) -> Self {
+        Self { threaded, ..self }
     }
 
     /// Changes the configuration of each rank.
@@ -121,6 +136,7 @@ impl<'a> Job<'a> {
     pub fn run(self, main: impl Fn(&Rank) -> Result<(), Error> + Sync) {
         let world = Arc::new(World {
             ranks: self.ranks,
+            threaded: self.threaded,
             deadline: Instant::now() + time_limit(),
             has_failed: AtomicBool::new(false),
             gatherings: Mutex::default(),
@@ -147,7 +163,7 @@ impl<'a> Job<'a> {
     ) {
         let mut engine = None;
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            let Equipment { drivers, shared_memory } = self.subject.equip(index);
+            let Equipment { drivers, shared_memory, .. } = self.subject.equip(index);
             let platform = Platform {
                 drivers,
                 shared_memory: shared_memory.clone(),

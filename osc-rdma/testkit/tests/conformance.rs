@@ -33,9 +33,8 @@ fn random_programs_on_random_hosts_agree_with_the_model() {
         println!("RSRDMA_TEST_SEED={seed}: {ranks} ranks, {topology:?}");
         let program = Program::random(seed, ranks, &flavors);
         Job::new(&Simulation::seeded(topology, behaviors, seed), ranks)
-            .configure(|rank, config| {
-                (config.helper_thread, config.threaded) = (helpers >> rank & 1 == 1, threaded)
-            })
+            .threaded(threaded)
+            .configure(|rank, config| config.helper_thread = helpers >> rank & 1 == 1)
             .run(|rank| program.run(rank));
     }
 }

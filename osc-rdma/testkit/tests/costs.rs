@@ -99,7 +99,16 @@ fn small_operations_allocate_nothing_at_the_origin_or_the_target() {
                         }
                         window.unlock(1)?;
                     }
-                    window.fence(false)
+                    window.fence(true)?;
+                    if rank.index == 0 {
+                        window.start(&[1], false)?;
+                        // SAFETY: as above.
+                        unsafe { window.put(origin, many) }.and(window.complete())
+                    } else {
+                        // Across hosts, the operations come before the post.
+                        while topology != Topology::ONE_HOST && rank.engine.progress() == 0 {}
+                        window.post(&[0], false).and(window.wait())
+                    }
                 };
                 round().and(round())?;
                 let before = HEAP.get().allocations;

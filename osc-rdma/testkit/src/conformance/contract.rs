@@ -26,7 +26,7 @@ struct End {
     peers: Vec<Endpoint>,
     received: Vec<Vec<u8>>,
     under_way: HashSet<Token>,
-    _equipment: Equipment,
+    equipment: Equipment,
 }
 
 struct Pair {
@@ -58,7 +58,7 @@ impl Pair {
                 offers.usable.first().unwrap_or_else(|| panic!("nothing usable: {offers:?}"));
             let btl = equipment.drivers[0].open(choice).unwrap();
             let (peers, received, under_way) = Default::default();
-            End { btl, peers, received, under_way, _equipment: equipment }
+            End { btl, peers, received, under_way, equipment }
         });
         let addresses = ends.each_ref().map(|end| end.btl.address().to_vec());
         for end in &mut ends {
@@ -66,6 +66,12 @@ impl Pair {
                 addresses.iter().map(|address| end.btl.add_peer(address).unwrap()).collect();
         }
         Self { ends, deadline: Instant::now() + time_limit(), memory: Vec::new() }
+    }
+
+    fn has_transfers(&self) -> bool {
+        let is_offered = self.limits().rdma_threshold < usize::MAX;
+        assert_eq!(is_offered, self.ends[0].equipment.has_transfers);
+        is_offered
     }
 
     fn limits(&self) -> Limits {
@@ -207,8 +213,8 @@ pub fn a_flood_meets_back_pressure_and_loses_nothing(subject: &dyn Subject) {
 
 pub fn transfers_move_exactly_their_bytes(subject: &dyn Subject) {
     let mut pair = Pair::open(subject);
-    if pair.limits().rdma_threshold == usize::MAX {
-        return eprintln!("skipped: this BTL has no transfers");
+    if !pair.has_transfers() {
+        return;
     }
     let lens = [1, 7, 64, 4095, 4097, 70_000, (1 << 20) + 3];
     let total = lens.iter().map(|len| len + 3).sum();
@@ -249,8 +255,8 @@ pub fn overlapping_registrations_are_independent(subject: &dyn Subject) {
         .map(|(at, len)| pair.expose(memory.slice(at, len).unwrap(), 1, 0));
     pair.ends[1].btl.deregister(whole.0);
     pair.ends[1].btl.deregister(twin.0);
-    if pair.limits().rdma_threshold == usize::MAX {
-        return eprintln!("skipped: this BTL has no transfers");
+    if !pair.has_transfers() {
+        return;
     }
     // SAFETY: the memory outlives the BTL.
     pair.post(0, |btl, token| unsafe { btl.write(source, inner.1.slice(190, 10).unwrap(), token) });
@@ -279,8 +285,8 @@ pub fn atomics_do_what_they_offer(subject: &dyn Subject) {
         ROUTES.into_iter().flat_map(|route| cases.map(|case| (route, case)))
     {
         let count = pair.ends[from].btl.atomic_limit(kind, element).min(3);
+        assert_eq!(count > 0, pair.ends[from].equipment.has_atomics, "{kind:?}");
         if count == 0 {
-            eprintln!("skipped: this BTL has no {kind:?}");
             continue;
         }
         let words = |value: u64| value.to_ne_bytes().repeat(count);

@@ -260,7 +260,7 @@ pub fn a_computing_target_is_served(subject: &dyn Subject) {
 
 pub fn threads_share_a_window(subject: &dyn Subject) {
     const TURNS: u64 = 10;
-    let job = Job::new(subject, 3).configure(|_, config| config.threaded = true);
+    let job = Job::new(subject, 3).threaded(true);
     in_each_flavor(
         job,
         |_| 103,

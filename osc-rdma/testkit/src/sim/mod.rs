@@ -130,7 +130,10 @@ impl Subject for Simulation {
         let driver = |network: &Network| -> Box<dyn Driver> {
             Box::new(btl::SimDriver { network: network.clone(), rank, host })
         };
+        let first = near.unwrap_or(&self.far).behavior;
         Equipment {
+            has_transfers: first.limits.rdma_threshold < usize::MAX,
+            has_atomics: first.atomic_limit > 0,
             drivers: near.into_iter().chain([&self.far]).map(driver).collect(),
             shared_memory: Some(Arc::new(self.heaps.of(rank, host))),
         }

@@ -1,11 +1,15 @@
 //! Locks are fair, and no legal mix of them deadlocks.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    thread,
+    time::Duration,
+};
 
-use osc_rdma::{LockKind, reduce::Op};
+use osc_rdma::{ErrorClass, LockKind, reduce::Op};
 use osc_testkit::{Flavor, Job};
 
-use crate::each_path;
+use crate::{each_path, hosts_of, refused};
 
 /// Two readers keep the lock between them for as long as they can: each lets go only once the other has
 /// it again, or has been kept out for a while.
@@ -57,7 +61,7 @@ fn lock_all_gets_past_writers_that_wait_for_it() {
                 assert_eq!(window.flushed(first, window.read(first, 0, 1)?)?, 0);
                 holding.fetch_add(1, SeqCst);
                 rank.await_count(&writing, 2);
-                std::thread::sleep(std::time::Duration::from_millis(10));
+                thread::sleep(Duration::from_millis(10));
                 assert_eq!(window.flushed(1 - first, window.read(1 - first, 0, 1)?)?, 0);
                 rank.group(1, rank.index, 2).barrier();
                 window.unlock_all()?;
@@ -96,6 +100,84 @@ fn ranks_that_take_several_locks_in_one_order_do_not_deadlock() {
 }
 
 #[test]
+fn one_order_across_windows_does_not_deadlock_either() {
+    Job::new(&hosts_of(1), 2).run(|rank| {
+        let windows = [rank.window(Flavor::Private, 1)?, rank.window(Flavor::Private, 1)?];
+        for _ in 0..100 {
+            rank.barrier();
+            for (target, window) in windows.iter().enumerate() {
+                window.lock(target, LockKind::Exclusive, false)?;
+            }
+            thread::sleep(Duration::from_micros(100));
+            for (target, window) in windows.iter().enumerate() {
+                window.update(target, 0, Op::Sum, &[1]).and(window.flush(target))?;
+            }
+            windows.iter().enumerate().try_for_each(|(target, window)| window.unlock(target))?;
+        }
+        rank.barrier();
+        assert_eq!(windows[rank.index].local(), [200]);
+        windows.into_iter().try_for_each(|window| window.free())
+    });
+}
+
+#[test]
+fn a_thread_does_not_wait_for_the_lock_of_another() {
+    Job::new(&hosts_of(1), 2).threaded(true).run(|rank| {
+        let window = rank.window(Flavor::Private, 1)?;
+        if rank.index == 1 {
+            window.lock(1, LockKind::Exclusive, false)?;
+        }
+        rank.barrier();
+        if rank.index == 0 {
+            window.lock(1, LockKind::Exclusive, false)?;
+            let other = || window.lock(0, LockKind::Exclusive, false).and(window.unlock(0));
+            thread::scope(|scope| scope.spawn(other).join().unwrap())?;
+        }
+        rank.barrier();
+        window.update(1, 0, Op::Sum, &[1]).and(window.unlock(1))?;
+        rank.barrier();
+        assert_eq!(window.local(), [2 * rank.index as u64]);
+        window.free()
+    });
+}
+
+/// Unlocking it would release the lock of whoever does hold it.
+#[test]
+fn a_lock_that_was_given_up_opens_no_epoch() {
+    for by_lock_all in [false, true] {
+        let simulation = hosts_of(2);
+        let job = Job::new(&simulation, 2).configure(|_, config| {
+            (config.stall_after, config.stall_is_error) = (Duration::from_millis(1), true)
+        });
+        job.run(|rank| {
+            let window = rank.window(Flavor::Allocated, 1)?;
+            if rank.index == 1 {
+                window.lock(1, LockKind::Exclusive, false)?;
+            }
+            rank.barrier();
+            if rank.index == 0 {
+                let locked = if by_lock_all {
+                    window.lock_all(false)
+                } else {
+                    window.lock(1, LockKind::Shared, false)
+                };
+                refused(locked, ErrorClass::Other);
+                refused(window.write(1, 0, &[1]), ErrorClass::RmaSync);
+                refused(window.unlock(1), ErrorClass::RmaSync);
+                refused(window.unlock_all(), ErrorClass::RmaSync);
+            }
+            rank.barrier();
+            if rank.index == 1 {
+                window.unlock(1)?;
+                window.lock(0, LockKind::Exclusive, false).and(window.unlock(0))?;
+            }
+            rank.barrier();
+            Ok(())
+        });
+    }
+}
+
+#[test]
 fn a_lock_on_oneself_is_held_when_the_call_returns() {
     for simulation in each_path() {
         let locked = AtomicUsize::new(0);
@@ -106,7 +188,7 @@ fn a_lock_on_oneself_is_held_when_the_call_returns() {
             if rank.index == 1 {
                 window.flushed(0, window.read(0, 0, 1)?)?;
                 locked.store(1, SeqCst);
-                std::thread::sleep(std::time::Duration::from_millis(10));
+                thread::sleep(Duration::from_millis(10));
                 window.write(0, 0, &[1])?;
             } else {
                 assert_eq!(window.local(), [1]);

@@ -1,8 +1,12 @@
 //! RDMA and messages take different roads, and neither may overtake the other where MPI could tell.
 
-use std::{thread, time::Duration};
+use std::{
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    thread,
+    time::Duration,
+};
 
-use osc_rdma::{LockKind, Result};
+use osc_rdma::{LockKind, Result, reduce::Op};
 use osc_testkit::{Flavor, Job, Rank, TestWindow, sim::Fault};
 
 use crate::hosts_of;
@@ -53,6 +57,33 @@ fn a_fence_does_not_overtake_a_transfer() {
         window.fence(false).and(put()).and(window.fence(false))
     };
     told_only_after_the_data(|_, window, put| epoch(window, put), epoch);
+}
+
+/// The result buffer may lie in a window, which the others are free to read after their fence.
+#[test]
+fn nobody_leaves_a_fence_before_all_fetched_data_has_landed() {
+    let (simulation, can_land) = (hosts_of(1), AtomicBool::new(false));
+    Job::new(&simulation, 2).run(|rank| {
+        let window = rank.window(Flavor::Private, 1)?;
+        window.fence(false)?;
+        rank.barrier();
+        if rank.index == 1 {
+            window.fence(false)?;
+            assert!(can_land.load(SeqCst));
+            return window.free();
+        }
+        simulation.far.inject(0, Fault::Pause);
+        window.read(1, 0, 1)?;
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                thread::sleep(HEAD_START);
+                can_land.store(true, SeqCst);
+                simulation.far.mend(0, Fault::Pause);
+            });
+            window.fence(false)
+        })?;
+        window.free()
+    });
 }
 
 #[test]
@@ -139,10 +170,57 @@ fn neither_a_message_nor_a_transfer_overtakes_the_post() {
                 } else {
                     window.start(&[1], false)?;
                     rank.barrier();
-                    window.write(1, 0, &vec![epoch + 1; len]).and(window.complete())?;
+                    if epoch == 0 {
+                        window.write(1, 0, &vec![1; len])?;
+                    } else {
+                        (0..2).try_for_each(|_| window.update(1, 0, Op::Replace, &vec![2; len]))?;
+                    }
+                    window.complete()?;
                 }
             }
             window.free()
         });
     }
+}
+
+#[test]
+fn unchecked_epochs_alternate_with_checked_ones_and_with_locks() {
+    Job::new(&hosts_of(1), 2).run(|rank| {
+        let (window, other) = (rank.window(Flavor::Private, 1)?, [rank.after(1)]);
+        for (epoch, no_check) in (1..).zip([true, false, false, true]) {
+            window.post(&other, no_check)?;
+            rank.barrier();
+            window.start(&other, no_check).and(window.update(other[0], 0, Op::Sum, &[1]))?;
+            window.complete().and(window.wait())?;
+            assert_eq!(window.local(), [epoch]);
+            rank.barrier();
+            window.lock(other[0], LockKind::Exclusive, false)?;
+            assert_eq!(window.flushed(other[0], window.read(other[0], 0, 1)?)?, epoch);
+            window.unlock(other[0])?;
+            rank.barrier();
+        }
+        window.free()
+    });
+}
+
+#[test]
+fn detaching_ends_a_loan_that_is_not_back_yet() {
+    let simulation = hosts_of(1);
+    Job::new(&simulation, 2).configure(|_, config| config.helper_thread = false).run(|rank| {
+        let window = rank.window(Flavor::Dynamic, 4 * DATA.len())?;
+        window.lock_all(true)?;
+        if rank.index == 0 {
+            window.read(1, 0, 4 * DATA.len()).and(window.flush_local(1))?;
+            simulation.far.inject(1, Fault::Pause);
+            rank.barrier();
+        } else {
+            rank.barrier();
+            assert_eq!(simulation.far.counts(1).registrations, 1);
+            window.detach(window.span().start())?;
+            assert_eq!(simulation.far.counts(1).registrations, 0);
+            simulation.far.mend(1, Fault::Pause);
+        }
+        rank.barrier();
+        window.unlock_all().and(window.free())
+    });
 }
