@@ -24,6 +24,7 @@ mod sets;
 use std::{fmt, ptr};
 
 use bytemuck::Pod;
+use mpi::traits::AsRaw;
 
 pub(crate) use self::handle::{Extent, Handle, Running};
 pub use self::{
@@ -169,6 +170,16 @@ impl<T: Pod> Window<'_, T, Shared> {
         });
         self.handle.meet(Step::Thaw);
         result
+    }
+}
+
+/// The `MPI_Win`, for calls that this crate does not make. They must respect its borrows and epochs.
+// SAFETY: the handle is live for as long as the window.
+unsafe impl<T: Pod, F: Flavor> AsRaw for Window<'_, T, F> {
+    type Raw = mpi_sys::MPI_Win;
+
+    fn as_raw(&self) -> Self::Raw {
+        self.handle.raw
     }
 }
 

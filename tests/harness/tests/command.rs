@@ -125,11 +125,11 @@ mod exec {
 
         let lose_it = format!("unset {PATH}; exec \"$0\"");
         let job = Job::program("component").env("ONLY", "who_serves").on(1, 1);
+        // Open MPI 4.1 sometimes loses its own message, so the two jobs show the cause instead.
+        let served = job.clone().wrapper(["sh", "-c", r#"exec "$0""#]).succeeds();
+        assert!(served.stdout.contains("window"), "{served}");
         let outcome = job.wrapper(["sh", "-c", &lose_it]).fails();
-        assert!(
-            outcome.stderr.contains("MPI_Init") && !outcome.stdout.contains("window"),
-            "{outcome}"
-        );
+        assert!(!outcome.stdout.contains("window"), "{outcome}");
     }
 
     #[test]
@@ -295,6 +295,22 @@ mod info {
         {
             assert!(outcome.stdout.contains(words), "{words:?} is missing: {outcome}");
         }
+    }
+
+    #[test]
+    fn reports_a_path_that_is_blocked() {
+        let misdirect = r#"[ "$(hostname)" = h1 ] || ip neighbour replace 10.213.1.2 dev eth1 lladdr 02:00:00:00:00:99
+            exec "$@""#;
+        let job = info()
+            .on(2, 1)
+            .links(2)
+            .mca("btl_tcp_if_include", "eth0")
+            .wrapper(["sh", "-c", misdirect, "sh"]);
+        let outcome = job.param("ofi_interface", "eth1").param("stall_seconds", 2).fails();
+        let line =
+            |path| outcome.stdout.lines().find(|line| line.contains(path)).unwrap_or_default();
+        assert!(line("h0 -> h1").contains("firewall"), "{outcome}");
+        assert!(line("h0 -> h0").ends_with("ok"), "{outcome}");
     }
 
     #[test]

@@ -1,15 +1,25 @@
 //! Real transfers from the first rank of each host to the last rank of every host.
 
-#![forbid(unsafe_code)]
+use std::{
+    ffi::c_int,
+    mem::{self, ManuallyDrop},
+};
 
-use mpi::traits::Communicator;
-use rsrdma::{Lock, Rank, Universe, Window, WindowBuilder, flavor::Fixed, op::Sum};
+use mpi::{
+    collective::SystemOperation,
+    traits::{AsRaw, Communicator, CommunicatorCollectives},
+};
+use mpi_sys as ffi;
+use rsrdma::{Rank, Universe, Window, WindowBuilder, flavor::Fixed};
 use serde::{Deserialize, Serialize};
 
 use super::host::Host;
 
 /// 1 MiB, which is enough for every transport to take its way for bulk data.
 const WORDS: usize = 1 << 17;
+
+const UNREACHABLE: &str =
+    "Look for a firewall, or set osc_rsrdma_ofi_interface to a network that the hosts share";
 
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Trial {
@@ -25,7 +35,6 @@ pub struct Trial {
 /// Collective. Returns the trials of which this rank was the origin.
 pub fn try_all(mpi: &Universe, hosts: &[Host]) -> Vec<Trial> {
     let world = mpi.world();
-    let target_of = |host: &Host| *host.ranks.last().expect("a host has a rank");
     let words = if hosts.iter().any(|host| target_of(host) == world.rank()) { WORDS } else { 0 };
     let home = hosts.iter().position(|host| host.ranks[0] == world.rank());
     // Each origin starts with its own host, so that they do not all queue at one target.
@@ -33,51 +42,81 @@ pub fn try_all(mpi: &Universe, hosts: &[Host]) -> Vec<Trial> {
         home.into_iter().flat_map(|home| hosts[home..].iter().chain(&hosts[..home])).collect();
     let at_home = &everywhere[..everywhere.len().min(1)];
 
-    let mut trials = Vec::new();
-    let mut note = |memory: &str, to: &Host, (path, error)| {
-        trials.push(Trial {
-            from: everywhere[0].name.clone(),
-            to: to.name.clone(),
-            memory: memory.into(),
-            path,
-            error,
-        });
-    };
-    let mut window = WindowBuilder::new(mpi, &world).allocate(words).ok();
-    for to in &everywhere {
-        note("allocated", to, try_one(window.as_mut(), target_of(to)));
-    }
-    drop(window);
-    let mut window = WindowBuilder::new(mpi, &world).create(vec![0; words]).ok();
-    for to in at_home {
-        note("private", to, try_one(window.as_mut(), target_of(to)));
+    let allocated = WindowBuilder::new(mpi, &world).allocate(words).ok();
+    let private = WindowBuilder::new(mpi, &world).create(vec![0; words]).ok();
+    let mut trials = try_window(allocated.as_ref(), "allocated", &everywhere);
+    trials.extend(try_window(private.as_ref(), "private", at_home));
+
+    let (has_failed, mut any_has_failed) =
+        (trials.iter().any(|trial| trial.error.is_some()), false);
+    world.all_reduce_into(&has_failed, &mut any_has_failed, SystemOperation::logical_or());
+    if any_has_failed {
+        // Freeing them needs the paths, and could end the job before the report is out.
+        mem::forget((allocated, private));
     }
     trials
 }
 
-/// The path, and what went wrong.
-fn try_one<F: Fixed>(
-    window: Option<&mut Window<'_, u64, F>>,
+fn target_of(host: &Host) -> Rank {
+    *host.ranks.last().expect("a host has a rank")
+}
+
+/// The first of `hosts` is this rank's own.
+fn try_window<F: Fixed>(
+    window: Option<&Window<'_, u64, F>>,
+    memory: &str,
+    hosts: &[&Host],
+) -> Vec<Trial> {
+    let mut is_broken = false;
+    let trial = |to: &&Host| {
+        let path = window.and_then(|window| window.path(target_of(to)));
+        let error = match window {
+            None => Some("no window could be made, for the reason on stderr".into()),
+            Some(_) if path.is_none() => {
+                Some("another component than rsrdma served the window".into())
+            }
+            Some(_) if is_broken => Some("not tried, after the failure before".into()),
+            Some(window) => transfer(window, target_of(to)).unwrap_or_else(|call| {
+                is_broken = true;
+                Some(format!("{call} failed or got no answer. {UNREACHABLE}"))
+            }),
+        };
+        let (from, to) = (hosts[0].name.clone(), to.name.clone());
+        Trial { from, to, memory: memory.into(), path: path.map(Into::into), error }
+    };
+    hosts.iter().map(trial).collect()
+}
+
+/// What came back wrong, or else the call that failed. The safe API would abort the job at that.
+fn transfer<F: Fixed>(
+    window: &Window<'_, u64, F>,
     target: Rank,
-) -> (Option<String>, Option<String>) {
-    let Some(window) = window else {
-        return (None, Some("no window could be made, for the reason on stderr".into()));
-    };
-    let (path, origin) = (window.path(target), window.rank() as u64);
+) -> Result<Option<String>, &'static str> {
+    let origin = window.rank() as u64;
     let sent: Vec<u64> = (0..WORDS as u64).map(|index| origin << 32 | index).collect();
-    let mut fetched = vec![0; WORDS];
-    let outcome = window.lock(Lock::Exclusive, &[target], |epoch| {
-        epoch.put(&sent[..], target, 0)?;
-        epoch.flush(target)?;
-        epoch.accumulate(&sent[..], target, 0, Sum)?;
-        epoch.flush(target)?;
-        epoch.get(&mut fetched[..], target, 0)
-    });
-    let error = match outcome {
-        Err(error) => Some(error.to_string()),
-        Ok(()) if path.is_none() => Some("another component than rsrdma served the window".into()),
-        Ok(()) => (sent.iter().zip(&fetched).position(|(sent, fetched)| 2 * sent != *fetched))
-            .map(|index| format!("word {index} came back wrong")),
-    };
-    (path.map(Into::into), error)
+    // After a failure, MPI may still hold them.
+    let mut buffers = ManuallyDrop::new((sent, vec![0_u64; WORDS]));
+    let (from, to) = (buffers.0.as_ptr().cast(), buffers.1.as_mut_ptr().cast());
+    let (win, count) = (window.as_raw(), WORDS as c_int);
+    macro_rules! call {
+        ($function:ident($($argument:expr),*)) => {
+            // SAFETY: the target has `WORDS` words, which it does not look at, and the buffers stay.
+            if unsafe { ffi::$function($($argument,)* win) } != 0 {
+                return Err(stringify!($function));
+            }
+        };
+    }
+    // SAFETY: C constants.
+    let (word, sum) = unsafe { (ffi::RSMPI_UINT64_T, ffi::RSMPI_SUM) };
+    call!(MPI_Win_lock(ffi::MPI_LOCK_EXCLUSIVE as c_int, target, 0));
+    call!(MPI_Put(from, count, word, target, 0, count, word));
+    call!(MPI_Win_flush(target));
+    call!(MPI_Accumulate(from, count, word, target, 0, count, word, sum));
+    call!(MPI_Win_flush(target));
+    call!(MPI_Get(to, count, word, target, 0, count, word));
+    call!(MPI_Win_unlock(target));
+
+    let (sent, fetched) = ManuallyDrop::into_inner(buffers);
+    let wrong = sent.iter().zip(fetched).position(|(sent, fetched)| 2 * sent != fetched);
+    Ok(wrong.map(|index| format!("word {index} came back wrong")))
 }
