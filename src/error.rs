@@ -7,7 +7,7 @@ use crate::{Rank, RegionId, Threading, unwind::out_of_line};
 /// The result of a call of this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call was refused. The window and the epoch stay usable.
+/// Why a call was refused. The window and the epoch stay usable, unless MPI itself has failed.
 ///
 /// ```
 /// # use rsrdma::*;

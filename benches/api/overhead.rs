@@ -148,7 +148,7 @@ fn compare_and_swap(
     index: usize,
     _: &mut [u64],
 ) -> Result<()> {
-    passive(window, |epoch, i| epoch.compare_and_swap_now(i + 1, i, rank, index).map(drop))
+    passive(window, |epoch, i| epoch.compare_and_swap_now(i, i + 1, rank, index).map(drop))
 }
 
 fn rput_and_wait(window: &mut Window<u64>, rank: Rank, index: usize, _: &mut [u64]) -> Result<()> {

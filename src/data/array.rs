@@ -12,7 +12,7 @@ use super::{
     buffer::{Readable, Writable},
     shape,
 };
-use crate::Result;
+use crate::{Result, window::Handle};
 
 /// `first` is the address of `array`'s first element, with the right to do what the operation does.
 fn describe<T: Pod, D: Dimension>(
@@ -30,7 +30,7 @@ fn describe<T: Pod, D: Dimension>(
 macro_rules! views {
     ($($view:ident),*) => {$(
         impl<T: Pod, D: Dimension> Readable<T> for $view<'_, T, D> {
-            fn for_reading(&self) -> Result<Raw> {
+            fn for_reading(&self, _: &Handle<'_>) -> Result<Raw> {
                 Ok(describe(self.as_ptr(), self))
             }
         }
@@ -39,7 +39,7 @@ macro_rules! views {
 views!(ArrayView, ArrayViewMut);
 
 impl<T: Pod, D: Dimension> Writable<T> for ArrayViewMut<'_, T, D> {
-    fn for_writing(&mut self) -> Result<Raw> {
+    fn for_writing(&mut self, _: &Handle<'_>) -> Result<Raw> {
         Ok(describe(self.as_mut_ptr(), self))
     }
 }

@@ -7,7 +7,7 @@ use std::{ffi::c_void, slice};
 use bytemuck::Pod;
 
 use super::Shape;
-use crate::Result;
+use crate::{Result, window::Handle};
 
 /// Local elements that an operation reads.
 ///
@@ -60,13 +60,15 @@ impl Raw {
 }
 
 /// Sealed. Implementors only borrow their elements, so those stay put when the value moves or drops.
+///
+/// The handle, which no user has, shows that this thread may call MPI.
 pub trait Readable<T> {
-    fn for_reading(&self) -> Result<Raw>;
+    fn for_reading(&self, _: &Handle<'_>) -> Result<Raw>;
 }
 
 /// Sealed. As [`Readable`], but the borrow is unique and names no element twice.
 pub trait Writable<T> {
-    fn for_writing(&mut self) -> Result<Raw>;
+    fn for_writing(&mut self, _: &Handle<'_>) -> Result<Raw>;
 }
 
 /// Sealed. A reference to elements that lie side by side.
@@ -109,7 +111,7 @@ macro_rules! references {
     ($($reference:ty),*) => {$(
         impl<T: Pod, E: Elements<T> + ?Sized> Readable<T> for $reference {
             #[inline(always)]
-            fn for_reading(&self) -> Result<Raw> {
+            fn for_reading(&self, _: &Handle<'_>) -> Result<Raw> {
                 Ok(Raw::contiguous(E::elements(self)))
             }
         }
@@ -126,7 +128,7 @@ references!(&E, &mut E);
 
 impl<T: Pod, E: Elements<T> + ?Sized> Writable<T> for &mut E {
     #[inline(always)]
-    fn for_writing(&mut self) -> Result<Raw> {
+    fn for_writing(&mut self, _: &Handle<'_>) -> Result<Raw> {
         Ok(Raw::contiguous(&raw mut *E::elements_mut(self)))
     }
 }

@@ -12,7 +12,11 @@ use super::{
     buffer::{Contiguous, Elements, Readable, Writable},
     shape,
 };
-use crate::{ErrorKind, Result, Window, flavor::Flavor, window::Running};
+use crate::{
+    ErrorKind, Result, Window,
+    flavor::Flavor,
+    window::{Handle, Running},
+};
 
 /// A pattern of distinct elements, compiled once to an MPI datatype.
 ///
@@ -216,14 +220,14 @@ impl<T, B> View<'_, T, B> {
 
 impl<T: Pod, B: Contiguous<T>> Readable<T> for View<'_, T, B> {
     #[inline(always)]
-    fn for_reading(&self) -> Result<Raw> {
+    fn for_reading(&self, _: &Handle<'_>) -> Result<Raw> {
         self.layout.within(self.buffer.slice())
     }
 }
 
 impl<T: Pod, E: Elements<T> + ?Sized> Writable<T> for View<'_, T, &mut E> {
     #[inline(always)]
-    fn for_writing(&mut self) -> Result<Raw> {
+    fn for_writing(&mut self, _: &Handle<'_>) -> Result<Raw> {
         self.layout.within(&raw mut *E::elements_mut(self.buffer))
     }
 }

@@ -81,7 +81,7 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         at: impl Selection<T>,
         request: Option<&mut MPI_Request>,
     ) -> Result<()> {
-        let (origin, window) = (origin.for_reading()?, self.window.handle.raw);
+        let (origin, window) = (origin.for_reading(&self.window.handle)?, self.window.handle.raw);
         let remote = self.remote(target, at, &origin)?;
         // SAFETY: both sides are checked, and the caller keeps the buffer.
         unsafe { transfer!(MPI_Put | MPI_Rput, [origin], remote, [window], request) }
@@ -95,7 +95,7 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         at: impl Selection<T>,
         request: Option<&mut MPI_Request>,
     ) -> Result<()> {
-        let (result, window) = (result.for_writing()?, self.window.handle.raw);
+        let (result, window) = (result.for_writing(&self.window.handle)?, self.window.handle.raw);
         let remote = self.remote(target, at, &result)?;
         // SAFETY: both sides are checked, and the caller keeps the buffer.
         unsafe { transfer!(MPI_Get | MPI_Rget, [result], remote, [window], request) }
@@ -110,7 +110,8 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         op: impl Operation<T>,
         request: Option<&mut MPI_Request>,
     ) -> Result<()> {
-        let (origin, op, window) = (origin.for_reading()?, op.raw(), self.window.handle.raw);
+        let (origin, op, window) =
+            (origin.for_reading(&self.window.handle)?, op.raw(), self.window.handle.raw);
         let remote = self.remote(target, at, &origin)?;
         // SAFETY: both sides are checked, `op` is defined on `T`, and the caller keeps the buffer.
         unsafe {
@@ -128,10 +129,11 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         op: O,
         request: Option<&mut MPI_Request>,
     ) -> Result<()> {
-        let (result, op, window) = (result.for_writing()?, op.raw(), self.window.handle.raw);
+        let (result, op, window) =
+            (result.for_writing(&self.window.handle)?, op.raw(), self.window.handle.raw);
         let remote = self.remote(target, at, &result)?;
         let origin = if O::READS_ORIGIN {
-            origin.for_reading()?
+            origin.for_reading(&self.window.handle)?
         } else {
             Raw::contiguous::<T>(ptr::slice_from_raw_parts(ptr::null(), 0))
         };

@@ -35,7 +35,9 @@ pub enum Passive {}
 /// read after it. [`with_flush`](Self::with_flush) opens a shorter scope inside a passive epoch.
 ///
 /// Operations take their buffers, then a [`Target`], then a [`Selection`] of the target's elements. The
-/// accumulate calls are atomic per element; puts and gets that overlap a write give unspecified values.
+/// accumulate calls are atomic per element: on the engine against each other, and on other MPIs against
+/// the same operation and [`NoOp`](crate::op::NoOp). Puts and gets that overlap a write give unspecified
+/// values.
 ///
 /// ```
 /// # use rsrdma::*;
@@ -218,20 +220,22 @@ impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
         unsafe { self.issue_fetch_and_op(origin, result, target, index, op) }
     }
 
-    /// Stores `new` at `index` if `expected` is there, and fetches the earlier value into `result`.
+    /// If `expected` is at `index`, stores `new` there. Fetches the earlier value into `result`.
+    ///
+    /// The two values are in the order of `std`'s atomics, which is not that of `MPI_Compare_and_swap`.
     ///
     /// ```
     /// # fn demo(window: &mut rsrdma::Window<i32>) -> rsrdma::Result<()> {
     /// let (me, mut holder) = (window.rank() + 1, 0);
-    /// window.fence(|epoch| epoch.compare_and_swap(&me, &0, &mut holder, 0, 0))?;
+    /// window.fence(|epoch| epoch.compare_and_swap(&0, &me, &mut holder, 0, 0))?;
     /// let elected = holder == 0;
     /// # Ok(()) }
     /// ```
     #[inline(always)]
     pub fn compare_and_swap(
         &self,
-        new: &'env T,
         expected: &'env T,
+        new: &'env T,
         result: &'env mut T,
         target: impl Target<F>,
         index: usize,

@@ -24,6 +24,11 @@ impl Touched {
     pub fn and(self, rank: Rank) -> Self {
         if self == Self::NONE || self.0 == rank { Self(rank) } else { Self::SEVERAL }
     }
+
+    #[inline(always)]
+    fn and_all(self, other: Self) -> Self {
+        if other == Self::NONE { self } else { self.and(other.0) }
+    }
 }
 
 /// How far a flush completes operations.
@@ -52,18 +57,24 @@ impl Completion {
     }
 
     /// Runs `body` as part of an open passive epoch, and completes what it issued, even if it panics.
+    ///
+    /// `on_close` is told the targets.
     #[inline(always)]
     fn scope<'env, T: Pod, F: Flavor, R>(
         self,
         window: &'env Window<'env, T, F>,
         reach: Reach<'env>,
         body: impl FnOnce(&Epoch<'env, T, Passive, F>) -> Result<R>,
+        on_close: impl Fn(Touched),
     ) -> Result<R> {
         let batch = Epoch::new(window, reach);
         finally(
             || body(&batch),
             #[inline(always)]
-            || sys::or_abort(self.flush(&window.handle, batch.touched.get())),
+            || {
+                sys::or_abort(self.flush(&window.handle, batch.touched.get()));
+                on_close(batch.touched.get());
+            },
         )
     }
 }
@@ -92,7 +103,7 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
         &'batch self,
         body: impl FnOnce(&Epoch<'batch, T, Passive, F>) -> Result<R>,
     ) -> Result<R> {
-        Completion::Remote.scope(self.window, self.reach, body)
+        Completion::Remote.scope(self.window, self.reach, body, drop)
     }
 
     /// Like [`with_flush`](Self::with_flush), but waits only until the buffers are free and what was
@@ -110,7 +121,9 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
         &'batch self,
         body: impl FnOnce(&Epoch<'batch, T, Passive, F>) -> Result<R>,
     ) -> Result<R> {
-        Completion::Local.scope(self.window, self.reach, body)
+        // A `with_flush` around this scope has yet to complete its operations at their targets.
+        let pass_on = |inner| self.touched.set(self.touched.get().and_all(inner));
+        Completion::Local.scope(self.window, self.reach, body, pass_on)
     }
 
     /// Waits until every operation so far on `rank` is complete there. Buffers stay borrowed.
@@ -175,14 +188,14 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
     ///
     /// ```
     /// # fn demo(window: &mut rsrdma::Window<u32>) -> rsrdma::Result<()> {
-    /// let claimed = window.lock_all(|epoch| epoch.compare_and_swap_now(1, 0, 0, 5))? == 0;
+    /// let claimed = window.lock_all(|epoch| epoch.compare_and_swap_now(0, 1, 0, 5))? == 0;
     /// # Ok(()) }
     /// ```
     #[inline(always)]
     pub fn compare_and_swap_now(
         &self,
-        new: T,
         expected: T,
+        new: T,
         target: impl Target<F>,
         index: usize,
     ) -> Result<T>
@@ -191,7 +204,7 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
     {
         let mut earlier = T::zeroed();
         self.with_flush(|batch| {
-            batch.compare_and_swap(&new, &expected, &mut earlier, target, index)
+            batch.compare_and_swap(&expected, &new, &mut earlier, target, index)
         })?;
         Ok(earlier)
     }
@@ -211,6 +224,9 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
     /// ```
     pub fn threads(&self) -> Result<Threads<'_, T, F>> {
         sys::check_thread_multiple()?;
+        if !self.reach.is_empty() {
+            self.touched.set(Touched::SEVERAL);
+        }
         Ok(Threads { window: self.window, reach: self.reach })
     }
 }
@@ -263,7 +279,7 @@ impl<T: Pod, F: Flavor> Threads<'_, T, F> {
         &'batch self,
         body: impl FnOnce(&Epoch<'batch, T, Passive, F>) -> Result<R>,
     ) -> Result<R> {
-        Completion::Remote.scope(self.window, self.reach, body)
+        Completion::Remote.scope(self.window, self.reach, body, drop)
     }
 
     /// [`Epoch::with_flush_local`], on the calling thread.
@@ -272,6 +288,6 @@ impl<T: Pod, F: Flavor> Threads<'_, T, F> {
         &'batch self,
         body: impl FnOnce(&Epoch<'batch, T, Passive, F>) -> Result<R>,
     ) -> Result<R> {
-        Completion::Local.scope(self.window, self.reach, body)
+        Completion::Local.scope(self.window, self.reach, body, drop)
     }
 }

@@ -209,8 +209,8 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
     #[inline(always)]
     pub fn rcompare_and_swap(
         &self,
-        new: &'env T,
         expected: &'env T,
+        new: &'env T,
         result: &'env mut T,
         target: impl Target<F>,
         index: usize,

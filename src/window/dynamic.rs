@@ -17,7 +17,7 @@ use slab::Slab;
 use super::{Extent, Handle, Lock, Window, WindowBuilder, flavor::Dynamic};
 use crate::{ErrorKind, Rank, Rejected, Result, sys::call};
 
-/// The name of an attached region, which any rank can [`open`](Window::open).
+/// The name of an attached region, which any rank can [open](Window::open_region).
 ///
 /// It is plain data: store it in a window, or send it as a `[u64; 2]`. A stale or made-up one is
 /// harmless, and the zeroed one names no region.
@@ -50,7 +50,7 @@ impl From<RegionId> for [u64; 2] {
 
 /// An open region, which operations on a dynamic window take as their [`Target`](crate::Target).
 ///
-/// Its owner cannot detach it until it is [closed](Window::close). If it is dropped instead, the memory
+/// Its owner cannot detach it until it is [closed](Window::close_region). If it is dropped instead, the memory
 /// stays attached until the window is freed.
 ///
 /// ```
@@ -65,9 +65,9 @@ impl From<RegionId> for [u64; 2] {
 /// }
 /// world.process_at_rank(0).broadcast_into(&mut id);
 ///
-/// let region = window.open(id.into())?;
+/// let region = window.open_region(id.into())?;
 /// window.lock_all(|epoch| epoch.accumulate(&1, &region, 99, op::Sum))?;
-/// window.close(region)?;
+/// window.close_region(region)?;
 ///
 /// world.barrier();
 /// if world.rank() == 0 {
@@ -226,14 +226,16 @@ impl<T: Pod> Window<'_, T, Dynamic> {
     ///
     /// This costs a few round trips to the owner, who takes no part. It may be called
     /// [in an epoch](crate::Epoch::window).
-    pub fn open(&self, id: RegionId) -> Result<Region> {
+    pub fn open_region(&self, id: RegionId) -> Result<Region> {
         let entry = self.regions().count(id, 1)?;
         let extent = Extent { start: entry.address as MPI_Aint, len: entry.len as usize };
         Ok(Region { id, extent, window: self.handle.id })
     }
 
-    /// Undoes an [`open`](Self::open), so that the owner can detach the region.
-    pub fn close(&mut self, region: Region) -> Result<()> {
+    /// Undoes an [`open_region`](Self::open_region), so that the owner can detach the region.
+    ///
+    /// A region of another window is an error, and stays open there.
+    pub fn close_region(&mut self, region: Region) -> Result<()> {
         region.extent(&self.handle)?;
         self.regions().count(region.id, -1).map(drop)
     }

@@ -187,16 +187,15 @@ impl<'mpi> Handle<'mpi> {
             let any = SystemOperation::bitwise_or();
             let mut request =
                 self.communicator.immediate_all_reduce_into(scope, &mine, &mut all, any);
-            if let Some(error) = self.first_error.get() {
+            if let (Step::Free, Some(error)) = (step, self.first_error.get()) {
                 let since = Instant::now();
                 while since.elapsed() < PATIENCE {
                     let Err(pending) = request.test() else { return };
                     request = pending;
                 }
                 sys::warn(format_args!(
-                    "still waiting for the other ranks to {} a window, on which this one had the \
-                     error: {error}",
-                    step.verb()
+                    "still waiting for the other ranks to free a window, on which this one had the \
+                     error: {error}"
                 ));
             }
             request.wait_without_status();

@@ -21,7 +21,7 @@ fn open_regions_stay_attached(ranks: &Ranks) -> Result<()> {
     let mut window = ranks.served(ranks.builder().dynamic::<i32>()?);
     let mine = window.attach(vec![1; 3])?;
     let theirs = from_the_right(ranks, mine);
-    let region = window.open(theirs)?;
+    let region = window.open_region(theirs)?;
     assert_eq!((region.id().rank(), region.len()), (ranks.right, 3));
 
     window.fence(|epoch| {
@@ -32,14 +32,14 @@ fn open_regions_stay_attached(ranks: &Ranks) -> Result<()> {
     window.local_region(mine, |memory| memory[0] = 5)?;
     assert_eq!(window.detach(mine), Err(ErrorKind::RegionInUse { id: mine, opens: 1 }.into()));
     ranks.world.barrier();
-    window.close(region)?;
+    window.close_region(region)?;
     ranks.world.barrier();
     assert_eq!(window.detach(mine)?, [5, 1, 1 + ranks.left]);
 
     // The slot is used again, under another name.
     let again = window.attach(vec![0])?;
     ranks.world.barrier();
-    assert_eq!(window.open(theirs).unwrap_err(), ErrorKind::NoSuchRegion(theirs).into());
+    assert_eq!(window.open_region(theirs).unwrap_err(), ErrorKind::NoSuchRegion(theirs).into());
     assert_eq!(window.detach(mine), Err(ErrorKind::NoSuchRegion(mine).into()));
     assert_eq!(window.detach(again)?, [0]);
     Ok(())
@@ -52,20 +52,20 @@ fn wrong_names_reach_no_memory(ranks: &Ranks) -> Result<()> {
     let full = window.attach(vec![3]).unwrap_err();
     assert_eq!((full.error, full.memory), (ErrorKind::TooManyRegions(2).into(), vec![3]));
 
-    let foreign = other.open(other.attach(vec![2])?)?;
+    let foreign = other.open_region(other.attach(vec![2])?)?;
     for id in [RegionId::zeroed(), [u64::MAX, 1].into(), [7 << 32, 1].into(), foreign.id()] {
-        assert_eq!(window.open(id).unwrap_err(), ErrorKind::NoSuchRegion(id).into());
+        assert_eq!(window.open_region(id).unwrap_err(), ErrorKind::NoSuchRegion(id).into());
         assert_eq!(window.local_region(id, |_| ()), Err(ErrorKind::NoSuchRegion(id).into()));
     }
     let refused = Err(ErrorKind::NoSuchRegion(foreign.id()).into());
     assert_eq!(window.lock_all(|epoch| epoch.put(&9, &foreign, 0)), refused);
-    assert_eq!(window.close(foreign), refused);
+    assert_eq!(window.close_region(foreign), refused);
 
     let theirs = from_the_right(ranks, mine);
     assert_eq!(window.detach(theirs), Err(ErrorKind::NoSuchRegion(theirs).into()));
-    let nothing = window.open(empty)?;
+    let nothing = window.open_region(empty)?;
     window.lock_all(|epoch| epoch.put(&[], &nothing, 0))?;
-    window.close(nothing)?;
+    window.close_region(nothing)?;
     assert_eq!((window.detach(empty)?, window.detach(mine)?), (vec![], vec![1]));
     Ok(())
 }
@@ -77,7 +77,7 @@ fn a_list_is_built_and_followed_in_one_epoch(ranks: &Ranks) -> Result<()> {
         let head = (0..5).try_fold(end, |next, _| window.attach(vec![next]))?;
         let (mut next, mut visited) = (from_the_right(ranks, head), 0);
         while next != end {
-            let node = window.open(next)?;
+            let node = window.open_region(next)?;
             epoch.with_flush(|batch| batch.get(&mut next, &node, 0))?;
             visited += 1;
         }

@@ -9,6 +9,7 @@ fn aborts(reason: &str, body: impl FnOnce(&Ranks) -> Result<()>) {
     let outcome =
         job(|on_engine| body(&Ranks::new(&*start(Threading::Single)?, on_engine))).fails();
     assert!(outcome.stderr.contains(&format!("{reason}; aborting the job")), "{outcome}");
+    assert_eq!(outcome.status.and_then(|status| status.code()), Some(101), "{outcome}");
 }
 
 #[test]
@@ -36,6 +37,24 @@ fn a_panic_in_a_fence() {
         ranks
             .allocate::<u8>(1)?
             .fence(|epoch| epoch.put(&[1, 2][..1 + 2 * ranks.me as usize], 1, 0))
+    });
+}
+
+#[test]
+fn a_panic_in_pscw() {
+    aborts("rank 1: panicked in a PSCW epoch", |ranks| {
+        ranks.allocate::<u8>(1)?.pscw(&[ranks.left], &[ranks.right], |_| {
+            assert_ne!(ranks.me, 1);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn a_panic_in_a_frozen_window() {
+    aborts("rank 1: panicked in a frozen window", |ranks| {
+        ranks.served(ranks.builder().allocate_shared::<u8>(1)?).freeze(|_| assert_ne!(ranks.me, 1));
+        Ok(())
     });
 }
 

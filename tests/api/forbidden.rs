@@ -102,11 +102,11 @@ fn epochs_are_nested(mut window: Numbers) {
 
 fn regions_go_inside_an_epoch(epoch: &Epoch<u64, Passive, Dynamic>, region: Region) {
     epoch.window().detach(region.id()); //~ E0596
-    epoch.window().close(region); //~ E0596
+    epoch.window().close_region(region); //~ E0596
 }
 
 fn a_closed_region_is_used(window: &mut Window<u64, Dynamic>, region: Region) {
-    window.close(region);
+    window.close_region(region);
     window.fence(|epoch| epoch.put(&1, &region, 0)); //~ E0382
 }
 
@@ -193,4 +193,8 @@ fn a_thread_outlives_its_epoch(window: &'static mut Numbers<'static>) {
         let threads = epoch.threads()?;
         Ok(thread::spawn(move || threads.with_flush(|_| Ok(())))) //~ E0521
     });
+}
+
+fn a_sealed_method_is_called(source: impl Source<u64>) {
+    source.for_reading(); //~ E0061
 }

@@ -103,12 +103,12 @@ fn atomics_count_every_rank_once(ranks: &Ranks) -> Result<()> {
     let (name, mut ticket, mut holder) = (ranks.me + 1, -1, -1);
     window.fence(|epoch| {
         epoch.fetch_and_op(&1, &mut ticket, 0, 0, op::Sum)?;
-        epoch.compare_and_swap(&name, &0, &mut holder, 0, 1)
+        epoch.compare_and_swap(&0, &name, &mut holder, 0, 1)
     })?;
     window.lock_all(|epoch| {
         let mut seen = epoch.fetch_and_op_now(0, 0, 2, op::NoOp)?;
         loop {
-            match epoch.compare_and_swap_now(seen + 10, seen, 0, 2)? {
+            match epoch.compare_and_swap_now(seen, seen + 10, 0, 2)? {
                 same if same == seen => return Ok(()),
                 other => seen = other,
             }
@@ -139,7 +139,7 @@ fn requests_give_their_buffers_back(ranks: &Ranks) -> Result<()> {
 
         let one = epoch.rfetch_and_op(&100, &mut one, to, 1, op::Sum)?.wait()?;
         assert_eq!(*one, 42);
-        let one = epoch.rcompare_and_swap(&5, &21, one, to, 0)?.wait()?;
+        let one = epoch.rcompare_and_swap(&21, &5, one, to, 0)?.wait()?;
         assert_eq!(*one, 21);
         epoch.flush(to)?;
 

@@ -20,6 +20,8 @@ pub const ALL: Scenarios = scenarios![
     exclusive_locks_on_several_ranks,
     unchecked_epochs_move_data,
     no_epoch_writes_into_a_lent_part,
+    no_bulk_transfer_writes_into_lent_memory,
+    a_flush_completes_the_scopes_inside_it,
     forgetting_and_panicking_complete_the_operations,
     threads_need_the_thread_level,
 ];
@@ -111,6 +113,15 @@ fn unchecked_epochs_move_data(ranks: &Ranks) -> Result<()> {
     window.local(|part| assert_eq!(part, [if ranks.me == 1 { 111 } else { 11 }]))
 }
 
+/// Meets the other ranks, and serves them for a while.
+fn give_a_head_start(ranks: &Ranks) {
+    ranks.world.barrier();
+    let since = Instant::now();
+    while since.elapsed() < Duration::from_millis(20) {
+        ranks.world.any_process().immediate_probe();
+    }
+}
+
 /// Rank 0 is an epoch ahead of rank 1, which is still looking at its part.
 fn no_epoch_writes_into_a_lent_part(ranks: &Ranks) -> Result<()> {
     let mut window = ranks.allocate::<u8>(1)?;
@@ -119,11 +130,7 @@ fn no_epoch_writes_into_a_lent_part(ranks: &Ranks) -> Result<()> {
         let (targets, value) = (from(1), vec![kind; usize::from(ranks.me == 0)]);
         if ranks.me == 1 {
             window.local(|part| {
-                ranks.world.barrier();
-                let since = Instant::now();
-                while since.elapsed() < Duration::from_millis(20) {
-                    ranks.world.any_process().immediate_probe();
-                }
+                give_a_head_start(ranks);
                 assert_eq!(*std::hint::black_box(part), [kind - 1], "kind {kind}");
             })?;
         } else {
@@ -141,6 +148,56 @@ fn no_epoch_writes_into_a_lent_part(ranks: &Ranks) -> Result<()> {
         ranks.world.barrier();
     }
     window.local(|part| assert_eq!(part, [if ranks.me == 1 { 4 } else { 0 }]))
+}
+
+/// RDMA and cross-memory attach do not pass through the target's process.
+fn no_bulk_transfer_writes_into_lent_memory(ranks: &Ranks) -> Result<()> {
+    const LEN: usize = 9 << 20;
+    let (ones, zeros) = (vec![1_u8; LEN], vec![0; LEN]);
+    let look = |part: &mut [u8]| {
+        give_a_head_start(ranks);
+        assert!(ranks.me != 1 || *std::hint::black_box(part) == zeros);
+    };
+
+    let mut window = ranks.served(ranks.builder().create(zeros.clone())?);
+    window.local(|part| if ranks.me == 0 { ranks.world.barrier() } else { look(part) })?;
+    if ranks.me == 0 {
+        window.lock(Lock::Shared, &[1], |epoch| epoch.put(&ones, 1, 0))?;
+    }
+    ranks.world.barrier();
+    window.local(|part| assert!(ranks.me != 1 || part == ones))?;
+
+    let mut window = ranks.served(ranks.builder().dynamic::<u8>()?);
+    let mine = window.attach(zeros.clone())?;
+    let mut id = <[u64; 2]>::from(mine);
+    ranks.world.process_at_rank(1).broadcast_into(&mut id);
+    let region = window.open_region(id.into())?;
+    window.local_region(
+        mine,
+        |part| if ranks.me == 0 { ranks.world.barrier() } else { look(part) },
+    )?;
+    if ranks.me == 0 {
+        window.lock(Lock::Shared, &[1], |epoch| epoch.put(&ones, &region, 0))?;
+    }
+    ranks.world.barrier();
+    window.local_region(mine, |part| assert!(ranks.me != 1 || part == ones))
+}
+
+fn a_flush_completes_the_scopes_inside_it(ranks: &Ranks) -> Result<()> {
+    let mut window = ranks.served(ranks.builder().create(vec![0_usize])?);
+    window.lock_all(|epoch| {
+        let mine = epoch.part(ranks.me)?;
+        for round in 1..=50 {
+            epoch.with_flush(|outer| {
+                outer.with_flush_local(|inner| inner.put(&round, ranks.right, 0))
+            })?;
+            ranks.world.barrier();
+            epoch.sync()?;
+            assert_eq!(mine[0].get(), round);
+            ranks.world.barrier();
+        }
+        Ok(())
+    })
 }
 
 fn forgetting_and_panicking_complete_the_operations(ranks: &Ranks) -> Result<()> {

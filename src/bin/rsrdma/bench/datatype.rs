@@ -5,6 +5,13 @@ use std::fmt::Debug;
 use mpi_sys as ffi;
 
 use super::world::count;
+// Links `src/sys/constants.c`, for the operations that mpi-sys lacks.
+use rsrdma as _;
+
+unsafe extern "C" {
+    static rsrdma_mpi_replace: ffi::MPI_Op;
+    static rsrdma_mpi_no_op: ffi::MPI_Op;
+}
 
 /// A number that MPI has a name for.
 pub trait Element: Copy + Default + PartialEq + Debug {
@@ -36,17 +43,14 @@ pub enum Op {
 
 impl Op {
     pub fn handle(self) -> ffi::MPI_Op {
-        // SAFETY: C constants, and conversions of predefined handles.
+        // SAFETY: C constants.
         unsafe {
-            // mpi-sys lacks MPI_REPLACE and MPI_NO_OP. In Open MPI and in MPICH's family their Fortran
-            // handles follow MPI_BXOR and the two location operations. Elsewhere a case's check would fail.
-            let after_xor = |steps| ffi::RSMPI_Op_f2c(ffi::RSMPI_Op_c2f(ffi::RSMPI_BXOR) + steps);
             match self {
                 Self::Sum => ffi::RSMPI_SUM,
                 Self::Max => ffi::RSMPI_MAX,
                 Self::BitXor => ffi::RSMPI_BXOR,
-                Self::Replace => after_xor(3),
-                Self::Keep => after_xor(4),
+                Self::Replace => rsrdma_mpi_replace,
+                Self::Keep => rsrdma_mpi_no_op,
             }
         }
     }
