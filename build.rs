@@ -14,7 +14,7 @@ use std::{
 use build_probe_mpi::Library;
 
 /// What the component is built from.
-const SOURCES: [&str; 5] = ["Cargo.toml", "shim", "osc-rdma", "btl-sm", "btl-ofi"];
+const SOURCES: [&str; 6] = ["Cargo.toml", "Cargo.lock", "shim", "osc-rdma", "btl-sm", "btl-ofi"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");
@@ -59,7 +59,8 @@ fn remember_folders(mpi: &Library) {
 
 /// Runs a second cargo, since a package cannot yet depend on another's shared library.
 fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
-    for source in SOURCES {
+    // As a dependency, the package may come without its lock file.
+    for source in SOURCES.into_iter().filter(|source| Path::new(source).exists()) {
         println!("cargo::rerun-if-changed={source}");
     }
     let target = env::var("TARGET")?;

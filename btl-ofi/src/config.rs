@@ -19,7 +19,7 @@ pub struct Config {
     pub provider_include: Vec<String>,
     /// Providers never to use.
     pub provider_exclude: Vec<String>,
-    /// The interfaces (libfabric's domains) to use, with commas between them. `None` for any.
+    /// The interfaces to use, as libfabric's domains or as subnets, with commas between them. `None` for any.
     pub interface: Option<String>,
     /// The most interfaces to stripe large transfers over.
     pub rails: usize,

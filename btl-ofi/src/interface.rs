@@ -121,22 +121,23 @@ fn order(
             let network = interfaces.iter().position(|other| other.network == interface.network);
             let is_virtual = attachment == Attachment::Virtual;
             let is_far = attachment != Attachment::Near;
-            Some((
-                (place_in_list(interface)?, interface.scope(), is_virtual, network, is_far),
-                index,
-            ))
+            let scope = interface.scope();
+            let merit = (scope >= Scope::LinkLocal, is_virtual, scope, network, is_far);
+            Some(((place_in_list(interface)?, merit), index))
         })
         .collect();
     ranked.sort();
+    // A bridge beside a device is no second rail: it seldom leads to the other hosts.
+    let kind =
+        |index: usize| (interfaces[index].scope(), attachments[index] == Attachment::Virtual);
     let mut chosen: Vec<usize> = Vec::new();
     for equals in ranked.chunk_by(|a, b| a.0 == b.0) {
         let start = chosen.len();
         for &(_, index) in equals {
             let interface = &interfaces[index];
             let is_new = chosen.iter().all(|&other| interfaces[other].name != interface.name);
-            let is_as_good = chosen.first().is_none_or(|&best| {
-                wanted.is_some() || interfaces[best].scope() == interface.scope()
-            });
+            let is_as_good =
+                wanted.is_some() || chosen.first().is_none_or(|&best| kind(best) == kind(index));
             if is_new && is_as_good {
                 chosen.push(index);
             }
@@ -177,7 +178,8 @@ mod tests {
 
     #[test]
     fn devices_come_first_and_nearness_does_not_reorder_networks() {
-        assert_eq!(names(HOST, None, 1), ["eth0", "eth1", "docker0"]);
+        assert_eq!(names(HOST, None, 1), ["eth0", "eth1"]);
+        assert_eq!(names(&HOST[..4], None, 1), ["eth0"]);
     }
 
     #[test]

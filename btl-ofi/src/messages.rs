@@ -39,7 +39,7 @@ impl Inbox {
         size: usize,
         count: usize,
     ) -> Result<Self, BtlError> {
-        let mut pool = Pool::new(size);
+        let mut pool = Pool::new(size, registry, queue.rails())?;
         let buffers: Result<Vec<_>, _> =
             (0..count).map(|_| pool.take(registry, queue.rails())).collect();
         buffers?.into_iter().for_each(|buffer| Self::post(queue, registry, buffer));
@@ -97,15 +97,23 @@ pub struct Outbox {
 
 impl Outbox {
     /// An outbox that injects up to `max_inject` bytes. It must outlive the queue's endpoints.
-    pub fn new(max_message: usize, max_inject: usize) -> Self {
-        let class = |size: usize, budget: usize| Class {
-            pool: Pool::new(size),
-            limit: (budget / size.max(SHORT)).max(SHARES),
-            in_use: 0,
-            by_peer: Vec::new(),
+    pub fn new(
+        queue: &Queue,
+        registry: &mut Registry,
+        max_message: usize,
+        max_inject: usize,
+    ) -> Result<Self, BtlError> {
+        let mut class = |size: usize, budget: usize| {
+            let limit = (budget / size.max(SHORT)).max(SHARES);
+            Pool::new(size, registry, queue.rails()).map(|pool| Class {
+                pool,
+                limit,
+                in_use: 0,
+                by_peer: Vec::new(),
+            })
         };
-        let classes = [class(SHORT.min(max_message), BUDGETS[0]), class(max_message, BUDGETS[1])];
-        Self { classes, max_inject, reserved: None, refusals: 0 }
+        let classes = [class(SHORT.min(max_message), BUDGETS[0])?, class(max_message, BUDGETS[1])?];
+        Ok(Self { classes, max_inject, reserved: None, refusals: 0 })
     }
 
     /// Makes room for the accounts of one more peer.

@@ -22,9 +22,11 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// An empty pool of buffers of `size` bytes.
-    pub fn new(size: usize) -> Self {
-        Self { size, free: Vec::new(), chunks: Vec::new() }
+    /// A pool with some buffers of `size` bytes, which will do if no more can be registered later.
+    pub fn new(size: usize, registry: &mut Registry, rails: &[Rail]) -> Result<Self, BtlError> {
+        let mut pool = Self { size, free: Vec::new(), chunks: Vec::new() };
+        pool.grow(registry, rails)?;
+        Ok(pool)
     }
 
     /// The bytes in a buffer.

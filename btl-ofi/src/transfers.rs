@@ -68,7 +68,7 @@ impl Transfers {
         max_piece: usize,
         delivers: bool,
     ) -> Result<Self, BtlError> {
-        let mut scratch = Pool::new(SCRATCH);
+        let mut scratch = Pool::new(SCRATCH, registry, queue.rails())?;
         let sink = (!delivers).then(|| scratch.take(registry, queue.rails())).transpose()?;
         Ok(Self { active: Slab::new(), scratch, sink, max_piece })
     }

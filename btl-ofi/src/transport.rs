@@ -84,8 +84,8 @@ impl Transport {
             .then(|| queue.rails().iter().map(Rail::wait_descriptor).collect::<Option<_>>());
         let sentry = Arc::new(Sentry::new(descriptors.flatten().unwrap_or_default())?);
         let transfers = Transfers::new(&queue, &mut registry, max_piece, quirks.delivers)?;
-        let outbox =
-            Outbox::new(limits.max_message, if quirks.injects { first.max_inject() } else { 0 });
+        let max_inject = if quirks.injects { first.max_inject() } else { 0 };
+        let outbox = Outbox::new(&queue, &mut registry, limits.max_message, max_inject)?;
         // Nothing may fail after this, since only `drop` takes the buffers back from the provider.
         let inbox = Inbox::open(&mut queue, &mut registry, limits.max_message, receives)?;
         tracing::info!(?modes, atomics, wakeup = ?sentry.wakeup(), "opened {description}");

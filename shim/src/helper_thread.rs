@@ -2,10 +2,10 @@
 
 use std::{
     io,
-    mem::MaybeUninit,
-    ptr,
     thread::{Builder, JoinHandle},
 };
+
+use nix::sys::signal::{SigSet, SigmaskHow};
 
 /// Enough for libfabric's providers. Only the pages that are touched cost memory.
 const STACK_BYTES: usize = 512 << 10;
@@ -18,19 +18,13 @@ const TIMER_SLACK_NANOSECONDS: libc::c_ulong = 1_000;
 
 /// Runs `work` on a thread that takes none of the application's signals.
 pub fn spawn(work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // A thread inherits its mask, so it is never open to a signal, not even as it starts.
-    // SAFETY: both calls write the sets that they are given.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
+    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let thread = Builder::new().name("rsrdma-helper".into()).stack_size(STACK_BYTES).spawn(|| {
         ask_for_prompt_wakeups();
         work();
     });
-    // SAFETY: `before` was written above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    before.thread_set_mask()?;
     thread
 }
 

@@ -70,7 +70,7 @@ static void full_backing_directory(void) {
     MPI_Win win;
     void *base;
     CHECK_CLASS(MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &base, &win), MPI_ERR_NO_MEM);
-    try_to_allocate(bytes, 1000);
+    CHECK(try_to_allocate(bytes, 1000));
     CHECK_CLASS(MPI_Alloc_mem(bytes, MPI_INFO_NULL, &base), MPI_SUCCESS);
     memset(base, 1, bytes);
     MPI_Free_mem(base);
@@ -109,16 +109,17 @@ static void little_address_space(void) {
     rlim_t before = limit(RLIMIT_AS, status_bytes("VmSize:") + 24 * MIB);
     CHECK(!try_to_allocate(1000, 100 * MIB));
     /* The victim cannot map its peer's part. */
-    try_to_allocate(100 * MIB, 1000);
+    CHECK(try_to_allocate(100 * MIB, 1000));
     CHECK(try_to_allocate(MIB, MIB));
     limit(RLIMIT_AS, before);
 }
 
 static void small_files(void) {
     rlim_t before = limit(RLIMIT_FSIZE, 0);
+    /* Shared memory cannot start at all: the outcome only has to be the same on every rank. */
     try_to_allocate(1000, 1000);
     limit(RLIMIT_FSIZE, 4 * MIB);
-    try_to_allocate(1000, 8 * MIB);
+    CHECK(try_to_allocate(1000, 8 * MIB));
     CHECK(try_to_allocate(1000, 1000));
     limit(RLIMIT_FSIZE, before);
 }
@@ -158,16 +159,21 @@ static struct fi_ops_mr *registration_calls(const char *provider) {
     return calls;
 }
 
+/* The open windows have carried no data yet, so whatever they would register on first use is refused too. */
 static void registration_fails(void) {
-    struct window earlier = open_window(CREATE_MALLOC, BULK);
+    struct window earlier[] = {open_window(CREATE_MALLOC, BULK), open_window(DYNAMIC, BULK)};
     struct fi_ops_mr *calls = registration_calls(getenv("OMPI_MCA_osc_rsrdma_ofi_provider_include")), working = *calls;
-    exercise(&earlier);
+    /* The provider itself registers buffers when it connects. */
+    MPI_Win_fence(0, earlier[0].win);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, earlier[0].win);
     if (world_rank == VICTIM) calls->reg = refuse_buffer, calls->regattr = refuse_attributes;
-    try_to_allocate(BULK, BULK);
+    CHECK(!try_to_allocate(BULK, BULK));
     CHECK(world_rank != VICTIM || refusals > 0);
+    for (int i = 0; i < LENGTH(earlier); i++) {
+        exercise(&earlier[i]);
+        close_window(&earlier[i]);
+    }
     *calls = working;
-    exercise(&earlier);
-    close_window(&earlier);
     exercise_new_window(ALLOCATE, BULK);
 }
 
@@ -216,6 +222,15 @@ static void deep_datatypes(void) {
     CHECK_EQUAL(take_sum(&w), 0);
     CHECK_CLASS(put_nested(&w, 60), MPI_SUCCESS);
     CHECK_EQUAL(take_sum(&w), 60 * WIDTH);
+
+    MPI_Datatype chain = MPI_INT;
+    for (int level = 1; level <= 257; level++) {
+        MPI_Type_contiguous(1, chain, &chain);
+        MPI_Type_commit(&chain);
+        if (level >= 256) CHECK_CLASS(MPI_Put(&level, 1, chain, w.next, 0, 1, chain, w.win), level > 256 ? MPI_ERR_TYPE : MPI_SUCCESS);
+        settle(&w);
+    }
+    CHECK_EQUAL(take_sum(&w), 256);
     MPI_Win_unlock_all(w.win);
     close_window(&w);
 }

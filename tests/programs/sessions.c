@@ -25,6 +25,16 @@ int main(void) {
         CHECK_EQUAL(*sum, world_size);
     }
     MPI_Win_free(&win[0]);
+
+    /* With no MPI_COMM_WORLD to raise it on, a request's error comes at the next synchronisation. */
+    MPI_Request request;
+    MPI_Win_create_dynamic(MPI_INFO_NULL, comm, &win[0]);
+    MPI_Win_set_errhandler(win[0], MPI_ERRORS_RETURN);
+    MPI_Win_lock_all(0, win[0]);
+    MPI_Rget(&one, 1, MPI_INT, (world_rank + 1) % world_size, 4096, 1, MPI_INT, win[0], &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    CHECK_CLASS(MPI_Win_unlock_all(win[0]), MPI_ERR_RMA_RANGE);
+    MPI_Win_free(&win[0]);
     MPI_Group_free(&everybody);
     MPI_Comm_free(&comm);
     return MPI_Session_finalize(&session);

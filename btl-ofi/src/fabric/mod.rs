@@ -39,8 +39,8 @@ fn start(library: &Library) {
     let unset: Vec<_> =
         quirks::ENVIRONMENT.iter().filter(|(name, _)| env::var_os(name).is_none()).collect();
     for (name, value) in &unset {
-        // SAFETY: libfabric takes these settings in no other way. This happens once in a process's life,
-        // inside an MPI call, and Open MPI's own calls change the environment in the same way.
+        // SAFETY: a thread that is in C's `getenv` just now would race, as it does with the `setenv` in
+        // libfabric's own providers. Nothing else takes these settings; a user who sets them avoids it.
         unsafe { env::set_var(name, value) };
     }
     sys::keeping_signal_handlers(|| providers(library));

@@ -49,7 +49,9 @@ pub fn dropping_ends_all_that_is_under_way(config: &Config) {
     let watch = group.0[0].watch();
     drop(group);
     watch.wake();
+    let start = Instant::now();
     watch.sleep(2 * PATIENCE);
+    assert!(start.elapsed() < PATIENCE, "the wake-up was lost");
 }
 
 /// A descriptor that stayed readable would make the helper thread spin.

@@ -12,20 +12,26 @@ use super::{
 };
 use crate::ompi::mpi::{self, Datatype};
 
+/// Bounds the recursion, which has to fit the stack of any application thread.
+pub(super) const MAX_NESTING: usize = 256;
+
 /// # Safety
 /// `handle` must be a live datatype, or null.
-pub(super) unsafe fn compile(handle: Datatype) -> Result<Layout, DatatypeError> {
+pub(super) unsafe fn compile(handle: Datatype, nesting: usize) -> Result<Layout, DatatypeError> {
     if let Some(layout) = predefined::layouts().get(&handle) {
         return Ok(layout.clone());
     }
     if predefined::is_null(handle) {
         return Err(DatatypeError::Null);
     }
+    if nesting == MAX_NESTING {
+        return Err(DatatypeError::Nesting);
+    }
     // SAFETY: the caller's promise.
     let (contents, size, extent) =
         unsafe { (Contents::of(handle)?, contents::size(handle)?, contents::extent(handle)?) };
     // SAFETY: `contents` keeps its types alive.
-    let inner = contents.types.iter().map(|&inner| unsafe { compile(inner) });
+    let inner = contents.types.iter().map(|&inner| unsafe { compile(inner, nesting + 1) });
     let inner: SmallVec<[Layout; 2]> = inner.collect::<Result<_, _>>()?;
     let layout = construct(contents.combiner, &contents.numbers, &inner, size)
         .ok_or(DatatypeError::Constructor(contents.combiner))??;

@@ -35,6 +35,8 @@ pub enum DatatypeError {
     Layout(#[from] LayoutError),
     #[error("the datatype is null")]
     Null,
+    #[error("the datatype nests more than {} constructors", compile::MAX_NESTING)]
+    Nesting,
     #[error("Open MPI failed to describe the datatype (error code {0})")]
     Mpi(c_int),
     #[error("the datatype's constructor (combiner {0}) is unknown, or its arguments are invalid")]
@@ -95,7 +97,7 @@ unsafe fn find_or_compile(handle: Datatype) -> Result<*const Layout, DatatypeErr
     }
     // SAFETY: the caller's promise.
     let compiled = unsafe {
-        let compiled = compile::compile(handle)?;
+        let compiled = compile::compile(handle, 0)?;
         forget_when_destroyed(handle)?;
         compiled
     };

@@ -208,8 +208,7 @@ impl Recipe {
                         _ if distribution == mpi::DISTRIBUTE_BLOCK => size / width + argument,
                         _ => argument,
                     });
-                let widths =
-                    column(rows, |row| if row[1] == mpi::DISTRIBUTE_NONE { 1 } else { row[3] });
+                let widths = column(rows, |row| row[3]);
                 let (sizes, kinds) = (column(rows, |row| row[0]), column(rows, |row| row[1]));
                 let (n, all, old) =
                     (rows.len() as c_int, widths.iter().product::<c_int>(), old.build(made));

@@ -75,7 +75,6 @@ constants! {
     PROC_NULL = -2,
     UNDEFINED = -32766,
     MAX_LIBRARY_VERSION_STRING = 256,
-    MAX_OBJECT_NAME = 64,
     MODE_NOCHECK = 1,
     MODE_NOSUCCEED = 16,
     LOCK_EXCLUSIVE = 1,
@@ -86,7 +85,6 @@ constants! {
     WIN_FLAVOR_SHARED = 4,
     WIN_UNIFIED = 0,
     ORDER_C = 0,
-    ORDER_FORTRAN = 1,
     DISTRIBUTE_BLOCK = 0,
     DISTRIBUTE_CYCLIC = 1,
     DISTRIBUTE_NONE = 2,
@@ -112,6 +110,7 @@ constants! {
 functions! {
     /// The MPI calls that every series has. Profiling tools do not see them.
     Calls {
+        initialized = PMPI_Initialized(*mut c_int);
         finalized = PMPI_Finalized(*mut c_int);
         allgather = PMPI_Allgather(*const c_void, c_int, Datatype, *mut c_void, c_int, Datatype, Comm);
         comm_rank = PMPI_Comm_rank(Comm, *mut c_int);
@@ -133,14 +132,11 @@ functions! {
         type_get_envelope = PMPI_Type_get_envelope(Datatype, *mut c_int, *mut c_int, *mut c_int, *mut c_int);
         type_get_contents = PMPI_Type_get_contents(Datatype, c_int, c_int, c_int, *mut c_int, *mut Aint, *mut Datatype);
         type_get_extent = PMPI_Type_get_extent(Datatype, *mut Aint, *mut Aint);
-        type_get_true_extent = PMPI_Type_get_true_extent(Datatype, *mut Aint, *mut Aint);
         type_size_x = PMPI_Type_size_x(Datatype, *mut Count);
-        type_get_name = PMPI_Type_get_name(Datatype, *mut c_char, *mut c_int);
         type_free = PMPI_Type_free(*mut Datatype);
         type_create_keyval = PMPI_Type_create_keyval(TypeCopyAttr, TypeDeleteAttr, *mut c_int, *mut c_void);
         type_free_keyval = PMPI_Type_free_keyval(*mut c_int);
         type_set_attr = PMPI_Type_set_attr(Datatype, c_int, *mut c_void);
-        type_get_attr = PMPI_Type_get_attr(Datatype, c_int, *mut *mut c_void, *mut c_int);
     }
 }
 

@@ -89,7 +89,7 @@ parameters! {
     /// Libfabric providers never to use.
     ofi_provider_exclude: Vec<String> = "", Names,
         or "btl_ofi_provider_exclude" | "opal_common_ofi_provider_exclude";
-    /// The only network interfaces to use, by libfabric's names for their domains.
+    /// The only network interfaces to use, best first, by libfabric's domain names or by subnet.
     ofi_interface: Vec<String> = "", Names;
     /// The most interfaces to stripe large transfers over.
     ofi_rails: usize = "1", Number(1..=4);
