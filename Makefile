@@ -36,7 +36,7 @@ test-loom:
 # The Rust API alone, without the engine or libfabric. MPICH=prefix names one that is installed already.
 .PHONY: test-mpich
 test-mpich: test-packages
-	mpich=$(or $(MPICH),$$($(NEED_CONDA) mpich mpich)) && \
+	mpich=$(or $(MPICH),$$($(NEED_CONDA) mpich 'mpich=5.0')) && \
 	MPICC=$$mpich/bin/mpicc MPICH_CC=gcc RSRDMA_TEST_MPI=$$mpich RUSTFLAGS="-Clink-arg=-Wl,-rpath,$$mpich/lib" \
 		$(CARGO) test --target-dir $(TARGET)/mpich --package rsrdma --no-default-features $(API_FEATURES)
 
@@ -70,6 +70,8 @@ fuzz:
 .PHONY: test-long
 test-long: build-tests
 	$(CARGO) test --workspace --test mpi --test api -- --ignored
+	$(CARGO) test --workspace --test faults -- --ignored --test-threads 1 --nocapture scale::
+	$(CARGO) test --workspace --test transport -- --ignored 4_gib
 
 # ONLY=text runs the cases whose names contain it.
 .PHONY: test-outside
@@ -104,7 +106,7 @@ package: build
 
 # One build of the component on each series of Open MPI. ONLY=text runs the tests whose names contain it.
 unexport ONLY # The test programs would take it for the name of a case.
-TEST_SERIES := $(CARGO) test --workspace --no-fail-fast --test mpi --test component --test command
+TEST_SERIES := $(CARGO) test --workspace --no-fail-fast --test mpi --test component --test command --test faults
 TEST_NEWER := $(CARGO) test --workspace --test component
 IN_DEBIAN_SID := --config 'target."cfg(all())".runner = "$(CURDIR)/scripts/in-debian-sid"'
 

@@ -1,6 +1,7 @@
 /* The helper thread serves peers while the application stays out of MPI, and is otherwise not noticed. */
 #include <glob.h>
 #include <signal.h>
+#include <sys/uio.h>
 
 #include "process.h"
 
@@ -75,7 +76,11 @@ static void bulk_data_needs_no_helper_on_one_host(void) {
     struct window w = open_window_on(host_comm, CREATE_MALLOC, BULK, MPI_INFO_NULL);
     char *data = zeroed(BULK);
     data[BULK - 1] = 1;
+    struct { pid_t pid; struct iovec data; } theirs = {getpid(), {w.base, 1}};
+    MPI_Bcast(&theirs, sizeof theirs, MPI_BYTE, 1, w.comm);
     if (w.rank == 0) {
+        if (syscall(SYS_process_vm_readv, theirs.pid, &(struct iovec){data, 1}, 1, &theirs.data, 1, 0) != 1)
+            FAIL("this case needs cross-memory attach");
         MPI_Win_lock(MPI_LOCK_SHARED, 1, MPI_MODE_NOCHECK, w.win);
         MPI_Put(data, BULK, MPI_CHAR, 1, 0, BULK, MPI_CHAR, w.win);
         MPI_Win_unlock(1, w.win);

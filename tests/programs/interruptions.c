@@ -3,7 +3,7 @@
 
 #include "process.h"
 
-#define CUT_SECONDS (getenv("CUT_SECONDS") ? atoi(getenv("CUT_SECONDS")) : 2)
+#define CUT_SECONDS 2
 
 /* The last rank dies holding locks on rank 0, with operations under way, while the others wait for those locks. */
 static void killed(void) {
@@ -48,6 +48,7 @@ static void count_across_a_cut(bool connected_before) {
         MPI_Fetch_and_op(ones, &tickets[round], MPI_INT, w.next, ticket, MPI_SUM, w.win);
         MPI_Accumulate(ones, COUNTS, MPI_INT, w.next, counts, COUNTS, MPI_INT, MPI_SUM, w.win);
         if (round == ROUNDS / 2) MPI_Put(sent, MIB, MPI_BYTE, w.next, bulk, MIB, MPI_BYTE, w.win);
+        if (round == 0 && connected_before) MPI_Win_flush(w.next, w.win);
     }
     MPI_Win_flush(w.next, w.win);
     CHECK(w.rank != 0 || MPI_Wtime() - cut_at >= CUT_SECONDS);
@@ -63,7 +64,17 @@ static void count_across_a_cut(bool connected_before) {
 static void link_cut(void) { count_across_a_cut(true); }
 static void link_cut_before_first_use(void) { count_across_a_cut(false); }
 
-/* Rank 0 keeps its own lock, which all others want: for over twice stall_seconds=1, or until they have given up. */
+/* The warnings in the file LOG, which is the stderr of all ranks. */
+static int logged_warnings(void) {
+    FILE *log = fopen(getenv("LOG"), "r");
+    CHECK(log != NULL);
+    int lines = 0;
+    for (char line[512]; fgets(line, sizeof line, log);) lines += strstr(line, "still waiting") != NULL;
+    fclose(log);
+    return lines;
+}
+
+/* Rank 0 keeps its own lock, which all others want: until they have given up, or have said so and could again. */
 static void stall(void) {
     bool is_error = parameter_is("OMPI_MCA_osc_rsrdma_stall_is_error", "1");
     struct window w = open_window(ALLOCATE, sizeof(int));
@@ -77,7 +88,8 @@ static void stall(void) {
         if (!error) error = MPI_Win_unlock(0, w.win);
         CHECK_CLASS(error, is_error ? MPI_ERR_OTHER : MPI_SUCCESS);
     } else if (!is_error) {
-        usleep(2500 * 1000);
+        while (logged_warnings() < w.size - 1) usleep(10 * 1000);
+        usleep(1500 * 1000);
         MPI_Win_unlock(0, w.win);
     }
     MPI_Barrier(w.comm);

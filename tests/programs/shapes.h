@@ -202,12 +202,6 @@ static inline void scatter(const struct operand *o, char *first, const char *pac
         memcpy(first + (e->offset - o->low), packed, e->bytes);
 }
 
-static inline void move(const struct operand *to, char *to_first, const struct operand *from, const char *from_first) {
-    char *packed = gather(from, from_first);
-    scatter(to, to_first, packed);
-    free(packed);
-}
-
 /* ---- Random shapes ---- */
 
 static inline int below(int limit, uint64_t *random) { return next_random(random) % limit; }

@@ -112,24 +112,6 @@ impl Session {
         Ok(true)
     }
 
-    /// Plugs or pulls one cable. On the hosts themselves, `test-hosts-link h1 0 down` does the same.
-    pub fn set_link(&self, host: usize, link: usize, up: bool) -> io::Result<()> {
-        let mut enter = Command::new("nsenter");
-        enter.args(["--target", &self.child.id().to_string(), "--mount"]);
-        if !is_root()? {
-            enter.args(["--user", "--preserve-credentials"]);
-        }
-        enter.arg(self.scratch.path().join("test-hosts-link"));
-        let status = enter
-            .args([format!("h{host}"), link.to_string()])
-            .arg(if up { "up" } else { "down" })
-            .status()?;
-        status
-            .success()
-            .then_some(())
-            .ok_or_else(|| io::Error::other(format!("cannot set link {link} of h{host}")))
-    }
-
     /// Waits until the command ends or runs out of time.
     pub fn wait(mut self) -> io::Result<Outcome> {
         let mut status = self.child.try_wait()?;

@@ -231,16 +231,6 @@ impl Running {
         self
     }
 
-    /// Pulls the cable of one link of one host.
-    pub fn cut_link(&self, host: usize, link: usize) {
-        self.session.set_link(host, link, false).expect("cannot cut the link");
-    }
-
-    /// Undoes [`Running::cut_link`].
-    pub fn restore_link(&self, host: usize, link: usize) {
-        self.session.set_link(host, link, true).expect("cannot restore the link");
-    }
-
     /// As [`Job::succeeds`].
     #[track_caller]
     pub fn succeeds(self) -> Outcome {

@@ -23,7 +23,6 @@ mod matrix {
 
     /// `make test-fabrics` runs these on every provider.
     const PROGRAMS: &[&str] = &[
-        "accumulate_to_all",
         "active_target",
         "atomicity",
         "bad_calls",
@@ -51,6 +50,11 @@ mod matrix {
                 fn every_program(mode: &str) {
                     for program in PROGRAMS {
                         job(program, mode).succeeds();
+                    }
+                    // Several ranks on each of several hosts, where a peer of the same host needs its registration.
+                    let (hosts, btls) = if stringify!($name) == "shm" { (1, &["ofi"][..]) } else { (2, &["ofi", "sm,ofi"][..]) };
+                    for btls in btls {
+                        job("accumulate_to_all", mode).on(hosts, 2).param("btls", btls).succeeds();
                     }
                     job("flood", mode).env("ONLY", "flood_private_memory").args(["64"]).succeeds();
                     job("random_programs", mode).args(["1", "100"]).succeeds();
@@ -150,6 +154,11 @@ mod atomics {
     #[test]
     fn the_cpu_serves_a_provider_without_them() {
         plain_tcp(job("cpu")).succeeds();
+    }
+
+    #[test]
+    fn they_can_be_switched_off() {
+        provider(job("cpu"), "tcp;ofi_rxm").param("acc_use_amo", 0).succeeds();
     }
 
     #[test]

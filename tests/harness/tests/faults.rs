@@ -1,8 +1,10 @@
 //! Things going wrong, and the promises of `docs/reliability.md`. Each program says what it checks.
 
+use std::fs;
 use std::time::{Duration, Instant};
 
 use rsrdma_harness::{Job, Outcome, Route};
+use tempfile::NamedTempFile;
 
 /// For jobs whose ranks wait for each other so often that a busy machine slows them many times over.
 const LONG: Duration = Duration::from_secs(600);
@@ -77,7 +79,9 @@ mod scarcity {
 
     #[test]
     fn a_failed_registration_harms_no_other_window() {
-        registration_fails().succeeds();
+        for mode in ["auto", "basic"] {
+            registration_fails().param("ofi_mr_mode", mode).succeeds();
+        }
     }
 
     #[test]
@@ -122,10 +126,13 @@ mod interruptions {
 
     #[test]
     fn a_long_wait_says_once_what_it_waits_for() {
-        let outcome = stall().succeeds();
-        let warnings = outcome.stderr.lines().filter(|line| line.contains("still waiting"));
+        let log = NamedTempFile::new().unwrap();
+        let to_log = r#"exec "$@" 2>>"$LOG""#;
+        let outcome = stall().env("LOG", log.path()).wrapper(["sh", "-c", to_log, "sh"]).succeeds();
+        let log = fs::read_to_string(log).unwrap();
+        let warnings = log.lines().filter(|line| line.contains("still waiting"));
         let is_about_the_lock = |line: &&str| line.contains("lock") && line.contains("rank 0");
-        assert_eq!(warnings.filter(is_about_the_lock).count(), 3, "{outcome}");
+        assert_eq!(warnings.filter(is_about_the_lock).count(), 3, "{log}: {outcome}");
     }
 
     #[test]
@@ -216,13 +223,19 @@ mod scale {
     }
 
     #[test]
-    #[ignore = "slow"]
+    #[ignore = "make test-long"]
     fn a_flood_of_64_ranks_on_8_hosts() {
         flood(8, 8, 4);
     }
 
     #[test]
-    #[ignore = "slow"]
+    #[ignore = "make test-long"]
+    fn fences_and_posts_among_64_ranks_on_8_hosts() {
+        Job::program("active_target").on(8, 8).time_limit(LONG).succeeds();
+    }
+
+    #[test]
+    #[ignore = "make test-long"]
     fn a_flood_of_128_ranks_on_one_host() {
         flood(1, 128, 2);
     }

@@ -38,13 +38,9 @@ fn the_only_routes_lead_to_the_other_hosts() {
 #[test]
 fn a_link_can_be_cut_and_restored() {
     let script = "carrier() { until test-hosts-rsh h1 grep -q $1 /sys/class/net/eth0/carrier; do sleep 0.01; done; }
-        echo booted; carrier 0; echo cut; carrier 1";
-    let mut session = start(&two_hosts(), script);
-    assert!(session.await_output("booted").unwrap());
-    session.set_link(1, 0, false).unwrap();
-    assert!(session.await_output("cut").unwrap());
-    session.set_link(1, 0, true).unwrap();
-    assert!(session.wait().unwrap().succeeded());
+        carrier 1; test-hosts-link h1 0 down; carrier 0; test-hosts-link h1 0 up; carrier 1";
+    let outcome = start(&two_hosts(), script).wait().unwrap();
+    assert!(outcome.succeeded(), "{outcome}");
 }
 
 #[test]

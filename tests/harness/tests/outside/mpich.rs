@@ -13,8 +13,9 @@ const LISTS: [(&str, &str); 4] = [
     ("rma", "testlist.dtp"),
 ];
 
-/// Programs that cannot pass on Open MPI with any component, and why.
-const SKIPS: [(&str, &str); 2] = [
+/// Programs that cannot pass on Open MPI with any component, or that test nothing, and why.
+const SKIPS: [(&str, &str); 3] = [
+    ("accfence2_am", "its own guard against overflow ends it before it makes a window"),
     ("rmanull", "Open MPI's MPI_Win_lock refuses MPI_PROC_NULL before it asks a component"),
     (
         "badrma",
@@ -22,8 +23,8 @@ const SKIPS: [(&str, &str); 2] = [
     ),
 ];
 
-/// Programs that end without having made a window, at the size that the list gives them.
-const WINDOWLESS: [&str; 2] = ["allocmem", "accfence2_am"];
+/// The generated list also gives a struct type to the programs that accumulate.
+const VOID: &str = "it returns at once when given a struct type";
 
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
@@ -33,14 +34,11 @@ pub fn cases() -> Vec<Case> {
         let group = if list == "testlist" { directory } else { "datatypes" };
         let entries =
             lines.lines().filter(|line| !line.trim().is_empty() && !line.starts_with('#'));
-        cases.extend(
-            entries.filter(|entry| !is_void(entry)).map(|line| case(directory, group, line)),
-        );
+        cases.extend(entries.map(|line| case(directory, group, line)));
     }
     cases
 }
 
-/// The generated list also gives a struct type to the programs that accumulate, which then return at once.
 fn is_void(entry: &str) -> bool {
     (entry.starts_with("acc") || entry.starts_with("lock")) && entry.contains("arg=-type=MPI_INT:")
 }
@@ -63,12 +61,16 @@ fn case(directory: &str, group: &str, entry: &str) -> Case {
         _ => (job, 1..=ranks),
     };
     Case {
-        makes_windows: !WINDOWLESS.contains(&program),
+        makes_windows: program != "allocmem",
         hosts,
         verify: |outcome| {
             ensure(outcome.stdout.contains("No Errors"), "errors were found", outcome)
         },
-        skip: SKIPS.iter().find(|(skipped, _)| *skipped == program).map(|(_, cause)| *cause),
+        skip: SKIPS
+            .iter()
+            .find(|(skipped, _)| *skipped == program)
+            .map(|(_, cause)| *cause)
+            .or(is_void(entry).then_some(VOID)),
         ..Case::new(name, job, ranks)
     }
 }
