@@ -23,9 +23,6 @@ const SKIPS: [(&str, &str); 3] = [
     ),
 ];
 
-/// The generated list also gives a struct type to the programs that accumulate.
-const VOID: &str = "it returns at once when given a struct type";
-
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for (directory, list) in LISTS {
@@ -39,8 +36,16 @@ pub fn cases() -> Vec<Case> {
     cases
 }
 
-fn is_void(entry: &str) -> bool {
-    (entry.starts_with("acc") || entry.starts_with("lock")) && entry.contains("arg=-type=MPI_INT:")
+/// Why an entry is not run. The generated list has some that return before they make a window.
+fn skip(program: &str, entry: &str) -> Option<&'static str> {
+    let has_struct = entry.contains("arg=-type=MPI_INT:");
+    if has_struct && (program.starts_with("acc") || program.starts_with("lock")) {
+        Some("it accumulates, and so returns at once when given a struct type")
+    } else if has_struct && entry.contains("arg=-count=16000000") {
+        Some("it returns at once when the data exceeds the suite's own limit of 1 GiB")
+    } else {
+        SKIPS.iter().find(|(skipped, _)| *skipped == program).map(|(_, cause)| *cause)
+    }
 }
 
 /// An entry is `PROGRAM RANKS [arg=ARGUMENT | OTHER=SETTING]...`.
@@ -66,11 +71,7 @@ fn case(directory: &str, group: &str, entry: &str) -> Case {
         verify: |outcome| {
             ensure(outcome.stdout.contains("No Errors"), "errors were found", outcome)
         },
-        skip: SKIPS
-            .iter()
-            .find(|(skipped, _)| *skipped == program)
-            .map(|(_, cause)| *cause)
-            .or(is_void(entry).then_some(VOID)),
+        skip: skip(program, entry),
         ..Case::new(name, job, ranks)
     }
 }
