@@ -210,10 +210,11 @@ unsafe impl Btl for Transport {
     }
 
     fn poll(&mut self) -> Option<Event> {
-        self.next_event().or_else(|| {
+        let event = self.next_event().or_else(|| {
             self.queue.progress();
             self.next_event()
-        })
+        });
+        event.inspect(|_| self.sentry.prolong_nap())
     }
 
     fn is_drained(&self) -> bool {
@@ -229,17 +230,17 @@ unsafe impl Btl for Transport {
         if self.queue.has_ended() {
             return false;
         }
-        let mut napping = self.queue.has_backlog();
+        let mut has_chores = self.queue.has_backlog();
         if self.sentry.wakeup() == Wakeup::Traffic {
             for rail in self.queue.rails_mut() {
                 match rail.try_wait() {
                     Some(true) => {}
                     Some(false) => return false,
-                    None => napping = true,
+                    None => has_chores = true,
                 }
             }
         }
-        self.sentry.set_napping(napping);
+        self.sentry.set_has_chores(has_chores);
         true
     }
 

@@ -6,7 +6,7 @@
 
 mod region;
 
-use std::{sync::Arc, time::Duration};
+use std::{sync::Arc, thread, time::Duration};
 
 pub use region::{Key, Registration, RemoteRegion, RemoteSlice};
 
@@ -234,6 +234,12 @@ pub trait Watch: Send + Sync {
 
     /// Sleeps until `timeout`, or the first wake-up since the last [`Btl::arm`]. It may return early.
     fn sleep(&self, timeout: Duration);
+
+    /// Sleeps, deaf to traffic, for up to `timeout`, or for longer while another thread takes events
+    /// from the BTL. A wake-up or an unpark ends it early, and the engine gives both.
+    fn nap(&self, timeout: Duration) {
+        thread::park_timeout(timeout);
+    }
 
     /// Ends the current sleep, or else the next one.
     fn wake(&self);

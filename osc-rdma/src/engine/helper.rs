@@ -13,18 +13,17 @@ use std::{
         Arc, PoisonError,
         atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
-    thread,
     time::{Duration, Instant},
 };
 
-use super::Engine;
+use super::{Engine, bump};
 use crate::{
     btl::{Btl, Wakeup, Watch},
     exchange::{LaneId, Lanes},
 };
 
 /// The longest that a request waits for a target that has just stopped polling.
-const NAP: Duration = Duration::from_micros(500);
+const NAP: Duration = Duration::from_micros(650);
 
 /// Bounds the harm of a provider that misses a wake-up.
 const LONG_SLEEP: Duration = Duration::from_millis(250);
@@ -46,7 +45,7 @@ pub(super) struct Lookout {
 }
 
 impl Lookout {
-    /// Whether the application's `polls`-th call of progress should poll the lane.
+    /// Whether the application's `polls`-th idle call of progress should poll the lane.
     #[inline]
     pub(super) fn is_due(&self, needs_attention: bool, polls: u32) -> bool {
         (needs_attention || !self.is_watched.load(Relaxed) || polls.is_multiple_of(RARELY))
@@ -56,7 +55,7 @@ impl Lookout {
     /// Called under the engine's lock, like the store that sets `is_watched`.
     #[inline]
     pub(super) fn note_traffic(&self) {
-        self.traffic.store(self.traffic.load(Relaxed).wrapping_add(1), Relaxed);
+        bump(&self.traffic);
         if self.is_watched.load(Relaxed) {
             self.is_watched.store(false, Relaxed);
             self.watch.wake();
@@ -98,7 +97,7 @@ impl Helper<'_> {
             was_woken = matches!(next, Next::Sleep(_));
             match next {
                 Next::LookAgain => std::hint::spin_loop(),
-                Next::Nap => thread::park_timeout(NAP),
+                Next::Nap => self.lookout.watch.nap(NAP),
                 Next::Sleep(timeout) => {
                     self.lookout.watch.sleep(timeout);
                     self.lookout.is_watched.store(false, Relaxed);

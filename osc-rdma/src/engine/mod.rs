@@ -33,6 +33,11 @@ use crate::{
 /// How long [`Engine::shutdown`] tries to get the last messages out.
 const DRAIN_LIMIT: Duration = Duration::from_secs(1);
 
+/// After so many calls of progress without an event, only one call in [`DROWSY_PERIOD`] looks for one. That
+/// keeps the engine out of the way of a program's other messages.
+const ALERT_POLLS: u32 = 1 << 12;
+const DROWSY_PERIOD: u32 = 16;
+
 /// The caller's name for a request. See [`Window::watch`](crate::Window::watch).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RequestId(pub u64);
@@ -53,6 +58,10 @@ pub struct Engine {
     has_finished_requests: AtomicBool,
     /// Changes whenever the application makes progress, which tells helper threads to stand back.
     polls: AtomicU32,
+    /// The calls of progress since its last event.
+    idle_polls: AtomicU32,
+    /// [`ALERT_POLLS`], unless no helper stands in for a program that seldom calls MPI.
+    alert_polls: u32,
     /// One for each lane, filled in order.
     lookouts: Box<[OnceLock<Lookout>]>,
     helpers: Mutex<Vec<JoinHandle<()>>>,
@@ -77,6 +86,8 @@ impl Engine {
             needs_attention: AtomicBool::new(false),
             has_finished_requests: AtomicBool::new(false),
             polls: AtomicU32::new(0),
+            idle_polls: AtomicU32::new(0),
+            alert_polls: if config.helper_thread { ALERT_POLLS } else { u32::MAX },
             lookouts: drivers.iter().map(|_| OnceLock::new()).collect(),
             helpers: Mutex::default(),
             is_stopping: AtomicBool::new(false),
@@ -96,9 +107,17 @@ impl Engine {
     /// With nothing to do it takes a few loads, however many windows there are.
     #[inline]
     pub fn progress(&self) -> usize {
-        let polls = self.note_poll();
-        let needs_attention = self.needs_attention.load(Relaxed);
-        let due = self.lookouts().filter(|(_, lookout)| lookout.is_due(needs_attention, polls));
+        bump(&self.polls);
+        let (idle, needs_attention) = (bump(&self.idle_polls), self.needs_attention.load(Relaxed));
+        if idle > self.alert_polls && !idle.is_multiple_of(DROWSY_PERIOD) && !needs_attention {
+            return 0;
+        }
+        self.look(idle, needs_attention)
+    }
+
+    #[inline(never)]
+    fn look(&self, idle: u32, needs_attention: bool) -> usize {
+        let due = self.lookouts().filter(|(_, lookout)| lookout.is_due(needs_attention, idle));
         let lanes = due.fold(Lanes::default(), |lanes, (lane, _)| lanes.with(lane));
         if needs_attention || !lanes.is_empty() { self.progress_on(lanes) } else { 0 }
     }
@@ -112,6 +131,9 @@ impl Engine {
         };
         let events = if exchange.network.is_open() { exchange.progress(lanes) } else { 0 };
         self.publish(&mut exchange, true);
+        if events > 0 {
+            self.idle_polls.store(0, Relaxed);
+        }
         events
     }
 
@@ -165,16 +187,16 @@ impl Engine {
         }
     }
 
-    /// Increments may get lost between threads: only a change matters.
-    #[inline(always)]
-    fn note_poll(&self) -> u32 {
-        let polls = self.polls.load(Relaxed).wrapping_add(1);
-        self.polls.store(polls, Relaxed);
-        polls
-    }
-
     #[inline(always)]
     fn lookouts(&self) -> impl Iterator<Item = (LaneId, &Lookout)> {
         (0..).map(LaneId).zip(self.lookouts.iter().map_while(OnceLock::get))
     }
+}
+
+/// Adds one, cheaply: increments may get lost between threads.
+#[inline(always)]
+fn bump(counter: &AtomicU32) -> u32 {
+    let count = counter.load(Relaxed).wrapping_add(1);
+    counter.store(count, Relaxed);
+    count
 }

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::Engine;
+use super::{Engine, bump};
 use crate::{
     Error, Result,
     exchange::{Exchange, Lanes, SiteId},
@@ -137,7 +137,7 @@ impl<'a> Waiter<'a> {
 
     #[inline(always)]
     fn turn(&mut self) -> Result<()> {
-        self.engine.note_poll();
+        bump(&self.engine.polls);
         self.turns = self.turns.wrapping_add(1);
         if self.turns.is_multiple_of(TURNS_PER_BREAK) { self.pause() } else { Ok(()) }
     }
