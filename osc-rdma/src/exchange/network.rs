@@ -67,7 +67,8 @@ pub(crate) struct Lane {
     /// The bytes that may be under way on each link.
     pub(super) credit: usize,
     pub(crate) counts: PathStatistics,
-    takes_nudges: bool,
+    /// Whether it is a BTL whose traffic costs no system call.
+    pub(super) takes_nudges: bool,
     /// By process id.
     links: FxHashMap<u64, LinkId>,
     last_sender: Option<(u64, LinkId)>,

@@ -261,10 +261,17 @@ impl Dialogue<'_> {
             },
         );
         let outbound = &mut self.conversation.outbound;
+        let was_idle = outbound.is_idle();
         outbound.unconfirmed = true;
         match then {
-            // SAFETY: the caller's promise.
-            _ if action.fetches() => unsafe { outbound.expect_data(result, len, &mut self.port) },
+            _ if action.fetches() => {
+                // SAFETY: the caller's promise.
+                unsafe { outbound.expect_data(result, len, &mut self.port) };
+                // A lone fetch is likely to be awaited next. Where sending is cheap, it need not wait for that.
+                if was_idle && self.port.lane.takes_nudges {
+                    self.port.push();
+                }
+            }
             Then::Flush => outbound.expect_flush(&mut self.port),
             Then::Notify { .. } => self.port.push(),
             Then::Nothing => {}
