@@ -10,13 +10,17 @@ use clap::builder::PossibleValuesParser;
 use crate::bench::{self, Selection};
 use crate::imb::{self, Binary, Suite};
 use crate::launch::Launcher;
-use crate::peers::{Abi, OURS, PEERS, Peer};
+use crate::peers::{Abi, OURS, PEERS, Peer, STOCK};
 use crate::results::{Memory, Results};
 use crate::schedule::{self, Schedule};
 use crate::setup::{self, Locations};
 use crate::{machine, plots, report};
 
-const FULL_ROUNDS: u32 = 3;
+const FULL_ROUNDS: u32 = 5;
+
+/// The goal of these cases is finer than the drift between a few rounds, so they get more.
+const OVERHEAD_CASES: [&str; 4] = ["ping-pong", "allreduce", "sendrecv-replace", "idle-windows"];
+const OVERHEAD_ROUNDS: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -47,7 +51,7 @@ struct Filters {
     /// Only on this many hosts
     #[arg(long, value_parser = clap::value_parser!(u8).range(1..=2))]
     hosts: Option<u8>,
-    /// Rounds, of which the best counts [default: 3]
+    /// Rounds, of which the best counts [default: 5]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
 }
@@ -114,6 +118,14 @@ pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Re
     let (rounds, patience) =
         (filters.rounds.unwrap_or(FULL_ROUNDS), Duration::from_secs(*patience));
     let mut results = Results { facts: machine::describe()?, rows: Vec::new() };
+    let launcher =
+        |(hosts, peer)| Launcher { setup: &setup, peer, hosts, cores, scratch: &scratch };
+    let selection = |cases, hosts| Selection {
+        cases,
+        memories: filters.memories(hosts),
+        budget_ms: *budget,
+        patience,
+    };
     let mut schedule = Schedule::new(entrants.len(), rounds as usize);
     let mut disturbed = 0;
     while let Some(entrant) = schedule.next() {
@@ -124,17 +136,11 @@ pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Re
             schedule.planned,
             peer.name
         );
-        let launcher = Launcher { setup: &setup, peer, hosts, cores, scratch: &scratch };
+        let launcher = launcher((hosts, peer));
         let was_busy = machine::is_busy();
         let (began, distance) = (Instant::now(), schedule::distance(cores)?);
         if !cases.is_empty() {
-            let selection = Selection {
-                cases: cases.clone(),
-                memories: filters.memories(hosts),
-                budget_ms: *budget,
-                patience,
-            };
-            bench::run(&launcher, &selection, &mut results)?;
+            bench::run(&launcher, &selection(cases.clone(), hosts), &mut results)?;
         }
         let binary = if peer.library.abi() == Abi::OpenMpi { &imb_openmpi } else { &imb_mpich };
         if let Some(binary) = binary.as_ref().filter(|_| asked_for_imb || filters.cases.is_empty())
@@ -157,6 +163,19 @@ pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Re
         );
         // What has been measured survives an interruption.
         results.write(&scratch)?;
+    }
+    if is_full {
+        for round in 1..=OVERHEAD_ROUNDS {
+            eprintln!(
+                "[{round:>2}/{OVERHEAD_ROUNDS}] other messages, beside {OURS} and beside {STOCK}"
+            );
+            for &(hosts, peer) in
+                entrants.iter().filter(|(_, peer)| [OURS, STOCK].contains(&peer.name))
+            {
+                let cases = OVERHEAD_CASES.map(String::from).into();
+                bench::run(&launcher((hosts, peer)), &selection(cases, hosts), &mut results)?;
+            }
+        }
     }
     let (seconds, (least, most)) = (schedule.start.elapsed().as_secs(), schedule.distances());
     results.note("Run", format!("best of {rounds} rounds, {budget} ms a case, {seconds} s in all"));

@@ -16,7 +16,7 @@ use nix::unistd::Pid;
 const FAR: f64 = 1.5;
 
 /// No extra turn starts later than this.
-const CLOSING_TIME: Duration = Duration::from_secs(7 * 60);
+const CLOSING_TIME: Duration = Duration::from_secs(10 * 60);
 
 /// Interleaved rounds, and then up to a round of extra turns.
 pub struct Schedule {
