@@ -6,7 +6,7 @@
 mod overhead;
 mod ping_pong;
 
-use std::{env, process::Command, time::Instant};
+use std::{env, time::Instant};
 
 use nix::{
     sched::{CpuSet, sched_getaffinity, sched_setaffinity},
@@ -39,7 +39,11 @@ fn main() -> Result<()> {
     for (name, hosts) in all {
         if wanted.is_empty() || wanted.iter().any(|word| word == name) {
             let job = Job::executable(env::current_exe().expect("this executable has a path"));
-            let job = job.without_exec().on(hosts, 2 / hosts).mca("mpi_yield_when_idle", 0);
+            let mut job = job.without_exec().on(hosts, 2 / hosts).mca("mpi_yield_when_idle", 0);
+            // This executable would otherwise load the MPI that it was built with.
+            if let Some(prefix) = Mpi::selected().prefix() {
+                job = job.env("LD_LIBRARY_PATH", prefix.join("lib"));
+            }
             println!("{}", job.env(IS_RANK, name).succeeds().stdout);
         }
     }
@@ -47,7 +51,7 @@ fn main() -> Result<()> {
 }
 
 fn compile_c() {
-    let mut compiler = Command::new(Mpi::selected().tool("mpicc"));
+    let mut compiler = Mpi::selected().compiler("mpicc");
     compiler.args(["-O2", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-o", C_LIBRARY]);
     let status = compiler.arg(source_root().join("benches/api/from_c.c")).status();
     assert!(status.is_ok_and(|status| status.success()), "{compiler:?} failed");

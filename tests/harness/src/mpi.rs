@@ -44,9 +44,27 @@ impl Mpi {
         mpi
     }
 
+    /// Where it is installed, unless it is the one on `PATH`.
+    pub fn prefix(&self) -> Option<&Path> {
+        self.prefix.as_deref()
+    }
+
     /// The major version, if this is Open MPI. Any other MPI is taken to have MPICH's launcher.
     pub fn open_mpi_major(&self) -> Option<u32> {
         self.open_mpi_major
+    }
+
+    /// The command of a compiler wrapper, such as `mpicc`.
+    pub fn compiler(&self, wrapper: &str) -> Command {
+        let mut command = Command::new(self.tool(wrapper));
+        // conda-forge's wrappers would otherwise look for conda's own compilers.
+        command.envs([
+            ("OMPI_CC", "gcc"),
+            ("MPICH_CC", "gcc"),
+            ("OMPI_FC", "gfortran"),
+            ("MPICH_FC", "gfortran"),
+        ]);
+        command
     }
 
     /// One of this MPI's commands, such as `ompi_info`.
@@ -82,14 +100,7 @@ impl Mpi {
 
         // Another test process may be running the old file.
         let unfinished = executable.with_extension(process::id().to_string());
-        let mut command = Command::new(self.tool(compiler));
-        // conda-forge's wrappers would otherwise look for conda's own compilers.
-        command.envs([
-            ("OMPI_CC", "gcc"),
-            ("MPICH_CC", "gcc"),
-            ("OMPI_FC", "gfortran"),
-            ("MPICH_FC", "gfortran"),
-        ]);
+        let mut command = self.compiler(compiler);
         command
             .current_dir(self.output_directory())
             .args(["-O1", "-g", "-Wall", "-Wextra", "-Werror"])
