@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::{ffi::c_void, slice};
+use std::{ffi::c_void, mem::ManuallyDrop, slice};
 
 use bytemuck::Pod;
 
@@ -56,6 +56,12 @@ impl Raw {
             shape: Shape::contiguous::<T>(elements.len()),
             is_contiguous: true,
         }
+    }
+
+    /// Runs `call` and drops the buffer. The usual case gets a copy of `call` with nothing to free after it.
+    #[inline(always)]
+    pub fn lend<R>(self, call: impl FnOnce(&Self) -> R) -> R {
+        if self.shape.is_temporary() { call(&self) } else { call(&ManuallyDrop::new(self)) }
     }
 }
 

@@ -66,6 +66,11 @@ impl Shape {
         }
     }
 
+    #[inline(always)]
+    pub fn is_temporary(&self) -> bool {
+        self.temporary.is_some()
+    }
+
     /// The same again, which `self` must outlive.
     #[inline(always)]
     pub fn again(&self) -> Self {

@@ -82,9 +82,14 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         request: Option<&mut MPI_Request>,
     ) -> Result<()> {
         let (origin, window) = (origin.for_reading(&self.window.handle)?, self.window.handle.raw);
-        let remote = self.remote(target, at, &origin)?;
-        // SAFETY: both sides are checked, and the caller keeps the buffer.
-        unsafe { transfer!(MPI_Put | MPI_Rput, [origin], remote, [window], request) }
+        origin.lend(
+            #[inline(always)]
+            |origin| {
+                let remote = self.remote(target, at, origin)?;
+                // SAFETY: both sides are checked, and the caller keeps the buffer.
+                unsafe { transfer!(MPI_Put | MPI_Rput, [origin], remote, [window], request) }
+            },
+        )
     }
 
     #[inline(always)]
@@ -96,9 +101,14 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         request: Option<&mut MPI_Request>,
     ) -> Result<()> {
         let (result, window) = (result.for_writing(&self.window.handle)?, self.window.handle.raw);
-        let remote = self.remote(target, at, &result)?;
-        // SAFETY: both sides are checked, and the caller keeps the buffer.
-        unsafe { transfer!(MPI_Get | MPI_Rget, [result], remote, [window], request) }
+        result.lend(
+            #[inline(always)]
+            |result| {
+                let remote = self.remote(target, at, result)?;
+                // SAFETY: both sides are checked, and the caller keeps the buffer.
+                unsafe { transfer!(MPI_Get | MPI_Rget, [result], remote, [window], request) }
+            },
+        )
     }
 
     #[inline(always)]
@@ -112,11 +122,22 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
     ) -> Result<()> {
         let (origin, op, window) =
             (origin.for_reading(&self.window.handle)?, op.raw(), self.window.handle.raw);
-        let remote = self.remote(target, at, &origin)?;
-        // SAFETY: both sides are checked, `op` is defined on `T`, and the caller keeps the buffer.
-        unsafe {
-            transfer!(MPI_Accumulate | MPI_Raccumulate, [origin], remote, [op, window], request)
-        }
+        origin.lend(
+            #[inline(always)]
+            |origin| {
+                let remote = self.remote(target, at, origin)?;
+                // SAFETY: both sides are checked, `op` is defined on `T`, and the caller keeps the buffer.
+                unsafe {
+                    transfer!(
+                        MPI_Accumulate | MPI_Raccumulate,
+                        [origin],
+                        remote,
+                        [op, window],
+                        request
+                    )
+                }
+            },
+        )
     }
 
     #[inline(always)]
