@@ -217,3 +217,17 @@ fn an_element_waits_for_the_lock_of_its_first_byte() {
         assert_eq!((memory.iter().sum::<u64>(), old), (40, [0; 40]));
     }
 }
+
+#[test]
+fn long_copies_may_overlap_too() {
+    const LEN: usize = 300_001;
+    let before: Vec<u8> = (0..2 * LEN).map(|index| (index % 251) as u8).collect();
+    for (to, from) in [(0, 1), (1, 0), (LEN - 1, 0), (LEN, 0), (0, LEN)] {
+        let (mut found, mut expected) = (before.clone(), before.clone());
+        expected.copy_within(from..from + LEN, to);
+        let start = found.as_mut_ptr();
+        // SAFETY: both ranges lie in `found`.
+        unsafe { transfer::copy_contiguous(start.add(to), start.add(from), LEN) };
+        assert!(found == expected, "from {from} to {to}");
+    }
+}
