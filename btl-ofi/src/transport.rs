@@ -54,6 +54,8 @@ pub struct Transport {
     limits: Limits,
     atomics: bool,
     last_polls: usize,
+    /// Whether the last poll found one.
+    had_event: bool,
 }
 
 impl Transport {
@@ -103,6 +105,7 @@ impl Transport {
             limits,
             atomics,
             last_polls: quirks.last_polls,
+            had_event: false,
         })
     }
 
@@ -214,7 +217,11 @@ unsafe impl Btl for Transport {
             self.queue.progress();
             self.next_event()
         });
-        event.inspect(|_| self.sentry.prolong_nap())
+        // Setting a timer is slow in a virtual machine, so it waits until the answer has left.
+        if std::mem::replace(&mut self.had_event, event.is_some()) && event.is_none() {
+            self.sentry.prolong_nap();
+        }
+        event
     }
 
     fn is_drained(&self) -> bool {
