@@ -1,5 +1,7 @@
 //! Every kernel, at every level that this CPU has, against arithmetic done one element at a time.
 
+use std::sync::Mutex;
+
 use proptest::{
     prelude::Rng,
     test_runner::{RngAlgorithm, TestRng},
@@ -128,8 +130,11 @@ fn example(op: Op, class: Class, rng: &mut TestRng) -> Option<[Vec<u8>; 3]> {
 }
 
 fn check(level: Level, op: Op, element: Element, rng: &mut TestRng) {
+    // A reduction's entry lives for ever. Listed here, it is no leak to a memory checker.
+    static KEPT: Mutex<Vec<Reduction>> = Mutex::new(Vec::new());
     let reduction =
         Entry::new(level, op, Some(element)).map(|entry| Reduction(Box::leak(entry.into())));
+    KEPT.lock().unwrap().extend(reduction);
     let legal = example(op, class(element), rng).is_some();
     assert_eq!(reduction.is_some(), legal, "{op:?} on {element:?}");
     let Some(reduction) = reduction else { return };
