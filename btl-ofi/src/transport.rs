@@ -54,7 +54,7 @@ pub struct Transport {
     limits: Limits,
     atomics: bool,
     last_polls: usize,
-    /// Whether the last poll found one.
+    /// Whether the last poll found an event.
     had_event: bool,
 }
 

@@ -40,7 +40,7 @@ fn start(library: &Library) {
         quirks::ENVIRONMENT.iter().filter(|(name, _)| env::var_os(name).is_none()).collect();
     for (name, value) in &unset {
         // SAFETY: a thread that is in C's `getenv` just now would race, as it does with the `setenv` in
-        // libfabric's own providers. Nothing else takes these settings; a user who sets them avoids it.
+        // Open MPI's own calls. Nothing else takes these settings; a user who sets them avoids it.
         unsafe { env::set_var(name, value) };
     }
     sys::keeping_signal_handlers(|| providers(library));

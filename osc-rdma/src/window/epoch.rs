@@ -53,7 +53,6 @@ pub(super) struct Epochs {
     pub(super) turnstile: SpinMutex<(), Yield>,
     /// The number of targets in an epoch of `lock`.
     pub(super) locks: AtomicUsize,
-
     /// The group of `start`.
     pub(super) targets: SpinMutex<Vec<usize>, Yield>,
     pub(super) is_posted: AtomicBool,

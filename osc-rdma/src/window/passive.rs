@@ -179,11 +179,12 @@ impl Window {
 
     #[inline(never)]
     fn request_lock(&self, rank: usize, mode: LockMode) -> Result<()> {
-        self.talk(rank, |dialogue| dialogue.request_lock(mode));
         if self.is_in_view(rank) {
+            self.talk(rank, |dialogue| dialogue.request_lock(mode));
             return self.await_admission(rank, Cause::Lock);
         }
         self.talk(rank, |dialogue| {
+            dialogue.request_lock(mode);
             dialogue.note_lazy_lock(self.caller());
             self.engine().has_lazy_locks.store(true, Relaxed);
         });
