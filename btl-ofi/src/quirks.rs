@@ -97,14 +97,20 @@ const TCP_RXM: Quirks = Quirks {
     ..TCP
 };
 
+/// A write completes when the target's NIC has it, which may be before its memory does.
+///
+/// `ofi_rxm` sends an atomic as a message, and frees its buffer when the answer comes. Unlike TCP, verbs
+/// may report the send later than that. The buffer is then freed twice, and some atomic never ends.
+const VERBS_RXM: Quirks =
+    Quirks { atomics: false, injects: true, last_polls: RXM_LAST_POLLS, ..UNKNOWN };
+
 /// Best first. Providers that are not listed rank where `UNKNOWN` stands.
 const TABLE: &[Quirks] = &[
     Quirks { provider: "cxi", delivers: true, injects: true, ..UNKNOWN },
     Quirks { provider: "efa", delivers: true, unfit_network: Some("efa-direct"), ..UNKNOWN },
     Quirks { provider: "opx", wait: Wait::Never, ..UNKNOWN },
     Quirks { provider: "psm2", wait: Wait::Never, ..UNKNOWN },
-    // A write completes when the target's NIC has it, which may be before its memory does.
-    Quirks { provider: "verbs;ofi_rxm", injects: true, last_polls: RXM_LAST_POLLS, ..UNKNOWN },
+    Quirks { provider: "verbs;ofi_rxm", ..VERBS_RXM },
     Quirks { provider: "tcp", ..TCP },
     // What became `tcp` in 1.18. It claims atomics, but has none.
     Quirks { provider: "net", atomics: false, wait: Wait::Set, ..TCP },

@@ -84,15 +84,17 @@ static void one_origins_operations_keep_their_order(enum flavor flavor) {
     close_intrinsic(&w);
 }
 
+/* Too long to be injected, and so many that each rank answers atomics while its own are under way. */
 static void long_arrays(enum flavor flavor) {
     struct window w = open_intrinsic(flavor, LONG_ARRAY * sizeof(float));
     float values[LONG_ARRAY];
     for (int i = 0; i < LONG_ARRAY; i++) values[i] = i;
-    for (int target = 0; target < w.size; target++)
-        CHECK_CLASS(MPI_Accumulate(values, LONG_ARRAY, MPI_FLOAT, target, 0, LONG_ARRAY, MPI_FLOAT, MPI_SUM, w.win),
-                    MPI_SUCCESS);
+    for (int round = 0; round < ROUNDS; round++)
+        for (int target = 0; target < w.size; target++)
+            CHECK_CLASS(MPI_Accumulate(values, LONG_ARRAY, MPI_FLOAT, target, 0, LONG_ARRAY, MPI_FLOAT, MPI_SUM, w.win),
+                        MPI_SUCCESS);
     settle(&w);
-    for (int i = 0; i < LONG_ARRAY; i++) CHECK_EQUAL(((float *)w.base)[i], i * w.size);
+    for (int i = 0; i < LONG_ARRAY; i++) CHECK_EQUAL(((float *)w.base)[i], i * w.size * ROUNDS);
     close_intrinsic(&w);
 }
 

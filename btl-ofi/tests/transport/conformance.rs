@@ -14,7 +14,7 @@ const TINY: Option<usize> = Some(1);
 
 fn on(provider: &str, mr_mode: MrMode, queue_size: Option<usize>) -> impl Subject {
     let config = Config { queue_size, ..config(provider, mr_mode) };
-    let has_atomics = provider != plain_tcp();
+    let has_atomics = ![plain_tcp(), "verbs;ofi_rxm"].contains(&provider);
     move |_rank: usize| {
         let driver = OfiDriver::new(config.clone());
         let is_shm = config.provider_include == ["shm"];
