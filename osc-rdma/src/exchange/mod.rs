@@ -35,6 +35,7 @@ use self::{
 };
 use crate::{
     Error, RequestId, Result,
+    attached::Attached,
     control::Control,
     peer::{Peer, Roster},
     statistics::{MAPPED, PathStatistics, Statistics},
@@ -161,8 +162,12 @@ impl Exchange {
         }
     }
 
-    pub(crate) fn exposed(&mut self, site: SiteId) -> &mut Exposed {
-        &mut self.windows.sites[site.0].memory
+    /// The regions of a dynamic window.
+    pub(crate) fn attached(&mut self, site: SiteId) -> Result<&mut Attached> {
+        match &mut self.windows.sites[site.0].memory {
+            Exposed::Dynamic(attached) => Ok(attached),
+            Exposed::Fixed(_) => Err(Error::NotDynamic),
+        }
     }
 
     /// The conversation with `peer`, which has this rank in the window.

@@ -30,9 +30,8 @@ use self::{
 };
 use crate::{
     Collective, Engine, Error, Result,
-    attached::Attached,
     engine::{Cause, Wait},
-    exchange::{Depth, Dialogue, Exchange, Exposed, Lanes},
+    exchange::{Depth, Dialogue, Exchange, Lanes},
     memory::Span,
     peer::{Peer, Roster},
     plan::FabricAtomics,
@@ -165,20 +164,15 @@ impl Window {
     /// # Safety
     /// `memory` must stay readable and writable until it is detached or the window is dropped.
     pub unsafe fn attach(&self, memory: Span) -> Result<()> {
-        self.with_attached(|attached| attached.attach(memory))
+        self.engine().with(|exchange| exchange.attached(self.wiring.site)?.attach(memory))
     }
 
     /// Withdraws the region that was attached at `start`. No access touches it after this returns.
     pub fn detach(&self, start: *const u8) -> Result<()> {
-        self.with_attached(|attached| attached.detach(start.addr()))?;
-        self.engine().with(|exchange| exchange.recall_loans(self.wiring.site));
-        Ok(())
-    }
-
-    fn with_attached(&self, change: impl FnOnce(&mut Attached) -> Result<()>) -> Result<()> {
-        self.engine().with(|exchange| match exchange.exposed(self.wiring.site) {
-            Exposed::Dynamic(attached) => change(attached),
-            Exposed::Fixed(_) => Err(Error::NotDynamic),
+        self.engine().with(|exchange| {
+            exchange.attached(self.wiring.site)?.detach(start.addr())?;
+            exchange.recall_loans(self.wiring.site);
+            Ok(())
         })
     }
 
