@@ -100,22 +100,11 @@ fn meet(id: u64, arrival: Arrival) {
 fn raise(fault: Fault, window_is_strict: bool) -> c_int {
     let (get_handler, world) = (library().calls.comm_get_errhandler, library().handles.comm_world);
     // SAFETY: it is a communicator while it exists.
-    let is_fatal = !has_world() || unsafe { errors_are_fatal(get_handler, world) };
+    let is_fatal = !library().has_world() || unsafe { errors_are_fatal(get_handler, world) };
     if is_fatal && !window_is_strict {
         return mpi::SUCCESS;
     }
     fault.announce("a request failed", is_fatal)
-}
-
-/// A program that uses only MPI's sessions has no `MPI_COMM_WORLD`.
-fn has_world() -> bool {
-    let (mut initialized, mut finalized) = (0, 0);
-    // SAFETY: both may be called at any time.
-    unsafe {
-        (library().calls.initialized)(&mut initialized);
-        (library().calls.finalized)(&mut finalized);
-    }
-    initialized != 0 && finalized == 0
 }
 
 unsafe extern "C" fn query(state: *mut c_void, status: *mut Status) -> c_int {

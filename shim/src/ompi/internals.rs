@@ -104,9 +104,21 @@ impl Library {
     /// Whether Open MPI is taking itself apart, and so allows no more MPI calls.
     pub fn is_finalizing(&self) -> bool {
         // `MPI_Finalized` knows nothing of sessions.
-        if let Some(sessions) = self.internals.sessions {
-            return sessions.load(Relaxed) == 0;
+        match self.internals.sessions {
+            Some(sessions) => sessions.load(Relaxed) == 0,
+            None => self.has_finalized(),
         }
+    }
+
+    /// A program that uses only MPI's sessions has no `MPI_COMM_WORLD`.
+    pub fn has_world(&self) -> bool {
+        let mut initialized = 0;
+        // SAFETY: it may be called at any time.
+        unsafe { (self.calls.initialized)(&mut initialized) };
+        initialized != 0 && !self.has_finalized()
+    }
+
+    fn has_finalized(&self) -> bool {
         let mut finalized = 0;
         // SAFETY: it may be called at any time.
         unsafe { (self.calls.finalized)(&mut finalized) };
