@@ -1,5 +1,60 @@
 /* Open MPI 5.0 and later: windows without MPI_Init, and one of them left open at the end. */
+#include <pthread.h>
+
 #include "support.h"
+
+#define LOCKS 500000
+
+struct locker {
+    MPI_Win win;
+    int target;
+};
+
+static void *lock_and_add(void *argument) {
+    struct locker *locker = argument;
+    int one = 1;
+    for (int i = 0; i < LOCKS; i++) {
+        MPI_Win_lock(MPI_LOCK_SHARED, locker->target, 0, locker->win);
+        MPI_Accumulate(&one, 1, MPI_INT, locker->target, 0, 1, MPI_INT, MPI_SUM, locker->win);
+        MPI_Win_unlock(locker->target, locker->win);
+    }
+    return NULL;
+}
+
+static void a_later_session_may_bring_threads(void) {
+    MPI_Info info;
+    MPI_Session session;
+    MPI_Group everybody;
+    MPI_Comm comm;
+    MPI_Win win;
+    int *sum;
+    MPI_Info_create(&info);
+    MPI_Info_set(info, "thread_level", "MPI_THREAD_MULTIPLE");
+    MPI_Session_init(info, MPI_ERRORS_ARE_FATAL, &session);
+    MPI_Group_from_session_pset(session, "mpi://WORLD", &everybody);
+    MPI_Comm_create_from_group(everybody, "threads", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
+    MPI_Win_allocate(sizeof *sum, sizeof *sum, MPI_INFO_NULL, comm, &sum, &win);
+    CHECK(RSRDMA_Win_path(win, 0) != NULL);
+    *sum = 0;
+    MPI_Barrier(comm);
+
+    if (world_rank == 0) {
+        pthread_t other;
+        struct locker lockers[] = {{win, 0}, {win, 1}};
+        CHECK(pthread_create(&other, NULL, lock_and_add, &lockers[0]) == 0);
+        lock_and_add(&lockers[1]);
+        pthread_join(other, NULL);
+    }
+    MPI_Barrier(comm);
+    MPI_Win_lock(MPI_LOCK_SHARED, world_rank, 0, win);
+    CHECK_EQUAL(*sum, world_rank < 2 ? LOCKS : 0);
+    MPI_Win_unlock(world_rank, win);
+    MPI_Win_free(&win);
+    MPI_Comm_free(&comm);
+    MPI_Group_free(&everybody);
+    MPI_Info_free(&info);
+    MPI_Session_finalize(&session);
+}
 
 int main(void) {
     MPI_Session session;
@@ -35,6 +90,8 @@ int main(void) {
     MPI_Wait(&request, MPI_STATUS_IGNORE);
     CHECK_CLASS(MPI_Win_unlock_all(win[0]), MPI_ERR_RMA_RANGE);
     MPI_Win_free(&win[0]);
+
+    a_later_session_may_bring_threads();
     MPI_Group_free(&everybody);
     MPI_Comm_free(&comm);
     return MPI_Session_finalize(&session);

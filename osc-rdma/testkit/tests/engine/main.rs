@@ -1,5 +1,5 @@
-//! What the engine does with bad calls, failing transports, hostile packets, contended locks and fabric
-//! atomics.
+//! What the engine does with bad calls, failing transports, hostile packets, contended locks, threads and
+//! fabric atomics.
 
 mod bad_calls;
 mod fabric_atomics;
@@ -7,6 +7,7 @@ mod faults;
 mod locks;
 mod ordering;
 mod packets;
+mod threads;
 
 use osc_rdma::{Error, ErrorClass};
 use osc_testkit::sim::{Behavior, Simulation, Topology};

@@ -1,0 +1,49 @@
+//! Threads that open epochs at the same moment.
+
+use std::{
+    hint,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    thread,
+};
+
+use osc_rdma::reduce::Op;
+use osc_testkit::{Flavor, Job};
+
+use crate::hosts_of;
+
+/// Spins at first, since a yield would take far longer than the race lasts.
+fn await_value(counter: &AtomicUsize, value: usize) {
+    for turn in (0..).take_while(|_| counter.load(SeqCst) != value) {
+        if turn < 2000 { hint::spin_loop() } else { thread::yield_now() }
+    }
+}
+
+#[test]
+fn two_threads_may_begin_a_fence_epoch_at_once() {
+    const ROUNDS: usize = 2000;
+    Job::new(&hosts_of(1), 1).threaded(true).run(|rank| {
+        let window = rank.window(Flavor::Allocated, 1)?;
+        let [begun, ended, refusals] = [0; 3].map(AtomicUsize::new);
+        // A panic would leave the other thread waiting.
+        let add = || refusals.fetch_add(window.update(0, 0, Op::Sum, &[1]).is_err().into(), SeqCst);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                for round in 1..=ROUNDS {
+                    await_value(&begun, round);
+                    add();
+                    ended.store(round, SeqCst);
+                }
+            });
+            for round in 1..=ROUNDS {
+                window.fence(false).unwrap();
+                begun.store(round, SeqCst);
+                (0..round % 16).for_each(|_| hint::spin_loop());
+                add();
+                await_value(&ended, round);
+            }
+        });
+        window.fence(false)?;
+        assert_eq!((refusals.into_inner(), window.local()[0]), (0, 2 * ROUNDS as u64));
+        window.free()
+    });
+}
