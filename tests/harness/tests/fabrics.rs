@@ -38,13 +38,14 @@ mod matrix {
     ];
 
     macro_rules! on_providers {
-        ($($name:ident: $place:expr;)*) => {$(
+        ($($name:ident: $choose:expr, hosts: $hosts:literal;)*) => {$(
             mod $name {
                 use super::*;
 
                 fn job(program: &str, mode: &str) -> Job {
-                    let place: fn(Job) -> Job = $place;
-                    place(Job::program(program)).param("btls", "ofi").param("ofi_mr_mode", mode)
+                    let choose: fn(Job) -> Job = $choose;
+                    let job = choose(Job::program(program)).spread(2, $hosts);
+                    job.param("btls", "ofi").param("ofi_mr_mode", mode)
                 }
 
                 fn every_program(mode: &str) {
@@ -52,9 +53,11 @@ mod matrix {
                         job(program, mode).succeeds();
                     }
                     // Several ranks on each of several hosts, where a peer of the same host needs its registration.
-                    let (hosts, btls) = if stringify!($name) == "shm" { (1, &["ofi"][..]) } else { (2, &["ofi", "sm,ofi"][..]) };
-                    for btls in btls {
-                        job("accumulate_to_all", mode).on(hosts, 2).param("btls", btls).succeeds();
+                    let crowded = job("accumulate_to_all", mode).on($hosts, 2);
+                    crowded.succeeds();
+                    if $hosts > 1 {
+                        crowded.param("btls", "sm,ofi").succeeds();
+                        job("interruptions", mode).env("ONLY", "link_cut").succeeds();
                     }
                     job("flood", mode).env("ONLY", "flood_private_memory").args(["64"]).succeeds();
                     job("random_programs", mode).args(["1", "100"]).succeeds();
@@ -86,10 +89,10 @@ mod matrix {
     }
 
     on_providers! {
-        tcp: |job| plain_tcp(job).on(2, 1);
-        tcp_rxm: |job| provider(job, "tcp;ofi_rxm").on(2, 1);
-        sockets: |job| provider(job, "sockets").on(2, 1);
-        shm: |job| provider(job, "shm").on(1, 2);
+        tcp: plain_tcp, hosts: 2;
+        tcp_rxm: |job| provider(job, "tcp;ofi_rxm"), hosts: 2;
+        sockets: |job| provider(job, "sockets"), hosts: 2;
+        shm: |job| provider(job, "shm"), hosts: 1;
     }
 }
 
