@@ -183,6 +183,10 @@ impl Job {
                 ("btl", if major < 5 { "self,vader,tcp" } else { "self,sm,tcp" }),
                 ("mpi_yield_when_idle", "1"),
             ]);
+            if major == 6 {
+                // With fast boxes, 6.0.0rc2 hangs when threads send at once, with or without rsrdma.
+                mca.insert("btl_sm_fbox_max", "0");
+            }
             mca.extend(self.mca.iter().map(|(name, value)| (name.as_str(), value.as_str())));
             command.args(mca.into_iter().flat_map(|(name, value)| ["--mca", name, value]));
         } else {
