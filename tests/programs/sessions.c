@@ -21,6 +21,19 @@ static void *lock_and_add(void *argument) {
     return NULL;
 }
 
+/* 5.0 gives a later session the level that it asks for. 6.0 may give it only MPI_THREAD_SERIALIZED. */
+static bool lets_threads_overlap(MPI_Session session) {
+    MPI_Info info;
+    char level[64] = "";
+    int length = sizeof level, found;
+    MPI_Session_get_info(session, &info);
+    MPI_Info_get_string(info, "thread_level", &length, level, &found);
+    MPI_Info_free(&info);
+    bool is_multiple = strcmp(level, "MPI_THREAD_MULTIPLE") == 0;
+    CHECK(is_multiple || (OMPI_MAJOR_VERSION > 5 && strcmp(level, "MPI_THREAD_SERIALIZED") == 0));
+    return is_multiple;
+}
+
 static void a_later_session_may_bring_threads(void) {
     MPI_Info info;
     MPI_Session session;
@@ -41,8 +54,10 @@ static void a_later_session_may_bring_threads(void) {
     if (world_rank == 0) {
         pthread_t other;
         struct locker lockers[] = {{win, 0}, {win, 1}};
+        bool overlap = lets_threads_overlap(session);
+        if (!overlap) lock_and_add(&lockers[1]);
         CHECK(pthread_create(&other, NULL, lock_and_add, &lockers[0]) == 0);
-        lock_and_add(&lockers[1]);
+        if (overlap) lock_and_add(&lockers[1]);
         pthread_join(other, NULL);
     }
     MPI_Barrier(comm);
