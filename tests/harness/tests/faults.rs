@@ -69,7 +69,9 @@ mod scarcity {
 
     #[test]
     fn too_little_address_space() {
-        case("scarcity", "little_address_space").succeeds();
+        // glibc would reserve 64 MiB for the helper thread whenever that first runs, which may be
+        // just after the program has measured itself to set its limit.
+        case("scarcity", "little_address_space").env("MALLOC_ARENA_MAX", "1").succeeds();
     }
 
     #[test]
