@@ -5,6 +5,34 @@
 
 #define LOCKS 500000
 
+struct world {
+    MPI_Session session;
+    MPI_Group everybody;
+    MPI_Comm comm;
+};
+
+static struct world open_world(MPI_Info info, const char *tag) {
+    struct world world;
+    MPI_Session_init(info, MPI_ERRORS_ARE_FATAL, &world.session);
+    MPI_Group_from_session_pset(world.session, "mpi://WORLD", &world.everybody);
+    MPI_Comm_create_from_group(world.everybody, tag, MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &world.comm);
+    return world;
+}
+
+static int close_world(struct world *world) {
+    MPI_Group_free(&world->everybody);
+    MPI_Comm_free(&world->comm);
+    return MPI_Session_finalize(&world->session);
+}
+
+static int *allocate_sum(MPI_Comm comm, MPI_Win *win) {
+    int *sum;
+    MPI_Win_allocate(sizeof *sum, sizeof *sum, MPI_INFO_NULL, comm, &sum, win);
+    CHECK(RSRDMA_Win_path(*win, 0) != NULL);
+    *sum = 0;
+    return sum;
+}
+
 struct locker {
     MPI_Win win;
     int target;
@@ -36,59 +64,42 @@ static bool lets_threads_overlap(MPI_Session session) {
 
 static void a_later_session_may_bring_threads(void) {
     MPI_Info info;
-    MPI_Session session;
-    MPI_Group everybody;
-    MPI_Comm comm;
     MPI_Win win;
-    int *sum;
     MPI_Info_create(&info);
     MPI_Info_set(info, "thread_level", "MPI_THREAD_MULTIPLE");
-    MPI_Session_init(info, MPI_ERRORS_ARE_FATAL, &session);
-    MPI_Group_from_session_pset(session, "mpi://WORLD", &everybody);
-    MPI_Comm_create_from_group(everybody, "threads", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
-    MPI_Win_allocate(sizeof *sum, sizeof *sum, MPI_INFO_NULL, comm, &sum, &win);
-    CHECK(RSRDMA_Win_path(win, 0) != NULL);
-    *sum = 0;
-    MPI_Barrier(comm);
+    struct world world = open_world(info, "threads");
+    int *sum = allocate_sum(world.comm, &win);
+    MPI_Barrier(world.comm);
 
     if (world_rank == 0) {
         pthread_t other;
         struct locker lockers[] = {{win, 0}, {win, 1}};
-        bool overlap = lets_threads_overlap(session);
+        bool overlap = lets_threads_overlap(world.session);
         if (!overlap) lock_and_add(&lockers[1]);
         CHECK(pthread_create(&other, NULL, lock_and_add, &lockers[0]) == 0);
         if (overlap) lock_and_add(&lockers[1]);
         pthread_join(other, NULL);
     }
-    MPI_Barrier(comm);
+    MPI_Barrier(world.comm);
     MPI_Win_lock(MPI_LOCK_SHARED, world_rank, 0, win);
     CHECK_EQUAL(*sum, world_rank < 2 ? LOCKS : 0);
     MPI_Win_unlock(world_rank, win);
     MPI_Win_free(&win);
-    MPI_Comm_free(&comm);
-    MPI_Group_free(&everybody);
     MPI_Info_free(&info);
-    MPI_Session_finalize(&session);
+    close_world(&world);
 }
 
 int main(void) {
-    MPI_Session session;
-    MPI_Group everybody;
-    MPI_Comm comm;
-    MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
-    MPI_Group_from_session_pset(session, "mpi://WORLD", &everybody);
-    MPI_Comm_create_from_group(everybody, "sessions", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
-    MPI_Comm_rank(comm, &world_rank);
-    MPI_Comm_size(comm, &world_size);
+    struct world world = open_world(MPI_INFO_NULL, "sessions");
+    MPI_Comm_rank(world.comm, &world_rank);
+    MPI_Comm_size(world.comm, &world_size);
 
-    int *sum, one = 1;
+    int one = 1;
     MPI_Win win[2];
     for (int i = 0; i < 2; i++) {
-        MPI_Win_allocate(sizeof *sum, sizeof *sum, MPI_INFO_NULL, comm, &sum, &win[i]);
-        CHECK(RSRDMA_Win_path(win[i], 0) != NULL);
-        *sum = 0;
-        MPI_Win_post(everybody, 0, win[i]);
-        MPI_Win_start(everybody, 0, win[i]);
+        int *sum = allocate_sum(world.comm, &win[i]);
+        MPI_Win_post(world.everybody, 0, win[i]);
+        MPI_Win_start(world.everybody, 0, win[i]);
         for (int peer = 0; peer < world_size; peer++) MPI_Accumulate(&one, 1, MPI_INT, peer, 0, 1, MPI_INT, MPI_SUM, win[i]);
         MPI_Win_complete(win[i]);
         MPI_Win_wait(win[i]);
@@ -98,7 +109,7 @@ int main(void) {
 
     /* With no MPI_COMM_WORLD to raise it on, a request's error comes at the next synchronisation. */
     MPI_Request request;
-    MPI_Win_create_dynamic(MPI_INFO_NULL, comm, &win[0]);
+    MPI_Win_create_dynamic(MPI_INFO_NULL, world.comm, &win[0]);
     MPI_Win_set_errhandler(win[0], MPI_ERRORS_RETURN);
     MPI_Win_lock_all(0, win[0]);
     MPI_Rget(&one, 1, MPI_INT, (world_rank + 1) % world_size, 4096, 1, MPI_INT, win[0], &request);
@@ -107,7 +118,5 @@ int main(void) {
     MPI_Win_free(&win[0]);
 
     a_later_session_may_bring_threads();
-    MPI_Group_free(&everybody);
-    MPI_Comm_free(&comm);
-    return MPI_Session_finalize(&session);
+    return close_world(&world);
 }
