@@ -59,7 +59,7 @@ impl Driver for OfiDriver {
 
     fn offers(&mut self) -> Offers {
         survey(&self.config).map_or_else(
-            |error| Offers { usable: Vec::new(), refused: vec![error.0] },
+            |error| Offers { usable: Vec::new(), refused: vec![error.to_string()] },
             |survey| survey.offers,
         )
     }
@@ -67,11 +67,13 @@ impl Driver for OfiDriver {
     fn open(&mut self, choice: &str) -> Result<Box<dyn Btl>, BtlError> {
         let transport = with_signals_blocked(|| {
             let library = fabric::library(self.config.library_directory.as_deref())?;
-            Transport::open(select::plan(library, &self.config, choice).map_err(BtlError)?)
+            Transport::open(select::plan(library, &self.config, choice).map_err(BtlError::Failed)?)
         });
         match transport {
             Ok(transport) => Ok(Box::new(transport)),
-            Err(why) => Err(BtlError(format!("cannot open libfabric's provider {choice}: {why}"))),
+            Err(why) => {
+                Err(BtlError::Failed(format!("cannot open libfabric's provider {choice}: {why}")))
+            }
         }
     }
 }

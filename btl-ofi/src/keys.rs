@@ -25,7 +25,8 @@ impl KeyLayout {
 
     /// A key that nobody can guess.
     pub fn random(self) -> Result<u64, BtlError> {
-        let bits = getrandom::u64().map_err(|error| BtlError(format!("no random key: {error}")))?;
+        let bits = getrandom::u64()
+            .map_err(|error| BtlError::Failed(format!("no random key: {error}")))?;
         Ok(bits >> (64 - 8 * self.size))
     }
 
@@ -36,7 +37,10 @@ impl KeyLayout {
             packed.0[rail * self.stride..][..self.size]
                 .copy_from_slice(&key.to_le_bytes()[..self.size]);
             if self.unpack(packed, rail) != key {
-                return Err(BtlError(format!("the provider's key exceeds {} bytes", self.size)));
+                return Err(BtlError::Failed(format!(
+                    "the provider's key exceeds {} bytes",
+                    self.size
+                )));
             }
         }
         Ok(packed)

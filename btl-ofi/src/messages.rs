@@ -3,7 +3,7 @@
 use std::slice;
 
 use osc_rdma::{
-    btl::{BtlError, Endpoint, Event},
+    btl::{BtlError, Event, PeerId},
     memory::Span,
 };
 
@@ -71,9 +71,10 @@ impl Inbox {
             // No peer sends an empty or an overlong message, so those are a stranger's.
             Ok(0) | Err(Fault { truncated: true, .. }) => None,
             Ok(len) => buffer.span.slice(0, len).map(Event::Message),
-            Err(fault) => {
-                Some(Event::Failed(None, BtlError(format!("a receive failed: {}", fault.text))))
-            }
+            Err(fault) => Some(Event::Failed(
+                None,
+                BtlError::Failed(format!("a receive failed: {}", fault.text)),
+            )),
         }
     }
 }
@@ -130,7 +131,7 @@ impl Outbox {
         &mut self,
         queue: &Queue,
         registry: &mut Registry,
-        to: Endpoint,
+        to: PeerId,
         len: usize,
     ) -> Result<Option<&mut [u8]>, BtlError> {
         if let Some((abandoned, _)) = self.reserved.take() {
@@ -138,7 +139,7 @@ impl Outbox {
         }
         let class = self.class(len);
         if len == 0 || len > class.pool.size() {
-            return Err(BtlError(format!("a message cannot have {len} bytes")));
+            return Err(BtlError::Failed(format!("a message cannot have {len} bytes")));
         }
         let held = usize::from(class.by_peer[to.0 as usize]);
         if class.in_use == class.limit || held == class.limit / SHARES {
@@ -160,10 +161,12 @@ impl Outbox {
         &mut self,
         queue: &mut Queue,
         registry: &Registry,
-        to: Endpoint,
+        to: PeerId,
     ) -> Result<(), BtlError> {
-        let (buffer, len) =
-            self.reserved.take().ok_or_else(|| BtlError("no message is reserved".into()))?;
+        let (buffer, len) = self
+            .reserved
+            .take()
+            .ok_or_else(|| BtlError::Failed("no message is reserved".into()))?;
         let (route, message) = (Route { peer: Some(to), rail: 0 }, buffer.part(0, len));
         // SAFETY: as in `reserve`, whose loan has ended.
         let injected =
@@ -184,7 +187,7 @@ impl Outbox {
     /// Handles the end of a send.
     pub fn sent(
         &mut self,
-        to: Endpoint,
+        to: PeerId,
         buffer: Operand,
         outcome: Result<usize, Fault>,
     ) -> Option<Event> {
@@ -193,7 +196,7 @@ impl Outbox {
         class.by_peer[to.0 as usize] -= 1;
         class.pool.give(buffer);
         let fault = outcome.err()?;
-        Some(Event::Failed(Some(to), BtlError(format!("a send failed: {}", fault.text))))
+        Some(Event::Failed(Some(to), BtlError::Failed(format!("a send failed: {}", fault.text))))
     }
 
     /// Whether every send has ended.

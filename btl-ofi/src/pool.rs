@@ -53,9 +53,9 @@ impl Pool {
     fn grow(&mut self, registry: &mut Registry, rails: &[Rail]) -> Result<(), BtlError> {
         let stride = self.size.next_multiple_of(CACHE_LINE);
         let count = (CHUNK / stride).max(1);
-        let chunk = MmapMut::map_anon(count * stride)
-            .map(MmapRaw::from)
-            .map_err(|error| BtlError(format!("cannot allocate message buffers: {error}")))?;
+        let chunk = MmapMut::map_anon(count * stride).map(MmapRaw::from).map_err(|error| {
+            BtlError::Failed(format!("cannot allocate message buffers: {error}"))
+        })?;
         let span = Span::new(chunk.as_mut_ptr(), chunk.len());
         // SAFETY: the chunk lasts as long as the pool, which outlives the registry.
         let whole = unsafe { registry.acquire(rails, span, Access::Buffers) }?;

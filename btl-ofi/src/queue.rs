@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use osc_rdma::btl::{BtlError, Endpoint};
+use osc_rdma::btl::{BtlError, PeerId};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -22,7 +22,7 @@ const NOBODY: u64 = u64::MAX;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
     /// `None` for a receive.
-    pub peer: Option<Endpoint>,
+    pub peer: Option<PeerId>,
     /// The index of the rail.
     pub rail: usize,
 }
@@ -33,7 +33,7 @@ pub enum Owner {
     /// A receive into this buffer.
     Inbox(Operand),
     /// A send from this buffer.
-    Outbox(Endpoint, Operand),
+    Outbox(PeerId, Operand),
     /// A piece of the transfer with this index.
     Transfer(usize),
 }
@@ -96,8 +96,8 @@ impl Queue {
     }
 
     /// Learns a peer's name on each of its rails.
-    pub fn add_peer(&mut self, names: &[Vec<u8>]) -> Result<Endpoint, BtlError> {
-        let peer = Endpoint((self.addresses.len() / self.rails.len()) as u32);
+    pub fn add_peer(&mut self, names: &[Vec<u8>]) -> Result<PeerId, BtlError> {
+        let peer = PeerId((self.addresses.len() / self.rails.len()) as u32);
         let addresses = (self.rails.iter_mut().enumerate())
             .map(|(index, rail)| names.get(index).map_or(Ok(NOBODY), |name| rail.insert(name)))
             .collect::<Result<Vec<_>, _>>()?;
@@ -106,7 +106,7 @@ impl Queue {
     }
 
     /// How many rails lead to a peer.
-    pub fn rails_to(&self, peer: Endpoint) -> usize {
+    pub fn rails_to(&self, peer: PeerId) -> usize {
         let leads = |&rail: &usize| self.address(Route { peer: Some(peer), rail }) != NOBODY;
         (0..self.rails.len()).take_while(leads).count()
     }

@@ -1,6 +1,6 @@
 //! All that this transport knows about particular providers, beyond what `fi_getinfo` says.
 
-use osc_rdma::btl::Limits;
+use osc_rdma::btl::Capabilities;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -54,7 +54,7 @@ pub struct Quirks {
     /// How many buffers to keep posted.
     pub receives: usize,
     /// The sizes that suit it.
-    pub limits: Limits,
+    pub capabilities: Capabilities,
 }
 
 /// The cautious treatment, for providers that are not listed.
@@ -68,10 +68,11 @@ const UNKNOWN: Quirks = Quirks {
     last_polls: 0,
     wait: Wait::Queue,
     receives: 64,
-    limits: Limits {
+    capabilities: Capabilities {
         max_message: 64 * KIB + HEADERS,
         max_in_flight: MIB,
         rdma_threshold: 256 * KIB,
+        rdma_step: 4 * MIB,
     },
 };
 
@@ -80,10 +81,11 @@ const UNKNOWN: Quirks = Quirks {
 const TCP: Quirks = Quirks {
     delivers: true,
     receives: 8,
-    limits: Limits {
+    capabilities: Capabilities {
         max_message: 256 * KIB + HEADERS,
         max_in_flight: 2 * MIB,
         rdma_threshold: 128 * KIB,
+        rdma_step: MIB,
     },
     ..UNKNOWN
 };
@@ -93,7 +95,7 @@ const TCP: Quirks = Quirks {
 const TCP_RXM: Quirks = Quirks {
     last_polls: RXM_LAST_POLLS,
     receives: 32,
-    limits: Limits { rdma_threshold: 32 * KIB, ..TCP.limits },
+    capabilities: Capabilities { rdma_threshold: 32 * KIB, ..TCP.capabilities },
     ..TCP
 };
 

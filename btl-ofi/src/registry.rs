@@ -171,14 +171,12 @@ impl Registry {
             rails.iter().map(|rail| unsafe { rail.register(span, access, key) }).collect()
         };
         // A short random key may be taken.
-        let rails = attempt().or_else(|_| attempt()).or_else(|_| attempt()).map_err(
-            |BtlError(cause)| {
-                BtlError(format!(
-                    "cannot register {} bytes (is `ulimit -l` low?): {cause}",
-                    span.len()
-                ))
-            },
-        )?;
+        let rails = attempt().or_else(|_| attempt()).or_else(|_| attempt()).map_err(|cause| {
+            BtlError::Failed(format!(
+                "cannot register {} bytes (is `ulimit -l` low?): {cause}",
+                span.len()
+            ))
+        })?;
         let key = match access {
             Access::Window => keys.pack(rails.iter().map(MemoryRegion::key))?,
             _ => Key::default(),

@@ -3,7 +3,7 @@
 use std::env;
 
 use libfabric_sys::Library;
-use osc_rdma::btl::{Limits, Offers};
+use osc_rdma::btl::{Capabilities, Offers};
 
 use crate::{
     Config, MrMode,
@@ -74,7 +74,9 @@ fn demands(mr_mode: MrMode) -> Demands {
 fn rails(found: &[Info], provider: &str, config: &Config) -> Result<Vec<Info>, String> {
     let unfit = quirks::of(provider).unfit_network;
     let (infos, interfaces): (Vec<_>, Vec<_>) = (found.iter())
-        .filter(|info| info.provider() == provider && info.max_operation() >= Limits::MIN_MESSAGE)
+        .filter(|info| {
+            info.provider() == provider && info.max_operation() >= Capabilities::MIN_MESSAGE
+        })
         .map(|info| (info, info.interface()))
         .filter(|(_, interface)| unfit != Some(&interface.network))
         .unzip();

@@ -93,7 +93,7 @@ impl Transfers {
     ) -> Result<(), BtlError> {
         let len = target.len();
         if memory.len() != len {
-            return Err(BtlError(format!(
+            return Err(BtlError::Failed(format!(
                 "{} local bytes do not match {len} remote",
                 memory.len()
             )));
@@ -116,7 +116,7 @@ impl Transfers {
             (operand, Holding::Memory(operand))
         };
         let index = self.active.insert(Transfer { token, what, holding, pieces: 0, failure: None });
-        for (rail, bytes) in pieces(len, queue.rails_to(target.endpoint()), self.max_piece) {
+        for (rail, bytes) in pieces(len, queue.rails_to(target.peer()), self.max_piece) {
             self.active[index].pieces += 1;
             let (route, remote) = locate(registry, target, rail, bytes.start);
             let local = registry.on_rail(operand.part(bytes.start, bytes.len()), rail);
@@ -163,7 +163,9 @@ impl Transfers {
                 && lengths.iter().all(|&other| other == 0 || other == len)
         };
         let call = self.atomic_call(kind, element).filter(fits).ok_or_else(|| {
-            BtlError(format!("the fabric has no atomic {kind:?} on {len} bytes of {element:?}"))
+            BtlError::Failed(format!(
+                "the fabric has no atomic {kind:?} on {len} bytes of {element:?}"
+            ))
         })?;
         let buffer = self.scratch.take(registry, queue.rails())?;
         for (offset, bytes) in [(0, operand), (len, compare)] {
@@ -225,8 +227,8 @@ impl Transfers {
                 self.scratch.give(buffer);
             }
         }
-        let error =
-            failure.map(|fault| BtlError(format!("a fabric {what} failed: {}", fault.text)));
+        let error = failure
+            .map(|fault| BtlError::Failed(format!("a fabric {what} failed: {}", fault.text)));
         Some(Event::Transferred(token, error.map_or(Ok(()), Err)))
     }
 }
@@ -235,7 +237,7 @@ impl Transfers {
 fn locate(registry: &Registry, target: RemoteSlice, rail: usize, offset: usize) -> (Route, Remote) {
     let key = registry.keys().unpack(target.key(), rail);
     (
-        Route { peer: Some(target.endpoint()), rail },
+        Route { peer: Some(target.peer()), rail },
         Remote { address: target.address() + offset as u64, key },
     )
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use osc_rdma::{
     btl::{
-        Atomic, AtomicKind, Btl, BtlError, Endpoint, Event, Limits, Posted, Registration,
-        RemoteSlice, Token, Wakeup, Watch,
+        Armed, Atomic, AtomicKind, Btl, BtlError, Capabilities, Event, PeerId, Posted,
+        Registration, RemoteSlice, Token, WaitObject, Wakeup,
     },
     memory::Span,
     reduce::Element,
@@ -51,7 +51,7 @@ pub struct Transport {
     published: Vec<u8>,
     /// Such as `tcp on eth0`, for messages.
     description: String,
-    limits: Limits,
+    capabilities: Capabilities,
     atomics: bool,
     last_polls: usize,
     /// Whether the last poll found an event.
@@ -70,15 +70,17 @@ impl Transport {
         let description = format!("{} on {}", first.provider(), interfaces.join(","));
 
         let max_piece = infos.iter().map(Info::max_operation).fold(MAX_PIECE, usize::min);
-        let limits =
-            Limits { max_message: quirks.limits.max_message.min(max_piece), ..quirks.limits };
+        let capabilities = Capabilities {
+            max_message: quirks.capabilities.max_message.min(max_piece),
+            ..quirks.capabilities
+        };
         let receives = quirks.receives.min(first.receive_depth()).min(queue_size).max(1);
         let rails = infos.iter().map(|info| Rail::open(info, quirks.wait, receives));
         let mut queue = Queue::new(rails.collect::<Result<_, _>>()?, queue_size);
         let mut registry = Registry::new(modes);
 
         let address = Address::new(
-            (first.provider(), registry.keys(), modes.virtual_addresses, limits.max_message),
+            (first.provider(), registry.keys(), modes.virtual_addresses, capabilities.max_message),
             quirks.host_only || first.interface().is_loopback(),
             queue.rails().iter().map(Rail::name).collect::<Result<_, _>>()?,
         );
@@ -87,9 +89,9 @@ impl Transport {
         let sentry = Arc::new(Sentry::new(descriptors.flatten().unwrap_or_default())?);
         let transfers = Transfers::new(&queue, &mut registry, max_piece, quirks.delivers)?;
         let max_inject = if quirks.injects { first.max_inject() } else { 0 };
-        let outbox = Outbox::new(&queue, &mut registry, limits.max_message, max_inject)?;
+        let outbox = Outbox::new(&queue, &mut registry, capabilities.max_message, max_inject)?;
         // Nothing may fail after this, since only `drop` takes the buffers back from the provider.
-        let inbox = Inbox::open(&mut queue, &mut registry, limits.max_message, receives)?;
+        let inbox = Inbox::open(&mut queue, &mut registry, capabilities.max_message, receives)?;
         tracing::info!(?modes, atomics, wakeup = ?sentry.wakeup(), "opened {description}");
         let published = address.to_bytes();
         Ok(Self {
@@ -102,7 +104,7 @@ impl Transport {
             address,
             published,
             description,
-            limits,
+            capabilities,
             atomics,
             last_polls: quirks.last_polls,
             had_event: false,
@@ -115,7 +117,7 @@ impl Transport {
             fault
         });
         let Some(operation) = operation else {
-            return outcome.err().map(|fault| Event::Failed(None, BtlError(fault.text)));
+            return outcome.err().map(|fault| Event::Failed(None, BtlError::Failed(fault.text)));
         };
         match operation.owner {
             Owner::Inbox(buffer) => self.inbox.received(buffer, outcome),
@@ -142,18 +144,20 @@ impl Transport {
 // SAFETY: a message's buffer is posted again only by the next `poll` or `arm`. A transfer's event comes
 // after the completion of its last piece, and `drop` closes the endpoints.
 unsafe impl Btl for Transport {
-    fn limits(&self) -> Limits {
-        self.limits
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
     }
 
     fn address(&self) -> &[u8] {
         &self.published
     }
 
-    fn add_peer(&mut self, address: &[u8]) -> Result<Endpoint, BtlError> {
-        let peer = (self.address.peer(address).map_err(|why| BtlError(why.into())))
+    fn add_peer(&mut self, address: &[u8]) -> Result<PeerId, BtlError> {
+        let peer = (self.address.peer(address).map_err(|why| BtlError::Failed(why.into())))
             .and_then(|peer| self.queue.add_peer(&peer.names))
-            .map_err(|why| BtlError(format!("{} cannot reach a peer: {why}", self.description)))?;
+            .map_err(|why| {
+                BtlError::Failed(format!("{} cannot reach a peer: {why}", self.description))
+            })?;
         self.outbox.add_peer();
         Ok(peer)
     }
@@ -167,11 +171,11 @@ unsafe impl Btl for Transport {
         self.registry.conceal(registration);
     }
 
-    fn reserve(&mut self, to: Endpoint, len: usize) -> Result<Option<&mut [u8]>, BtlError> {
+    fn reserve(&mut self, to: PeerId, len: usize) -> Result<Option<&mut [u8]>, BtlError> {
         self.outbox.reserve(&self.queue, &mut self.registry, to, len)
     }
 
-    fn send(&mut self, to: Endpoint) -> Result<(), BtlError> {
+    fn send(&mut self, to: PeerId) -> Result<(), BtlError> {
         self.outbox.send(&mut self.queue, &self.registry, to)
     }
 
@@ -205,7 +209,7 @@ unsafe impl Btl for Transport {
 
     unsafe fn atomic(&mut self, atomic: Atomic<'_>, token: Token) -> Result<Posted, BtlError> {
         if !self.atomics {
-            return Err(BtlError(format!("{} has no atomics", self.description)));
+            return Err(BtlError::Unsupported(format!("{} has no atomics", self.description)));
         }
         // SAFETY: the contracts are the same.
         unsafe { self.transfers.atomic(&mut self.queue, &mut self.registry, atomic, token) }?;
@@ -232,26 +236,25 @@ unsafe impl Btl for Transport {
         self.queue.retries() + self.outbox.refusals()
     }
 
-    fn arm(&mut self) -> bool {
+    fn arm(&mut self) -> Armed {
         self.inbox.reclaim(&mut self.queue, &self.registry);
         if self.queue.has_ended() {
-            return false;
+            return Armed::No;
         }
         let mut has_chores = self.queue.has_backlog();
         if self.sentry.wakeup() == Wakeup::Traffic {
             for rail in self.queue.rails_mut() {
                 match rail.try_wait() {
                     Some(true) => {}
-                    Some(false) => return false,
+                    Some(false) => return Armed::No,
                     None => has_chores = true,
                 }
             }
         }
-        self.sentry.set_has_chores(has_chores);
-        true
+        if has_chores { Armed::Briefly } else { Armed::Yes }
     }
 
-    fn watch(&self) -> Arc<dyn Watch> {
+    fn wait_object(&self) -> Arc<dyn WaitObject> {
         self.sentry.clone()
     }
 }

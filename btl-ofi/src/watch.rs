@@ -9,7 +9,7 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -21,21 +21,17 @@ use nix::{
         timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags},
     },
 };
-use osc_rdma::btl::{BtlError, Wakeup, Watch};
+use osc_rdma::btl::{BtlError, WaitObject, Wakeup};
 use smallvec::SmallVec;
-
-/// The longest sleep while there is work that no descriptor will announce.
-const SHORT_SLEEP: Duration = Duration::from_micros(200);
 
 /// A nap is put off when it has less than this fraction left.
 const LAST_PART: u64 = 5;
 
-/// The transport's [`Watch`]. It has its own copies of the descriptors, so it may outlive the rails.
+/// The transport's [`WaitObject`]. It has its own copies of the descriptors, so it may outlive the rails.
 pub struct Sentry {
     /// One for each rail, or none at all.
     traffic: Vec<OwnedFd>,
     alarm: EventFd,
-    has_chores: AtomicBool,
     timer: TimerFd,
     /// The length of the current nap, or zero, and when the timer was last set: nanoseconds since `epoch`.
     nap_nanos: AtomicU64,
@@ -46,18 +42,14 @@ pub struct Sentry {
 impl Sentry {
     /// Watches the wait descriptors of all rails, or no rail if there are none.
     pub fn new(traffic: Vec<OwnedFd>) -> Result<Self, BtlError> {
-        let failed = |call: &str, error: Errno| BtlError(format!("{call}: {}", error.desc()));
+        let failed =
+            |call: &str, error: Errno| BtlError::Failed(format!("{call}: {}", error.desc()));
         let alarm = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
             .map_err(|error| failed("eventfd", error))?;
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)
             .map_err(|error| failed("timerfd_create", error))?;
-        let (has_chores, nap_nanos, set_at) = Default::default();
-        Ok(Self { traffic, alarm, has_chores, timer, nap_nanos, set_at, epoch: Instant::now() })
-    }
-
-    /// Says whether the next sleep has to be short.
-    pub fn set_has_chores(&self, has_chores: bool) {
-        self.has_chores.store(has_chores, Relaxed);
+        let (nap_nanos, set_at) = Default::default();
+        Ok(Self { traffic, alarm, timer, nap_nanos, set_at, epoch: Instant::now() })
     }
 
     /// Begins a nap anew if it is about to end. A race with the napper only changes which sets the timer last.
@@ -97,7 +89,7 @@ impl Sentry {
     }
 }
 
-impl Watch for Sentry {
+impl WaitObject for Sentry {
     fn wakeup(&self) -> Wakeup {
         if self.traffic.is_empty() { Wakeup::Never } else { Wakeup::Traffic }
     }
@@ -107,15 +99,13 @@ impl Watch for Sentry {
     }
 
     fn sleep(&self, timeout: Duration) {
-        let longest = if self.has_chores.load(Relaxed) {
-            SHORT_SLEEP
-        } else {
-            Duration::from_secs(u32::MAX.into())
-        };
-        self.block(self.traffic.iter().map(AsFd::as_fd), Some(timeout.min(longest)));
+        self.block(
+            self.traffic.iter().map(AsFd::as_fd),
+            Some(timeout.min(Duration::from_secs(u32::MAX.into()))),
+        );
     }
 
-    fn nap(&self, timeout: Duration) {
+    fn back_off(&self, timeout: Duration) {
         // Zero would stop the timer.
         let nanos = (timeout.as_nanos() as u64).max(1);
         self.set_timer(nanos);

@@ -14,11 +14,11 @@ use nix::{
     unistd::Pid,
 };
 use osc_rdma::{
-    btl::{Btl, Driver, Endpoint, Event, RemoteRegion, Token},
+    btl::{Btl, Driver, Event, PeerId, RemoteRegion, Token},
     memory::Span,
 };
 
-const PEER: Endpoint = Endpoint(0);
+const PEER: PeerId = PeerId(0);
 const LARGEST: usize = 64 << 20;
 const SIZES: [usize; 9] = [8, 64, 512, 4 << 10, 16 << 10, 64 << 10, 4 << 20, 16 << 20, LARGEST];
 const BATCHES: usize = 9;
@@ -55,7 +55,7 @@ fn time_pair(repeats: usize, ask: impl FnMut() + Send, answer: impl FnMut() + Se
 }
 
 fn send(btl: &mut dyn Btl, data: &[u8]) {
-    for piece in data.chunks(btl.limits().max_message - 128) {
+    for piece in data.chunks(btl.capabilities().max_message - 128) {
         loop {
             if let Some(room) = btl.reserve(PEER, piece.len()).unwrap() {
                 break room.copy_from_slice(piece);
@@ -119,7 +119,7 @@ fn main() {
     }
 
     println!("cache line there and back {:.3}", cache_line_round_trip());
-    let watch = origin.watch();
+    let watch = origin.wait_object();
     println!("idle look {:.4}", time(100_000, || _ = black_box(watch.may_have_events())));
     let cycle = || {
         let block = heaps[0].alloc(4096, 8).unwrap();

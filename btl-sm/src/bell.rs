@@ -17,9 +17,9 @@ const WOKEN: u32 = 2;
 const NUDGED: u32 = 4;
 
 #[repr(C, align(128))]
-pub(crate) struct Bell(AtomicU32);
+pub(crate) struct Doorbell(AtomicU32);
 
-impl Bell {
+impl Doorbell {
     pub fn new() -> Self {
         Self(AtomicU32::new(QUIET))
     }

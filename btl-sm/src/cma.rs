@@ -12,7 +12,7 @@ use crate::{cannot, host::unique_id};
 pub fn probe_cma() -> Result<(), BtlError> {
     Beacon::new().probe().run()?;
     match ptrace_scope() {
-        scope @ 2.. => Err(BtlError(format!(
+        scope @ 2.. => Err(BtlError::Failed(format!(
             "cross-memory attach is forbidden: kernel.yama.ptrace_scope is {scope}, not 0 or 1"
         ))),
         _ => Ok(()),
@@ -67,7 +67,7 @@ impl Probe {
             process.read(self.address, Span::new((&raw mut found).cast(), size_of::<u64>()))
         }?;
         if found != self.value {
-            return Err(BtlError(format!(
+            return Err(BtlError::Failed(format!(
                 "process {} is not the peer that it should be",
                 self.pid
             )));

@@ -23,5 +23,5 @@ use osc_rdma::btl::BtlError;
 
 /// The error for a system call that failed while trying to do `what`.
 fn cannot(what: impl Display, cause: impl Into<io::Error>) -> BtlError {
-    BtlError(format!("cannot {what}: {}", cause.into()))
+    BtlError::Failed(format!("cannot {what}: {}", cause.into()))
 }

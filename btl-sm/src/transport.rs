@@ -5,15 +5,15 @@ use std::{ptr::NonNull, slice, sync::Arc, time::Duration};
 use bytemuck::{Pod, Zeroable};
 use osc_rdma::{
     btl::{
-        Btl, BtlError, Driver, Endpoint, Event, Key, Limits, Offers, Posted, Reach, Registration,
-        RemoteSlice, Token, Wakeup, Watch,
+        Armed, Btl, BtlError, Capabilities, Driver, Event, Key, Offers, PeerId, Posted, Reach,
+        Registration, RemoteSlice, Token, WaitObject, Wakeup,
     },
-    memory::{Share, SharedMemory, Span},
+    memory::{Allocation, Share, SharedMemory, Span},
 };
 
 use crate::{
     Heap,
-    bell::Bell,
+    bell::Doorbell,
     cma::{self, Beacon, Probe, Process},
     ring::{BadLength, CELL, Claim, MAX_MESSAGE, Receiver, Ring, Sender},
 };
@@ -28,6 +28,9 @@ const SLOTS: usize = 512;
 /// (`benches/transport.rs`). CMA takes over only where the ring would hold the target's core, and all
 /// other senders, for longer than about a quarter of a millisecond.
 const RDMA_THRESHOLD: usize = 8 << 20;
+
+/// The kernel copies this much in about 40 microseconds, during which the caller serves no peer.
+const RDMA_STEP: usize = 256 << 10;
 
 /// The settings of the transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,14 +73,14 @@ impl Driver for SmDriver {
 
     fn open(&mut self, choice: &str) -> Result<Box<dyn Btl>, BtlError> {
         if choice != OFFER {
-            return Err(BtlError(format!("sm offers {OFFER}, not {choice}")));
+            return Err(BtlError::Failed(format!("sm offers {OFFER}, not {choice}")));
         }
         let (inbox, share) = MappedMailbox::create(&self.heap)?;
         let beacon = Beacon::new();
         let cma = if self.config.cma {
             beacon.probe().run().map(|_| cma::admit_peers())
         } else {
-            Err(BtlError("cross-memory attach is switched off".into()))
+            Err(BtlError::Unsupported("cross-memory attach is switched off".into()))
         };
         if let Err(reason) = &cma {
             tracing::info!("sm moves all data through its ring: {reason}");
@@ -99,7 +102,7 @@ impl Driver for SmDriver {
 /// What a process shares with those that send to it.
 #[repr(C)]
 struct Mailbox {
-    bell: Bell,
+    bell: Doorbell,
     ring: Ring<SLOTS>,
 }
 
@@ -108,6 +111,7 @@ struct Mailbox {
 struct MappedMailbox {
     mailbox: NonNull<Mailbox>,
     heap: Arc<Heap>,
+    _mapping: Option<Arc<Allocation>>,
 }
 
 // SAFETY: it is a shared reference to a `Mailbox`, which is `Sync`.
@@ -122,18 +126,23 @@ impl MappedMailbox {
         let mailbox = start.cast::<Mailbox>();
         // SAFETY: the memory is new, and has a mailbox's size and alignment.
         unsafe {
-            (&raw mut (*mailbox.as_ptr()).bell).write(Bell::new());
+            (&raw mut (*mailbox.as_ptr()).bell).write(Doorbell::new());
             Ring::init(&raw mut (*mailbox.as_ptr()).ring);
         }
         let share = heap.export(Span::new(start.as_ptr(), size_of::<Mailbox>()));
-        Ok((Self { mailbox, heap: heap.clone() }, share.expect("a heap exports its own memory")))
+        Ok((
+            Self { mailbox, heap: heap.clone(), _mapping: None },
+            share.expect("a heap exports its own memory"),
+        ))
     }
 
     fn attach(heap: &Arc<Heap>, share: &Share) -> Result<Self, BtlError> {
-        let start = heap.attach(share, size_of::<Mailbox>())?.start();
+        let mapping = heap.attach(share, size_of::<Mailbox>())?;
+        let start = mapping.span().start();
         let mailbox = NonNull::new(start.cast::<Mailbox>()).filter(|mailbox| mailbox.is_aligned());
-        let mailbox = mailbox.ok_or_else(|| BtlError("a peer's ring is misaligned".into()))?;
-        Ok(Self { mailbox, heap: heap.clone() })
+        let mailbox =
+            mailbox.ok_or_else(|| BtlError::Failed("a peer's ring is misaligned".into()))?;
+        Ok(Self { mailbox, heap: heap.clone(), _mapping: Some(mapping.into()) })
     }
 
     #[inline]
@@ -148,9 +157,9 @@ impl MappedMailbox {
     }
 }
 
-impl Watch for MappedMailbox {
+impl WaitObject for MappedMailbox {
     fn wakeup(&self) -> Wakeup {
-        Wakeup::Nudge
+        Wakeup::Doorbell
     }
 
     fn may_have_events(&self) -> bool {
@@ -187,7 +196,7 @@ struct Sm {
     receiver: Option<Receiver>,
     /// By endpoint.
     peers: Vec<Peer>,
-    reserved: Option<(Endpoint, Claim)>,
+    reserved: Option<(PeerId, Claim)>,
     retries: u64,
     address: Address,
     cma: Result<(), BtlError>,
@@ -198,30 +207,31 @@ impl Sm {
     /// The process behind a transfer, once its operands are seen to fit each other.
     fn process(&self, local: Span, remote: RemoteSlice) -> Result<Process, BtlError> {
         if local.len() != remote.len() {
-            return Err(BtlError(format!(
+            return Err(BtlError::Failed(format!(
                 "a transfer of {} to {} bytes",
                 local.len(),
                 remote.len()
             )));
         }
-        let endpoint = remote.endpoint();
+        let endpoint = remote.peer();
         self.peers.get(endpoint.0 as usize).ok_or_else(|| unknown(endpoint))?.process.clone()
     }
 }
 
 #[cold]
-fn unknown(endpoint: Endpoint) -> BtlError {
-    BtlError(format!("sm has no peer {}", endpoint.0))
+fn unknown(endpoint: PeerId) -> BtlError {
+    BtlError::Failed(format!("sm has no peer {}", endpoint.0))
 }
 
 // SAFETY: senders keep off a message until it is released, which only `poll` and `arm` do. A transfer
 // touches only its operands, and is over when its call returns.
 unsafe impl Btl for Sm {
-    fn limits(&self) -> Limits {
-        Limits {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             max_message: MAX_MESSAGE,
             max_in_flight: SLOTS * CELL,
             rdma_threshold: if self.cma.is_ok() { RDMA_THRESHOLD } else { usize::MAX },
+            rdma_step: RDMA_STEP,
         }
     }
 
@@ -229,9 +239,9 @@ unsafe impl Btl for Sm {
         bytemuck::bytes_of(&self.address)
     }
 
-    fn add_peer(&mut self, address: &[u8]) -> Result<Endpoint, BtlError> {
+    fn add_peer(&mut self, address: &[u8]) -> Result<PeerId, BtlError> {
         let address: Address = bytemuck::try_pod_read_unaligned(address)
-            .map_err(|_| BtlError(format!("no sm address has {} bytes", address.len())))?;
+            .map_err(|_| BtlError::Failed(format!("no sm address has {} bytes", address.len())))?;
         // Mapping touches no memory. Done now, its failure fails a constructor and not an operation.
         let share = Share(bytemuck::cast(address.mailbox));
         let mailbox = MappedMailbox::attach(&self.inbox.heap, &share)?;
@@ -239,7 +249,7 @@ unsafe impl Btl for Sm {
             address.probe.run().inspect_err(|reason| tracing::info!("sm uses its ring: {reason}"))
         });
         self.peers.push(Peer { mailbox, sender: Sender::default(), process });
-        Ok(Endpoint(self.peers.len() as u32 - 1))
+        Ok(PeerId(self.peers.len() as u32 - 1))
     }
 
     unsafe fn register(&mut self, memory: Span) -> Result<Registration, BtlError> {
@@ -249,12 +259,14 @@ unsafe impl Btl for Sm {
 
     fn deregister(&mut self, _registration: Registration) {}
 
-    fn reserve(&mut self, to: Endpoint, len: usize) -> Result<Option<&mut [u8]>, BtlError> {
+    fn reserve(&mut self, to: PeerId, len: usize) -> Result<Option<&mut [u8]>, BtlError> {
         if self.reserved.is_some() {
-            return Err(BtlError("the last message was reserved but not sent".into()));
+            return Err(BtlError::Failed("the last message was reserved but not sent".into()));
         }
         if !(1..=MAX_MESSAGE).contains(&len) {
-            return Err(BtlError(format!("a message has 1 to {MAX_MESSAGE} bytes, not {len}")));
+            return Err(BtlError::Failed(format!(
+                "a message has 1 to {MAX_MESSAGE} bytes, not {len}"
+            )));
         }
         let peer = self.peers.get_mut(to.0 as usize).ok_or_else(|| unknown(to))?;
         let Some((claim, room)) = peer.sender.claim(peer.mailbox.ring(), len) else {
@@ -266,9 +278,9 @@ unsafe impl Btl for Sm {
         Ok(Some(unsafe { slice::from_raw_parts_mut(room.start(), room.len()) }))
     }
 
-    fn send(&mut self, to: Endpoint) -> Result<(), BtlError> {
+    fn send(&mut self, to: PeerId) -> Result<(), BtlError> {
         let Some((_, claim)) = self.reserved.take_if(|(endpoint, _)| *endpoint == to) else {
-            return Err(BtlError(format!("no message is reserved for peer {}", to.0)));
+            return Err(BtlError::Failed(format!("no message is reserved for peer {}", to.0)));
         };
         claim.send(self.peers[to.0 as usize].mailbox.ring());
         Ok(())
@@ -290,7 +302,7 @@ unsafe impl Btl for Sm {
             Err(BadLength(len)) => {
                 self.receiver = None;
                 let cause = format!("the message ring was overwritten: it states {len} bytes");
-                Some(Event::Failed(None, BtlError(cause)))
+                Some(Event::Failed(None, BtlError::Failed(cause)))
             }
         }
     }
@@ -303,21 +315,21 @@ unsafe impl Btl for Sm {
         self.retries
     }
 
-    fn nudge(&mut self, peer: Endpoint) {
+    fn ring_doorbell(&mut self, peer: PeerId) {
         if let Some(peer) = self.peers.get(peer.0 as usize) {
             peer.mailbox.get().bell.nudge();
         }
     }
 
-    fn arm(&mut self) -> bool {
-        let Some(receiver) = &mut self.receiver else { return true };
+    fn arm(&mut self) -> Armed {
+        let Some(receiver) = &mut self.receiver else { return Armed::Yes };
         receiver.release(self.inbox.ring());
         self.inbox.get().bell.forget_nudges();
         // A message that is only claimed counts too: one whose nudge is spent may wait behind it.
-        self.inbox.ring().is_empty()
+        if self.inbox.ring().is_empty() { Armed::Yes } else { Armed::No }
     }
 
-    fn watch(&self) -> Arc<dyn Watch> {
+    fn wait_object(&self) -> Arc<dyn WaitObject> {
         Arc::new(self.inbox.clone())
     }
 }

@@ -77,7 +77,7 @@ fn another_process_of_the_host_maps_the_very_bytes() {
         assert_eq!(numbers[0], host_id());
         let peer = heap();
         let share = Share(bytemuck::cast_slice(&numbers[1..]).try_into().unwrap());
-        let mapped = peer.attach(&share, 5000).unwrap();
+        let mapped = peer.attach(&share, 5000).unwrap().span();
         assert!(holds(mapped, 1));
         return fill(mapped, 2);
     }
@@ -103,7 +103,7 @@ fn only_the_heaps_own_memory_is_exported_attached_or_freed() {
     assert_eq!(peer.export(block.span()), None);
 
     let share = owner.export(block.span()).unwrap();
-    assert_eq!(owner.attach(&share, 4096), Ok(block.span()));
+    assert_eq!(owner.attach(&share, 4096).unwrap().span(), block.span());
     assert!(peer.attach(&share, 1 << 30).is_err());
     assert!(peer.attach(&Share([0; 48]), 1).is_err());
 
@@ -122,7 +122,7 @@ fn a_share_does_not_open_the_next_user_of_its_descriptor() {
         };
         let _successor = heap().allocate(64, 1).unwrap();
         let error = heap().attach(&share, 64).unwrap_err();
-        assert!(error.0.contains("not the file that was shared"), "{error}");
+        assert!(error.to_string().contains("not the file that was shared"), "{error}");
     });
 }
 
@@ -159,7 +159,7 @@ fn cycles_take_no_page_fault_mapping_or_descriptor() {
         let cycle = |round: usize| {
             let block = owner.allocate(4 * MIB - round % 1000, 64).unwrap();
             let share = owner.export(block.span()).unwrap();
-            for view in [block.span(), peer.attach(&share, block.span().len()).unwrap()] {
+            for view in [block.span(), peer.attach(&share, block.span().len()).unwrap().span()] {
                 fill(view.slice(round % 1000 * 4096, 1).unwrap(), 1);
             }
         };
@@ -210,7 +210,7 @@ fn each_resource_limit_gives_its_error_and_the_heap_recovers() {
         ] {
             let heap = heap();
             let error = with_limit(resource, 0, || heap.allocate(MIB, 1)).unwrap_err();
-            assert!(error.0.contains(cause), "{error}");
+            assert!(error.to_string().contains(cause), "{error}");
             fill(heap.allocate(MIB, 1).unwrap().span(), 1);
         }
     });
@@ -230,7 +230,7 @@ fn a_backing_directory_gets_a_nameless_private_file_with_its_room_reserved() {
         let directory = env::temp_dir().join(format!("btl-sm-test-{}", std::process::id()));
         let owner = Heap::new(HeapConfig { backing_directory: Some(directory.clone()) });
         let missing = owner.allocate(MIB, 1).unwrap_err();
-        assert!(missing.0.contains(directory.to_str().unwrap()), "{missing}");
+        assert!(missing.to_string().contains(directory.to_str().unwrap()), "{missing}");
 
         fs::create_dir(&directory).unwrap();
         let block = owner.allocate(5 * MIB, 1).unwrap();
@@ -239,7 +239,7 @@ fn a_backing_directory_gets_a_nameless_private_file_with_its_room_reserved() {
         assert!(file.blocks() as usize * 512 >= 5 * MIB);
         assert_eq!(file.mode() & 0o777, 0o600);
         let peer = heap();
-        fill(peer.attach(&owner.export(block.span()).unwrap(), 5 * MIB).unwrap(), 7);
+        fill(peer.attach(&owner.export(block.span()).unwrap(), 5 * MIB).unwrap().span(), 7);
         assert!(holds(block.span(), 7));
     });
 }
@@ -261,7 +261,7 @@ fn a_forked_child_reads_everything_and_damages_nothing() {
         let (owner, peer) = (heap(), heap());
         let block = owner.allocate(40 * MIB, 1).unwrap();
         let own = block.span().slice(0, MIB).unwrap();
-        let foreign = peer.attach(&owner.export(own).unwrap(), MIB).unwrap();
+        let foreign = peer.attach(&owner.export(own).unwrap(), MIB).unwrap().span();
         fill(own, 1);
 
         let status = in_forked_child(|| {

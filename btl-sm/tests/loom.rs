@@ -33,7 +33,7 @@ mod sync {
 
 use std::{collections::HashMap, rc::Rc, time::Duration};
 
-use bell::Bell;
+use bell::Doorbell;
 use loom::{cell::UnsafeCell, thread};
 use osc_rdma::memory::Span;
 use ring::{CELL, MAX_INLINE, Receiver, Ring, Sender};
@@ -46,7 +46,7 @@ const TWO_CELLS: usize = CELL + 1;
 /// A ring whose payload loom watches: a tracked value stands for each slot's and each cell's bytes.
 struct Mailbox {
     ring: Box<Ring<SLOTS>>,
-    bell: Bell,
+    bell: Doorbell,
     payload: std::cell::RefCell<HashMap<usize, Rc<UnsafeCell<u8>>>>,
 }
 
@@ -58,7 +58,7 @@ impl Mailbox {
             Ring::init(ring.as_mut_ptr());
             ring.assume_init()
         };
-        Rc::new(Self { ring, bell: Bell::new(), payload: Default::default() })
+        Rc::new(Self { ring, bell: Doorbell::new(), payload: Default::default() })
     }
 
     fn pieces(&self, message: Span) -> Vec<Rc<UnsafeCell<u8>>> {

@@ -11,7 +11,7 @@ use std::{
 use btl_sm::{Config, Heap, HeapConfig, SmDriver, probe_cma};
 use memmap2::MmapMut;
 use osc_rdma::{
-    btl::{Btl, Driver, Endpoint, Event, Posted, RemoteRegion, RemoteSlice, Token},
+    btl::{Btl, Driver, Event, PeerId, Posted, RemoteRegion, RemoteSlice, Token},
     memory::Span,
 };
 use support::{alone, message_from_parent, this_test_again};
@@ -24,7 +24,7 @@ fn open(config: Config) -> Box<dyn Btl> {
     driver.open(&offers.usable[0]).unwrap()
 }
 
-fn looped(config: Config) -> (Box<dyn Btl>, Endpoint) {
+fn looped(config: Config) -> (Box<dyn Btl>, PeerId) {
     let mut btl = open(config);
     let address = btl.address().to_vec();
     let own = btl.add_peer(&address).unwrap();
@@ -42,7 +42,7 @@ fn retry<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-fn send(btl: &mut dyn Btl, to: Endpoint, message: &[u8]) {
+fn send(btl: &mut dyn Btl, to: PeerId, message: &[u8]) {
     retry(|| btl.reserve(to, message.len()).unwrap().map(|room| room.copy_from_slice(message)));
     btl.send(to).unwrap();
 }
@@ -57,7 +57,7 @@ fn span(bytes: &mut [u8]) -> Span {
     Span::new(bytes.as_mut_ptr(), bytes.len())
 }
 
-fn expose(btl: &mut dyn Btl, own: Endpoint, memory: Span) -> RemoteSlice {
+fn expose(btl: &mut dyn Btl, own: PeerId, memory: Span) -> RemoteSlice {
     // SAFETY: each test keeps its memory for as long as it transfers.
     let registration = unsafe { btl.register(memory) }.unwrap();
     RemoteRegion::parse(own, &registration.publish()).unwrap().slice(0, memory.len()).unwrap()
@@ -69,7 +69,7 @@ fn processes_that_flood_one_ring_lose_and_tear_nothing() {
     const MESSAGES: usize = 2000;
     const SOURCE: usize = 0;
     let mut btl = open(Config::default());
-    let lens = [1, 56, 57, 13, 512, 513, btl.limits().max_message];
+    let lens = [1, 56, 57, 13, 512, 513, btl.capabilities().max_message];
     let message = |sender: u8, number: usize| {
         let mut bytes = vec![number as u8; lens[number % lens.len()]];
         bytes[SOURCE] = sender;
@@ -95,7 +95,7 @@ fn processes_that_flood_one_ring_lose_and_tear_nothing() {
         *count += 1;
     }
     assert!(children.into_iter().all(|mut child| child.wait().unwrap().success()));
-    assert!(btl.poll().is_none() && !btl.watch().may_have_events());
+    assert!(btl.poll().is_none() && !btl.wait_object().may_have_events());
 }
 
 #[test]
@@ -105,7 +105,9 @@ fn an_impossible_length_in_the_ring_is_one_failure_and_no_message() {
     btl.send(own).unwrap();
     // SAFETY: a short message follows its header, which has the length in its low 16 bits.
     unsafe { *ptr::with_exposed_provenance_mut::<u64>(room.addr() - 8) |= 0xffff };
-    assert!(matches!(btl.poll(), Some(Event::Failed(None, error)) if error.0.contains("65535")));
+    assert!(
+        matches!(btl.poll(), Some(Event::Failed(None, error)) if error.to_string().contains("65535"))
+    );
     assert!(btl.poll().is_none());
 }
 
@@ -113,9 +115,9 @@ fn an_impossible_length_in_the_ring_is_one_failure_and_no_message() {
 fn misuse_is_an_error_that_leaves_the_ring_working() {
     let (mut btl, own) = looped(Config::default());
     assert!(btl.add_peer(&[1, 2, 3]).is_err());
-    assert!(btl.reserve(Endpoint(1), 1).is_err());
+    assert!(btl.reserve(PeerId(1), 1).is_err());
     assert!(btl.reserve(own, 0).is_err());
-    assert!(btl.reserve(own, btl.limits().max_message + 1).is_err());
+    assert!(btl.reserve(own, btl.capabilities().max_message + 1).is_err());
     assert!(btl.send(own).is_err());
     send(&mut *btl, own, b"still fine");
     assert_eq!(receive(&mut *btl), b"still fine");
@@ -145,12 +147,12 @@ fn a_late_message_to_a_closed_transport_touches_no_allocation() {
 #[test]
 fn without_cma_transfers_are_refused_and_never_advised() {
     let (mut btl, own) = looped(Config { cma: false });
-    assert_eq!(btl.limits().rdma_threshold, usize::MAX);
+    assert_eq!(btl.capabilities().rdma_threshold, usize::MAX);
     let mut window = [0; 8];
     let to = expose(&mut *btl, own, span(&mut window));
     // SAFETY: the source is a live array.
     let error = unsafe { btl.write(span(&mut [1; 8]), to, Token(0)) }.unwrap_err();
-    assert!(error.0.contains("switched off"), "{error}");
+    assert!(error.to_string().contains("switched off"), "{error}");
     assert_eq!(window, [0; 8]);
 }
 
@@ -166,7 +168,7 @@ fn a_transfer_that_stops_at_a_bad_page_is_an_error() {
         unsafe { libc::mprotect(window[HALF..].as_mut_ptr().cast(), HALF, libc::PROT_READ) };
         // SAFETY: the source is a live vector.
         let error = unsafe { btl.write(span(&mut vec![1; 2 * HALF]), to, Token(0)) }.unwrap_err();
-        assert!(error.0.contains("Bad address"), "{error}");
+        assert!(error.to_string().contains("Bad address"), "{error}");
     });
 }
 
@@ -187,14 +189,14 @@ fn a_transfer_may_exceed_4_gib() {
 #[test]
 fn arming_forgets_a_spent_nudge_but_not_a_wake() {
     let (mut btl, own) = looped(Config::default());
-    let watch = btl.watch();
+    let watch = btl.wait_object();
     let sleeps_out = |timeout| {
         let start = Instant::now();
         watch.sleep(timeout);
         start.elapsed() >= timeout
     };
-    btl.nudge(own);
-    assert!(btl.arm() && sleeps_out(Duration::from_millis(20)));
+    btl.ring_doorbell(own);
+    assert!(btl.arm() == osc_rdma::btl::Armed::Yes && sleeps_out(Duration::from_millis(20)));
     watch.wake();
-    assert!(btl.arm() && !sleeps_out(PATIENCE));
+    assert!(btl.arm() == osc_rdma::btl::Armed::Yes && !sleeps_out(PATIENCE));
 }

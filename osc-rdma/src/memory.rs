@@ -82,14 +82,14 @@ pub struct Share(pub [u8; 48]);
 ///
 /// # Safety
 /// [`attach`](Self::attach) must return the very bytes that were exported, at the same offset in their
-/// page, readable and writable until `self` is dropped.
+/// page, readable and writable until the result is dropped.
 pub unsafe trait SharedMemory: Send + Sync {
-    /// Allocates `len > 0` bytes with any contents, aligned to the power of two `align`.
+    /// Allocates `len > 0` bytes of zeros, aligned to the power of two `align`.
     fn allocate(&self, len: usize, align: usize) -> Result<Allocation, BtlError>;
 
     /// Describes `span` to other processes, if all of it came from this allocator.
     fn export(&self, span: Span) -> Option<Share>;
 
     /// Maps the `len` bytes that a process of this host, possibly this one, exported.
-    fn attach(&self, share: &Share, len: usize) -> Result<Span, BtlError>;
+    fn attach(&self, share: &Share, len: usize) -> Result<Allocation, BtlError>;
 }

@@ -1,6 +1,11 @@
 //! What the engine is given: transports, memory, settings, and the few services of MPI that it needs.
 
-use std::{io, sync::Arc, thread::JoinHandle, time::Duration};
+use std::{
+    io,
+    sync::{Arc, LazyLock},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
 
 use crate::{Result, btl::Driver, memory::SharedMemory};
 
@@ -14,6 +19,17 @@ pub trait Runtime: Send + Sync {
 
     /// Starts a thread that takes none of the application's signals.
     fn spawn_helper(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>>;
+
+    /// The time since some fixed moment. The engine reads no other clock.
+    fn now(&self) -> Duration {
+        static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+        EPOCH.elapsed()
+    }
+
+    /// Gives the core to another thread. The engine holds no lock meanwhile.
+    fn yield_now(&self) {
+        thread::yield_now();
+    }
 
     /// Shows the user one line.
     fn warn(&self, message: &str);

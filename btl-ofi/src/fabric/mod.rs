@@ -29,7 +29,7 @@ pub fn library(directory: Option<&Path>) -> Result<&'static Library, BtlError> {
         return Ok(library);
     }
     let library = Library::load(directory)
-        .map_err(|cause| BtlError(format!("cannot load libfabric: {cause}")))?;
+        .map_err(|cause| BtlError::Failed(format!("cannot load libfabric: {cause}")))?;
     start(&library);
     Ok(loaded.insert(Box::leak(Box::new(library))))
 }
@@ -52,7 +52,11 @@ fn start(library: &Library) {
 
 /// Turns a negative return value into libfabric's words for it.
 fn check(library: &Library, call: &str, code: c_int) -> Result<(), BtlError> {
-    if code < 0 { Err(BtlError(format!("{call}: {}", library.describe(code)))) } else { Ok(()) }
+    if code < 0 {
+        Err(BtlError::Failed(format!("{call}: {}", library.describe(code))))
+    } else {
+        Ok(())
+    }
 }
 
 /// # Safety

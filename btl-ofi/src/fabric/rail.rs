@@ -194,7 +194,9 @@ impl Rail {
             false => name.len() == self.name()?.len(),
         };
         if !well_formed {
-            return Err(BtlError("its address is of another family than this process's".into()));
+            return Err(BtlError::Failed(
+                "its address is of another family than this process's".into(),
+            ));
         }
         // Providers read the address in place: as a structure or, whatever `fi_av(3)` says, as a string.
         let mut aligned = vec![0_u64; name.len().div_ceil(8)];

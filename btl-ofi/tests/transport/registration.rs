@@ -95,7 +95,7 @@ fn a_write_to_closed_memory_fails_in_libfabrics_words(provider: &str) {
     let (registration, target) = group.register(window.span(0, 3));
     group.write(b"yes", target).unwrap();
     group.0[1].deregister(registration);
-    let error = group.write(b"no!", target).unwrap_err().0;
+    let error = group.write(b"no!", target).unwrap_err().to_string();
     println!("{error}");
     assert!(
         error.starts_with("a fabric write failed: ") && error.contains("(libfabric, "),

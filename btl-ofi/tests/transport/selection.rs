@@ -50,15 +50,15 @@ fn each_refusal_has_its_cause() {
     assert_refused(&elsewhere, "shm (has no interface nic9, only shm)");
 
     let error = OfiDriver::new(defaults()).open("pigeon").err().unwrap();
-    assert!(error.0.starts_with("cannot open libfabric's provider pigeon"), "{error}");
+    assert!(error.to_string().starts_with("cannot open libfabric's provider pigeon"), "{error}");
 }
 
 #[test]
 fn a_peer_in_another_mode_is_refused() {
     let [mut auto, basic] =
         [MrMode::Auto, MrMode::Basic].map(|mode| open(&config(plain_tcp(), mode)));
-    assert!(auto.add_peer(basic.address()).unwrap_err().0.contains("registration mode"));
-    assert!(auto.add_peer(b"junk").unwrap_err().0.contains("malformed"));
+    assert!(auto.add_peer(basic.address()).unwrap_err().to_string().contains("registration mode"));
+    assert!(auto.add_peer(b"junk").unwrap_err().to_string().contains("malformed"));
 }
 
 #[test]

@@ -42,7 +42,7 @@ macro_rules! forward {
 
 // SAFETY: it is the transport inside.
 unsafe impl Btl for Apart<Box<dyn Btl>> {
-    fn add_peer(&mut self, address: &[u8]) -> Result<Endpoint, BtlError> {
+    fn add_peer(&mut self, address: &[u8]) -> Result<PeerId, BtlError> {
         const PREFIX: &[u8] = b"fi_shm://";
         let mut address = address.to_vec();
         let name = address.windows(PREFIX.len()).position(|bytes| bytes == PREFIX);
@@ -54,12 +54,12 @@ unsafe impl Btl for Apart<Box<dyn Btl>> {
     }
 
     forward! {
-        [] limits([&] self) -> Limits;
+        [] capabilities([&] self) -> Capabilities;
         [] address([&] self) -> &[u8];
         [unsafe] register([&mut] self, memory: Span) -> Result<Registration, BtlError>;
         [] deregister([&mut] self, registration: Registration) -> ();
-        [] reserve([&mut] self, to: Endpoint, len: usize) -> Result<Option<&mut [u8]>, BtlError>;
-        [] send([&mut] self, to: Endpoint) -> Result<(), BtlError>;
+        [] reserve([&mut] self, to: PeerId, len: usize) -> Result<Option<&mut [u8]>, BtlError>;
+        [] send([&mut] self, to: PeerId) -> Result<(), BtlError>;
         [unsafe] write([&mut] self, from: Span, to: RemoteSlice, token: Token) -> Result<Posted, BtlError>;
         [unsafe] read([&mut] self, from: RemoteSlice, to: Span, token: Token) -> Result<Posted, BtlError>;
         [] atomic_limit([&] self, kind: AtomicKind, element: Element) -> usize;
@@ -67,7 +67,7 @@ unsafe impl Btl for Apart<Box<dyn Btl>> {
         [] poll([&mut] self) -> Option<Event>;
         [] is_drained([&] self) -> bool;
         [] retries([&] self) -> u64;
-        [] arm([&mut] self) -> bool;
-        [] watch([&] self) -> Arc<dyn Watch>;
+        [] arm([&mut] self) -> osc_rdma::btl::Armed;
+        [] wait_object([&] self) -> Arc<dyn WaitObject>;
     }
 }

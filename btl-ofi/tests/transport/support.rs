@@ -8,7 +8,7 @@ use std::{
 
 use btl_ofi::{Config, MrMode, OfiDriver, survey};
 use osc_rdma::{
-    btl::{Btl, BtlError, Driver, Endpoint, Event, Registration, RemoteRegion, RemoteSlice, Token},
+    btl::{Btl, BtlError, Driver, Event, PeerId, Registration, RemoteRegion, RemoteSlice, Token},
     memory::Span,
 };
 
@@ -38,7 +38,7 @@ pub fn open(config: &Config) -> Box<dyn Btl> {
     OfiDriver::new(config.clone()).open(&config.provider_include[0]).unwrap()
 }
 
-/// Transports that all know each other: number `i` is `Endpoint(i)` to all.
+/// Transports that all know each other: number `i` is `PeerId(i)` to all.
 pub struct Group(pub Vec<Box<dyn Btl>>);
 
 impl Group {
@@ -47,7 +47,7 @@ impl Group {
         let addresses: Vec<_> = all.iter().map(|btl| btl.address().to_vec()).collect();
         for btl in &mut all {
             for (index, address) in addresses.iter().enumerate() {
-                assert_eq!(btl.add_peer(address), Ok(Endpoint(index as u32)));
+                assert_eq!(btl.add_peer(address), Ok(PeerId(index as u32)));
             }
         }
         Self(all)
@@ -60,9 +60,9 @@ impl Group {
 
     /// Sends `len` bytes from the first, if there is room.
     pub fn send(&mut self, to: u32, len: usize) -> bool {
-        let Some(buffer) = self.0[0].reserve(Endpoint(to), len).unwrap() else { return false };
+        let Some(buffer) = self.0[0].reserve(PeerId(to), len).unwrap() else { return false };
         buffer.fill(7);
-        self.0[0].send(Endpoint(to)).unwrap();
+        self.0[0].send(PeerId(to)).unwrap();
         true
     }
 
@@ -70,7 +70,7 @@ impl Group {
     pub fn register(&mut self, memory: Span) -> (Registration, RemoteSlice) {
         // SAFETY: the tests' memory outlives its registrations.
         let registration = unsafe { self.0[1].register(memory) }.unwrap();
-        let region = RemoteRegion::parse(Endpoint(1), &registration.publish()).unwrap();
+        let region = RemoteRegion::parse(PeerId(1), &registration.publish()).unwrap();
         (registration, region.slice(0, memory.len()).unwrap())
     }
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use btl_ofi::{Config, MrMode};
 use osc_rdma::{
-    btl::{Endpoint, Event, Token, Wakeup},
+    btl::{Event, PeerId, Token, Wakeup},
     memory::Span,
 };
 
@@ -24,7 +24,7 @@ fn deliver(group: &mut Group, to: u32, len: usize) {
 
 pub fn a_peer_that_does_not_poll_takes_few_buffers_and_holds_up_no_other(config: &Config) {
     let mut group = Group::new(config, 3);
-    let len = group.0[0].limits().max_message;
+    let len = group.0[0].capabilities().max_message;
     let accepted = (0..1000).take_while(|_| group.send(1, len)).count();
     assert!((1..=(4 << 20) / len).contains(&accepted), "{accepted} messages were taken");
     assert!(group.0[0].retries() > 0 && !group.0[0].is_drained());
@@ -46,7 +46,7 @@ pub fn dropping_ends_all_that_is_under_way(config: &Config) {
     unsafe { group.0[0].write(origin, target, Token(0)) }.unwrap();
     assert!(group.send(1, 40_000) && !group.0[0].is_drained());
 
-    let watch = group.0[0].watch();
+    let watch = group.0[0].wait_object();
     drop(group);
     watch.wake();
     let start = Instant::now();
@@ -62,8 +62,8 @@ pub fn a_transport_that_has_had_traffic_can_sleep_again(config: &Config) {
     for btl in &mut group.0 {
         until(|| {
             assert!(btl.poll().is_none());
-            let start = btl.arm().then(Instant::now)?;
-            btl.watch().sleep(nap);
+            let start = (btl.arm() != osc_rdma::btl::Armed::No).then(Instant::now)?;
+            btl.wait_object().sleep(nap);
             (start.elapsed() >= nap).then_some(())
         });
     }
@@ -73,7 +73,7 @@ pub fn a_transport_that_has_had_traffic_can_sleep_again(config: &Config) {
 fn tcp_wakes_on_traffic() {
     for provider in [plain_tcp(), "tcp;ofi_rxm"] {
         let group = Group::new(&config(provider, MrMode::Auto), 1);
-        assert_eq!(group.0[0].watch().wakeup(), Wakeup::Traffic);
+        assert_eq!(group.0[0].wait_object().wakeup(), Wakeup::Traffic);
     }
 }
 
@@ -98,5 +98,5 @@ fn a_message_to_a_peer_that_has_gone_is_reported() {
     // The kernel takes the first, and learns from it that nobody is there.
     assert!((0..3).all(|_| group.send(1, 1)));
     let (_, event) = group.event();
-    assert!(matches!(&event, Event::Failed(Some(Endpoint(1)), _)), "{event:?}");
+    assert!(matches!(&event, Event::Failed(Some(PeerId(1)), _)), "{event:?}");
 }

@@ -111,7 +111,7 @@ impl Arena {
         let memory = sysinfo().map_or(u64::MAX, |host| host.ram_total() + host.swap_total());
         let needed = size.checked_add(align).filter(|_| size as u64 <= memory);
         let Some(needed) = needed.filter(|&needed| needed < isize::MAX as usize / 2) else {
-            return Err(BtlError(format!(
+            return Err(BtlError::Failed(format!(
                 "cannot allocate {size} bytes aligned to {align}: the host has {memory} bytes of memory"
             )));
         };

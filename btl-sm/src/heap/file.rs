@@ -66,7 +66,7 @@ impl BackingFile {
         if let Ok((limit, _)) = getrlimit(Resource::RLIMIT_FSIZE)
             && len > limit
         {
-            return Err(BtlError(format!(
+            return Err(BtlError::Failed(format!(
                 "cannot grow shared memory to {len} bytes: the file size limit (ulimit -f) is {limit}"
             )));
         }

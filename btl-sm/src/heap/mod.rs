@@ -91,7 +91,9 @@ impl Heap {
     /// Allocates `len` bytes with any contents, aligned to the power of two `align` and to 64.
     pub fn alloc(&self, len: usize, align: usize) -> Result<NonNull<u8>, BtlError> {
         let Some(size) = block_size(len).filter(|_| align.is_power_of_two()) else {
-            return Err(BtlError(format!("cannot allocate {len} bytes aligned to {align}")));
+            return Err(BtlError::Failed(format!(
+                "cannot allocate {len} bytes aligned to {align}"
+            )));
         };
         let align = align.max(MIN_BLOCK);
         let mut state = self.lock()?;
@@ -120,9 +122,11 @@ impl Heap {
     fn lock(&self) -> Result<MutexGuard<'_, State>, BtlError> {
         // A child shares the file, and may have inherited the lock from a thread that it lacks.
         if self.generation != mapping::generation() {
-            return Err(BtlError("a forked child cannot use its parent's shared memory".into()));
+            return Err(BtlError::Failed(
+                "a forked child cannot use its parent's shared memory".into(),
+            ));
         }
-        self.state.lock().map_err(|_| BtlError("the shared heap failed earlier".into()))
+        self.state.lock().map_err(|_| BtlError::Failed("the shared heap failed earlier".into()))
     }
 }
 
@@ -165,6 +169,8 @@ unsafe impl SharedMemory for Heap {
     fn allocate(&self, len: usize, align: usize) -> Result<Allocation, BtlError> {
         let heap = self.this.upgrade().expect("a heap lives in its Arc");
         let block = Span::new(self.alloc(len, align)?.as_ptr(), len);
+        // SAFETY: the block is ours.
+        unsafe { block.start().write_bytes(0, len) };
         // SAFETY: the owner keeps the heap, and so the mapping, alive.
         Ok(unsafe { Allocation::new(block, Owner { heap, block }) })
     }
@@ -183,7 +189,7 @@ unsafe impl SharedMemory for Heap {
         })))
     }
 
-    fn attach(&self, share: &Share, len: usize) -> Result<Span, BtlError> {
+    fn attach(&self, share: &Share, len: usize) -> Result<Allocation, BtlError> {
         let Exported { heap, file, chunk_start, chunk_len, offset } = bytemuck::cast(share.0);
         let start = u64::from(chunk_start) * GRAIN as u64;
         let end = start + u64::from(chunk_len) * GRAIN as u64;
@@ -198,8 +204,12 @@ unsafe impl SharedMemory for Heap {
                 }
             })
         };
-        chunk.and_then(|chunk| chunk.slice(offset as usize, len)).ok_or_else(|| {
-            BtlError(format!("{len} bytes at offset {offset} lie outside a peer's shared memory"))
+        let span = chunk.and_then(|chunk| chunk.slice(offset as usize, len));
+        // SAFETY: the heap keeps every chunk mapped.
+        span.map(|span| unsafe { Allocation::new(span, self.this.upgrade()) }).ok_or_else(|| {
+            BtlError::Failed(format!(
+                "{len} bytes at offset {offset} lie outside a peer's shared memory"
+            ))
         })
     }
 }

@@ -1,8 +1,9 @@
 //! The byte transfer layer (BTL): what the engine asks of a transport.
 //!
-//! A BTL moves bytes and knows nothing of windows, epochs or datatypes. It belongs to the process, is
-//! called under the engine's lock from any thread, never blocks, and never calls back: whatever happens
-//! comes out of [`Btl::poll`]. It promises no order, among messages or among transfers.
+//! A BTL moves bytes and knows nothing of windows, epochs or datatypes. It belongs to one worker, is
+//! called under that worker's lock from any thread, never blocks, and never calls back: whatever happens
+//! comes out of [`Btl::poll`]. It promises no order, among messages or among transfers. A transfer is an
+//! RDMA write, an RDMA read or a NIC atomic.
 
 mod region;
 
@@ -15,14 +16,20 @@ use crate::{
     reduce::{Element, Op},
 };
 
-/// A transport's failure, in words that a user can act on.
+/// Why a transport did not do something, in words that a user can act on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct BtlError(pub String);
+pub enum BtlError {
+    /// It cannot do this at all, or not for this peer. Asking again is pointless.
+    #[error("{0}")]
+    Unsupported(String),
+    /// It tried and failed.
+    #[error("{0}")]
+    Failed(String),
+}
 
-/// One BTL's name for a process, which may be this one.
+/// One BTL's name for a peer, like libfabric's `fi_addr_t`. The peer may be this BTL itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Endpoint(pub u32);
+pub struct PeerId(pub u32);
 
 /// The engine's name for a transfer, returned in [`Event::Transferred`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,7 +55,7 @@ pub trait Driver: Send {
     /// The ways in which it could open. The ranks take the best one that all of them list.
     fn offers(&mut self) -> Offers;
 
-    /// Opens with one of the [`Offers::usable`].
+    /// Opens with one of the [`Offers::usable`]. Each call gives a BTL with its own address and queues.
     fn open(&mut self, choice: &str) -> Result<Box<dyn Btl>, BtlError>;
 }
 
@@ -61,18 +68,20 @@ pub struct Offers {
     pub refused: Vec<String>,
 }
 
-/// The sizes that a BTL works with. They hold for all its peers and never change.
+/// What a BTL can do, and the sizes that suit it. They hold for all its peers and never change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limits {
-    /// The longest message: at least [`Limits::MIN_MESSAGE`]. Bulk data is cut to fit it.
+pub struct Capabilities {
+    /// The longest message: at least [`Capabilities::MIN_MESSAGE`]. Bulk data is cut to fit it.
     pub max_message: usize,
     /// How many bytes of messages to keep under way to one peer, and as many of its replies.
     pub max_in_flight: usize,
     /// The size from which [`Btl::write`] and [`Btl::read`] beat messages; `usize::MAX` for never.
     pub rdma_threshold: usize,
+    /// The longest write or read to start at once. Longer data is cut up, so that messages get a turn.
+    pub rdma_step: usize,
 }
 
-impl Limits {
+impl Capabilities {
     /// The least `max_message` that the engine works with.
     pub const MIN_MESSAGE: usize = 256;
 }
@@ -122,7 +131,7 @@ pub enum Event {
     /// A transfer is over: a write or an atomic is visible at its target, and fetched bytes are here.
     Transferred(Token, Result<(), BtlError>),
     /// Messages to or from a peer, or any peer if none is named, may have been lost.
-    Failed(Option<Endpoint>, BtlError),
+    Failed(Option<PeerId>, BtlError),
 }
 
 /// An open transport.
@@ -132,7 +141,7 @@ pub enum Event {
 /// transfer must touch no local memory but its own operands, and none after its event or `Drop`.
 pub unsafe trait Btl: Send {
     /// The sizes that it works with.
-    fn limits(&self) -> Limits;
+    fn capabilities(&self) -> Capabilities;
 
     /// What a peer passes to [`add_peer`](Self::add_peer) to reach this process.
     fn address(&self) -> &[u8];
@@ -140,7 +149,7 @@ pub unsafe trait Btl: Send {
     /// Learns of a process, once, and checks what it cheaply can. It connects on first use.
     ///
     /// No message comes from a process before this call, and none is sent to it before its own.
-    fn add_peer(&mut self, address: &[u8]) -> Result<Endpoint, BtlError>;
+    fn add_peer(&mut self, address: &[u8]) -> Result<PeerId, BtlError>;
 
     /// Opens non-empty memory to the transfers of peers.
     ///
@@ -153,10 +162,10 @@ pub unsafe trait Btl: Send {
 
     /// Lends the buffer for a message of exactly `0 < len <= max_message` bytes, or `None` while there
     /// is no room. Room comes back if both ends poll. The next call is [`send`](Self::send).
-    fn reserve(&mut self, to: Endpoint, len: usize) -> Result<Option<&mut [u8]>, BtlError>;
+    fn reserve(&mut self, to: PeerId, len: usize) -> Result<Option<&mut [u8]>, BtlError>;
 
     /// Sends the message just reserved. It arrives once, or an [`Event::Failed`] says otherwise.
-    fn send(&mut self, to: Endpoint) -> Result<(), BtlError>;
+    fn send(&mut self, to: PeerId) -> Result<(), BtlError>;
 
     /// Starts to copy `from` to `to`, of equal and any length. After an error nothing is under way, and
     /// the engine sends the bytes as messages instead.
@@ -191,7 +200,7 @@ pub unsafe trait Btl: Send {
     /// # Safety
     /// `atomic.result` must stay writable until the transfer is over.
     unsafe fn atomic(&mut self, _atomic: Atomic<'_>, _token: Token) -> Result<Posted, BtlError> {
-        Err(BtlError("this transport has no atomics".into()))
+        Err(BtlError::Unsupported("this transport has no atomics".into()))
     }
 
     /// Makes progress, and returns the next event if there is one.
@@ -203,21 +212,32 @@ pub unsafe trait Btl: Send {
     /// How often it had to put an operation off for want of resources.
     fn retries(&self) -> u64;
 
-    /// Wakes the helper thread of a peer that seems not to poll. See [`Wakeup::Nudge`].
-    fn nudge(&mut self, _peer: Endpoint) {}
+    /// Wakes the progress thread of a peer that seems not to poll. See [`Wakeup::Doorbell`].
+    fn ring_doorbell(&mut self, _peer: PeerId) {}
 
-    /// Prepares for [`Watch::sleep`]. Returns false if there is something to poll first.
-    fn arm(&mut self) -> bool;
+    /// Prepares for [`WaitObject::sleep`].
+    fn arm(&mut self) -> Armed;
 
-    /// The part of the BTL that is used without the engine's lock.
-    fn watch(&self) -> Arc<dyn Watch>;
+    /// The part of the BTL that is used without the worker's lock.
+    fn wait_object(&self) -> Arc<dyn WaitObject>;
 }
 
-/// What ends a [`Watch::sleep`] early, beside [`Watch::wake`].
+/// The answer to [`Btl::arm`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Armed {
+    /// There is something to poll first.
+    No,
+    /// There is work that no wake-up will announce, so the sleep has to be short.
+    Briefly,
+    /// The thread may sleep until it is woken.
+    Yes,
+}
+
+/// What ends a [`WaitObject::sleep`] early, beside [`WaitObject::wake`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wakeup {
-    /// A peer's [`Btl::nudge`]. Traffic alone wakes nobody, and so costs no system call.
-    Nudge,
+    /// A peer's [`Btl::ring_doorbell`]. Traffic alone wakes nobody, and so costs no system call.
+    Doorbell,
     /// Any traffic. A sleeper then slows a thread that polls, so the engine keeps them apart.
     Traffic,
     /// Nothing: the transport has to be polled.
@@ -225,7 +245,7 @@ pub enum Wakeup {
 }
 
 /// Lets threads look at, and wait for, a BTL without locking it. It may outlive the BTL.
-pub trait Watch: Send + Sync {
+pub trait WaitObject: Send + Sync {
     /// What ends a sleep early.
     fn wakeup(&self) -> Wakeup;
 
@@ -237,7 +257,7 @@ pub trait Watch: Send + Sync {
 
     /// Sleeps, deaf to traffic, for up to `timeout`, or for longer while another thread takes events
     /// from the BTL. A wake-up or an unpark ends it early, and the engine gives both.
-    fn nap(&self, timeout: Duration) {
+    fn back_off(&self, timeout: Duration) {
         thread::park_timeout(timeout);
     }
 

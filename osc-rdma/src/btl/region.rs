@@ -4,7 +4,7 @@
 //! [`RemoteRegion`], which binds endpoint, base and key for good. The only way to an operand is
 //! [`RemoteRegion::slice`], which checks the range.
 
-use super::Endpoint;
+use super::PeerId;
 
 /// What a transport needs, beside the address, to reach registered memory. Only it can read it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -43,7 +43,7 @@ impl Registration {
 /// One peer's registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteRegion {
-    endpoint: Endpoint,
+    endpoint: PeerId,
     base: u64,
     len: u64,
     key: Key,
@@ -51,7 +51,7 @@ pub struct RemoteRegion {
 
 impl RemoteRegion {
     /// Parses what the process behind `owner` published. Fails if the range wraps.
-    pub fn parse(owner: Endpoint, published: &[u8; Registration::PUBLISHED_LEN]) -> Option<Self> {
+    pub fn parse(owner: PeerId, published: &[u8; Registration::PUBLISHED_LEN]) -> Option<Self> {
         let (base, rest) = published.split_first_chunk()?;
         let (len, key) = rest.split_first_chunk()?;
         let (base, len) = (u64::from_le_bytes(*base), u64::from_le_bytes(*len));
@@ -82,7 +82,7 @@ pub struct RemoteSlice(RemoteRegion);
 #[allow(clippy::len_without_is_empty)]
 impl RemoteSlice {
     /// The memory's owner.
-    pub fn endpoint(&self) -> Endpoint {
+    pub fn peer(&self) -> PeerId {
         self.0.endpoint
     }
 
@@ -113,7 +113,7 @@ mod tests {
 
     fn region(base: u64, len: u64) -> Option<RemoteRegion> {
         RemoteRegion::parse(
-            Endpoint(3),
+            PeerId(3),
             &Registration { id: 0, base, len, key: Key([7; 16]) }.publish(),
         )
     }
@@ -121,7 +121,7 @@ mod tests {
     #[test]
     fn an_operand_carries_its_owners_endpoint_address_and_key() {
         let slice = region(0x1000, 64).unwrap().slice(8, 56).unwrap();
-        assert_eq!((slice.endpoint(), slice.address(), slice.len()), (Endpoint(3), 0x1008, 56));
+        assert_eq!((slice.peer(), slice.address(), slice.len()), (PeerId(3), 0x1008, 56));
         assert_eq!(slice.key(), Key([7; 16]));
     }
 
@@ -136,7 +136,7 @@ mod tests {
 
     #[test]
     fn an_empty_window_yields_no_operand() {
-        let empty = RemoteRegion::parse(Endpoint(0), &Registration::NOTHING).unwrap();
+        let empty = RemoteRegion::parse(PeerId(0), &Registration::NOTHING).unwrap();
         assert_eq!(empty.slice(0, 1), None);
     }
 }

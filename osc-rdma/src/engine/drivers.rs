@@ -60,12 +60,12 @@ impl Candidate {
         let mut driver = self.driver();
         match self.opened.get() {
             Some((lane, open)) if open == choice => Ok(*lane),
-            Some((_, open)) => {
-                Err(BtlError(format!("{choice} was agreed, but another window has opened {open}")))
-            }
+            Some((_, open)) => Err(BtlError::Failed(format!(
+                "{choice} was agreed, but another window has opened {open}"
+            ))),
             None => {
                 let btl = driver.open(choice)?;
-                tracing::info!(btl = self.name, choice, limits = ?btl.limits(), "opened a transport");
+                tracing::info!(btl = self.name, choice, capabilities = ?btl.capabilities(), "opened a transport");
                 let lane = engine.add_lane(self.name, btl);
                 Ok(self.opened.get_or_init(|| (lane, choice.into())).0)
             }

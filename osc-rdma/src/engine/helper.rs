@@ -1,6 +1,6 @@
 //! The helper threads, which serve peers while the application computes.
 //!
-//! Each lane has one. It sleeps on the BTL's [`Watch`], takes the engine's lock only if it is free, and
+//! Each lane has one. It sleeps on the BTL's [`WaitObject`], takes the engine's lock only if it is free, and
 //! never calls into the runtime.
 //!
 //! A thread asleep on a socket is woken by every packet, which would slow an application that polls. So
@@ -18,7 +18,7 @@ use std::{
 
 use super::{Engine, bump};
 use crate::{
-    btl::{Btl, Wakeup, Watch},
+    btl::{Btl, WaitObject, Wakeup},
     exchange::{LaneId, Lanes},
 };
 
@@ -36,7 +36,7 @@ const RARELY: u32 = 1024;
 
 /// What threads know of a lane without the engine's lock.
 pub(super) struct Lookout {
-    watch: Arc<dyn Watch>,
+    watch: Arc<dyn WaitObject>,
     wakeup: Wakeup,
     /// Whether traffic would wake the helper.
     is_watched: AtomicBool,
@@ -97,7 +97,7 @@ impl Helper<'_> {
             was_woken = matches!(next, Next::Sleep(_));
             match next {
                 Next::LookAgain => std::hint::spin_loop(),
-                Next::Nap => self.lookout.watch.nap(NAP),
+                Next::Nap => self.lookout.watch.back_off(NAP),
                 Next::Sleep(timeout) => {
                     self.lookout.watch.sleep(timeout);
                     self.lookout.is_watched.store(false, Relaxed);
@@ -119,28 +119,33 @@ impl Helper<'_> {
             Wakeup::Traffic if has_traffic || application_polls && (was_woken || events > 0) => {
                 return Next::Nap;
             }
-            Wakeup::Nudge | Wakeup::Never
+            Wakeup::Doorbell | Wakeup::Never
                 if !application_polls && self.last_event.elapsed() < LINGER =>
             {
                 return Next::LookAgain;
             }
             Wakeup::Never => return Next::Nap,
-            Wakeup::Traffic | Wakeup::Nudge => {}
+            Wakeup::Traffic | Wakeup::Doorbell => {}
         }
         let has_chores = exchange.has_chores();
         let btl = &mut exchange.network.lane(self.lane).btl;
-        if !btl.arm() {
+        let armed = btl.arm();
+        if armed == crate::btl::Armed::No {
             return if application_polls { Next::Nap } else { Next::LookAgain };
         }
         self.lookout.is_watched.store(self.lookout.wakeup == Wakeup::Traffic, Relaxed);
-        Next::Sleep(if has_chores || !btl.is_drained() { NAP } else { LONG_SLEEP })
+        Next::Sleep(if has_chores || armed == crate::btl::Armed::Briefly || !btl.is_drained() {
+            NAP
+        } else {
+            LONG_SLEEP
+        })
     }
 }
 
 impl Engine {
     /// Puts an open BTL to work, with its helper.
     pub(super) fn add_lane(self: &Arc<Self>, name: &'static str, btl: Box<dyn Btl>) -> LaneId {
-        let watch = btl.watch();
+        let watch = btl.wait_object();
         let lookout =
             Lookout { wakeup: watch.wakeup(), watch, is_watched: false.into(), traffic: 0.into() };
         let lane = self.with(|exchange| {

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Result,
-    btl::{Btl, BtlError, Endpoint},
+    btl::{Btl, BtlError, PeerId},
     layout::{Layout, MAX_DESCRIPTION},
     wire::{Header, LAYOUT_SLOTS, MAX_OVERHEAD, Record, Sink},
 };
@@ -28,7 +28,7 @@ const MAX_SEQUENCE_GAP: u32 = 1 << 20;
 
 /// The state of a stream that has been used.
 pub(super) struct Link {
-    pub(super) endpoint: Endpoint,
+    pub(super) endpoint: PeerId,
     pass: u64,
 
     batch: Box<[u8]>,
@@ -64,7 +64,7 @@ pub(super) struct Link {
 
 impl Link {
     #[cold]
-    pub(super) fn boxed(endpoint: Endpoint, pass: u64, lane: &Lane) -> Box<Self> {
+    pub(super) fn boxed(endpoint: PeerId, pass: u64, lane: &Lane) -> Box<Self> {
         Box::new(Self {
             endpoint,
             pass,
@@ -139,7 +139,7 @@ impl Link {
         if std::mem::replace(&mut self.silent, true)
             && (self.awaited > 0 || !self.backlog.is_empty())
         {
-            btl.nudge(self.endpoint);
+            btl.ring_doorbell(self.endpoint);
         }
     }
 
@@ -189,7 +189,7 @@ impl Port<'_> {
 
     #[inline(never)]
     fn append_large(&mut self, record: Record, fill: impl FnOnce(&mut [u8])) {
-        if Header::LEN + self.link.batched + record.len() > self.lane.limits.max_message {
+        if Header::LEN + self.link.batched + record.len() > self.lane.capabilities.max_message {
             self.push();
         }
         self.emit(record.len(), |mut space| {
@@ -225,7 +225,7 @@ impl Port<'_> {
     /// Whether a record with this payload fits a message.
     #[inline(always)]
     pub(super) fn can_carry(&self, payload_len: usize) -> bool {
-        payload_len <= self.lane.limits.max_message - MAX_OVERHEAD
+        payload_len <= self.lane.capabilities.max_message - MAX_OVERHEAD
     }
 
     #[inline(always)]
@@ -360,7 +360,8 @@ impl Port<'_> {
         let slot = self.link.next_slot;
         self.link.next_slot = (slot + 1) % LAYOUT_SLOTS;
         self.link.described[slot] = layout.id();
-        let mut pieces = description.chunks(self.lane.limits.max_message - MAX_OVERHEAD).peekable();
+        let mut pieces =
+            description.chunks(self.lane.capabilities.max_message - MAX_OVERHEAD).peekable();
         while let Some(piece) = pieces.next() {
             let record = Record::Describe {
                 slot: slot as u8,

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::link::{Link, Port};
 use crate::{
     Error,
-    btl::{Btl, BtlError, Endpoint, Limits, Wakeup},
+    btl::{Btl, BtlError, Capabilities, PeerId, Wakeup},
     statistics::PathStatistics,
 };
 
@@ -61,7 +61,7 @@ pub(crate) struct LinkId(u32);
 pub(crate) struct Lane {
     pub(super) id: LaneId,
     pub(crate) btl: Box<dyn Btl>,
-    pub(super) limits: Limits,
+    pub(super) capabilities: Capabilities,
     /// The size at which a batch leaves, and from which a record is not worth batching.
     pub(super) batch_len: usize,
     /// The bytes that may be under way on each link.
@@ -82,7 +82,7 @@ impl Lane {
 
 struct Contact {
     lane: LaneId,
-    endpoint: Endpoint,
+    endpoint: PeerId,
     pass: u64,
     /// Made on first use.
     link: Option<Box<Link>>,
@@ -134,18 +134,18 @@ impl Network {
 
     pub(crate) fn add_lane(&mut self, name: &'static str, btl: Box<dyn Btl>) -> LaneId {
         let id = LaneId(self.lanes.len() as u8);
-        let limits = btl.limits();
+        let capabilities = btl.capabilities();
         assert!(
-            limits.max_message >= Limits::MIN_MESSAGE,
-            "{name} breaks the BTL contract: {limits:?}"
+            capabilities.max_message >= Capabilities::MIN_MESSAGE,
+            "{name} breaks the BTL contract: {capabilities:?}"
         );
         self.lanes.push(Lane {
             id,
-            limits,
-            batch_len: limits.max_message / 8,
+            capabilities,
+            batch_len: capabilities.max_message / 8,
             credit: 0,
             counts: PathStatistics::new(name),
-            takes_nudges: btl.watch().wakeup() == Wakeup::Nudge,
+            takes_nudges: btl.wait_object().wakeup() == Wakeup::Doorbell,
             links: FxHashMap::default(),
             last_sender: None,
             btl,
@@ -183,12 +183,12 @@ impl Network {
         process: u64,
         secret: u64,
         address: &[u8],
-    ) -> Result<(LinkId, Endpoint), BtlError> {
+    ) -> Result<(LinkId, PeerId), BtlError> {
         let lane = &mut self.lanes[usize::from(lane.0)];
         if let Some(&known) = lane.links.get(&process) {
             let contact = &self.contacts[known.0 as usize];
             if contact.link.as_ref().is_some_and(|link| link.is_broken()) {
-                return Err(BtlError("the connection to a peer has failed before".into()));
+                return Err(BtlError::Failed("the connection to a peer has failed before".into()));
             }
             return Ok((known, contact.endpoint));
         }
@@ -197,7 +197,8 @@ impl Network {
         self.contacts.push(Contact { lane: lane.id, endpoint, pass: secret ^ self.id, link: None });
         lane.links.insert(process, id);
         let share = CREDIT_BUDGET / lane.links.len();
-        lane.credit = share.min(lane.limits.max_in_flight).max(2 * lane.limits.max_message);
+        lane.credit =
+            share.min(lane.capabilities.max_in_flight).max(2 * lane.capabilities.max_message);
         Ok((id, endpoint))
     }
 
@@ -239,7 +240,7 @@ impl Network {
     }
 
     /// Breaks the link to `endpoint`, or every link of the lane.
-    pub(super) fn fail(&mut self, lane: LaneId, endpoint: Option<Endpoint>, cause: &BtlError) {
+    pub(super) fn fail(&mut self, lane: LaneId, endpoint: Option<PeerId>, cause: &BtlError) {
         for index in 0..self.contacts.len() {
             let contact = &self.contacts[index];
             if contact.lane == lane && endpoint.is_none_or(|endpoint| endpoint == contact.endpoint)

@@ -184,7 +184,7 @@ impl Dialogue<'_> {
     pub(crate) unsafe fn send(&mut self, outgoing: Outgoing<'_>, mut sent: usize) -> Result<usize> {
         let Outgoing { operation: Operation { action, origin, result, len: total }, place, .. } =
             outgoing;
-        let most = fragment_len(self.port.lane.limits.max_message, action.unit());
+        let most = fragment_len(self.port.lane.capabilities.max_message, action.unit());
         let last_then = self.last_then(outgoing);
         while sent < total {
             let len = most.min(total - sent);

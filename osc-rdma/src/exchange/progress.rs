@@ -76,7 +76,7 @@ impl Exchange {
         let mut early;
         loop {
             if read(&mut port, &mut self.windows, &mut self.agenda, records).is_none() {
-                return port.fail(BtlError("a peer sent a malformed packet".into()));
+                return port.fail(BtlError::Failed("a peer sent a malformed packet".into()));
             }
             match port.link.next_early() {
                 Some(next) => early = next,

@@ -184,7 +184,7 @@ fn a_flood_grows_no_rank_beyond_its_credit() {
         let peak = HEAP.get().peak as usize;
         // Each peer has its own credit, and all of it may arrive out of order.
         assert!(
-            peak <= 3 * behavior.limits.max_in_flight,
+            peak <= 3 * behavior.capabilities.max_in_flight,
             "rank {} grew by {peak} bytes",
             rank.index
         );

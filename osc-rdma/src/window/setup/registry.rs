@@ -59,7 +59,7 @@ impl Registry {
         card: &mut Vec<u8>,
     ) -> Result<Self, BtlError> {
         let lane = driver.open(engine, choice)?;
-        let (registered, limits) = engine.with(|exchange| {
+        let (registered, capabilities) = engine.with(|exchange| {
             let btl = &mut *exchange.network.lane(lane).btl;
             // SAFETY: the caller's promise, and `drop` deregisters.
             let registered =
@@ -70,13 +70,13 @@ impl Registry {
             card.bytes(&registered.as_ref().map_or(Registration::NOTHING, Registration::publish));
             card.u64(atomics.elements);
             card.u32(atomics.limit);
-            Ok((registered, btl.limits()))
+            Ok((registered, btl.capabilities()))
         })?;
         Ok(Self {
             name: driver.name,
             reach: driver.reach,
             lane,
-            rdma_threshold: limits.rdma_threshold,
+            rdma_threshold: capabilities.rdma_threshold,
             regions: Box::default(),
             registered,
             engine: engine.clone(),
@@ -100,7 +100,7 @@ impl Registry {
             Ok((
                 link,
                 region.ok_or_else(|| {
-                    BtlError("a peer's registration does not cover its window".into())
+                    BtlError::Failed("a peer's registration does not cover its window".into())
                 })?,
             ))
         };

@@ -101,7 +101,10 @@ impl Storage {
         let map = |rank: usize| match (segments[rank], shares[rank], &engine.shared_memory) {
             _ if rank == ranks.rank() => Ok(own),
             (0, ..) => Ok(Span::EMPTY),
-            (len, Some(share), Some(shared)) => shared.attach(&share, len).map_err(|cause| cause.0),
+            (len, Some(share), Some(shared)) => shared
+                .attach(&share, len)
+                .map(|mapping| Box::leak(Box::new(mapping)).span())
+                .map_err(|cause| cause.to_string()),
             _ => Err("it got no shareable memory".into()),
         };
         let failure = |rank, cause| {
@@ -152,7 +155,7 @@ fn allocate(engine: &Engine, len: usize, align: usize) -> Result<Allocation, Fai
     };
     tracing::info!(len, "no shareable memory, so trying private memory{refusal}");
     // SAFETY: no caller asks for zero bytes.
-    let span = Span::new(unsafe { alloc::alloc(layout) }, len);
+    let span = Span::new(unsafe { alloc::alloc_zeroed(layout) }, len);
     if span.start().is_null() {
         return Err(failure(&refusal));
     }

@@ -234,7 +234,12 @@ impl Draft<'_> {
     fn map(&self, rank: usize) -> Option<Near> {
         let (hello, is_self) = (&self.hellos[rank], rank == self.ranks.rank());
         let attach = |share: Option<Share>, len: usize| {
-            let mapping = self.engine.shared_memory.as_ref()?.attach(&share?, len);
+            let mapping = self
+                .engine
+                .shared_memory
+                .as_ref()?
+                .attach(&share?, len)
+                .map(|mapping| Box::leak(Box::new(mapping)).span());
             NonNull::new(
                 mapping
                     .inspect_err(|cause| tracing::info!(peer = rank, %cause, "cannot map"))

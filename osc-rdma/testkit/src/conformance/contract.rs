@@ -11,7 +11,7 @@ use std::{
 
 use osc_rdma::{
     btl::{
-        Atomic, AtomicKind, Btl, Endpoint, Event, Limits, Posted, Registration, RemoteRegion,
+        Atomic, AtomicKind, Btl, Capabilities, Event, PeerId, Posted, Registration, RemoteRegion,
         Token, Wakeup,
     },
     memory::Span,
@@ -23,7 +23,7 @@ use crate::{Equipment, Subject, job::time_limit};
 struct End {
     btl: Box<dyn Btl>,
     /// Both processes, as this one names them.
-    peers: Vec<Endpoint>,
+    peers: Vec<PeerId>,
     received: Vec<Vec<u8>>,
     under_way: HashSet<Token>,
     equipment: Equipment,
@@ -69,13 +69,13 @@ impl Pair {
     }
 
     fn has_transfers(&self) -> bool {
-        let is_offered = self.limits().rdma_threshold < usize::MAX;
+        let is_offered = self.capabilities().rdma_threshold < usize::MAX;
         assert_eq!(is_offered, self.ends[0].equipment.has_transfers);
         is_offered
     }
 
-    fn limits(&self) -> Limits {
-        self.ends[0].btl.limits()
+    fn capabilities(&self) -> Capabilities {
+        self.ends[0].btl.capabilities()
     }
 
     fn memory(&mut self, bytes: &[u8]) -> Span {
@@ -101,7 +101,7 @@ impl Pair {
         assert!(Instant::now() < self.deadline, "the BTL hangs");
         let mut is_idle = true;
         for end in self.ends.iter_mut() {
-            let is_due = end.btl.watch().may_have_events() || !end.btl.is_drained();
+            let is_due = end.btl.wait_object().may_have_events() || !end.btl.is_drained();
             let Some(event) = is_due.then(|| end.btl.poll()).flatten() else { continue };
             is_idle = false;
             match event {
@@ -183,8 +183,11 @@ impl Pair {
 
 pub fn messages_of_every_size_arrive_once_and_whole(subject: &dyn Subject) {
     let mut pair = Pair::open(subject);
-    let longest = pair.limits().max_message;
-    assert!(longest >= Limits::MIN_MESSAGE && pair.limits() == pair.ends[1].btl.limits());
+    let longest = pair.capabilities().max_message;
+    assert!(
+        longest >= Capabilities::MIN_MESSAGE
+            && pair.capabilities() == pair.ends[1].btl.capabilities()
+    );
     let powers =
         (7..=longest.ilog2()).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]);
     let lens = (1..100).chain(powers).chain([longest - 1, longest]).filter(|&len| len <= longest);
@@ -197,7 +200,7 @@ pub fn messages_of_every_size_arrive_once_and_whole(subject: &dyn Subject) {
 
 pub fn a_flood_meets_back_pressure_and_loses_nothing(subject: &dyn Subject) {
     let mut pair = Pair::open(subject);
-    let Limits { max_message, max_in_flight, .. } = pair.limits();
+    let Capabilities { max_message, max_in_flight, .. } = pair.capabilities();
     for len in [24, max_message] {
         let count = (3 * max_in_flight / len).clamp(20, 5000);
         let messages: Vec<_> = (0..count).map(|index| pattern(index, len)).collect();
@@ -315,12 +318,13 @@ pub fn atomics_do_what_they_offer(subject: &dyn Subject) {
 
 pub fn a_sleeper_is_woken(subject: &dyn Subject) {
     let mut pair = Pair::open(subject);
-    let watch = pair.ends[1].btl.watch();
+    let watch = pair.ends[1].btl.wait_object();
     // A first message may need both ends to poll, to connect.
     pair.send((0, 1), b"hello");
     pair.expect(1, vec![b"hello".to_vec()]);
     for by_peer in [false, watch.wakeup() != Wakeup::Never] {
-        while !pair.ends[1].btl.arm() && watch.wakeup() != Wakeup::Never {
+        while pair.ends[1].btl.arm() == osc_rdma::btl::Armed::No && watch.wakeup() != Wakeup::Never
+        {
             pair.poll();
         }
         let (start, is_awake) = (Instant::now(), AtomicBool::new(false));
@@ -337,7 +341,7 @@ pub fn a_sleeper_is_woken(subject: &dyn Subject) {
             let End { btl, peers, .. } = &mut pair.ends[0];
             while !is_awake.load(SeqCst) {
                 assert!(btl.poll().is_none());
-                btl.nudge(peers[1]);
+                btl.ring_doorbell(peers[1]);
                 thread::yield_now();
             }
         });

@@ -4,8 +4,8 @@ use std::{ptr::NonNull, sync::Arc};
 
 use osc_rdma::{
     btl::{
-        Atomic, AtomicKind, Btl, BtlError, Driver, Endpoint, Event, Key, Limits, Offers, Posted,
-        Reach, Registration, RemoteSlice, Token, Wakeup, Watch,
+        Armed, Atomic, AtomicKind, Btl, BtlError, Capabilities, Driver, Event, Key, Offers, PeerId,
+        Posted, Reach, Registration, RemoteSlice, Token, WaitObject, Wakeup,
     },
     memory::Span,
     range_lock::RangeLocks,
@@ -16,7 +16,7 @@ use osc_rdma::{
 use super::{
     Counts, Fault, Network,
     network::{Item, Locked, Process, Region, State},
-    watch::Bell,
+    watch::Doorbell,
 };
 
 const OFFER: &str = "simulated";
@@ -42,7 +42,7 @@ impl Driver for SimDriver {
     fn offers(&mut self) -> Offers {
         match self.network.lock().check(self.rank, Fault::NoOffer) {
             Ok(()) => Offers { usable: vec![OFFER.into()], refused: Vec::new() },
-            Err(cause) => Offers { usable: Vec::new(), refused: vec![cause.0] },
+            Err(cause) => Offers { usable: Vec::new(), refused: vec![cause.to_string()] },
         }
     }
 
@@ -50,7 +50,7 @@ impl Driver for SimDriver {
         assert_eq!(choice, OFFER);
         let (mut state, rank) = (self.network.lock(), self.rank);
         state.check(rank, Fault::Open)?;
-        let bell = Arc::new(Bell::new(state.behavior.wakeup));
+        let bell = Arc::new(Doorbell::new(state.behavior.wakeup));
         let (queue, known, connected, regions) = Default::default();
         let counts = Counts { is_open: true, ..Counts::default() };
         let process = Process {
@@ -81,7 +81,7 @@ struct SimBtl {
     address: String,
     /// Makes this process's endpoint numbers useless to any other.
     salt: u32,
-    bell: Arc<Bell>,
+    bell: Arc<Doorbell>,
     reserved: Option<(usize, Vec<u8>)>,
     delivered: Vec<u8>,
 }
@@ -118,7 +118,7 @@ impl Transfer {
     fn carry_out(self, state: &mut State, rank: usize) -> Result<(), BtlError> {
         state.check(rank, Fault::Transfer)?;
         let remote =
-            self.resolve(state).ok_or_else(|| BtlError("the peer is gone".into()))?.start();
+            self.resolve(state).ok_or_else(|| BtlError::Failed("the peer is gone".into()))?.start();
         let (local, len) = (self.local.start(), self.remote.len());
         // The fabric knows nothing of a window's locks.
         let locks = RangeLocks::default();
@@ -169,7 +169,7 @@ impl SimBtl {
         self.network.lock()
     }
 
-    fn peer(&self, state: &mut State, endpoint: Endpoint) -> usize {
+    fn peer(&self, state: &mut State, endpoint: PeerId) -> usize {
         let (rank, peer) = (self.rank, (endpoint.0 ^ self.salt) as usize);
         assert!(state.process(rank).knows(peer), "{endpoint:?} is not one of rank {rank}'s");
         assert!(state.process(peer).knows(rank), "rank {peer} has not added rank {rank} yet");
@@ -186,7 +186,7 @@ impl SimBtl {
     ) -> Result<Posted, BtlError> {
         let mut state = self.enter();
         let transfer = Transfer {
-            owner: self.peer(&mut state, remote.endpoint()),
+            owner: self.peer(&mut state, remote.peer()),
             remote,
             local,
             action: action(),
@@ -199,7 +199,7 @@ impl SimBtl {
         } else {
             assert_eq!(local.len(), remote.len(), "the operands of a transfer differ in length");
             if state.refuses() {
-                return Err(BtlError("a simulated refusal".into()));
+                return Err(BtlError::Failed("a simulated refusal".into()));
             }
             state.process(self.rank).counts.transfers += 1;
         }
@@ -214,19 +214,19 @@ impl SimBtl {
 // SAFETY: `delivered` changes only in `poll` and `arm`. A transfer is carried out before its event, by
 // this process's own `poll`.
 unsafe impl Btl for SimBtl {
-    fn limits(&self) -> Limits {
-        self.network.behavior.limits
+    fn capabilities(&self) -> Capabilities {
+        self.network.behavior.capabilities
     }
 
     fn address(&self) -> &[u8] {
         self.address.as_bytes()
     }
 
-    fn add_peer(&mut self, address: &[u8]) -> Result<Endpoint, BtlError> {
+    fn add_peer(&mut self, address: &[u8]) -> Result<PeerId, BtlError> {
         let peer =
             str::from_utf8(address).ok().and_then(|text| text.strip_prefix(self.network.name));
         let peer = peer.and_then(|rest| rest.strip_prefix(':')?.parse::<usize>().ok());
-        let peer = peer.ok_or_else(|| BtlError("not an address of this BTL".into()))?;
+        let peer = peer.ok_or_else(|| BtlError::Failed("not an address of this BTL".into()))?;
         let mut state = self.enter();
         let host = state.process(peer).host;
         let process = state.process(self.rank);
@@ -237,7 +237,7 @@ unsafe impl Btl for SimBtl {
         assert!(!process.knows(peer), "rank {peer} was added twice");
         process.known.resize(process.known.len().max(peer / 64 + 1), 0);
         process.known[peer / 64] |= 1 << (peer % 64);
-        Ok(Endpoint(peer as u32 ^ self.salt))
+        Ok(PeerId(peer as u32 ^ self.salt))
     }
 
     unsafe fn register(&mut self, memory: Span) -> Result<Registration, BtlError> {
@@ -257,8 +257,8 @@ unsafe impl Btl for SimBtl {
         );
     }
 
-    fn reserve(&mut self, to: Endpoint, len: usize) -> Result<Option<&mut [u8]>, BtlError> {
-        assert!((1..=self.limits().max_message).contains(&len), "a message of {len} bytes");
+    fn reserve(&mut self, to: PeerId, len: usize) -> Result<Option<&mut [u8]>, BtlError> {
+        assert!((1..=self.capabilities().max_message).contains(&len), "a message of {len} bytes");
         let mut state = self.enter();
         let to = self.peer(&mut state, to);
         let count = |state: &mut State, rank, is: fn(&Item) -> bool| {
@@ -272,7 +272,7 @@ unsafe impl Btl for SimBtl {
         Ok(buffer.map(|buffer| &mut self.reserved.insert((to, buffer)).1[..]))
     }
 
-    fn send(&mut self, endpoint: Endpoint) -> Result<(), BtlError> {
+    fn send(&mut self, endpoint: PeerId) -> Result<(), BtlError> {
         let (to, mut bytes) = self.reserved.take().expect("a send follows a reserve");
         let mut state = self.enter();
         assert_eq!(
@@ -372,7 +372,7 @@ unsafe impl Btl for SimBtl {
                 Item::End(token, outcome) => return Some(Event::Transferred(token, outcome)),
                 Item::Lost(peer) => {
                     return Some(Event::Failed(
-                        Some(Endpoint(peer as u32 ^ self.salt)),
+                        Some(PeerId(peer as u32 ^ self.salt)),
                         Fault::Link.error(),
                     ));
                 }
@@ -390,18 +390,18 @@ unsafe impl Btl for SimBtl {
         0
     }
 
-    fn nudge(&mut self, peer: Endpoint) {
+    fn ring_doorbell(&mut self, peer: PeerId) {
         let mut state = self.enter();
         let peer = self.peer(&mut state, peer);
-        state.process(peer).bell.ring(Wakeup::Nudge);
+        state.process(peer).bell.ring(Wakeup::Doorbell);
     }
 
-    fn arm(&mut self) -> bool {
+    fn arm(&mut self) -> Armed {
         self.delivered.fill(SPOILED);
-        self.bell.arm()
+        if self.bell.arm() { Armed::Yes } else { Armed::No }
     }
 
-    fn watch(&self) -> Arc<dyn Watch> {
+    fn wait_object(&self) -> Arc<dyn WaitObject> {
         self.bell.clone()
     }
 }

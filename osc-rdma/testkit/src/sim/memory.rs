@@ -1,4 +1,4 @@
-//! Simulated shared memory. It comes dirty, and notices a write after it was freed.
+//! Simulated shared memory. It notices a write after it was freed.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -11,7 +11,6 @@ use osc_rdma::{
     memory::{Allocation, Share, SharedMemory, Span},
 };
 
-const FRESH: u8 = 0xa5;
 const FREED: u8 = 0xfd;
 
 struct Block {
@@ -109,9 +108,9 @@ unsafe impl SharedMemory for Heap {
         );
         let mut state = self.heaps.lock();
         if state.exhausted.contains(&self.rank) || len > 1 << 32 {
-            return Err(BtlError("the simulated heap is exhausted".into()));
+            return Err(BtlError::Failed("the simulated heap is exhausted".into()));
         }
-        let mut backing = vec![FRESH; len + align];
+        let mut backing = vec![0; len + align];
         let start = backing.as_mut_ptr();
         let span = Span::new(start.wrapping_add(start.align_offset(align)), len);
         let block =
@@ -128,11 +127,12 @@ unsafe impl SharedMemory for Heap {
         Some(share)
     }
 
-    fn attach(&self, share: &Share, len: usize) -> Result<Span, BtlError> {
+    fn attach(&self, share: &Share, len: usize) -> Result<Allocation, BtlError> {
         let address = usize::from_ne_bytes(*share.0.last_chunk().expect("a share is longer"));
         let span = Span::new(std::ptr::with_exposed_provenance_mut(address), len);
         let host = self.heaps.lock().block(span).map(|block| block.host);
         assert_eq!(host, Some(self.host), "{span:?} is not shared memory of this host");
-        Ok(span)
+        // SAFETY: blocks live as long as the heaps.
+        Ok(unsafe { Allocation::new(span, self.heaps.clone()) })
     }
 }

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 pub use memory::Heaps;
 pub use network::{Counts, Fault, Network};
-use osc_rdma::btl::{Driver, Limits, Reach, Wakeup};
+use osc_rdma::btl::{Capabilities, Driver, Reach, Wakeup};
 
 use crate::{Equipment, Subject};
 
@@ -23,7 +23,7 @@ use crate::{Equipment, Subject};
 #[derive(Clone, Copy, Debug)]
 pub struct Behavior {
     /// What it tells the engine.
-    pub limits: Limits,
+    pub capabilities: Capabilities,
     /// How many polls each stage of a message or transfer is usually held back for, at most.
     pub delay: u8,
     /// How many in a hundred reservations and transfers it refuses for no reason.
@@ -39,7 +39,12 @@ pub struct Behavior {
 impl Behavior {
     /// Prompt, in order and roomy.
     pub const CALM: Self = Self {
-        limits: Limits { max_message: 8192, max_in_flight: 1 << 18, rdma_threshold: 1 << 14 },
+        capabilities: Capabilities {
+            max_message: 8192,
+            max_in_flight: 1 << 18,
+            rdma_threshold: 1 << 14,
+            rdma_step: 1 << 18,
+        },
         delay: 0,
         refusals: 0,
         queue: usize::MAX,
@@ -49,29 +54,35 @@ impl Behavior {
 
     /// Late, out of order and as cramped as the engine permits.
     pub const HOSTILE: Self = Self {
-        limits: Limits {
-            max_message: Limits::MIN_MESSAGE,
+        capabilities: Capabilities {
+            max_message: Capabilities::MIN_MESSAGE,
             max_in_flight: 4096,
             rdma_threshold: 512,
+            rdma_step: 2048,
         },
         delay: 8,
         refusals: 20,
         queue: 6,
-        wakeup: Wakeup::Nudge,
+        wakeup: Wakeup::Doorbell,
         atomic_limit: 4,
     };
 
     /// Anything between the two.
     pub fn random(rng: &mut Rng) -> Self {
-        let max_message = *pick(rng, &[Limits::MIN_MESSAGE, 301, 1024, 8192]);
+        let max_message = *pick(rng, &[Capabilities::MIN_MESSAGE, 301, 1024, 8192]);
         let max_in_flight = max_message * rng.usize(1..64);
         let rdma_threshold = *pick(rng, &[1, 64, 2048, usize::MAX]);
         Self {
-            limits: Limits { max_message, max_in_flight, rdma_threshold },
+            capabilities: Capabilities {
+                max_message,
+                max_in_flight,
+                rdma_threshold,
+                rdma_step: *pick(rng, &[100, 4096, 1 << 20]),
+            },
             delay: *pick(rng, &[0, 2, 8, 40]),
             refusals: *pick(rng, &[0, 5, 50]),
             queue: *pick(rng, &[1, 8, usize::MAX]),
-            wakeup: *pick(rng, &[Wakeup::Nudge, Wakeup::Traffic, Wakeup::Never]),
+            wakeup: *pick(rng, &[Wakeup::Doorbell, Wakeup::Traffic, Wakeup::Never]),
             atomic_limit: *pick(rng, &[0, 1, 16]),
         }
     }
@@ -132,7 +143,7 @@ impl Subject for Simulation {
         };
         let first = near.unwrap_or(&self.far).behavior;
         Equipment {
-            has_transfers: first.limits.rdma_threshold < usize::MAX,
+            has_transfers: first.capabilities.rdma_threshold < usize::MAX,
             has_atomics: first.atomic_limit > 0,
             drivers: near.into_iter().chain([&self.far]).map(driver).collect(),
             shared_memory: Some(Arc::new(self.heaps.of(rank, host))),

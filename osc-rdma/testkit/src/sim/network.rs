@@ -12,7 +12,7 @@ use osc_rdma::{
     memory::Span,
 };
 
-use super::{Behavior, btl::Transfer, watch::Bell};
+use super::{Behavior, btl::Transfer, watch::Doorbell};
 use crate::Scaffolding;
 
 /// Something that goes wrong for one rank, from when it is injected until it is mended.
@@ -36,7 +36,7 @@ pub enum Fault {
 
 impl Fault {
     pub(super) fn error(self) -> BtlError {
-        BtlError(format!("simulated {self:?} fault"))
+        BtlError::Failed(format!("simulated {self:?} fault"))
     }
 }
 
@@ -77,7 +77,7 @@ pub(super) struct Region {
 
 pub(super) struct Process {
     pub host: u64,
-    pub bell: Arc<Bell>,
+    pub bell: Arc<Doorbell>,
     /// Each item with the polls that it still has to wait.
     pub queue: Vec<(u16, Item)>,
     /// One bit for each rank that it has added.

@@ -8,9 +8,9 @@ use std::{
     time::Duration,
 };
 
-use osc_rdma::btl::{Wakeup, Watch};
+use osc_rdma::btl::{WaitObject, Wakeup};
 
-pub(super) struct Bell {
+pub(super) struct Doorbell {
     wakeup: Wakeup,
     /// The items in the process's queue.
     pub pending: AtomicUsize,
@@ -24,7 +24,7 @@ struct Rung {
     by_wake: bool,
 }
 
-impl Bell {
+impl Doorbell {
     pub fn new(wakeup: Wakeup) -> Self {
         Self { wakeup, pending: 0.into(), rung: Mutex::default(), ringing: Condvar::new() }
     }
@@ -43,7 +43,7 @@ impl Bell {
     }
 }
 
-impl Watch for Bell {
+impl WaitObject for Doorbell {
     fn wakeup(&self) -> Wakeup {
         self.wakeup
     }
