@@ -3,6 +3,7 @@
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::Cell,
+    sync::Mutex,
 };
 
 use osc_rdma::{Hints, LockKind, Memory, Result, Target, Window, reduce::Op};
@@ -74,7 +75,11 @@ fn traffic(
 #[test]
 fn small_operations_allocate_nothing_at_the_origin_or_the_target() {
     for topology in [Topology::ONE_HOST, Topology::RanksPerHost(1)] {
-        job(&Simulation::new(topology, Behavior::CALM), 2).run(|rank| {
+        let simulation = Simulation::new(topology, Behavior::CALM);
+        let sent = || simulation.far.counts(0).messages;
+        // How many messages rank 0 had sent when it began its access epoch.
+        let sent_before_start = Mutex::new(None);
+        job(&simulation, 2).run(|rank| {
             Flavor::ANYWHERE.into_iter().try_for_each(|flavor| {
                 let window = rank.window(flavor, 32)?;
                 let [origin, result] = [(); 2].map(|()| rank.words(&[1; 12]).buffer());
@@ -101,12 +106,21 @@ fn small_operations_allocate_nothing_at_the_origin_or_the_target() {
                     }
                     window.fence(true)?;
                     if rank.index == 0 {
+                        *sent_before_start.lock().unwrap() = Some(sent());
                         window.start(&[1], false)?;
                         // SAFETY: as above.
                         unsafe { window.put(origin, many) }.and(window.complete())
                     } else {
-                        // Across hosts, the operations come before the post.
-                        while topology != Topology::ONE_HOST && rank.engine.progress() == 0 {}
+                        // Across hosts, the operations come before the post. They may have
+                        // come during the fence already, so there need not be another event.
+                        let have_come = |before: &mut usize| {
+                            sent() > *before && simulation.far.counts(1).pending == 0
+                        };
+                        if topology != Topology::ONE_HOST {
+                            rank.poll_until(|| {
+                                sent_before_start.lock().unwrap().take_if(have_come).is_some()
+                            });
+                        }
                         window.post(&[0], false).and(window.wait())
                     }
                 };
