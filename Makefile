@@ -10,6 +10,9 @@ NEED_CONDA := scripts/need-conda
 
 API_FEATURES := --features rsrdma/complex,rsrdma/ndarray
 
+# Tests that wait have limits of their own. This ends any other test program that hangs.
+TIME_LIMIT := --config "target.'cfg(all())'.runner = 'timeout --verbose --foreground $$((15 * $${RSRDMA_TEST_PATIENCE:-1}))m'"
+
 .PHONY: build
 build: build-packages
 	$(CARGO) build --release
@@ -25,13 +28,17 @@ test-packages: build-packages
 .PHONY: test
 test: test-packages
 	$(CARGO) build --workspace --all-targets $(API_FEATURES)
-	$(CARGO) test --workspace $(API_FEATURES)
+	$(CARGO) test --workspace $(API_FEATURES) $(TIME_LIMIT)
 	[ "$$(id -u)" != 0 ] || $(CARGO) test --workspace $(API_FEATURES) --test faults -- --ignored another_user
-	$(MAKE) --no-print-directory test-loom
+	$(MAKE) --no-print-directory test-engine-loom
 
-.PHONY: test-loom
-test-loom:
-	RUSTFLAGS='--cfg loom' $(CARGO) test --target-dir $(TARGET)/loom -p osc-rdma --lib loom
+# The models of the message ring are ordinary tests. Those of the engine's locks need a build of their own.
+.PHONY: test-loom test-engine-loom
+test-loom: test-engine-loom
+	$(CARGO) test -p btl-sm --test loom
+
+test-engine-loom:
+	RUSTFLAGS='--cfg loom' $(CARGO) test --target-dir $(TARGET)/loom -p osc-rdma --lib $(TIME_LIMIT) loom
 
 # The Rust API alone, without the engine or libfabric. MPICH=prefix names one that is installed already.
 .PHONY: test-mpich

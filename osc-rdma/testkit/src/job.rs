@@ -17,7 +17,7 @@ use osc_rdma::{
     Collective, Config, Engine, Error, Platform, Runtime, btl::Driver, memory::SharedMemory,
 };
 
-use crate::Scaffolding;
+use crate::{Scaffolding, Watchdog, time_limit};
 
 /// What one process has to work with.
 pub struct Equipment {
@@ -47,11 +47,6 @@ impl<F: Fn(usize) -> Equipment + Sync> Subject for F {
     fn equip(&self, rank: usize) -> Equipment {
         self(rank)
     }
-}
-
-/// How long anything may take before it counts as hung. `RSRDMA_TEST_PATIENCE` multiplies it.
-pub(crate) fn time_limit() -> Duration {
-    Duration::from_secs(60 * crate::setting("RSRDMA_TEST_PATIENCE").unwrap_or(1))
 }
 
 type Configure<'a> = dyn Fn(usize, &mut Config) + Sync + 'a;
@@ -134,6 +129,7 @@ impl<'a> Job<'a> {
     /// # Panics
     /// If a rank panics, hangs or returns an error, or an engine has warned and no rank has asked.
     pub fn run(self, main: impl Fn(&Rank) -> Result<(), Error> + Sync) {
+        let _watchdog = Watchdog::start();
         let world = Arc::new(World {
             ranks: self.ranks,
             threaded: self.threaded,

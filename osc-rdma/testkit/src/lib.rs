@@ -6,17 +6,21 @@
 //! - [`conformance!`] makes one test of each check that every BTL must pass.
 //! - [`program`] makes random programs and holds them against a sequential model.
 //! - [`fuzz`] damages what the decoders read.
+//!
+//! This crate is internal to rsrdma: its interface may change in any release.
 
 pub mod conformance;
 pub mod fuzz;
 mod job;
 pub mod program;
 pub mod sim;
+mod time_limit;
 mod words;
 
 use std::cell::Cell;
 
 pub use job::{Equipment, Group, Job, Rank, Subject};
+pub use time_limit::{Watchdog, time_limit};
 pub use words::{Flavor, TestWindow, Words};
 
 /// A number from the environment, for tests that can run longer on demand.

@@ -18,7 +18,7 @@ use osc_rdma::{
     reduce::{Element, Op},
 };
 
-use crate::{Equipment, Subject, job::time_limit};
+use crate::{Equipment, Subject, Watchdog, time_limit};
 
 struct End {
     btl: Box<dyn Btl>,
@@ -34,6 +34,7 @@ struct Pair {
     deadline: Instant,
     /// Dropped after the BTLs.
     memory: Vec<Vec<u64>>,
+    _watchdog: Watchdog,
 }
 
 /// Each process to the other, and one to itself.
@@ -51,6 +52,7 @@ fn contents(span: Span) -> Vec<u8> {
 
 impl Pair {
     fn open(subject: &dyn Subject) -> Self {
+        let _watchdog = Watchdog::start();
         let mut ends = [0, 1].map(|rank| {
             let mut equipment = subject.equip(rank);
             let offers = equipment.drivers[0].offers();
@@ -65,7 +67,7 @@ impl Pair {
             end.peers =
                 addresses.iter().map(|address| end.btl.add_peer(address).unwrap()).collect();
         }
-        Self { ends, deadline: Instant::now() + time_limit(), memory: Vec::new() }
+        Self { ends, deadline: Instant::now() + time_limit(), memory: Vec::new(), _watchdog }
     }
 
     fn has_transfers(&self) -> bool {
@@ -318,26 +320,29 @@ pub fn atomics_do_what_they_offer(subject: &dyn Subject) {
 
 pub fn a_sleeper_is_woken(subject: &dyn Subject) {
     let mut pair = Pair::open(subject);
-    let watch = pair.ends[1].btl.wait_object();
+    let wait_object = pair.ends[1].btl.wait_object();
     // A first message may need both ends to poll, to connect.
     pair.send((0, 1), b"hello");
     pair.expect(1, vec![b"hello".to_vec()]);
-    for by_peer in [false, watch.wakeup() != Wakeup::Never] {
-        while pair.ends[1].btl.arm() == osc_rdma::btl::Armed::No && watch.wakeup() != Wakeup::Never
+    for by_peer in [false, wait_object.wakeup() != Wakeup::Never] {
+        while pair.ends[1].btl.arm() == osc_rdma::btl::Armed::No
+            && wait_object.wakeup() != Wakeup::Never
         {
             pair.poll();
         }
         let (start, is_awake) = (Instant::now(), AtomicBool::new(false));
         thread::scope(|scope| {
             scope.spawn(|| {
-                watch.sleep(time_limit());
+                wait_object.sleep(time_limit());
                 is_awake.store(true, SeqCst);
             });
             thread::sleep(Duration::from_millis(5));
             if !by_peer {
-                return watch.wake();
+                return wait_object.wake();
             }
-            while !pair.try_send((0, 1), b"wake up") {}
+            while !pair.try_send((0, 1), b"wake up") {
+                assert!(Instant::now() < pair.deadline, "the BTL has no room");
+            }
             let End { btl, peers, .. } = &mut pair.ends[0];
             while !is_awake.load(SeqCst) {
                 assert!(btl.poll().is_none());

@@ -9,7 +9,7 @@ use osc_rdma::{
     reduce::{Element, Op},
 };
 use osc_testkit::{
-    Flavor, Job, Rank, TestWindow,
+    Flavor, Job, Rank, TestWindow, Watchdog,
     fuzz::{self, HEADER_LEN},
     program::seeds,
     sim::Simulation,
@@ -142,6 +142,7 @@ fn damaged_traffic_touches_nothing_outside_the_windows() {
 fn random_descriptions_are_refused_or_sound() {
     let mut accepted = 0;
     for seed in seeds(1000) {
+        let _watchdog = Watchdog::start();
         let mut rng = Rng::with_seed(seed);
         for _ in 0..50 {
             let len = rng.usize(5..20);

@@ -7,15 +7,15 @@ use std::{
 };
 
 use osc_rdma::reduce::Op;
-use osc_testkit::{Flavor, Job};
+use osc_testkit::{Flavor, Job, Rank};
 
 use crate::hosts_of;
 
 /// Spins at first, since a yield would take far longer than the race lasts.
-fn await_value(counter: &AtomicUsize, value: usize) {
-    for turn in (0..).take_while(|_| counter.load(SeqCst) != value) {
-        if turn < 2000 { hint::spin_loop() } else { thread::yield_now() }
-    }
+fn await_value(rank: &Rank, counter: &AtomicUsize, value: usize) {
+    let is_over = || counter.load(SeqCst) == value;
+    (0..2000).take_while(|_| !is_over()).for_each(|_| hint::spin_loop());
+    rank.compute_until(is_over);
 }
 
 #[test]
@@ -29,7 +29,7 @@ fn two_threads_may_begin_a_fence_epoch_at_once() {
         thread::scope(|scope| {
             scope.spawn(|| {
                 for round in 1..=ROUNDS {
-                    await_value(&begun, round);
+                    await_value(rank, &begun, round);
                     add();
                     ended.store(round, SeqCst);
                 }
@@ -39,7 +39,7 @@ fn two_threads_may_begin_a_fence_epoch_at_once() {
                 begun.store(round, SeqCst);
                 (0..round % 16).for_each(|_| hint::spin_loop());
                 add();
-                await_value(&ended, round);
+                await_value(rank, &ended, round);
             }
         });
         window.fence(false)?;
