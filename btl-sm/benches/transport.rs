@@ -119,8 +119,8 @@ fn main() {
     }
 
     println!("cache line there and back {:.3}", cache_line_round_trip());
-    let watch = origin.wait_object();
-    println!("idle look {:.4}", time(100_000, || _ = black_box(watch.may_have_events())));
+    let wait_object = origin.wait_object();
+    println!("idle look {:.4}", time(100_000, || _ = black_box(wait_object.may_have_events())));
     let cycle = || {
         let block = heaps[0].alloc(4096, 8).unwrap();
         // SAFETY: nobody uses the block.

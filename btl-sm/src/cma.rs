@@ -3,14 +3,14 @@
 use std::{fs, process, ptr};
 
 use bytemuck::{Pod, Zeroable};
-use nix::errno::Errno;
+use nix::{errno::Errno, sys::signal::kill, unistd::Pid};
 use osc_rdma::{btl::BtlError, memory::Span};
 
 use crate::{cannot, host::unique_id};
 
 /// Checks that the ranks of a job on this host could use cross-memory attach, and says why if not.
 pub fn probe_cma() -> Result<(), BtlError> {
-    Beacon::new().probe().run()?;
+    ProbeTarget::new().probe().run()?;
     match ptrace_scope() {
         scope @ 2.. => Err(BtlError::Failed(format!(
             "cross-memory attach is forbidden: kernel.yama.ptrace_scope is {scope}, not 0 or 1"
@@ -35,9 +35,9 @@ fn ptrace_scope() -> u32 {
 }
 
 /// A random word in private memory. Whoever can read it has reached this very process.
-pub(crate) struct Beacon(Box<u64>);
+pub(crate) struct ProbeTarget(Box<u64>);
 
-impl Beacon {
+impl ProbeTarget {
     pub fn new() -> Self {
         Self(Box::new(unique_id()))
     }
@@ -48,7 +48,7 @@ impl Beacon {
     }
 }
 
-/// Where a [`Beacon`] is, and what it holds.
+/// Where a [`ProbeTarget`] is, and what it holds.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Probe {
@@ -58,7 +58,7 @@ pub(crate) struct Probe {
 }
 
 impl Probe {
-    /// Reads the beacon.
+    /// Reads the word, to see whether cross-memory attach reaches its process.
     pub fn run(&self) -> Result<Process, BtlError> {
         let process = Process(self.pid as libc::pid_t);
         let mut found = !self.value;
@@ -81,6 +81,11 @@ impl Probe {
 pub(crate) struct Process(libc::pid_t);
 
 impl Process {
+    /// Whether it is certainly gone.
+    pub fn has_ended(self) -> bool {
+        kill(Pid::from_raw(self.0), None) == Err(Errno::ESRCH)
+    }
+
     /// Copies from the address `from` of the process.
     ///
     /// # Safety

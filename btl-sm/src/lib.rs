@@ -1,11 +1,13 @@
 //! The shared-memory transport of rsrdma, for the processes of one Linux host.
 //!
 //! - A [`Heap`] hands out memory that peers can map. Windows on it need no transport at all.
-//! - Each process has one message ring in its heap, which all its peers write to.
+//! - Each open BTL has one message ring in its heap, which all its peers write to.
 //! - The largest transfers to private memory use cross-memory attach (CMA) where the system allows it.
+//!
+//! This crate is internal to rsrdma: its interface may change in any release.
 
-mod bell;
 mod cma;
+mod doorbell;
 mod heap;
 mod host;
 mod ring;

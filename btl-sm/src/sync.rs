@@ -1,4 +1,4 @@
-//! All that the ring and the bell synchronise with. `tests/loom.rs` puts loom's models in its place.
+//! All that the ring and the doorbell synchronise with. `tests/loom.rs` puts loom's models in its place.
 
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::{ptr, time::Duration};

@@ -1,6 +1,15 @@
 //! The BTL: a ring for messages, and cross-memory attach for transfers.
 
-use std::{ptr::NonNull, slice, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    ptr::NonNull,
+    slice,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytemuck::{Pod, Zeroable};
 use osc_rdma::{
@@ -13,13 +22,13 @@ use osc_rdma::{
 
 use crate::{
     Heap,
-    bell::Doorbell,
-    cma::{self, Beacon, Probe, Process},
-    ring::{BadLength, CELL, Claim, MAX_MESSAGE, Receiver, Ring, Sender},
+    cma::{self, Probe, ProbeTarget, Process},
+    doorbell::Doorbell,
+    ring::{CELL, Claim, MAX_MESSAGE, Receiver, Ring, Sender},
 };
 
 /// Names the layout of [`Mailbox`] and [`Address`], so that only builds that agree on it connect.
-const OFFER: &str = "ring-1";
+const OFFER: &str = "ring-2";
 
 /// A ring of 256 KiB keeps both ends busy, and fits beside the data in a core's own cache.
 const SLOTS: usize = 512;
@@ -31,6 +40,10 @@ const RDMA_THRESHOLD: usize = 8 << 20;
 
 /// The kernel copies this much in about 40 microseconds, during which the caller serves no peer.
 const RDMA_STEP: usize = 256 << 10;
+
+/// How many known peers are checked for having closed whenever one is added. With more than one, closed
+/// peers stay a small share of all, while adding a peer costs the same however many there are.
+const CHECKS_PER_NEW_PEER: usize = 4;
 
 /// The settings of the transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,33 +89,35 @@ impl Driver for SmDriver {
             return Err(BtlError::Failed(format!("sm offers {OFFER}, not {choice}")));
         }
         let (inbox, share) = MappedMailbox::create(&self.heap)?;
-        let beacon = Beacon::new();
+        let probe_target = ProbeTarget::new();
         let cma = if self.config.cma {
-            beacon.probe().run().map(|_| cma::admit_peers())
+            probe_target.probe().run().map(|_| cma::admit_peers())
         } else {
             Err(BtlError::Unsupported("cross-memory attach is switched off".into()))
         };
         if let Err(reason) = &cma {
             tracing::info!("sm moves all data through its ring: {reason}");
         }
-        let address = Address { mailbox: bytemuck::cast(share.0), probe: beacon.probe() };
+        let address = Address { mailbox: bytemuck::cast(share.0), probe: probe_target.probe() };
         Ok(Box::new(Sm {
             inbox,
             receiver: Some(Receiver::default()),
-            peers: Vec::new(),
+            peers: Peers::default(),
             reserved: None,
             retries: 0,
             address,
             cma,
-            _beacon: beacon,
+            _probe_target: probe_target,
         }))
     }
 }
 
-/// What a process shares with those that send to it.
+/// What a BTL shares with those that send to it.
 #[repr(C)]
 struct Mailbox {
-    bell: Doorbell,
+    doorbell: Doorbell,
+    /// Set when its BTL is dropped, so that peers can unmap it.
+    is_closed: AtomicU32,
     ring: Ring<SLOTS>,
 }
 
@@ -126,7 +141,8 @@ impl MappedMailbox {
         let mailbox = start.cast::<Mailbox>();
         // SAFETY: the memory is new, and has a mailbox's size and alignment.
         unsafe {
-            (&raw mut (*mailbox.as_ptr()).bell).write(Doorbell::new());
+            (&raw mut (*mailbox.as_ptr()).doorbell).write(Doorbell::new());
+            (&raw mut (*mailbox.as_ptr()).is_closed).write(AtomicU32::new(0));
             Ring::init(&raw mut (*mailbox.as_ptr()).ring);
         }
         let share = heap.export(Span::new(start.as_ptr(), size_of::<Mailbox>()));
@@ -163,19 +179,19 @@ impl WaitObject for MappedMailbox {
     }
 
     fn may_have_events(&self) -> bool {
-        self.ring().has_message()
+        self.ring().may_have_message()
     }
 
     fn sleep(&self, timeout: Duration) {
-        self.get().bell.sleep(timeout);
+        self.get().doorbell.sleep(timeout);
     }
 
     fn wake(&self) {
-        self.get().bell.wake();
+        self.get().doorbell.wake();
     }
 }
 
-/// What a process tells its peers.
+/// What a BTL tells its peers.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Address {
@@ -190,22 +206,68 @@ struct Peer {
     process: Result<Process, BtlError>,
 }
 
+impl Peer {
+    /// Only a process id that the probe has confirmed counts, since the peer may be in another PID namespace.
+    fn is_gone(&self) -> bool {
+        self.mailbox.get().is_closed.load(Relaxed) != 0
+            || self.process.as_ref().is_ok_and(|process| process.has_ended())
+    }
+}
+
+/// The peers of one BTL. A mapped mailbox keeps its owner's memory alive, so those of peers that have
+/// closed or ended are unmapped as new peers come.
+#[derive(Default)]
+struct Peers {
+    /// By [`PeerId`]. `None` for one that is gone.
+    by_id: Vec<Option<Peer>>,
+    /// The indices of those that are still mapped, in the order of their next check.
+    mapped: VecDeque<usize>,
+}
+
+impl Peers {
+    fn add(&mut self, peer: Peer) -> PeerId {
+        for _ in 0..CHECKS_PER_NEW_PEER.min(self.mapped.len()) {
+            let Some(index) = self.mapped.pop_front() else { break };
+            if self.by_id[index].take_if(|peer| peer.is_gone()).is_none() {
+                self.mapped.push_back(index);
+            }
+        }
+        let index = self.by_id.len();
+        self.by_id.push(Some(peer));
+        self.mapped.push_back(index);
+        PeerId(index as u32)
+    }
+
+    #[inline]
+    fn get(&mut self, id: PeerId) -> Result<&mut Peer, BtlError> {
+        match self.by_id.get_mut(id.0 as usize) {
+            Some(Some(peer)) => Ok(peer),
+            entry => Err(no_such_peer(id, entry.is_some())),
+        }
+    }
+}
+
+#[cold]
+fn no_such_peer(id: PeerId, was_known: bool) -> BtlError {
+    let state = if was_known { "has closed or ended" } else { "is unknown" };
+    BtlError::Failed(format!("sm's peer {} {state}", id.0))
+}
+
 struct Sm {
     inbox: MappedMailbox,
     /// Gone once the ring was found damaged.
     receiver: Option<Receiver>,
-    /// By endpoint.
-    peers: Vec<Peer>,
+    peers: Peers,
     reserved: Option<(PeerId, Claim)>,
     retries: u64,
     address: Address,
     cma: Result<(), BtlError>,
-    _beacon: Beacon,
+    _probe_target: ProbeTarget,
 }
 
 impl Sm {
     /// The process behind a transfer, once its operands are seen to fit each other.
-    fn process(&self, local: Span, remote: RemoteSlice) -> Result<Process, BtlError> {
+    fn process(&mut self, local: Span, remote: RemoteSlice) -> Result<Process, BtlError> {
         if local.len() != remote.len() {
             return Err(BtlError::Failed(format!(
                 "a transfer of {} to {} bytes",
@@ -213,14 +275,20 @@ impl Sm {
                 remote.len()
             )));
         }
-        let endpoint = remote.peer();
-        self.peers.get(endpoint.0 as usize).ok_or_else(|| unknown(endpoint))?.process.clone()
+        self.peers.get(remote.peer())?.process.clone()
     }
 }
 
-#[cold]
-fn unknown(endpoint: PeerId) -> BtlError {
-    BtlError::Failed(format!("sm has no peer {}", endpoint.0))
+impl Drop for Sm {
+    fn drop(&mut self) {
+        // A panic between `reserve` and `send` leaves a claim, whose room the peer should get back.
+        if let Some((to, claim)) = self.reserved.take()
+            && let Ok(peer) = self.peers.get(to)
+        {
+            claim.cancel(peer.mailbox.ring());
+        }
+        self.inbox.get().is_closed.store(1, Relaxed);
+    }
 }
 
 // SAFETY: senders keep off a message until it is released, which only `poll` and `arm` do. A transfer
@@ -248,8 +316,7 @@ unsafe impl Btl for Sm {
         let process = self.cma.clone().and_then(|()| {
             address.probe.run().inspect_err(|reason| tracing::info!("sm uses its ring: {reason}"))
         });
-        self.peers.push(Peer { mailbox, sender: Sender::default(), process });
-        Ok(PeerId(self.peers.len() as u32 - 1))
+        Ok(self.peers.add(Peer { mailbox, sender: Sender::default(), process }))
     }
 
     unsafe fn register(&mut self, memory: Span) -> Result<Registration, BtlError> {
@@ -268,7 +335,7 @@ unsafe impl Btl for Sm {
                 "a message has 1 to {MAX_MESSAGE} bytes, not {len}"
             )));
         }
-        let peer = self.peers.get_mut(to.0 as usize).ok_or_else(|| unknown(to))?;
+        let peer = self.peers.get(to)?;
         let Some((claim, room)) = peer.sender.claim(peer.mailbox.ring(), len) else {
             self.retries += 1;
             return Ok(None);
@@ -279,10 +346,10 @@ unsafe impl Btl for Sm {
     }
 
     fn send(&mut self, to: PeerId) -> Result<(), BtlError> {
-        let Some((_, claim)) = self.reserved.take_if(|(endpoint, _)| *endpoint == to) else {
+        let Some((_, claim)) = self.reserved.take_if(|(peer, _)| *peer == to) else {
             return Err(BtlError::Failed(format!("no message is reserved for peer {}", to.0)));
         };
-        claim.send(self.peers[to.0 as usize].mailbox.ring());
+        claim.send(self.peers.get(to)?.mailbox.ring());
         Ok(())
     }
 
@@ -299,9 +366,9 @@ unsafe impl Btl for Sm {
     fn poll(&mut self) -> Option<Event> {
         match self.receiver.as_mut()?.receive(self.inbox.ring()) {
             Ok(message) => message.map(Event::Message),
-            Err(BadLength(len)) => {
+            Err(damage) => {
                 self.receiver = None;
-                let cause = format!("the message ring was overwritten: it states {len} bytes");
+                let cause = format!("the message ring was overwritten: {damage}");
                 Some(Event::Failed(None, BtlError::Failed(cause)))
             }
         }
@@ -316,17 +383,16 @@ unsafe impl Btl for Sm {
     }
 
     fn ring_doorbell(&mut self, peer: PeerId) {
-        if let Some(peer) = self.peers.get(peer.0 as usize) {
-            peer.mailbox.get().bell.nudge();
+        if let Ok(peer) = self.peers.get(peer) {
+            peer.mailbox.get().doorbell.ring();
         }
     }
 
     fn arm(&mut self) -> Armed {
         let Some(receiver) = &mut self.receiver else { return Armed::Yes };
         receiver.release(self.inbox.ring());
-        self.inbox.get().bell.forget_nudges();
-        // A message that is only claimed counts too: one whose nudge is spent may wait behind it.
-        if self.inbox.ring().is_empty() { Armed::Yes } else { Armed::No }
+        self.inbox.get().doorbell.arm();
+        if receiver.is_idle(self.inbox.ring()) { Armed::Yes } else { Armed::No }
     }
 
     fn wait_object(&self) -> Arc<dyn WaitObject> {

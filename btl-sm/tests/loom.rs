@@ -1,9 +1,9 @@
-//! The shipped ring and bell, under every interleaving and reordering that loom can find.
+//! The shipped ring and doorbell, under every interleaving and reordering that loom can find.
 
 #![allow(dead_code)]
 
-#[path = "../src/bell.rs"]
-mod bell;
+#[path = "../src/doorbell.rs"]
+mod doorbell;
 #[path = "../src/ring.rs"]
 mod ring;
 
@@ -33,24 +33,23 @@ mod sync {
 
 use std::{collections::HashMap, rc::Rc, time::Duration};
 
-use bell::Doorbell;
+use doorbell::Doorbell;
 use loom::{cell::UnsafeCell, thread};
 use osc_rdma::memory::Span;
-use ring::{CELL, MAX_INLINE, Receiver, Ring, Sender};
+use ring::{CELL, Claim, MAX_INLINE, Receiver, Ring, Sender};
 
-const SLOTS: usize = 2;
 const SHORT: usize = MAX_INLINE;
 const ONE_CELL: usize = CELL;
 const TWO_CELLS: usize = CELL + 1;
 
 /// A ring whose payload loom watches: a tracked value stands for each slot's and each cell's bytes.
-struct Mailbox {
+struct Mailbox<const SLOTS: usize> {
     ring: Box<Ring<SLOTS>>,
-    bell: Doorbell,
+    doorbell: Doorbell,
     payload: std::cell::RefCell<HashMap<usize, Rc<UnsafeCell<u8>>>>,
 }
 
-impl Mailbox {
+impl<const SLOTS: usize> Mailbox<SLOTS> {
     fn new() -> Rc<Self> {
         let mut ring = Box::<Ring<SLOTS>>::new_uninit();
         // SAFETY: the box is ours, and `init` sets all that needs a value.
@@ -58,7 +57,7 @@ impl Mailbox {
             Ring::init(ring.as_mut_ptr());
             ring.assume_init()
         };
-        Rc::new(Self { ring, bell: Doorbell::new(), payload: Default::default() })
+        Rc::new(Self { ring, doorbell: Doorbell::new(), payload: Default::default() })
     }
 
     fn pieces(&self, message: Span) -> Vec<Rc<UnsafeCell<u8>>> {
@@ -69,12 +68,41 @@ impl Mailbox {
     /// Sends a message, unless the ring is full.
     fn send(&self, sender: &mut Sender, (len, value): (usize, u8)) -> Option<(usize, u8)> {
         let (claim, room) = sender.claim(&self.ring, len)?;
+        self.finish((claim, room), value);
+        Some((len, value))
+    }
+
+    fn write(&self, room: Span, value: u8) {
         for piece in self.pieces(room) {
             // SAFETY: loom fails the test if this races.
             piece.with_mut(|byte| unsafe { *byte = value });
         }
+    }
+
+    fn finish(&self, (claim, room): (Claim, Span), value: u8) {
+        self.write(room, value);
         claim.send(&self.ring);
-        Some((len, value))
+    }
+
+    /// What a progress thread does: it sleeps whenever it may.
+    fn receive_or_sleep(&self, receiver: &mut Receiver) -> (usize, u8) {
+        loop {
+            if let Some(message) = self.receive(receiver) {
+                return message;
+            }
+            receiver.release(&self.ring);
+            self.doorbell.arm();
+            if receiver.is_idle(&self.ring) {
+                self.doorbell.sleep(Duration::MAX);
+            } else {
+                thread::yield_now();
+            }
+        }
+    }
+
+    /// What an application does: it polls only if there may be something.
+    fn look(&self, receiver: &mut Receiver) -> Option<(usize, u8)> {
+        self.ring.may_have_message().then(|| self.receive(receiver))?
     }
 
     fn receive(&self, receiver: &mut Receiver) -> Option<(usize, u8)> {
@@ -97,14 +125,15 @@ fn retry<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 }
 
 fn model(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
+    let _watchdog = osc_testkit::Watchdog::start();
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(preemptions);
     builder.check(test);
 }
 
-fn spawn<T: 'static>(
-    mailbox: &Rc<Mailbox>,
-    work: impl FnOnce(&Mailbox, &mut Sender) -> T + 'static,
+fn spawn<T: 'static, const SLOTS: usize>(
+    mailbox: &Rc<Mailbox<SLOTS>>,
+    work: impl FnOnce(&Mailbox<SLOTS>, &mut Sender) -> T + 'static,
 ) -> thread::JoinHandle<T> {
     let mailbox = mailbox.clone();
     thread::spawn(move || work(&mailbox, &mut Sender::default()))
@@ -115,7 +144,7 @@ fn room_is_reused_only_after_its_message_was_read() {
     const MESSAGES: [(usize, u8); 5] =
         [(SHORT, 1), (TWO_CELLS, 2), (ONE_CELL, 3), (SHORT, 4), (TWO_CELLS, 5)];
     model(3, || {
-        let (mailbox, mut receiver) = (Mailbox::new(), Receiver::default());
+        let (mailbox, mut receiver) = (Mailbox::<2>::new(), Receiver::default());
         let sender = spawn(&mailbox, |mailbox, sender| {
             MESSAGES.map(|message| retry(|| mailbox.send(sender, message)))
         });
@@ -128,7 +157,7 @@ fn room_is_reused_only_after_its_message_was_read() {
 #[test]
 fn what_racing_senders_get_in_arrives_once_and_whole() {
     model(3, || {
-        let (mailbox, mut receiver) = (Mailbox::new(), Receiver::default());
+        let (mailbox, mut receiver) = (Mailbox::<2>::new(), Receiver::default());
         let senders = [(ONE_CELL, 1), (TWO_CELLS, 2)]
             .map(|message| spawn(&mailbox, move |mailbox, sender| mailbox.send(sender, message)));
         let mut received: Vec<_> = (0..2).filter_map(|_| mailbox.receive(&mut receiver)).collect();
@@ -141,27 +170,76 @@ fn what_racing_senders_get_in_arrives_once_and_whole() {
     });
 }
 
-/// The message may lie behind one that is claimed but not sent, and whose sender never nudges.
+/// The message may lie behind one that is claimed but not sent, and whose sender never rings.
 #[test]
-fn a_helper_never_sleeps_on_a_message_whose_sender_nudged() {
+fn a_progress_thread_never_sleeps_on_a_message_whose_sender_rang() {
     const URGENT: (usize, u8) = (SHORT, 2);
     model(2, || {
-        let (mailbox, mut receiver) = (Mailbox::new(), Receiver::default());
+        let (mailbox, mut receiver) = (Mailbox::<2>::new(), Receiver::default());
         let silent = spawn(&mailbox, |mailbox, sender| mailbox.send(sender, (SHORT, 1)).unwrap());
-        let nudging = spawn(&mailbox, |mailbox, sender| {
+        let ringing = spawn(&mailbox, |mailbox, sender| {
             mailbox.send(sender, URGENT).unwrap();
-            mailbox.bell.nudge();
+            mailbox.doorbell.ring();
         });
-        while mailbox.receive(&mut receiver) != Some(URGENT) {
-            receiver.release(&mailbox.ring);
-            mailbox.bell.forget_nudges();
-            if mailbox.ring.is_empty() {
-                mailbox.bell.sleep(Duration::MAX);
-            } else {
-                thread::yield_now();
-            }
-        }
+        while mailbox.receive_or_sleep(&mut receiver) != URGENT {}
         silent.join().unwrap();
-        nudging.join().unwrap();
+        ringing.join().unwrap();
+    });
+}
+
+/// The messages go round the ring twice, and one of them needs padding.
+#[test]
+fn a_stopped_sender_holds_up_nobody_and_keeps_its_room() {
+    const MESSAGES: [(usize, u8); 4] = [(TWO_CELLS, 1), (TWO_CELLS, 2), (ONE_CELL, 3), (SHORT, 4)];
+    model(2, || {
+        let (mailbox, mut receiver) = (Mailbox::<4>::new(), Receiver::default());
+        let (stopped, room) = Sender::default().claim(&mailbox.ring, ONE_CELL).unwrap();
+        mailbox.write(room, 9);
+        let sender = spawn(&mailbox, |mailbox, sender| {
+            MESSAGES.map(|message| retry(|| mailbox.send(sender, message)))
+        });
+        assert_eq!(MESSAGES.map(|_| retry(|| mailbox.look(&mut receiver))), MESSAGES);
+        sender.join().unwrap();
+        stopped.send(&mailbox.ring);
+        assert_eq!(mailbox.look(&mut receiver), Some((ONE_CELL, 9)));
+    });
+}
+
+#[test]
+fn a_sender_may_resume_at_any_moment() {
+    const MESSAGES: [(usize, u8); 3] = [(ONE_CELL, 1), (ONE_CELL, 2), (ONE_CELL, 3)];
+    const LATE: (usize, u8) = (TWO_CELLS, 9);
+    model(2, || {
+        let (mailbox, mut receiver) = (Mailbox::<3>::new(), Receiver::default());
+        let claim = Sender::default().claim(&mailbox.ring, LATE.0).unwrap();
+        let late = spawn(&mailbox, |mailbox, _| mailbox.finish(claim, LATE.1));
+        let sender = spawn(&mailbox, |mailbox, sender| {
+            Vec::from_iter(MESSAGES.into_iter().filter_map(|message| mailbox.send(sender, message)))
+        });
+        let mut received: Vec<_> = (0..3).filter_map(|_| mailbox.receive(&mut receiver)).collect();
+        let mut sent = sender.join().unwrap();
+        late.join().unwrap();
+        sent.push(LATE);
+        received.extend(std::iter::from_fn(|| mailbox.look(&mut receiver)));
+        received.sort();
+        assert_eq!(received, sent);
+    });
+}
+
+#[test]
+fn a_progress_thread_sleeps_beside_a_stopped_sender_and_gets_its_message_later() {
+    model(3, || {
+        let (mailbox, mut receiver) = (Mailbox::<2>::new(), Receiver::default());
+        let claim = Sender::default().claim(&mailbox.ring, SHORT).unwrap();
+        mailbox.send(&mut Sender::default(), (SHORT, 1)).unwrap();
+        assert_eq!(mailbox.receive(&mut receiver), Some((SHORT, 1)));
+        receiver.release(&mailbox.ring);
+        assert!(receiver.is_idle(&mailbox.ring));
+        let late = spawn(&mailbox, |mailbox, _| {
+            mailbox.finish(claim, 2);
+            mailbox.doorbell.ring();
+        });
+        assert_eq!(mailbox.receive_or_sleep(&mut receiver), (SHORT, 2));
+        late.join().unwrap();
     });
 }

@@ -3,7 +3,8 @@
 mod support;
 
 use std::{
-    process::Stdio,
+    collections::HashSet,
+    process::{self, Stdio},
     ptr, slice, thread,
     time::{Duration, Instant},
 };
@@ -11,12 +12,12 @@ use std::{
 use btl_sm::{Config, Heap, HeapConfig, SmDriver, probe_cma};
 use memmap2::MmapMut;
 use osc_rdma::{
-    btl::{Btl, Driver, Event, PeerId, Posted, RemoteRegion, RemoteSlice, Token},
+    btl::{Armed, Btl, Driver, Event, PeerId, Posted, RemoteRegion, RemoteSlice, Token},
     memory::Span,
 };
+use osc_testkit::{Watchdog, time_limit};
+use proptest::{collection::vec, prelude::*};
 use support::{alone, message_from_parent, this_test_again};
-
-const PATIENCE: Duration = Duration::from_secs(60);
 
 fn open(config: Config) -> Box<dyn Btl> {
     let mut driver = SmDriver::new(Heap::new(HeapConfig::default()), config);
@@ -37,7 +38,7 @@ fn retry<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = attempt() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "no progress");
+        assert!(start.elapsed() < time_limit(), "no progress");
         thread::yield_now();
     }
 }
@@ -65,15 +66,14 @@ fn expose(btl: &mut dyn Btl, own: PeerId, memory: Span) -> RemoteSlice {
 
 #[test]
 fn processes_that_flood_one_ring_lose_and_tear_nothing() {
+    let _watchdog = Watchdog::start();
     const SENDERS: u8 = 4;
     const MESSAGES: usize = 2000;
-    const SOURCE: usize = 0;
     let mut btl = open(Config::default());
-    let lens = [1, 56, 57, 13, 512, 513, btl.capabilities().max_message];
+    let lens = [3, 56, 57, 13, 512, 513, btl.capabilities().max_message];
     let message = |sender: u8, number: usize| {
-        let mut bytes = vec![number as u8; lens[number % lens.len()]];
-        bytes[SOURCE] = sender;
-        bytes
+        let name = [sender, (number >> 8) as u8, number as u8];
+        Vec::from_iter(name.into_iter().cycle().take(lens[number % lens.len()]))
     };
 
     if let Some(words) = message_from_parent() {
@@ -87,19 +87,137 @@ fn processes_that_flood_one_ring_lose_and_tear_nothing() {
         this_test_again(&words.join(" ")).stdout(Stdio::null()).spawn().unwrap()
     };
     let children: Vec<_> = (0..SENDERS).map(start).collect();
-    let mut counts = [0; SENDERS as usize];
-    while counts != [MESSAGES; SENDERS as usize] {
+    let mut seen = HashSet::new();
+    while seen.len() < usize::from(SENDERS) * MESSAGES {
         let received = receive(&mut *btl);
-        let count = &mut counts[usize::from(received[SOURCE])];
-        assert!(received == message(received[SOURCE], *count), "message {count} is damaged");
-        *count += 1;
+        let (sender, number) = (received[0], u16::from_be_bytes([received[1], received[2]]));
+        assert!(received == message(sender, number.into()), "message {number} is damaged");
+        assert!(seen.insert((sender, number)), "message {number} came twice");
     }
     assert!(children.into_iter().all(|mut child| child.wait().unwrap().success()));
     assert!(btl.poll().is_none() && !btl.wait_object().may_have_events());
 }
 
+/// A new BTL, and its name for `receiver`.
+fn sender_to(receiver: &dyn Btl) -> (Box<dyn Btl>, PeerId) {
+    let mut btl = open(Config::default());
+    let peer = btl.add_peer(receiver.address()).unwrap();
+    (btl, peer)
+}
+
+/// Polls as the engine does, only while the wait object says that there may be something.
+fn drain(btl: &mut dyn Btl) -> Vec<Vec<u8>> {
+    let (wait_object, mut messages) = (btl.wait_object(), Vec::new());
+    while wait_object.may_have_events()
+        && let Some(event) = btl.poll()
+    {
+        let Event::Message(message) = event else { panic!("{event:?}") };
+        // SAFETY: a message is readable until the next poll.
+        messages.push(unsafe { slice::from_raw_parts(message.start(), message.len()) }.to_vec());
+    }
+    messages
+}
+
+/// How many of the longest messages fit at once.
+fn capacity(sender: &mut dyn Btl, to: PeerId, receiver: &mut dyn Btl) -> usize {
+    let len = sender.capabilities().max_message;
+    while sender.reserve(to, len).unwrap().is_some() {
+        sender.send(to).unwrap();
+    }
+    drain(receiver).len()
+}
+
+/// For each turn a sender, a message's length, and whether it stops once it has written the message.
+fn turns() -> impl Strategy<Value = Vec<(usize, usize, bool)>> {
+    let len = prop_oneof![1..=56usize, 57..=2000usize, 16_000..=16_512usize];
+    vec((0..STOPPING_SENDERS, len, prop::bool::weighted(0.3)), 1..300)
+}
+
+const STOPPING_SENDERS: usize = 5;
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(40))]
+
+    /// On its turn, a sender that was stopped in mid-message resumes, and any other writes a new one.
+    /// One more sender stays stopped throughout, while the others go round the ring several times.
+    #[test]
+    fn stopped_senders_hold_up_nobody_and_lose_nothing(turns in turns(), first_len in 1..=16_512usize) {
+        let _watchdog = Watchdog::start();
+        let mut receiver = open(Config::default());
+        let (mut first, first_to) = sender_to(&*receiver);
+        first.reserve(first_to, first_len).unwrap().unwrap().fill(0);
+        let mut senders = [(); STOPPING_SENDERS].map(|()| (sender_to(&*receiver), None));
+        for (turn, (index, len, stops)) in turns.into_iter().enumerate() {
+            let ((btl, to), unsent) = &mut senders[index];
+            let resumes = unsent.is_some();
+            if !resumes {
+                let message = vec![turn as u8 | 1; len];
+                btl.reserve(*to, len).unwrap().expect("there is room").copy_from_slice(&message);
+                *unsent = Some(message);
+            }
+            let sent = unsent.take_if(|_| resumes || !stops).inspect(|_| btl.send(*to).unwrap());
+            prop_assert!(drain(&mut *receiver) == Vec::from_iter(sent), "turn {turn}");
+            prop_assert_eq!(receiver.arm(), Armed::Yes);
+        }
+        first.send(first_to).unwrap();
+        prop_assert_eq!(receiver.arm(), Armed::No);
+        prop_assert!(drain(&mut *receiver) == [vec![0; first_len]]);
+    }
+}
+
+#[test]
+fn a_sender_that_is_dropped_in_mid_message_gives_its_room_back() {
+    let _watchdog = Watchdog::start();
+    let mut receiver = open(Config::default());
+    let (mut sender, to) = sender_to(&*receiver);
+    let whole = capacity(&mut *sender, to, &mut *receiver);
+    let (mut stopped, stopped_to) = sender_to(&*receiver);
+    stopped.reserve(stopped_to, sender.capabilities().max_message).unwrap().unwrap();
+    for _ in 0..100 {
+        assert!((whole - 2..whole).contains(&capacity(&mut *sender, to, &mut *receiver)));
+    }
+    drop(stopped);
+    assert!(drain(&mut *receiver).is_empty());
+    let laps = [(); 3].map(|()| capacity(&mut *sender, to, &mut *receiver));
+    assert_eq!(laps[2], whole);
+    assert!(!receiver.wait_object().may_have_events());
+}
+
+#[test]
+fn a_peer_that_has_closed_is_let_go() {
+    let _watchdog = Watchdog::start();
+    let (mut btl, own) = looped(Config::default());
+    let [first, _] = [(); 2].map(|()| btl.add_peer(open(Config::default()).address()).unwrap());
+    assert!(btl.reserve(first, 1).unwrap_err().to_string().contains("has closed"));
+    send(&mut *btl, own, b"still open");
+    assert_eq!(receive(&mut *btl), b"still open");
+}
+
+#[test]
+fn a_peer_that_ends_without_closing_is_let_go() {
+    let _watchdog = Watchdog::start();
+    let mut btl = open(Config::default());
+    let words = |btl: &dyn Btl| Vec::from_iter(btl.address().iter().map(u8::to_string)).join(" ");
+    if let Some(words) = message_from_parent() {
+        let address: Vec<u8> = words.split(' ').map(|word| word.parse().unwrap()).collect();
+        let (parent, own_address) = (btl.add_peer(&address).unwrap(), btl.address().to_vec());
+        send(&mut *btl, parent, &own_address);
+        receive(&mut *btl);
+        process::exit(0);
+    }
+    let mut child = this_test_again(&words(&*btl)).stdout(Stdio::null()).spawn().unwrap();
+    let address = receive(&mut *btl);
+    let peer = btl.add_peer(&address).unwrap();
+    btl.add_peer(open(Config::default()).address()).unwrap();
+    send(&mut *btl, peer, b"exit");
+    assert!(child.wait().unwrap().success());
+    btl.add_peer(open(Config::default()).address()).unwrap();
+    assert!(btl.reserve(peer, 1).unwrap_err().to_string().contains("ended"));
+}
+
 #[test]
 fn an_impossible_length_in_the_ring_is_one_failure_and_no_message() {
+    let _watchdog = Watchdog::start();
     let (mut btl, own) = looped(Config::default());
     let room = btl.reserve(own, 1).unwrap().unwrap().as_mut_ptr();
     btl.send(own).unwrap();
@@ -113,6 +231,7 @@ fn an_impossible_length_in_the_ring_is_one_failure_and_no_message() {
 
 #[test]
 fn misuse_is_an_error_that_leaves_the_ring_working() {
+    let _watchdog = Watchdog::start();
     let (mut btl, own) = looped(Config::default());
     assert!(btl.add_peer(&[1, 2, 3]).is_err());
     assert!(btl.reserve(PeerId(1), 1).is_err());
@@ -125,6 +244,7 @@ fn misuse_is_an_error_that_leaves_the_ring_working() {
 
 #[test]
 fn a_late_message_to_a_closed_transport_touches_no_allocation() {
+    let _watchdog = Watchdog::start();
     let heap = Heap::new(HeapConfig::default());
     let mut driver = SmDriver::new(heap.clone(), Config::default());
     let offers = driver.offers();
@@ -146,6 +266,7 @@ fn a_late_message_to_a_closed_transport_touches_no_allocation() {
 
 #[test]
 fn without_cma_transfers_are_refused_and_never_advised() {
+    let _watchdog = Watchdog::start();
     let (mut btl, own) = looped(Config { cma: false });
     assert_eq!(btl.capabilities().rdma_threshold, usize::MAX);
     let mut window = [0; 8];
@@ -175,6 +296,7 @@ fn a_transfer_that_stops_at_a_bad_page_is_an_error() {
 #[test]
 #[ignore = "takes 4 GiB of memory"]
 fn a_transfer_may_exceed_4_gib() {
+    let _watchdog = Watchdog::start();
     const LEN: usize = (4 << 30) + 4097;
     const MARKS: [usize; 5] = [0, (2 << 30) - 4096, 2 << 30, 4 << 30, LEN - 1];
     let (mut btl, own) = looped(Config::default());
@@ -187,16 +309,17 @@ fn a_transfer_may_exceed_4_gib() {
 }
 
 #[test]
-fn arming_forgets_a_spent_nudge_but_not_a_wake() {
+fn arming_forgets_an_old_doorbell_but_not_a_wake() {
+    let _watchdog = Watchdog::start();
     let (mut btl, own) = looped(Config::default());
-    let watch = btl.wait_object();
+    let wait_object = btl.wait_object();
     let sleeps_out = |timeout| {
         let start = Instant::now();
-        watch.sleep(timeout);
+        wait_object.sleep(timeout);
         start.elapsed() >= timeout
     };
     btl.ring_doorbell(own);
-    assert!(btl.arm() == osc_rdma::btl::Armed::Yes && sleeps_out(Duration::from_millis(20)));
-    watch.wake();
-    assert!(btl.arm() == osc_rdma::btl::Armed::Yes && !sleeps_out(PATIENCE));
+    assert!(btl.arm() == Armed::Yes && sleeps_out(Duration::from_millis(20)));
+    wait_object.wake();
+    assert!(btl.arm() == Armed::Yes && !sleeps_out(time_limit()));
 }

@@ -1,5 +1,6 @@
-/* A rank dies, a link goes down, or a lock is held for too long. Each case needs ONLY. */
+/* A rank dies or is stopped, a link goes down, or a lock is held for too long. Each case needs ONLY. */
 #include <signal.h>
+#include <sys/mman.h>
 
 #include "process.h"
 
@@ -23,6 +24,49 @@ static void killed(void) {
     MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, win);
     write_and_read_back(win, 0, 0, 8);
     FAIL("got the lock of a dead rank");
+}
+
+enum { MESSAGE = 8192 };
+static void *unreadable;
+
+static void stop_then_let_the_read_go_on(int signal) {
+    (void)signal;
+    raise(SIGSTOP);
+    mprotect(unreadable, MESSAGE, PROT_READ);
+}
+
+static bool is_stopped(pid_t pid) {
+    char path[64], state = 0;
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    FILE *file = fopen(path, "r");
+    CHECK(file && fscanf(file, "%*d (%*[^)]) %c", &state) == 1);
+    fclose(file);
+    return state == 'T';
+}
+
+/* Rank 2 stops while it copies an operand into rank 0's ring. Rank 1 goes round that ring many times, and only then
+ * lets it continue. */
+static void stopped_in_mid_message(void) {
+    struct window w = open_window(CREATE_MALLOC, MESSAGE + MIB);
+    pid_t sender = getpid();
+    MPI_Bcast(&sender, 1, MPI_INT, 2, w.comm);
+    MPI_Win_lock_all(MPI_MODE_NOCHECK, w.win);
+    if (w.rank == 2) {
+        unreadable = mmap(NULL, MESSAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        fill_pattern(unreadable, MESSAGE, 2);
+        CHECK(mprotect(unreadable, MESSAGE, PROT_NONE) == 0);
+        signal(SIGSEGV, stop_then_let_the_read_go_on);
+        MPI_Accumulate(unreadable, MESSAGE, MPI_BYTE, 0, 0, MESSAGE, MPI_BYTE, MPI_BXOR, w.win);
+    } else if (w.rank == 1) {
+        while (!is_stopped(sender)) usleep(1000);
+        write_and_read_back(w.win, 0, MESSAGE, 8);
+        write_and_read_back(w.win, 0, MESSAGE, MIB);
+        CHECK(is_stopped(sender) && kill(sender, SIGCONT) == 0);
+    }
+    settle(&w);
+    if (w.rank == 0) CHECK_BYTES(w.base, new_pattern(MESSAGE, 2), MESSAGE);
+    MPI_Win_unlock_all(w.win);
+    close_window(&w);
 }
 
 /* Counts show a loss or a repeat, and tickets a reordering. */
@@ -102,6 +146,7 @@ int main(void) {
     CHECK(getenv("ONLY") != NULL);
     connect_all_ranks();
     RUN(killed);
+    RUN(stopped_in_mid_message);
     RUN(link_cut);
     RUN(link_cut_before_first_use);
     RUN(stall);

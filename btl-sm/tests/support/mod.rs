@@ -19,6 +19,7 @@ pub fn message_from_parent() -> Option<String> {
 
 /// Runs `test` in a process of its own, for it changes or measures the whole process.
 pub fn alone(test: impl FnOnce()) {
+    let _watchdog = osc_testkit::Watchdog::start();
     if message_from_parent().is_some() {
         return test();
     }

@@ -113,6 +113,11 @@ mod interruptions {
     }
 
     #[test]
+    fn a_stopped_rank_holds_up_no_third_party() {
+        case("interruptions", "stopped_in_mid_message").on(1, 3).succeeds();
+    }
+
+    #[test]
     fn a_cut_link_loses_and_repeats_nothing() {
         case("interruptions", "link_cut").on(2, 1).succeeds();
     }
