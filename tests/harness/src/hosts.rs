@@ -176,6 +176,13 @@ impl Outcome {
         self.status.is_some_and(|status| status.success())
     }
 
+    /// Panics unless one line of the standard error has all these words.
+    #[track_caller]
+    pub fn assert_says(&self, words: &[&str]) {
+        let has_all = |line: &str| words.iter().all(|word| line.contains(word));
+        assert!(self.stderr.lines().any(has_all), "no line says {words:?}: {self}");
+    }
+
     /// How many bytes a host sent over one of its links. `None` without such a link, or if time ran out.
     pub fn bytes_sent(&self, host: usize, link: usize) -> Option<u64> {
         // The first counter in /proc/net/dev is what the switch's port received.

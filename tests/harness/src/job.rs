@@ -8,9 +8,7 @@ use std::process::Command;
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
-use crate::{Hosts, Mpi, Outcome, Session, rsrdma_binary};
-
-const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(120);
+use crate::{Hosts, Mpi, Outcome, Session, rsrdma_binary, time_limit};
 
 /// Ranks poll, so more jobs at once would only slow each other.
 const JOBS_AT_ONCE: usize = 2;
@@ -62,7 +60,7 @@ impl Job {
             directory: None,
             through_exec: true,
         }
-        .time_limit(DEFAULT_TIME_LIMIT)
+        .time_limit(time_limit::DEFAULT)
     }
 
     /// Places the ranks: the first `ranks_per_host` on `h0`, and so on.
@@ -91,9 +89,7 @@ impl Job {
 
     /// Sets the time after which the job counts as hung, before `RSRDMA_TEST_PATIENCE` multiplies it.
     pub fn time_limit(mut self, limit: Duration) -> Self {
-        let patience = env::var("RSRDMA_TEST_PATIENCE").map_or(Ok(1), |factor| factor.parse());
-        self.hosts.time_limit =
-            Some(limit * patience.expect("RSRDMA_TEST_PATIENCE is a whole number"));
+        self.hosts.time_limit = Some(time_limit::with_patience(limit));
         self
     }
 

@@ -14,7 +14,7 @@
 //! | `RSRDMA_TEST_MPI` | Prefix of the MPI to test on | The one on `PATH` |
 //! | `RSRDMA_TEST_BINARY` | The `rsrdma` command | The one that Cargo built in the test's own profile |
 //! | `RSRDMA_TEST_WRAPPER` | Words to put before each rank's program, such as `valgrind -q` | None |
-//! | `RSRDMA_TEST_PATIENCE` | Multiplies every job's time limit | 1 |
+//! | `RSRDMA_TEST_PATIENCE` | Multiplies every time limit | 1 |
 //!
 //! Jobs inherit the environment, so `OMPI_MCA_*` and `FI_*` variables reach every rank.
 
@@ -25,9 +25,11 @@ mod job;
 mod locations;
 mod mpi;
 mod route;
+mod time_limit;
 
 pub use hosts::{Hosts, Outcome, Session};
 pub use job::{Job, Running};
 pub use locations::{build_directory, rsrdma_binary, source_root};
 pub use mpi::Mpi;
 pub use route::Route;
+pub use time_limit::{InTime, wait_in_time};

@@ -7,7 +7,7 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::SystemTime;
 use std::{env, fs, process};
 
-use crate::{build_directory, source_root};
+use crate::{InTime, build_directory, source_root};
 
 /// An installed MPI.
 #[derive(Clone, Debug, Hash)]
@@ -34,10 +34,7 @@ impl Mpi {
             .map(|prefix| std::path::absolute(prefix).expect("the MPI's prefix is not empty"));
         let mut mpi = Self { prefix, open_mpi_major: None };
         let launcher = mpi.tool("mpirun");
-        let answer = Command::new(&launcher).arg("--version").output();
-        let answer = answer
-            .unwrap_or_else(|error| panic!("cannot run {}: {error}", launcher.display()))
-            .stdout;
+        let answer = Command::new(launcher).arg("--version").output_in_time().stdout;
         mpi.open_mpi_major = String::from_utf8_lossy(&answer)
             .split_once("(Open MPI) ")
             .and_then(|(_, version)| version.split('.').next()?.parse().ok());
@@ -74,6 +71,17 @@ impl Mpi {
 
     /// Compiles `tests/programs/NAME.c` or `NAME.f90` unless that is done already. Panics on any warning.
     pub fn compile(&self, name: &str) -> PathBuf {
+        self.build(name, self.output_directory().join(name), &[])
+    }
+
+    /// As [`compile`](Self::compile), for a shared library called `file` that is alone in its directory.
+    pub fn compile_library(&self, name: &str, file: &str) -> PathBuf {
+        let directory = self.output_directory().join(name);
+        fs::create_dir_all(&directory).expect("the build directory is writable");
+        self.build(name, directory.join(file), &["-shared", "-fPIC"])
+    }
+
+    fn build(&self, name: &str, executable: PathBuf, options: &[&str]) -> PathBuf {
         static COMPILING: Mutex<()> = Mutex::new(());
         let _alone = COMPILING.lock().unwrap_or_else(PoisonError::into_inner);
 
@@ -91,7 +99,6 @@ impl Mpi {
         };
         assert!(source.exists(), "there is no {}", source.display());
 
-        let executable = self.output_directory().join(name);
         let newest_input =
             headers(&programs).chain(headers(&include)).map(|path| modified(&path)).max().flatten();
         if modified(&executable) > newest_input.max(modified(&source)) {
@@ -104,7 +111,8 @@ impl Mpi {
         command
             .current_dir(self.output_directory())
             .args(["-O1", "-g", "-Wall", "-Wextra", "-Werror"])
-            .args(flags);
+            .args(flags)
+            .args(options);
         command
             .arg("-I")
             .arg(include)
@@ -112,8 +120,7 @@ impl Mpi {
             .arg("-o")
             .arg(&unfinished)
             .args(["-ldl", "-lm"]);
-        let output =
-            command.output().unwrap_or_else(|error| panic!("cannot run {compiler}: {error}"));
+        let output = command.output_in_time();
         assert!(
             output.status.success(),
             "{command:?}\n{}",

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
-use rsrdma_harness::{Hosts, Job, Mpi, rsrdma_binary};
+use rsrdma_harness::{Hosts, InTime, Job, Mpi, rsrdma_binary, wait_in_time};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -31,12 +31,12 @@ fn stdout(output: Output) -> String {
 
 #[track_caller]
 fn succeeds(command: &mut Command) -> String {
-    stdout(command.output().unwrap())
+    stdout(command.output_in_time())
 }
 
 #[track_caller]
 fn fails(command: &mut Command, status: i32, words: &str) {
-    let output = command.output().unwrap();
+    let output = command.output_in_time();
     let message = String::from_utf8_lossy(&output.stderr);
     assert!(
         output.status.code() == Some(status) && message.contains(words),
@@ -66,9 +66,10 @@ mod exec {
         print
             .args(["exec", "printf", "[%s]", "--help", "--", "", "a b"])
             .arg(OsStr::from_bytes(b"\xff"));
-        assert_eq!(print.output().unwrap().stdout, b"[--help][--][][a b][\xff]");
+        assert_eq!(print.output_in_time().stdout, b"[--help][--][][a b][\xff]");
 
-        let status = |script| rsrdma(&home).args(["exec", "sh", "-c", script]).status().unwrap();
+        let status =
+            |script| rsrdma(&home).args(["exec", "sh", "-c", script]).output_in_time().status;
         assert_eq!(status("exit 42").code(), Some(42));
         assert_eq!(status("kill -TERM $$").signal(), Some(15));
         fails(rsrdma(&home).args(["exec", "./absent"]), 127, "cannot run ./absent");
@@ -148,8 +149,7 @@ mod exec {
         };
         let ranks: Vec<_> = (0..200).map(start).collect();
         drop(closer);
-        let seen: BTreeSet<_> =
-            ranks.into_iter().map(|rank| stdout(rank.wait_with_output().unwrap())).collect();
+        let seen: BTreeSet<_> = ranks.into_iter().map(|rank| stdout(wait_in_time(rank))).collect();
         assert_eq!(
             tree(&home.path().join("cache")).len(),
             3,

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use rsrdma_harness::{Job, Mpi, Outcome, build_directory, rsrdma_binary, source_root};
+use rsrdma_harness::{InTime, Job, Mpi, Outcome, build_directory, rsrdma_binary, source_root};
 use tempfile::TempDir;
 
 /// One case of `component.c`.
@@ -18,7 +18,7 @@ fn says(outcome: &Outcome, words: &str) {
 }
 
 fn output_of(command: &mut Command) -> String {
-    let output = command.output().unwrap();
+    let output = command.output_in_time();
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }

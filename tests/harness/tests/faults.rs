@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use rsrdma_harness::{Job, Outcome, Route};
+use rsrdma_harness::{Job, Route};
 use tempfile::NamedTempFile;
 
 /// For jobs whose ranks wait for each other so often that a busy machine slows them many times over.
@@ -11,12 +11,6 @@ const LONG: Duration = Duration::from_secs(600);
 
 fn case(program: &str, name: &str) -> Job {
     Job::program(program).env("ONLY", name)
-}
-
-#[track_caller]
-fn assert_says(outcome: &Outcome, words: &[&str]) {
-    let has_all = |line: &str| words.iter().all(|word| line.contains(word));
-    assert!(outcome.stderr.lines().any(has_all), "no line says {words:?}: {outcome}");
 }
 
 /// Open MPI's own transport must not be the one to use, or to miss, cross-memory attach.
@@ -52,14 +46,14 @@ mod scarcity {
         let outcome = full_backing_directory().succeeds();
         assert!(outcome.files_left.is_empty(), "{:?}", outcome.files_left);
         let outcome = full_backing_directory().env("FATAL", "1").fails();
-        assert_says(&outcome, &["/dev/shm", "No space left"]);
+        outcome.assert_says(&["/dev/shm", "No space left"]);
     }
 
     #[test]
     fn too_few_descriptors_on_one_host() {
         let job = case("scarcity", "few_descriptors");
         job.succeeds();
-        assert_says(&job.env("FATAL", "1").fails(), &["rank 1", "Too many open files"]);
+        job.env("FATAL", "1").fails().assert_says(&["rank 1", "Too many open files"]);
     }
 
     #[test]
