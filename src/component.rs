@@ -66,8 +66,13 @@ pub fn environment() -> Result<Vec<(&'static str, OsString)>, Error> {
     path.push(users_search_path().unwrap_or_else(|| "SYSTEM_DEFAULT:USER_DEFAULT".into()));
     let names =
         SEARCH_PATH.into_iter().filter(|&name| name == SEARCH_PATH[0] || setting(name).is_some());
-    Ok(names.map(|name| (name, path.clone())).chain([(SELECTION, "rsrdma".into())]).collect())
+    let rxm = setting(RXM_RECEIVES).is_none().then(|| (RXM_RECEIVES, "128".into()));
+    let ours = names.map(|name| (name, path.clone())).chain([(SELECTION, "rsrdma".into())]);
+    Ok(ours.chain(rxm).collect())
 }
+
+/// Over TCP, libfabric's `ofi_rxm` would fill 64 MiB with receive buffers. Over verbs, 128 is its default.
+const RXM_RECEIVES: &str = "FI_OFI_RXM_MSG_RX_SIZE";
 
 const SELECTION: &str = "OMPI_MCA_osc";
 

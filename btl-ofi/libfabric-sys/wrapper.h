@@ -5,6 +5,7 @@
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
+#include <rdma/fi_ext.h>
 #include <rdma/fi_rma.h>
 
 /* Version 2 still honours FI_MR_BASIC and FI_LOCAL_MR, but hides them behind pragmas. */

@@ -21,6 +21,10 @@ pub struct Config {
     pub provider_exclude: Vec<String>,
     /// The interfaces to use, as libfabric's domains or as subnets, with commas between them. `None` for any.
     pub interface: Option<String>,
+    /// Without `interface`, the only IP interfaces to use: names or subnets, as in `btl_tcp_if_include`.
+    pub tcp_include: Vec<String>,
+    /// Without either, the IP interfaces never to use: starts of names or subnets, as in `btl_tcp_if_exclude`.
+    pub tcp_exclude: Vec<String>,
     /// The most interfaces to stripe large transfers over.
     pub rails: usize,
     /// How memory is registered.
@@ -37,6 +41,8 @@ impl Default for Config {
             provider_include: Vec::new(),
             provider_exclude: Vec::new(),
             interface: None,
+            tcp_include: Vec::new(),
+            tcp_exclude: Vec::new(),
             rails: 1,
             mr_mode: MrMode::Auto,
             queue_size: None,

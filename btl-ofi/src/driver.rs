@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use nix::sys::signal::{SigSet, SigmaskHow};
 use osc_rdma::btl::{Btl, BtlError, Driver, Offers, Reach};
 
-use crate::{Config, fabric, select, transport::Transport};
+use crate::{
+    Config, fabric, in_context, select, transport::Transport, with_asynchronous_signals_blocked,
+};
 
 /// What libfabric has to offer to this process.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,22 +21,14 @@ pub struct Survey {
 
 /// Loads libfabric and lists its providers.
 pub fn survey(config: &Config) -> Result<Survey, BtlError> {
-    with_signals_blocked(|| {
+    with_asynchronous_signals_blocked(|| {
         let library = fabric::library(config.library_directory.as_deref())?;
         let offers = select::offers(library, config);
         Ok(Survey { library: library.path.clone(), version: library.version.to_string(), offers })
     })
 }
 
-/// Threads that a provider starts inherit the mask, and so take none of the application's signals.
-fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
-    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK);
-    let result = work();
-    _ = before.and_then(|mask| mask.thread_set_mask());
-    result
-}
-
-/// Opens the libfabric transport.
+/// Opens the libfabric transport, any number of times. Each has its own domains and endpoints.
 #[derive(Debug)]
 pub struct OfiDriver {
     config: Config,
@@ -65,15 +58,15 @@ impl Driver for OfiDriver {
     }
 
     fn open(&mut self, choice: &str) -> Result<Box<dyn Btl>, BtlError> {
-        let transport = with_signals_blocked(|| {
+        let transport = with_asynchronous_signals_blocked(|| {
             let library = fabric::library(self.config.library_directory.as_deref())?;
-            Transport::open(select::plan(library, &self.config, choice).map_err(BtlError::Failed)?)
+            Transport::open(
+                select::plan(library, &self.config, choice).map_err(BtlError::Unsupported)?,
+            )
         });
-        match transport {
-            Ok(transport) => Ok(Box::new(transport)),
-            Err(why) => {
-                Err(BtlError::Failed(format!("cannot open libfabric's provider {choice}: {why}")))
-            }
-        }
+        let transport = transport.map_err(|error| {
+            in_context(format_args!("cannot open libfabric's provider {choice}"), error)
+        })?;
+        Ok(Box::new(transport))
     }
 }

@@ -3,9 +3,12 @@
 //! Rail `i` of a process talks to rail `i` of its peers, so all must put their networks in the same
 //! order. Nearness therefore decides only among the interfaces of one network.
 
-use std::{fs, net::IpAddr, path::PathBuf, process};
+use std::{fmt, fs, net::IpAddr, path::PathBuf, process};
 
+use ipnet::IpNet;
 use nix::{sched::sched_getaffinity, unistd::Pid};
+
+use crate::Config;
 
 /// One of libfabric's domains, with one of its addresses.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,6 +47,11 @@ impl Interface {
     /// Whether it leads to this host only.
     pub fn is_loopback(&self) -> bool {
         self.scope() == Scope::Loopback
+    }
+
+    /// Whether `subnet` is one in CIDR notation that holds its address. Host bits may be set.
+    fn is_in_subnet(&self, subnet: &str) -> bool {
+        self.ip.zip(subnet.parse::<IpNet>().ok()).is_some_and(|(ip, subnet)| subnet.contains(&ip))
     }
 
     fn scope(&self) -> Scope {
@@ -97,25 +105,80 @@ fn lists_cpu(list: &str, cpu: usize) -> bool {
     })
 }
 
-/// The indices of the interfaces to use, best first. `wanted` is the user's list of names or subnets.
-pub fn choose(interfaces: &[Interface], wanted: Option<&str>) -> Vec<usize> {
+/// Which interfaces the user allows. Each entry of a list is a name or a subnet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Filter<'a> {
+    /// Only these, best first.
+    Include(Vec<&'a str>),
+    /// All but these. As in Open MPI, a name also stands for all names that start with it.
+    Exclude(Vec<&'a str>),
+}
+
+impl<'a> Filter<'a> {
+    /// What the settings allow of one provider's interfaces.
+    pub fn new(config: &'a Config, over_ip: bool, interfaces: &[Interface]) -> Self {
+        if let Some(list) = &config.interface {
+            return Self::Include(list.split(',').map(str::trim).collect());
+        }
+        // Open MPI's TCP transport warns of a malformed subnet, or one that this host is not on, and goes
+        // on without it. A job that runs with such a list must run with us too.
+        let counts = |entry: &&str| {
+            entry.starts_with(char::is_alphabetic)
+                || interfaces.iter().any(|interface| interface.is_in_subnet(entry))
+        };
+        let entries = |list: &'a [String]| -> Vec<_> {
+            list.iter().map(String::as_str).filter(|entry| over_ip && counts(entry)).collect()
+        };
+        match entries(&config.tcp_include) {
+            none if none.is_empty() => Self::Exclude(entries(&config.tcp_exclude)),
+            included => Self::Include(included),
+        }
+    }
+
+    /// The place of one of `all` in the user's order, or `None` if it is not allowed.
+    fn place(&self, interface: &Interface, all: &[Interface]) -> Option<usize> {
+        match self {
+            Self::Include(list) => list.iter().position(|&entry| {
+                entry == interface.name
+                    || entry == interface.network
+                    || interface.is_in_subnet(entry)
+            }),
+            Self::Exclude(list) => {
+                // An excluded subnet rules out the other addresses of its interface too.
+                let addresses = all.iter().filter(|other| other.name == interface.name);
+                let excludes = |entry: &&str| {
+                    interface.name.starts_with(entry)
+                        || addresses.clone().any(|address| address.is_in_subnet(entry))
+                };
+                (!list.iter().any(excludes)).then_some(0)
+            }
+        }
+    }
+}
+
+impl fmt::Display for Filter<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Include(list) => write!(f, "{}", list.join(",")),
+            Self::Exclude(list) => write!(f, "outside {}", list.join(",")),
+        }
+    }
+}
+
+/// The indices of the interfaces to use, best first.
+pub fn choose(interfaces: &[Interface], filter: &Filter<'_>) -> Vec<usize> {
     let attachments: Vec<_> = interfaces.iter().map(Interface::attachment).collect();
-    order(interfaces, &attachments, wanted, process::id() as usize)
+    rank(interfaces, &attachments, filter, process::id() as usize)
 }
 
 /// `turn` differs between the processes of a host, and spreads them over equally good interfaces.
-fn order(
+fn rank(
     interfaces: &[Interface],
     attachments: &[Attachment],
-    wanted: Option<&str>,
+    filter: &Filter<'_>,
     turn: usize,
 ) -> Vec<usize> {
-    let place_in_list = |interface: &Interface| match wanted {
-        None => Some(0),
-        Some(list) => list
-            .split(',')
-            .position(|entry| entry.trim() == interface.name || entry.trim() == interface.network),
-    };
+    let is_listed = matches!(filter, Filter::Include(_));
     let mut ranked: Vec<_> = (interfaces.iter().zip(attachments).enumerate())
         .filter_map(|(index, (interface, &attachment))| {
             let network = interfaces.iter().position(|other| other.network == interface.network);
@@ -123,7 +186,7 @@ fn order(
             let is_far = attachment != Attachment::Near;
             let scope = interface.scope();
             let merit = (scope >= Scope::LinkLocal, is_virtual, scope, network, is_far);
-            Some(((place_in_list(interface)?, merit), index))
+            Some(((filter.place(interface, interfaces)?, merit), index))
         })
         .collect();
     ranked.sort();
@@ -137,7 +200,7 @@ fn order(
             let interface = &interfaces[index];
             let is_new = chosen.iter().all(|&other| interfaces[other].name != interface.name);
             let is_as_good =
-                wanted.is_some() || chosen.first().is_none_or(|&best| kind(best) == kind(index));
+                is_listed || chosen.first().is_none_or(|&best| kind(best) == kind(index));
             if is_new && is_as_good {
                 chosen.push(index);
             }
@@ -154,6 +217,16 @@ mod tests {
 
     /// Each entry is a name, a subnet or another network's name, and an attachment.
     fn names(host: &[(&str, &str, Attachment)], wanted: Option<&str>, turn: usize) -> Vec<String> {
+        let config = Config { interface: wanted.map(Into::into), ..Config::default() };
+        names_under(host, &config, true, turn)
+    }
+
+    fn names_under(
+        host: &[(&str, &str, Attachment)],
+        config: &Config,
+        over_ip: bool,
+        turn: usize,
+    ) -> Vec<String> {
         let interfaces: Vec<_> = (host.iter())
             .map(|&(name, network, _)| Interface {
                 name: name.into(),
@@ -163,7 +236,8 @@ mod tests {
             })
             .collect();
         let attachments: Vec<_> = host.iter().map(|entry| entry.2).collect();
-        let chosen = order(&interfaces, &attachments, wanted, turn);
+        let chosen =
+            rank(&interfaces, &attachments, &Filter::new(config, over_ip, &interfaces), turn);
         chosen.into_iter().map(|index| interfaces[index].name.clone()).collect()
     }
 
@@ -192,6 +266,38 @@ mod tests {
     fn the_users_list_of_names_and_subnets_sets_the_order() {
         assert_eq!(names(HOST, Some("10.0.1.0/24, eth0"), 0), ["eth1", "eth0"]);
         assert!(names(HOST, Some("ib0"), 0).is_empty());
+    }
+
+    fn tcp_lists(include: &str, exclude: &str) -> Config {
+        let list = |text: &str| text.split_terminator(',').map(Into::into).collect();
+        Config { tcp_include: list(include), tcp_exclude: list(exclude), ..Config::default() }
+    }
+
+    #[test]
+    fn the_tcp_lists_mean_what_they_mean_to_open_mpi() {
+        let cases: [(_, _, &[&str]); 9] = [
+            ("eth1", "", &["eth1"]),
+            ("10.0.1.77/24", "eth1", &["eth1"]),
+            ("10.0.0.0/8", "", &["eth0", "eth1"]),
+            ("192.168.0.0/16,172.16.0.0/12", "", &["docker0"]),
+            ("192.168.0.0/16,10.0.0.1,^eth1", "eth0", &["eth1"]),
+            ("ib0", "", &[]),
+            ("", "127.0.0.1/8,sppp", &["eth0", "eth1"]),
+            ("", "10.0.0.0/24", &["eth1"]),
+            ("", "lo,eth", &["docker0"]),
+        ];
+        for (include, exclude, expected) in cases {
+            let chosen = names_under(HOST, &tcp_lists(include, exclude), true, 0);
+            assert_eq!(chosen, expected, "include {include}, exclude {exclude}");
+        }
+    }
+
+    #[test]
+    fn the_tcp_lists_yield_to_our_own_and_leave_other_networks_alone() {
+        let config = Config { interface: Some("eth0".into()), ..tcp_lists("eth1", "eth0") };
+        assert_eq!(names_under(HOST, &config, true, 0), ["eth0"]);
+        let nic = [("mlx5_0", "IB-0xfe80", Near)];
+        assert_eq!(names_under(&nic, &tcp_lists("eth1", "mlx"), false, 0), ["mlx5_0"]);
     }
 
     #[test]

@@ -37,7 +37,7 @@ impl KeyLayout {
             packed.0[rail * self.stride..][..self.size]
                 .copy_from_slice(&key.to_le_bytes()[..self.size]);
             if self.unpack(packed, rail) != key {
-                return Err(BtlError::Failed(format!(
+                return Err(BtlError::Unsupported(format!(
                     "the provider's key exceeds {} bytes",
                     self.size
                 )));

@@ -4,6 +4,8 @@
 //! `transport`. That turns `messages` and `transfers` into operations on memory from the `registry`,
 //! which a `queue` feeds to the rails. Only `fabric` calls the library, and only `quirks` knows
 //! providers by name.
+//!
+//! This crate is internal to rsrdma, and may change in any release.
 
 #![deny(unsafe_code)]
 
@@ -24,11 +26,22 @@ mod quirks;
 #[allow(unsafe_code)]
 mod registry;
 mod select;
+mod signals;
 #[allow(unsafe_code)]
 mod transfers;
 #[allow(unsafe_code)]
 mod transport;
-mod watch;
+mod wait;
 
 pub use config::{Config, MrMode};
 pub use driver::{OfiDriver, Survey, survey};
+use osc_rdma::btl::BtlError;
+pub use signals::with_asynchronous_signals_blocked;
+
+/// Says what was being done when an error happened, and keeps its kind.
+fn in_context(context: std::fmt::Arguments<'_>, error: BtlError) -> BtlError {
+    match error {
+        BtlError::Unsupported(why) => BtlError::Unsupported(format!("{context}: {why}")),
+        BtlError::Failed(why) => BtlError::Failed(format!("{context}: {why}")),
+    }
+}

@@ -139,7 +139,7 @@ impl Outbox {
         }
         let class = self.class(len);
         if len == 0 || len > class.pool.size() {
-            return Err(BtlError::Failed(format!("a message cannot have {len} bytes")));
+            return Err(BtlError::Unsupported(format!("a message cannot have {len} bytes")));
         }
         let held = usize::from(class.by_peer[to.0 as usize]);
         if class.in_use == class.limit || held == class.limit / SHARES {

@@ -1,7 +1,7 @@
 //! Operations on their way through the rails.
 //!
 //! An operation that finds no room waits in the backlog of its route, behind the earlier ones. Routes
-//! take turns after each look at the completion queues, so a peer that is slow to connect or to
+//! take turns after each poll of the completion queues, so a peer that is slow to connect or to
 //! receive holds up no other.
 
 use std::collections::VecDeque;
@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// `FI_ADDR_UNSPEC`: any source, or a rail that a peer lacks.
-const NOBODY: u64 = u64::MAX;
+const UNSPECIFIED: u64 = u64::MAX;
 
 /// The way that an operation takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -99,7 +99,7 @@ impl Queue {
     pub fn add_peer(&mut self, names: &[Vec<u8>]) -> Result<PeerId, BtlError> {
         let peer = PeerId((self.addresses.len() / self.rails.len()) as u32);
         let addresses = (self.rails.iter_mut().enumerate())
-            .map(|(index, rail)| names.get(index).map_or(Ok(NOBODY), |name| rail.insert(name)))
+            .map(|(index, rail)| names.get(index).map_or(Ok(UNSPECIFIED), |name| rail.insert(name)))
             .collect::<Result<Vec<_>, _>>()?;
         self.addresses.extend(addresses);
         Ok(peer)
@@ -107,14 +107,14 @@ impl Queue {
 
     /// How many rails lead to a peer.
     pub fn rails_to(&self, peer: PeerId) -> usize {
-        let leads = |&rail: &usize| self.address(Route { peer: Some(peer), rail }) != NOBODY;
+        let leads = |&rail: &usize| self.address(Route { peer: Some(peer), rail }) != UNSPECIFIED;
         (0..self.rails.len()).take_while(leads).count()
     }
 
     fn address(&self, route: Route) -> u64 {
-        route
-            .peer
-            .map_or(NOBODY, |peer| self.addresses[peer.0 as usize * self.rails.len() + route.rail])
+        route.peer.map_or(UNSPECIFIED, |peer| {
+            self.addresses[peer.0 as usize * self.rails.len() + route.rail]
+        })
     }
 
     /// Sends a short message at once and with no completion, if that can be done.
@@ -159,7 +159,7 @@ impl Queue {
         true
     }
 
-    /// Looks at each completion queue once, then gives each waiting route a turn.
+    /// Polls each completion queue once, then gives each waiting route a turn.
     pub fn progress(&mut self) {
         for (rail, room) in self.rails.iter_mut().zip(&mut self.room) {
             rail.poll(|Completion { index, outcome }| {

@@ -8,17 +8,8 @@ const MIB: usize = 1 << 20;
 /// Room for the engine's headers beside a power of two of data.
 const HEADERS: usize = 256;
 
-/// Each takes up to 32 messages, and a job that ends leaves few unread.
+/// Enough polls to drain `ofi_rxm` before closing: each takes up to 32 messages, and few are left by then.
 const RXM_LAST_POLLS: usize = 64;
-
-/// Settings that libfabric reads when it starts. The user's own values win.
-pub const ENVIRONMENT: &[(&str, &str)] = &[
-    // The providers' registration cache patches `munmap`, which undoes Open MPI's own patch; without
-    // that hook it would go stale.
-    ("FI_MR_CACHE_MAX_COUNT", "0"),
-    // Over TCP, `ofi_rxm` would fill 64 MiB with receive buffers. Over verbs this is its default.
-    ("FI_OFI_RXM_MSG_RX_SIZE", "128"),
-];
 
 /// How a thread can sleep until traffic comes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +29,8 @@ pub struct Quirks {
     pub provider: &'static str,
     /// It reaches only the processes of its own host.
     pub host_only: bool,
+    /// It runs over the kernel's IP stack, so a site's choice of TCP interfaces applies to it.
+    pub over_ip: bool,
     /// A fabric that it lists, but that cannot carry long messages.
     pub unfit_network: Option<&'static str>,
     /// `FI_DELIVERY_COMPLETE` means what it says. If not, writes are read back and atomics fetch.
@@ -61,6 +54,7 @@ pub struct Quirks {
 const UNKNOWN: Quirks = Quirks {
     provider: "",
     host_only: false,
+    over_ip: false,
     unfit_network: None,
     delivers: false,
     atomics: true,
@@ -79,6 +73,7 @@ const UNKNOWN: Quirks = Quirks {
 /// The kernel holds what is not received yet, so a few buffers do, and they stay in the cache. An
 /// injected message is no faster here, and could wait behind a full socket or be lost unnoticed.
 const TCP: Quirks = Quirks {
+    over_ip: true,
     delivers: true,
     receives: 8,
     capabilities: Capabilities {
@@ -90,8 +85,8 @@ const TCP: Quirks = Quirks {
     ..UNKNOWN
 };
 
-/// `ofi_rxm` copies and cuts up messages past 16 KiB. It takes 32 from TCP at a time, and heaps up those
-/// that find no buffer.
+/// `ofi_rxm` copies and cuts up messages past 16 KiB. It takes 32 from TCP at a time, and queues those
+/// that find no posted buffer as unexpected.
 const TCP_RXM: Quirks = Quirks {
     last_polls: RXM_LAST_POLLS,
     receives: 32,
@@ -122,9 +117,9 @@ const TABLE: &[Quirks] = &[
     Quirks { provider: "psm3", wait: Wait::Never, ..UNKNOWN },
     UNKNOWN,
     // Under manual progress, traffic does not touch the descriptors of these.
-    Quirks { provider: "sockets", delivers: true, wait: Wait::Never, ..UNKNOWN },
+    Quirks { provider: "sockets", over_ip: true, delivers: true, wait: Wait::Never, ..UNKNOWN },
     Quirks { provider: "verbs;ofi_rxd", wait: Wait::Never, ..UNKNOWN },
-    Quirks { provider: "udp;ofi_rxd", wait: Wait::Never, ..UNKNOWN },
+    Quirks { provider: "udp;ofi_rxd", over_ip: true, wait: Wait::Never, ..UNKNOWN },
     // In 1.17, an atomic that asks for delivery-complete and does not fetch frees its buffer twice.
     Quirks { provider: "shm", host_only: true, wait: Wait::Never, ..UNKNOWN },
     Quirks { provider: "sm2", host_only: true, wait: Wait::Never, ..UNKNOWN },

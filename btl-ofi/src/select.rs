@@ -8,7 +8,8 @@ use osc_rdma::btl::{Capabilities, Offers};
 use crate::{
     Config, MrMode,
     fabric::{self, Demands, Info},
-    interface, quirks,
+    interface::{self, Filter},
+    quirks,
     transport::Plan,
 };
 
@@ -72,28 +73,31 @@ fn demands(mr_mode: MrMode) -> Demands {
 
 /// The entries of `found` that `provider` would be opened on: at least one.
 fn rails(found: &[Info], provider: &str, config: &Config) -> Result<Vec<Info>, String> {
-    let unfit = quirks::of(provider).unfit_network;
+    let quirks = quirks::of(provider);
     let (infos, interfaces): (Vec<_>, Vec<_>) = (found.iter())
         .filter(|info| {
             info.provider() == provider && info.max_operation() >= Capabilities::MIN_MESSAGE
         })
         .map(|info| (info, info.interface()))
-        .filter(|(_, interface)| unfit != Some(&interface.network))
+        .filter(|(_, interface)| quirks.unfit_network != Some(&interface.network))
         .unzip();
-    let chosen = interface::choose(&interfaces, config.interface.as_deref());
-    match (&config.interface, chosen.is_empty()) {
-        (_, false) => {
-            Ok(chosen.iter().take(config.rails.max(1)).map(|&index| infos[index].clone()).collect())
-        }
-        (Some(wanted), true) if !infos.is_empty() => {
-            let mut known: Vec<_> =
-                interfaces.into_iter().map(|interface| interface.name).collect();
-            known.sort();
-            known.dedup();
-            Err(format!("has no interface {wanted}, only {}", known.join(", ")))
-        }
-        _ => Err("has no interface with reliable messages and RDMA".into()),
+    if infos.is_empty() {
+        return Err("has no interface with reliable messages and RDMA".into());
     }
+    let filter = Filter::new(config, quirks.over_ip, &interfaces);
+    let chosen = interface::choose(&interfaces, &filter);
+    if chosen.is_empty() {
+        let mut known: Vec<_> = interfaces.into_iter().map(|interface| interface.name).collect();
+        known.sort();
+        known.dedup();
+        let setting = match (&config.interface, &filter) {
+            (Some(_), _) => "",
+            (None, Filter::Include(_)) => "; see btl_tcp_if_include",
+            (None, Filter::Exclude(_)) => "; see btl_tcp_if_exclude",
+        };
+        return Err(format!("has no interface {filter}, only {}{setting}", known.join(", ")));
+    }
+    Ok(chosen.iter().take(config.rails.max(1)).map(|&index| infos[index].clone()).collect())
 }
 
 /// Why the user's lists rule a provider out, if they do.

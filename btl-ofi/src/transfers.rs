@@ -163,9 +163,7 @@ impl Transfers {
                 && lengths.iter().all(|&other| other == 0 || other == len)
         };
         let call = self.atomic_call(kind, element).filter(fits).ok_or_else(|| {
-            BtlError::Failed(format!(
-                "the fabric has no atomic {kind:?} on {len} bytes of {element:?}"
-            ))
+            BtlError::Unsupported(format!("the fabric has no such atomic on {len} bytes"))
         })?;
         let buffer = self.scratch.take(registry, queue.rails())?;
         for (offset, bytes) in [(0, operand), (len, compare)] {

@@ -14,13 +14,14 @@ use osc_rdma::{
 use crate::{
     address::Address,
     fabric::{Info, Rail},
+    in_context,
     keys::KeyLayout,
     messages::{Inbox, Outbox},
     queue::{Ended, Owner, Queue},
     quirks::{Quirks, Wait},
     registry::Registry,
     transfers::{Direction, Transfers},
-    watch::Sentry,
+    wait::FdWait,
 };
 
 /// Some providers count an operation's bytes in 32 bits, whatever limit they state.
@@ -46,7 +47,7 @@ pub struct Transport {
     inbox: Inbox,
     outbox: Outbox,
     transfers: Transfers,
-    sentry: Arc<Sentry>,
+    wait_object: Arc<FdWait>,
     address: Address,
     published: Vec<u8>,
     /// Such as `tcp on eth0`, for messages.
@@ -86,13 +87,17 @@ impl Transport {
         );
         let descriptors = (quirks.wait != Wait::Never)
             .then(|| queue.rails().iter().map(Rail::wait_descriptor).collect::<Option<_>>());
-        let sentry = Arc::new(Sentry::new(descriptors.flatten().unwrap_or_default())?);
+        let wait_object = Arc::new(FdWait::new(descriptors.flatten().unwrap_or_default())?);
         let transfers = Transfers::new(&queue, &mut registry, max_piece, quirks.delivers)?;
         let max_inject = if quirks.injects { first.max_inject() } else { 0 };
         let outbox = Outbox::new(&queue, &mut registry, capabilities.max_message, max_inject)?;
         // Nothing may fail after this, since only `drop` takes the buffers back from the provider.
         let inbox = Inbox::open(&mut queue, &mut registry, capabilities.max_message, receives)?;
-        tracing::info!(?modes, atomics, wakeup = ?sentry.wakeup(), "opened {description}");
+        tracing::info!(
+            "opened {description} (registration: {modes}; {} atomics; the progress thread {})",
+            if atomics { "with" } else { "no" },
+            if wait_object.wakeup() == Wakeup::Traffic { "sleeps" } else { "polls" },
+        );
         let published = address.to_bytes();
         Ok(Self {
             registry,
@@ -100,7 +105,7 @@ impl Transport {
             inbox,
             outbox,
             transfers,
-            sentry,
+            wait_object,
             address,
             published,
             description,
@@ -153,10 +158,10 @@ unsafe impl Btl for Transport {
     }
 
     fn add_peer(&mut self, address: &[u8]) -> Result<PeerId, BtlError> {
-        let peer = (self.address.peer(address).map_err(|why| BtlError::Failed(why.into())))
+        let peer = (self.address.peer(address).map_err(|why| BtlError::Unsupported(why.into())))
             .and_then(|peer| self.queue.add_peer(&peer.names))
-            .map_err(|why| {
-                BtlError::Failed(format!("{} cannot reach a peer: {why}", self.description))
+            .map_err(|error| {
+                in_context(format_args!("{} cannot reach a peer", self.description), error)
             })?;
         self.outbox.add_peer();
         Ok(peer)
@@ -221,9 +226,9 @@ unsafe impl Btl for Transport {
             self.queue.progress();
             self.next_event()
         });
-        // Setting a timer is slow in a virtual machine, so it waits until the answer has left.
+        // Setting a timer can be slow, so it is done after the last event, when replies have been sent.
         if std::mem::replace(&mut self.had_event, event.is_some()) && event.is_none() {
-            self.sentry.prolong_nap();
+            self.wait_object.extend_back_off();
         }
         event
     }
@@ -241,21 +246,28 @@ unsafe impl Btl for Transport {
         if self.queue.has_ended() {
             return Armed::No;
         }
-        let mut has_chores = self.queue.has_backlog();
-        if self.sentry.wakeup() == Wakeup::Traffic {
+        // A connection that cannot be accepted keeps the wait descriptor readable, and each sleep would
+        // end at once. Timed polling serves the other peers until there is a descriptor for it.
+        let lacks_descriptors = self.queue.rails_mut().iter_mut().any(Rail::lacks_descriptors);
+        self.wait_object.ignore_traffic(lacks_descriptors);
+        if lacks_descriptors {
+            return Armed::Briefly;
+        }
+        let mut needs_polling = self.queue.has_backlog();
+        if self.wait_object.wakeup() == Wakeup::Traffic {
             for rail in self.queue.rails_mut() {
                 match rail.try_wait() {
                     Some(true) => {}
                     Some(false) => return Armed::No,
-                    None => has_chores = true,
+                    None => needs_polling = true,
                 }
             }
         }
-        if has_chores { Armed::Briefly } else { Armed::Yes }
+        if needs_polling { Armed::Briefly } else { Armed::Yes }
     }
 
     fn wait_object(&self) -> Arc<dyn WaitObject> {
-        self.sentry.clone()
+        self.wait_object.clone()
     }
 }
 

@@ -125,6 +125,8 @@ pub fn ofi_config(settings: &Settings) -> btl_ofi::Config {
         provider_include: settings.ofi_provider_include.clone(),
         provider_exclude: settings.ofi_provider_exclude.clone(),
         interface: Some(settings.ofi_interface.join(",")).filter(|list| !list.is_empty()),
+        tcp_include: settings.ofi_tcp_if_include.clone(),
+        tcp_exclude: settings.ofi_tcp_if_exclude.clone(),
         rails: settings.ofi_rails,
         mr_mode: if settings.ofi_mr_mode == "basic" { MrMode::Basic } else { MrMode::Auto },
         queue_size: Some(settings.ofi_queue_size).filter(|&size| size > 0),

@@ -2,6 +2,8 @@
 //!
 //! Most of libfabric's calls are inline functions over the tables of an open object; they are plain
 //! functions here. The few that the library exports are fields of a [`Library`].
+//!
+//! This crate is internal to rsrdma, and may change in any release.
 
 mod library;
 mod signals;

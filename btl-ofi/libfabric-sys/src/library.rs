@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{fi_fabric_attr, fi_info, fid_fabric, keeping_signal_handlers};
+use crate::{fi_fabric_attr, fi_info, fid, fid_fabric, keeping_signal_handlers};
 
 const SONAME: &str = "libfabric.so.1";
 
@@ -55,6 +55,16 @@ pub struct Library {
     /// `fi_fabric`.
     pub fabric:
         unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int,
+    /// `fi_open`.
+    pub open: unsafe extern "C" fn(
+        u32,
+        *const c_char,
+        *mut c_void,
+        usize,
+        u64,
+        *mut *mut fid,
+        *mut c_void,
+    ) -> c_int,
     strerror: unsafe extern "C" fn(c_int) -> *const c_char,
 }
 
@@ -79,6 +89,7 @@ impl Library {
                 dupinfo: symbol(handle, c"fi_dupinfo", INFO_ABI)?,
                 freeinfo: symbol(handle, c"fi_freeinfo", INFO_ABI)?,
                 fabric: symbol(handle, c"fi_fabric", c"FABRIC_1.1")?,
+                open: symbol(handle, c"fi_open", c"FABRIC_1.5")?,
                 strerror: symbol(handle, c"fi_strerror", c"FABRIC_1.0")?,
             })
         }

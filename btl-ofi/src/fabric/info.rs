@@ -1,6 +1,6 @@
 //! Asks libfabric what it has: `fi_getinfo` and its answers.
 
-use std::{ffi::CString, iter, net::IpAddr, ptr, rc::Rc};
+use std::{ffi::CString, fmt, iter, net::IpAddr, ptr, rc::Rc};
 
 use libfabric_sys::{self as sys, Library, Version};
 
@@ -48,6 +48,21 @@ pub struct Modes {
     pub endpoint: bool,
     /// The bytes in a key: 1 to 8.
     pub key_size: usize,
+}
+
+impl fmt::Display for Modes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bits = [
+            (self.local, "FI_MR_LOCAL"),
+            (self.virtual_addresses, "FI_MR_VIRT_ADDR"),
+            (self.provider_keys, "FI_MR_PROV_KEY"),
+            (self.endpoint, "FI_MR_ENDPOINT"),
+        ];
+        bits.iter()
+            .filter(|(is_set, _)| *is_set)
+            .try_for_each(|(_, name)| write!(f, "{name}, "))?;
+        write!(f, "{}-byte keys", self.key_size)
+    }
 }
 
 /// A list that libfabric allocated.

@@ -1,11 +1,11 @@
 //! libfabric's objects as Rust values. Every call into the library is made below this module.
 
 mod info;
+mod mr_cache;
 mod rail;
 mod request;
 
 use std::{
-    env,
     ffi::{CStr, c_char, c_int},
     path::Path,
     ptr,
@@ -18,11 +18,10 @@ use osc_rdma::btl::BtlError;
 pub use rail::{Access, Completion, Descriptor, Fault, MemoryRegion, Rail};
 pub use request::{AtomicCall, Context, Local, Remote, Request};
 
-use crate::quirks;
-
 static LIBRARY: Mutex<Option<&'static Library>> = Mutex::new(None);
 
-/// The process's libfabric, loaded by the first call that can: a lack of descriptors may pass.
+/// The process's libfabric, loaded on first use. A failure is not remembered, since its cause may be
+/// temporary, such as a lack of file descriptors.
 pub fn library(directory: Option<&Path>) -> Result<&'static Library, BtlError> {
     let mut loaded = LIBRARY.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(library) = *loaded {
@@ -30,24 +29,10 @@ pub fn library(directory: Option<&Path>) -> Result<&'static Library, BtlError> {
     }
     let library = Library::load(directory)
         .map_err(|cause| BtlError::Failed(format!("cannot load libfabric: {cause}")))?;
-    start(&library);
+    // The first query makes libfabric load its providers, and the libraries that they need.
+    sys::keeping_signal_handlers(|| providers(&library));
+    mr_cache::disable(&library);
     Ok(loaded.insert(Box::leak(Box::new(library))))
-}
-
-/// The first query makes libfabric load its providers and read its environment, unless MPI has done so.
-fn start(library: &Library) {
-    let unset: Vec<_> =
-        quirks::ENVIRONMENT.iter().filter(|(name, _)| env::var_os(name).is_none()).collect();
-    for (name, value) in &unset {
-        // SAFETY: a thread that is in C's `getenv` just now would race, as it does with the `setenv` in
-        // Open MPI's own calls. Nothing else takes these settings; a user who sets them avoids it.
-        unsafe { env::set_var(name, value) };
-    }
-    sys::keeping_signal_handlers(|| providers(library));
-    for (name, _) in unset {
-        // SAFETY: as above.
-        unsafe { env::remove_var(name) };
-    }
 }
 
 /// Turns a negative return value into libfabric's words for it.

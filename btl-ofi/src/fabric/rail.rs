@@ -1,20 +1,26 @@
-//! One endpoint on one interface, with all that it stands on.
+//! One endpoint on one interface, with its fabric, domain, address vector and completion queue.
 
 use std::{
     ffi::{c_int, c_void},
     mem::MaybeUninit,
     os::fd::{BorrowedFd, OwnedFd},
     ptr,
+    time::{Duration, Instant},
 };
 
 use libfabric_sys::{self as sys, Library};
+use nix::errno::Errno;
 use osc_rdma::{btl::BtlError, memory::Span};
 
 use super::{Context, Info, Modes, Object, check, text};
 use crate::quirks::Wait;
 
-/// The most completions that one look at the queue takes.
+/// The most completions that one read of the queue takes.
 const BATCH: usize = 64;
+
+/// How long a shortage of file descriptors is taken to last after its latest sign. `ofi_rxm` tries to
+/// accept a connection only every 10 ms.
+const SHORTAGE_LASTS: Duration = Duration::from_millis(50);
 
 /// What a registration is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,6 +105,8 @@ pub struct Rail {
     pub(super) library: &'static Library,
     modes: Modes,
     has_string_addresses: bool,
+    /// When the provider last failed to get a file descriptor, if that was recently.
+    shortage: Option<Instant>,
 }
 
 impl Rail {
@@ -163,6 +171,7 @@ impl Rail {
                 library,
                 modes: info.modes(),
                 has_string_addresses: info.has_string_addresses(),
+                shortage: None,
             })
         }
     }
@@ -194,7 +203,7 @@ impl Rail {
             false => name.len() == self.name()?.len(),
         };
         if !well_formed {
-            return Err(BtlError::Failed(
+            return Err(BtlError::Unsupported(
                 "its address is of another family than this process's".into(),
             ));
         }
@@ -246,9 +255,11 @@ impl Rail {
     /// Makes progress, and hands over some of the operations that have ended.
     pub fn poll(&mut self, mut ended: impl FnMut(Completion)) {
         let mut entries = [MaybeUninit::<sys::fi_cq_msg_entry>::uninit(); BATCH];
+        Errno::clear();
         // SAFETY: there is room for `BATCH` entries of the queue's format.
         let count =
             unsafe { sys::fi_cq_read(self.completions.0, entries.as_mut_ptr().cast(), BATCH) };
+        self.note_shortage();
         match count as c_int {
             0.. => entries[..count as usize].iter().for_each(|entry| {
                 // SAFETY: the provider filled in `count` entries, with contexts that we posted.
@@ -264,6 +275,23 @@ impl Rail {
             }
             code => ended(Completion { index: None, outcome: Err(self.fault(code)) }),
         }
+    }
+
+    /// Providers report a failed `accept` through no interface, but they leave its `errno` behind.
+    fn note_shortage(&mut self) {
+        if matches!(Errno::last_raw(), libc::EMFILE | libc::ENFILE)
+            && self.shortage.replace(Instant::now()).is_none()
+        {
+            tracing::warn!(
+                "a connection has to wait, since this process is out of file descriptors"
+            );
+        }
+    }
+
+    /// Whether a connection is waiting for this process to have a free file descriptor.
+    pub fn lacks_descriptors(&mut self) -> bool {
+        self.shortage.take_if(|seen| seen.elapsed() > SHORTAGE_LASTS);
+        self.shortage.is_some()
     }
 
     #[cold]
@@ -313,6 +341,7 @@ impl Rail {
 
     /// Whether it is safe to block on the wait descriptor; `None` if the provider cannot tell.
     pub fn try_wait(&mut self) -> Option<bool> {
+        Errno::clear();
         // SAFETY: the objects are open.
         let (code, idle, busy) = unsafe {
             match &self.wait_set {
@@ -324,6 +353,7 @@ impl Rail {
                 ),
             }
         };
+        self.note_shortage();
         (code == idle || code == busy).then_some(code == idle)
     }
 }

@@ -1,9 +1,9 @@
 //! Which providers are offered, and what a user is told about the others.
 
 use btl_ofi::{Config, MrMode, OfiDriver};
-use osc_rdma::btl::{Driver, Offers};
+use osc_rdma::btl::{BtlError, Driver, Event, Offers};
 
-use crate::support::{config, defaults, open, plain_tcp};
+use crate::support::{Group, config, defaults, open, plain_tcp};
 
 fn offers(include: &[&str], exclude: &[&str], interface: Option<&str>) -> Offers {
     let list = |names: &[&str]| names.iter().map(|&name| name.into()).collect();
@@ -51,6 +51,7 @@ fn each_refusal_has_its_cause() {
 
     let error = OfiDriver::new(defaults()).open("pigeon").err().unwrap();
     assert!(error.to_string().starts_with("cannot open libfabric's provider pigeon"), "{error}");
+    assert!(matches!(error, BtlError::Unsupported(_)));
 }
 
 #[test]
@@ -61,10 +62,16 @@ fn a_peer_in_another_mode_is_refused() {
     assert!(auto.add_peer(b"junk").unwrap_err().to_string().contains("malformed"));
 }
 
+/// As the engine does for its workers, and when another rank could not open the provider.
 #[test]
-fn the_environment_is_left_as_it_was() {
-    offers(&[], &[], None);
-    let at_start = std::fs::read("/proc/self/environ").unwrap();
-    let was_set = String::from_utf8_lossy(&at_start).contains("FI_MR_CACHE_MAX_COUNT=");
-    assert_eq!(std::env::var_os("FI_MR_CACHE_MAX_COUNT").is_some(), was_set);
+fn a_driver_opens_many_transports_that_close_in_any_order() {
+    let mut driver = OfiDriver::new(Config { interface: Some("lo".into()), ..defaults() });
+    for provider in [plain_tcp(), "tcp;ofi_rxm", "sockets", plain_tcp()] {
+        let mut all: Vec<_> = (0..3).map(|_| driver.open(provider).unwrap()).collect();
+        assert_ne!(all[1].address(), all[2].address());
+        drop(all.remove(0));
+        let mut group = Group::of(all);
+        assert!(group.send(1, 100));
+        assert!(matches!(group.event(), (1, Event::Message(message)) if message.len() == 100));
+    }
 }

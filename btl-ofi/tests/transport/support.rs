@@ -43,7 +43,10 @@ pub struct Group(pub Vec<Box<dyn Btl>>);
 
 impl Group {
     pub fn new(config: &Config, size: usize) -> Self {
-        let mut all: Vec<_> = (0..size).map(|_| open(config)).collect();
+        Self::of((0..size).map(|_| open(config)).collect())
+    }
+
+    pub fn of(mut all: Vec<Box<dyn Btl>>) -> Self {
         let addresses: Vec<_> = all.iter().map(|btl| btl.address().to_vec()).collect();
         for btl in &mut all {
             for (index, address) in addresses.iter().enumerate() {

@@ -46,25 +46,25 @@ pub fn dropping_ends_all_that_is_under_way(config: &Config) {
     unsafe { group.0[0].write(origin, target, Token(0)) }.unwrap();
     assert!(group.send(1, 40_000) && !group.0[0].is_drained());
 
-    let watch = group.0[0].wait_object();
+    let wait_object = group.0[0].wait_object();
     drop(group);
-    watch.wake();
+    wait_object.wake();
     let start = Instant::now();
-    watch.sleep(2 * PATIENCE);
+    wait_object.sleep(2 * PATIENCE);
     assert!(start.elapsed() < PATIENCE, "the wake-up was lost");
 }
 
-/// A descriptor that stayed readable would make the helper thread spin.
+/// A descriptor that stayed readable would make the progress thread spin.
 pub fn a_transport_that_has_had_traffic_can_sleep_again(config: &Config) {
     let mut group = Group::new(config, 2);
     deliver(&mut group, 1, 1);
-    let nap = Duration::from_millis(20);
+    let timeout = Duration::from_millis(20);
     for btl in &mut group.0 {
         until(|| {
             assert!(btl.poll().is_none());
             let start = (btl.arm() != osc_rdma::btl::Armed::No).then(Instant::now)?;
-            btl.wait_object().sleep(nap);
-            (start.elapsed() >= nap).then_some(())
+            btl.wait_object().sleep(timeout);
+            (start.elapsed() >= timeout).then_some(())
         });
     }
 }

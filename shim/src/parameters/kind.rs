@@ -134,6 +134,21 @@ impl Kind for Names {
     }
 }
 
+/// Network interfaces. Nothing is refused, since Open MPI only warns of an item that it cannot read.
+pub struct Interfaces;
+
+impl Kind for Interfaces {
+    type Value = Vec<String>;
+
+    fn accepts(&self) -> String {
+        "a list of names or subnets".into()
+    }
+
+    fn parse(&self, text: &str) -> Option<Vec<String>> {
+        Some(words(text).map(Into::into).collect())
+    }
+}
+
 /// The items of a list with commas.
 pub fn words(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(str::trim).filter(|word| !word.is_empty())

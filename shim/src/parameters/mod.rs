@@ -6,7 +6,7 @@ pub mod kind;
 
 use std::path::PathBuf;
 
-use kind::{Alignment, Directory, Flag, Kind, Names, Number, OneOf, SomeOf};
+use kind::{Alignment, Directory, Flag, Interfaces, Kind, Names, Number, OneOf, SomeOf};
 
 /// One row of the table.
 pub struct Parameter {
@@ -91,6 +91,10 @@ parameters! {
         or "btl_ofi_provider_exclude" | "opal_common_ofi_provider_exclude";
     /// The only network interfaces to use, best first, by libfabric's domain names or by subnet.
     ofi_interface: Vec<String> = "", Names;
+    /// The only interfaces for providers that run over IP, by name or subnet, if ofi_interface is not set.
+    ofi_tcp_if_include: Vec<String> = "", Interfaces, or "btl_tcp_if_include";
+    /// The interfaces that such providers must not use, if neither of those is set.
+    ofi_tcp_if_exclude: Vec<String> = "", Interfaces, or "btl_tcp_if_exclude";
     /// The most interfaces to stripe large transfers over.
     ofi_rails: usize = "1", Number(1..=4);
     /// How memory is registered: as the provider asks, or with virtual addresses and the provider's

@@ -207,4 +207,22 @@ mod rails {
     fn one_takes_the_named_interface() {
         assert_carried(&job().param("ofi_interface", "eth1").succeeds(), [0, 32]);
     }
+
+    #[test]
+    fn open_mpis_tcp_interfaces_are_ours_too() {
+        for (list, value) in [
+            ("btl_tcp_if_include", "eth1"),
+            ("btl_tcp_if_include", "192.168.7.0/24,10.213.1.9/24"),
+            ("btl_tcp_if_exclude", "lo,eth0"),
+            ("btl_tcp_if_exclude", "127.0.0.1/8,10.213.0.0/24"),
+        ] {
+            assert_carried(&job().mca(list, value).succeeds(), [0, 32]);
+        }
+    }
+
+    #[test]
+    fn our_own_interface_wins_over_open_mpis() {
+        let job = job().mca("btl_tcp_if_include", "eth0").param("ofi_interface", "eth1");
+        assert_carried(&job.succeeds(), [0, 32]);
+    }
 }
