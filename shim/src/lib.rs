@@ -2,16 +2,20 @@
 //!
 //! This crate only translates: MPI's handles into the engine's values, and the engine's errors into
 //! MPI's. It makes no decision about protocols. `osc` is the way in, and `window` has the calls.
+//!
+//! This crate is internal to rsrdma, and may change in any release.
 
 pub mod datatype;
 mod fault;
-mod helper_thread;
+mod gpu;
+mod loader;
 mod log;
 mod mpool;
 pub mod ompi;
 mod osc;
 mod parameters;
 mod process;
+mod progress_thread;
 mod report;
 mod request;
 mod survey;

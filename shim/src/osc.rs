@@ -1,19 +1,27 @@
 //! The osc component: what Open MPI calls from loading it to making a window with it.
 
-use std::{ffi::c_int, sync::Once};
+use std::{
+    cell::Cell,
+    ffi::c_int,
+    sync::{
+        Once,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use crate::{
     fault::{Fault, check, contain},
     log, mpool,
     ompi::{
-        self, Library, Series,
+        self, CreateArguments, Library, Series,
         abi::{self, Header, Hints, Narrow, OscComponent, Versioned, Wide, Widths},
         library,
         mpi::{self, Comm, Group, Win},
     },
     parameters::{Parameter, Setting, Settings, kind::words},
     process::{self, settings},
-    report, window,
+    report,
+    window::{self, Refusal},
 };
 
 /// The highest priority of a stock component.
@@ -82,7 +90,7 @@ fn decline(why: Fault) -> c_int {
 }
 
 /// Our priority, and whether that wins every window. `None` if the job has not asked for us.
-fn standing(selection: &str, priority: usize) -> Option<(usize, bool)> {
+fn priority_under(selection: &str, priority: usize) -> Option<(usize, bool)> {
     let is_named = !selection.starts_with('^') && words(selection).any(|name| name == "rsrdma");
     let is_alone = is_named && words(selection).all(|name| name == "rsrdma");
     match priority {
@@ -91,14 +99,14 @@ fn standing(selection: &str, priority: usize) -> Option<(usize, bool)> {
     }
 }
 
-fn our_standing() -> Option<(usize, bool)> {
-    standing(&library().osc_selection().unwrap_or_default(), settings().priority)
+fn our_priority() -> Option<(usize, bool)> {
+    priority_under(&library().osc_selection().unwrap_or_default(), settings().priority)
 }
 
-/// Threads are looked at for each window: a session may yet ask for them.
+/// The thread level is read for each window instead, since a later session may raise it.
 extern "C" fn init(_progress_threads: bool, _mpi_threads: bool) -> c_int {
-    let Ok(Some((_, always_wins))) = contain(|| Ok(our_standing())) else {
-        // No window of ours will come to report this one, and it may be why we were not asked for.
+    let Ok(Some((_, always_wins))) = contain(|| Ok(our_priority())) else {
+        // A bad priority may be why we were not chosen, and no window of ours will report it.
         settings()
             .faults
             .iter()
@@ -111,7 +119,7 @@ extern "C" fn init(_progress_threads: bool, _mpi_threads: bool) -> c_int {
     0
 }
 
-/// Every rank chooses its component alone, so the answer depends on nothing about the window.
+/// Every rank chooses its component alone, so the answer must not depend on this rank's arguments.
 unsafe extern "C" fn query<W: Widths>(
     win: Win,
     _base: *mut *mut u8,
@@ -121,10 +129,13 @@ unsafe extern "C" fn query<W: Widths>(
     _hints: Hints,
     _flavor: c_int,
 ) -> c_int {
+    if HANDING_OVER.get() == win {
+        return abi::NOT_AVAILABLE;
+    }
     let priority = contain(|| {
         // SAFETY: Open MPI passes a new window and its communicator.
         unsafe { check_layout(library(), win, comm) }?;
-        Ok(our_standing().map_or(-1, |(priority, _)| priority as c_int))
+        Ok(our_priority().map_or(-1, |(priority, _)| priority as c_int))
     });
     priority.unwrap_or_else(decline)
 }
@@ -159,22 +170,45 @@ unsafe extern "C" fn select<W: Widths>(
     flavor: c_int,
     model: *mut c_int,
 ) -> c_int {
-    // Open MPI has refused a unit below 1, unless its checks are off; the engine refuses 0.
-    let unit = unit.try_into().unwrap_or(0);
-    let order = window::Order { win, base, size, unit, comm, hints, flavor };
+    let arguments = CreateArguments::<W> { win, base, size, unit, comm, hints, flavor, model };
     // SAFETY: Open MPI passes what the application gave it, and a window that `query` has checked.
-    match contain(|| unsafe { window::create::<W>(&order) }) {
-        Ok(()) => {
-            // SAFETY: Open MPI passes a place for the model.
-            unsafe { model.write(mpi::WIN_UNIFIED) };
-            mpi::SUCCESS
-        }
-        // Most constructors turn any class into MPI_ERR_WIN. So even one that goes on is told why.
-        Err(fault) => {
-            log::say(&fault);
-            fault.class()
-        }
+    let served = contain(|| unsafe {
+        window::create(&arguments)?.or_else(|refusal| hand_over(&arguments, refusal))
+    });
+    // Most constructors turn any class into MPI_ERR_WIN, so the cause is printed even if errors return.
+    served
+        .inspect_err(|fault| log::say(fault))
+        .map_or_else(|fault| fault.class(), |()| mpi::SUCCESS)
+}
+
+thread_local! {
+    /// The window that this thread is offering to the other components, and that `query` must decline.
+    static HANDING_OVER: Cell<Win> = const { Cell::new(Win::UNSET) };
+}
+
+/// Has the best other component that the parameter `osc` allows serve a window that all ranks refused.
+///
+/// # Safety
+/// As for [`Library::select_again`].
+unsafe fn hand_over<W: Widths>(
+    arguments: &CreateArguments<W>,
+    refusal: Refusal,
+) -> Result<(), Fault> {
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    HANDING_OVER.set(arguments.win);
+    // SAFETY: the caller's promise.
+    let is_served = unsafe { library().select_again(arguments) };
+    HANDING_OVER.set(Win::UNSET);
+    let Refusal { fault, is_reporter } = refusal;
+    if !is_served {
+        return Err(fault);
     }
+    if is_reporter && !WARNED.swap(true, Relaxed) {
+        log::say(format_args!("{fault}; another osc component serves it, and any more like it"));
+    } else {
+        tracing::info!("{fault}; another osc component serves it");
+    }
+    Ok(())
 }
 
 extern "C" fn finalize() -> c_int {
@@ -188,16 +222,16 @@ extern "C" fn finalize() -> c_int {
 
 #[cfg(test)]
 mod tests {
-    use super::standing;
+    use super::priority_under;
 
     #[test]
     fn a_job_must_ask_for_the_component() {
         for selection in ["", "^ucx,pt2pt", "sm,rdma", "^ucx,rsrdma"] {
-            assert_eq!(standing(selection, 0), None, "{selection}");
+            assert_eq!(priority_under(selection, 0), None, "{selection}");
         }
-        assert_eq!(standing("sm,rsrdma", 0), Some((102, true)));
-        assert_eq!(standing("", 200), Some((200, true)));
-        assert_eq!(standing("sm,rsrdma", 50), Some((50, false)));
-        assert_eq!(standing("rsrdma", 50), Some((50, true)));
+        assert_eq!(priority_under("sm,rsrdma", 0), Some((102, true)));
+        assert_eq!(priority_under("", 200), Some((200, true)));
+        assert_eq!(priority_under("sm,rsrdma", 50), Some((50, false)));
+        assert_eq!(priority_under("rsrdma", 50), Some((50, true)));
     }
 }

@@ -21,10 +21,10 @@ use osc_rdma::{Engine, Platform, Runtime, Statistics, btl::Driver};
 
 use crate::{
     fault::{Fault, contain},
-    helper_thread, log,
+    log,
     ompi::{library, mpi},
     parameters::Settings,
-    report, request,
+    progress_thread, report, request,
 };
 
 /// Set when the osc component is first registered.
@@ -146,7 +146,7 @@ impl Runtime for OpenMpi {
     }
 
     fn spawn_helper(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
-        helper_thread::spawn(work)
+        progress_thread::spawn(work)
     }
 
     fn warn(&self, message: &str) {

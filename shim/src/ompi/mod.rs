@@ -10,6 +10,11 @@ pub mod abi;
 mod internals;
 mod library;
 pub mod mpi;
+mod objects;
+mod runtime;
+mod selection;
+mod variables;
 
-pub use internals::Reader;
 pub use library::{Library, Series, Unsupported, library, load};
+pub use selection::CreateArguments;
+pub use variables::Reader;

@@ -1,15 +1,15 @@
 //! A window's info keys. Open MPI offers us each value, and reports back the one that we answer.
 
 use std::{
-    ffi::{CStr, CString, c_char},
+    ffi::{CStr, CString, c_char, c_int},
     ptr,
 };
 
-use super::{Order, slot};
+use super::{our_head, slot};
 use crate::{
     fault::contain,
     ompi::{
-        Series, library,
+        Series, abi, library,
         mpi::{self, Win},
     },
     parameters::{
@@ -26,7 +26,7 @@ pub struct Info {
     chosen: Chosen,
     /// Whether the window has been made, after which `chosen` cannot change.
     is_fixed: bool,
-    // From then on these are promises that the engine gains nothing from: only kept and reported.
+    // Later changes to these do not affect the engine. They are only kept for `MPI_Win_get_info`.
     no_locks: bool,
     same_size: bool,
     same_disp_unit: bool,
@@ -119,10 +119,10 @@ impl Info {
 /// Has Open MPI offer us the keys of this flavor of window, now and in each `MPI_Win_set_info`.
 ///
 /// # Safety
-/// The order must be Open MPI's, and its window must have our head as its module.
-pub unsafe fn subscribe(order: &Order) {
-    let is_shared = order.flavor == mpi::WIN_FLAVOR_SHARED;
-    let is_allocated = is_shared || order.flavor == mpi::WIN_FLAVOR_ALLOCATE;
+/// `win` must be a window that is being made with `hints`, and have our head as its module.
+pub unsafe fn subscribe(win: Win, hints: abi::Hints, flavor: c_int) {
+    let is_shared = flavor == mpi::WIN_FLAVOR_SHARED;
+    let is_allocated = is_shared || flavor == mpi::WIN_FLAVOR_ALLOCATE;
     let keys = [
         c"no_locks",
         c"same_size",
@@ -138,11 +138,11 @@ pub unsafe fn subscribe(order: &Order) {
     .chain(is_allocated.then_some(c"mpi_minimum_memory_alignment"));
     for key in keys {
         // SAFETY: the caller's promise.
-        unsafe { library().subscribe(order.win, order.hints, key, subscriber) };
+        unsafe { library().subscribe(win, hints, key, subscriber) };
     }
     if library().series == Series::V4_1 {
         // SAFETY: the caller's promise.
-        unsafe { correct(order.win) };
+        unsafe { correct(win) };
     }
 }
 
@@ -167,10 +167,12 @@ unsafe extern "C" fn subscriber(
     key: *const c_char,
     text: *const c_char,
 ) -> *const c_char {
+    // A subscription cannot be withdrawn, so it outlives the hand-over of a window to another component.
+    // SAFETY: Open MPI passes a live window.
+    let Some(head) = (unsafe { our_head(win) }) else { return text };
     let answer = || {
-        // SAFETY: Open MPI passes a window that we subscribed to, and two strings.
-        let (head, key, text) =
-            unsafe { (&*slot(win).read(), CStr::from_ptr(key), CStr::from_ptr(text)) };
+        // SAFETY: Open MPI passes two strings.
+        let (key, text) = unsafe { (CStr::from_ptr(key), CStr::from_ptr(text)) };
         let mut info = lock(&head.info);
         info.answer =
             CString::new(info.offer(key.to_str().ok()?, text.to_string_lossy().trim())?).ok()?;

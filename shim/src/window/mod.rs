@@ -18,13 +18,19 @@ use std::{
 
 use osc_rdma::{Memory, Window, memory::Span};
 
-use self::{collective::Communicator, groups::Translations, info::Info};
+use self::{
+    collective::{Communicator, Objection},
+    groups::Translations,
+    info::Info,
+};
 use crate::{
     fault::{Fault, contain},
+    gpu,
     ompi::{
-        abi::{self, Narrow, OscModule, Widths},
+        CreateArguments,
+        abi::{Narrow, OscModule, Widths},
         library,
-        mpi::{self, Comm, Win},
+        mpi::{self, Win},
     },
     process::{self, lock, settings},
 };
@@ -54,6 +60,20 @@ fn slot(win: Win) -> *mut *mut Head {
     win.0.wrapping_byte_add(MODULE_OFFSET.load(Relaxed)).cast()
 }
 
+/// The head of a window's module, if that is ours.
+///
+/// # Safety
+/// `win` must be a window, which is not freed during `'a`.
+unsafe fn our_head<'a>(win: Win) -> Option<&'a Head> {
+    // SAFETY: the module of every component starts with the calls, and only ours has this `free`.
+    unsafe {
+        let head = slot(win).read();
+        let is_ours = !head.is_null()
+            && ptr::fn_addr_eq((*head).calls.free, free as unsafe extern "C" fn(_) -> _);
+        is_ours.then(|| &*head)
+    }
+}
+
 /// # Safety
 /// `win` must be a window that [`create`] made, and not be freed during `'a`.
 #[inline(always)]
@@ -74,30 +94,31 @@ unsafe fn serve(win: Win, call: &str, body: impl FnOnce(&Module) -> Result<(), F
     }
 }
 
-/// The engine's form of a rank. It names a negative one as such in its error.
+/// A rank as the engine takes it. A negative one wraps, and the engine's error shows it as it was given.
 #[inline(always)]
 fn peer(rank: c_int) -> usize {
     rank as usize
 }
 
-/// The arguments of a window's constructor.
-pub struct Order {
-    pub win: Win,
-    /// The memory of a created window, or the place for that of an allocated or shared one.
-    pub base: *mut *mut u8,
-    pub size: usize,
-    pub unit: usize,
-    pub comm: Comm,
-    pub hints: abi::Hints,
-    pub flavor: c_int,
+/// Why [`create`] made no window. All ranks of the communicator get one.
+pub struct Refusal {
+    pub fault: Fault,
+    /// Whether this is the one rank that should speak for all: the first that knows the cause.
+    pub is_reporter: bool,
 }
 
-/// Makes the engine's window with all ranks of the communicator, and hangs it on `order.win`.
+/// Makes the engine's window with all ranks of the communicator, and sets it as the module of `win`.
+///
+/// The outer error is a failure of this rank alone, of which the others know nothing.
 ///
 /// # Safety
-/// The order must be Open MPI's, for a window whose layout has been checked.
-pub unsafe fn create<W: Widths>(order: &Order) -> Result<(), Fault> {
-    let &Order { win, base, size: len, unit, comm, flavor, .. } = order;
+/// The arguments must be Open MPI's, for a window whose layout has been checked.
+pub unsafe fn create<W: Widths>(
+    arguments: &CreateArguments<W>,
+) -> Result<Result<(), Refusal>, Fault> {
+    let &CreateArguments { win, base, size: len, unit, comm, flavor, model, .. } = arguments;
+    // Open MPI has refused a unit below 1, unless its checks are off; the engine refuses 0.
+    let unit = unit.try_into().unwrap_or(0);
     MODULE_OFFSET.store(library().module_offset(), Relaxed);
     // SAFETY: the tables differ only in the arguments of their functions, which Open MPI alone calls.
     let calls = unsafe { std::mem::transmute_copy(&calls::<W>()) };
@@ -105,7 +126,7 @@ pub unsafe fn create<W: Widths>(order: &Order) -> Result<(), Fault> {
     // SAFETY: the caller's promise. Open MPI looks at the module only once we have succeeded.
     unsafe {
         slot(win).write(&raw mut head);
-        info::subscribe(order);
+        info::subscribe(win, arguments.hints, flavor);
         slot(win).write(ptr::null_mut());
     }
     let chosen = lock(&head.info).fix();
@@ -129,18 +150,36 @@ pub unsafe fn create<W: Widths>(order: &Order) -> Result<(), Fault> {
         single_intrinsic: chosen.single_intrinsic && settings().acc_use_amo,
         max_attach: Some(settings().max_attach).filter(|&most| most > 0).unwrap_or(usize::MAX),
     };
+    let faults = &settings().faults;
+    let objection = match memory {
+        _ if !faults.is_empty() => Some((Objection::BadSetting, faults.join("; "))),
+        Memory::Given(memory) => {
+            gpu::check_is_host_memory(memory).err().map(|why| (Objection::GpuMemory, why))
+        }
+        _ => None,
+    };
+    // The engine must not see memory that it cannot touch. Its first collective will fail anyway.
+    let memory =
+        if objection.is_some() { Memory::Given(Span::new(ptr::null_mut(), 0)) } else { memory };
     // SAFETY: `comm` is a communicator, and MPI has the application keep its memory until the window is freed.
     unsafe {
-        let ranks = Communicator::new(comm, &settings().faults)?;
-        let window = Window::new(&process::engine()?, &ranks, memory, unit, hints)?;
+        let ranks = Communicator::new(comm, objection)?;
+        let window = match Window::new(&process::engine()?, &ranks, memory, unit, hints) {
+            Ok(window) => window,
+            Err(error) if ranks.has_failed() => return Err(error.into()),
+            Err(error) => {
+                return Ok(Err(Refusal { fault: error.into(), is_reporter: ranks.is_reporter() }));
+            }
+        };
         if matches!(flavor, mpi::WIN_FLAVOR_ALLOCATE | mpi::WIN_FLAVOR_SHARED) {
             base.write(window.memory().start());
         }
+        model.write(mpi::WIN_UNIFIED);
         let (posted_to, started_on) = Default::default();
         slot(win)
             .write(Box::into_raw(Box::new(Module { head, window, posted_to, started_on })).cast());
     }
-    Ok(())
+    Ok(Ok(()))
 }
 
 fn calls<W: Widths>() -> OscModule<W> {
@@ -178,7 +217,7 @@ fn calls<W: Widths>() -> OscModule<W> {
     }
 }
 
-/// Never inlined, so that it has one address, by which the extension knows our windows.
+/// Never inlined, so that it has one address, by which our windows are recognised.
 #[inline(never)]
 unsafe extern "C" fn free(win: Win) -> c_int {
     // Finalizing frees each rank's open windows in its own order, so nothing collective may happen.
@@ -230,7 +269,12 @@ unsafe extern "C" fn shared_query<W: Widths>(
 unsafe extern "C" fn attach(win: Win, start: *mut u8, len: usize) -> c_int {
     // SAFETY: Open MPI passes a window of ours, and the application keeps the memory until it detaches it.
     unsafe {
-        serve(win, "MPI_Win_attach", |module| Ok(module.window.attach(Span::new(start, len))?))
+        serve(win, "MPI_Win_attach", |module| {
+            let memory = Span::new(start, len);
+            gpu::check_is_host_memory(memory)
+                .map_err(|why| Fault::new(mpi::ERR_RMA_ATTACH, why))?;
+            Ok(module.window.attach(memory)?)
+        })
     }
 }
 

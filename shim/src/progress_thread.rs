@@ -1,14 +1,16 @@
-//! Starts the thread that serves peers while the application computes.
+//! Starts the progress thread, which serves peers while the application computes.
 
 use std::{
-    io,
+    io, ptr,
     thread::{Builder, JoinHandle},
 };
 
-use nix::sys::signal::{SigSet, SigmaskHow};
+use btl_ofi::with_asynchronous_signals_blocked;
 
-/// Enough for libfabric's providers. Only the pages that are touched cost memory.
-const STACK_BYTES: usize = 512 << 10;
+use crate::loader;
+
+/// Enough for libfabric's providers and a signal handler. Only the pages that are touched cost memory.
+const FRAME_BYTES: usize = 1 << 20;
 
 /// The least that Linux grants. From 6.12 on, a waking thread preempts one with a longer slice.
 const SLICE_NANOSECONDS: u64 = 100_000;
@@ -16,19 +18,37 @@ const SLICE_NANOSECONDS: u64 = 100_000;
 /// How late a timed sleep may end. The default is 50 microseconds.
 const TIMER_SLACK_NANOSECONDS: libc::c_ulong = 1_000;
 
-/// Runs `work` on a thread that takes none of the application's signals.
+/// Runs `work` on a thread that takes no signals but those of its own faults.
 pub fn spawn(work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
-    // A thread inherits its mask, so it is never open to a signal, not even as it starts.
-    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let thread = Builder::new().name("rsrdma-helper".into()).stack_size(STACK_BYTES).spawn(|| {
-        ask_for_prompt_wakeups();
-        work();
-    });
-    before.thread_set_mask()?;
-    thread
+    let stack_bytes = FRAME_BYTES + thread_local_bytes() + signal_stack_bytes();
+    with_asynchronous_signals_blocked(|| {
+        Builder::new().name("rsrdma-helper".into()).stack_size(stack_bytes).spawn(|| {
+            ask_for_prompt_wakeups();
+            work();
+        })
+    })
 }
 
-/// The helper often shares a core with a thread that computes. A refusal only costs latency.
+/// glibc takes a thread's copy of the program's thread-local data out of that thread's stack.
+fn thread_local_bytes() -> usize {
+    let mut total = 0;
+    loader::find_map::<()>(|object| {
+        total += object.thread_local_bytes();
+        None
+    });
+    total
+}
+
+/// The size of the calling thread's alternate signal stack. A new thread inherits none, so a handler
+/// that needs that much room has to find it on the thread's own stack.
+fn signal_stack_bytes() -> usize {
+    let mut current = libc::stack_t { ss_sp: ptr::null_mut(), ss_flags: 0, ss_size: 0 };
+    // SAFETY: without a new stack, the call only fills in `current`.
+    unsafe { libc::sigaltstack(ptr::null(), &mut current) };
+    current.ss_size
+}
+
+/// The progress thread often shares a core with a thread that computes. A refusal only costs latency.
 fn ask_for_prompt_wakeups() {
     const THIS_THREAD: libc::c_long = 0;
     const NO_FLAGS: libc::c_long = 0;
@@ -55,7 +75,7 @@ mod tests {
     }
 
     #[test]
-    fn only_the_helper_blocks_signals() {
+    fn only_the_progress_thread_blocks_signals_and_only_asynchronous_ones() {
         let before = status("SigBlk:");
         let (sender, receiver) = mpsc::channel();
         let work = move || sender.send((status("Name:"), status("SigBlk:"))).unwrap();
@@ -66,6 +86,9 @@ mod tests {
         for signal in [libc::SIGINT, libc::SIGALRM, libc::SIGCHLD, libc::SIGPROF, libc::SIGRTMAX()]
         {
             assert_eq!(blocked >> (signal - 1) & 1, 1, "signal {signal}");
+        }
+        for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS] {
+            assert_eq!(blocked >> (signal - 1) & 1, 0, "signal {signal}");
         }
         assert_eq!(status("SigBlk:"), before);
     }

@@ -1,0 +1,68 @@
+//! rsrdma as a guest in the application's process, and among Open MPI's other components.
+
+use rsrdma_harness::{Job, Mpi};
+
+/// Makes a module that runs a check on two ranks: on one host, and on two.
+macro_rules! on_one_host_and_two {
+    ($($check:ident),* $(,)?) => {$(
+        mod $check {
+            #[test]
+            fn one_host() {
+                super::$check(1);
+            }
+
+            #[test]
+            fn two_hosts() {
+                super::$check(2);
+            }
+        }
+    )*};
+}
+
+on_one_host_and_two!(
+    thread_locals_fault_handlers_and_the_environment,
+    a_target_without_descriptors_does_not_spin,
+    gpu_memory_is_refused,
+    another_component_serves_what_we_cannot,
+);
+
+fn thread_locals_fault_handlers_and_the_environment(hosts: usize) {
+    Job::program("guest").spread(2, hosts).succeeds();
+}
+
+fn a_target_without_descriptors_does_not_spin(hosts: usize) {
+    let job = Job::program("guest").env("ONLY", "a_target_without_descriptors_does_not_spin");
+    let job = job.spread(2, hosts);
+    print!("{}", job.succeeds().stdout);
+    if hosts > 1 {
+        print!("{}", job.param("ofi_provider_include", "tcp;ofi_rxm").succeeds().stdout);
+    }
+}
+
+fn gpu_memory_is_refused(hosts: usize) {
+    let driver = Mpi::selected().compile_library("mock_cuda", "libcuda.so.1");
+    let job = Job::program("gpu_memory").env("LD_LIBRARY_PATH", driver.parent().unwrap());
+    // From 5.0 on, Open MPI would load the driver itself.
+    let job = job.mca("accelerator", "null").spread(2, hosts);
+    let outcome = job.succeeds();
+    outcome.assert_says(&["rank 1: cannot create the window: the 1000 bytes at", "GPU memory"]);
+    outcome.assert_says(&["rank 0: cannot create the window: its rank 1 gave GPU memory"]);
+    job.env("FATAL", "1").fails().assert_says(&["MPI_Win_attach", "are GPU memory"]);
+}
+
+fn another_component_serves_what_we_cannot(hosts: usize) {
+    let job = Job::program("handed_over").spread(2, hosts);
+    let (job, other, cause) = match (hosts, Mpi::selected().open_mpi_major()) {
+        (1, _) => (job, "sm", "osc_rsrdma_max_attach"),
+        (_, Some(4)) => (job.param("ofi_provider_include", "pigeon"), "pt2pt", "pigeon"),
+        _ => (job.param("ofi_provider_include", "pigeon"), "rdma", "pigeon"),
+    };
+    let spoil = if hosts == 1 { "export OMPI_MCA_osc_rsrdma_max_attach=lots" } else { ":" };
+    let script = format!(r#"[ "$OMPI_COMM_WORLD_RANK" = 0 ] || {spoil}; exec "$@""#);
+    let job = job.wrapper(["sh", "-c", &script, "sh"]);
+    job.fails().assert_says(&["cannot create the window"]);
+
+    let outcome = job.wrapper(["env", &format!("OMPI_MCA_osc=rsrdma,{other}")]).succeeds();
+    outcome.assert_says(&[cause, "another osc component serves it"]);
+    assert_eq!(outcome.stderr.matches("rsrdma: ").count(), 1, "{outcome}");
+}

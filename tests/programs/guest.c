@@ -1,0 +1,142 @@
+/* rsrdma is a guest in the application's process: whatever that does with threads, signals, descriptors
+ * and its environment goes on working. */
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <time.h>
+
+#include "process.h"
+
+enum { DONE = 0, DATA = 4096, DATA_BYTES = 400 * 1000 };
+
+/* Collective. Rank 0 works on rank 1, which makes no MPI call meanwhile, so its progress thread serves. */
+static void work_on_a_sleeping_target(const struct window *w) {
+    MPI_Barrier(w->comm);
+    if (w->rank == 0) {
+        usleep(20 * 1000); /* The target leaves the barrier. */
+        MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, w->win);
+        write_and_read_back(w->win, 1, at(w, 1, DATA), DATA_BYTES);
+        MPI_Put(&(char){1}, 1, MPI_CHAR, 1, at(w, 1, DONE), 1, MPI_CHAR, w->win);
+        MPI_Win_unlock(1, w->win);
+    }
+    while (w->rank == 1 && !((volatile char *)w->base)[DONE]) usleep(1000);
+    MPI_Barrier(w->comm);
+}
+
+/* ---- Thread-local data ---- */
+
+/* As an OpenMP code has. glibc takes each thread's copy out of that thread's stack. */
+static _Thread_local volatile char scratch[6 * MIB];
+
+static void much_thread_local_data(void) {
+    scratch[sizeof scratch - 1] = 1;
+    struct window w = open_window(CREATE_MALLOC, DATA + DATA_BYTES);
+    work_on_a_sleeping_target(&w);
+    close_window(&w);
+}
+
+/* ---- Faults ---- */
+
+static volatile sig_atomic_t faults_of_other_threads;
+
+static void *page_of(void *address) { return (void *)((uintptr_t)address & -(uintptr_t)getpagesize()); }
+
+static void unprotect_page(int signal, siginfo_t *fault, void *context) {
+    (void)signal, (void)context;
+    faults_of_other_threads += gettid() != getpid();
+    mprotect(page_of(fault->si_addr), 1, PROT_READ | PROT_WRITE);
+}
+
+/* As an incremental checkpointer tracks dirty pages. */
+static void a_fault_handler_runs_on_the_progress_thread(void) {
+    struct window w = open_window(CREATE_MALLOC, MIB);
+    struct sigaction before, handler = {.sa_sigaction = unprotect_page, .sa_flags = SA_SIGINFO};
+    const MPI_Aint middle = MIB - 128 * 1024;
+    volatile long *cell = (long *)((char *)w.base + middle);
+    sigaction(SIGSEGV, &handler, &before);
+    if (w.rank == 1) CHECK(mprotect(page_of((void *)cell), 1, PROT_READ) == 0);
+    MPI_Barrier(w.comm);
+    if (w.rank == 0) {
+        usleep(200 * 1000); /* The target leaves the barrier. */
+        MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, w.win);
+        MPI_Accumulate(&(long){7}, 1, MPI_LONG, 1, middle, 1, MPI_LONG, MPI_SUM, w.win);
+        MPI_Win_unlock(1, w.win);
+    }
+    while (w.rank == 1 && *cell != 7) usleep(1000);
+    CHECK_EQUAL(faults_of_other_threads, w.rank == 1);
+    sigaction(SIGSEGV, &before, NULL);
+    close_window(&w);
+}
+
+/* ---- The environment ---- */
+
+/* While this is set, another thread might be reading the environment. */
+static bool is_frozen;
+
+/* These take the place of libc's for every library. */
+#define GUARD(function, parameters, text, ...)                              \
+    int function parameters {                                               \
+        if (is_frozen) FAIL(#function "(%s) was called", text);             \
+        return ((int(*) parameters)dlsym(RTLD_NEXT, #function))(__VA_ARGS__); \
+    }
+GUARD(setenv, (const char *name, const char *value, int replace), name, name, value, replace)
+GUARD(unsetenv, (const char *name), name, name)
+GUARD(putenv, (char *setting), setting, setting)
+
+static void the_environment_never_changes(void) {
+    CHECK(dlsym(RTLD_DEFAULT, "setenv") == (void *)setenv);
+    is_frozen = true;
+    for (enum flavor flavor = 0; flavor < FLAVORS; flavor++) exercise_new_window(flavor, MIB);
+    is_frozen = false;
+}
+
+/* ---- Descriptors ---- */
+
+static double cpu_seconds(void) {
+    struct timespec used;
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
+    return used.tv_sec + used.tv_nsec / 1e9;
+}
+
+/* The target cannot accept the origin's first connection. It counts time on a core, which a busy machine
+ * does not lengthen, and the operation must arrive once there are descriptors again. */
+static void a_target_without_descriptors_does_not_spin(void) {
+    struct window w = open_window(CREATE_MALLOC, sizeof(long));
+    struct rlimit before;
+    getrlimit(RLIMIT_NOFILE, &before);
+    if (w.rank == 1) {
+        int lowest_free = dup(STDERR_FILENO);
+        close(lowest_free);
+        CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){lowest_free, before.rlim_max}) == 0);
+        CHECK(open("/dev/null", O_RDONLY) < 0);
+    }
+    MPI_Barrier(w.comm);
+    if (w.rank == 0) {
+        MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, w.win);
+        MPI_Accumulate(&(long){7}, 1, MPI_LONG, 1, 0, 1, MPI_LONG, MPI_SUM, w.win);
+        MPI_Win_unlock(1, w.win);
+    } else if (w.rank == 1) {
+        double start = cpu_seconds();
+        sleep(2);
+        double used = cpu_seconds() - start;
+        printf("the target used %.3f s of CPU in 2 s\n", used);
+        CHECK(used < 0.3);
+        CHECK_EQUAL(*(volatile long *)w.base, on_several_hosts() ? 0 : 7);
+        setrlimit(RLIMIT_NOFILE, &before);
+        while (*(volatile long *)w.base != 7) usleep(1000);
+    }
+    close_window(&w);
+}
+
+int main(void) {
+    start();
+    connect_all_ranks();
+    /* It needs the first connection, and the next case the first window. */
+    if (getenv("ONLY")) RUN(a_target_without_descriptors_does_not_spin);
+    RUN(the_environment_never_changes);
+    RUN(much_thread_local_data);
+    RUN(a_fault_handler_runs_on_the_progress_thread);
+    return finish();
+}
