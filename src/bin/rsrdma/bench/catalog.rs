@@ -5,10 +5,13 @@ use std::thread;
 
 use clap::ValueEnum;
 
+use super::cases::threads::Windows;
 use super::cases::updates::{
     DOUBLE_SUM, FLOAT_REPLACE, FLOAT_SUM, INT16_MAX, INT32_SUM, UINT64_XOR,
 };
-use super::cases::{Outcome, Trial, bystanders, fetches, limits, updates};
+use super::cases::{
+    Outcome, Trial, bystanders, fetches, limits, patterns, progress, threads, updates,
+};
 use super::memory::Memory;
 use super::record::Subject;
 use super::timer;
@@ -27,6 +30,12 @@ pub enum Group {
     Apps,
     /// Other types, operations and strides
     Variety,
+    /// What applications do, with both ranks at work on 64-bit integers
+    Patterns,
+    /// How long small operations wait when a rank is busy
+    Progress,
+    /// Two threads at once, while the target sleeps; per operation of one thread
+    Threads,
     /// What an open window costs messages and computing
     Overhead,
     /// The machine without MPI
@@ -63,10 +72,10 @@ const SWEEP: [usize; 11] =
 /// flush, under `lock_all`.
 #[rustfmt::skip]
 pub const CASES: &[Case] = {
-    use Group::{Apps, Core, Limits, Overhead, Variety};
+    use Group::{Apps, Core, Limits, Overhead, Patterns, Progress, Threads, Variety};
     &[
         case(Core, "accumulate", &[4, 4 * KIB, 64 * KIB, 4 * MIB], "MPI_Accumulate with MPI_SUM", |t| FLOAT_SUM.accumulate(t)),
-        case(Core, "burst", &[KIB], "one accumulate for each element, then one flush; per accumulate", updates::burst),
+        case(Core, "burst", &[KIB], "one accumulate for each element, then one flush; per accumulate", |t| updates::burst(t, |_| ())),
         case(Core, "accumulate-strided", &[64 * KIB], "blocks of 256 B, 512 B apart", |t| FLOAT_SUM.accumulate_strided(t, 64, 128)),
         case(Core, "fetch-add", &[0], "MPI_Fetch_and_op on 64 bits", fetches::fetch_add),
         case(Core, "compare-and-swap", &[0], "MPI_Compare_and_swap on 64 bits", fetches::compare_and_swap),
@@ -93,11 +102,35 @@ pub const CASES: &[Case] = {
         case(Variety, "put-rows", &[50_000], "put 250 floats of every 1,000", |t| updates::put_strided(t, 250, 1000)),
         case(Variety, "get-strided", &[6000], "get 5 floats of every 11", |t| fetches::get_strided(t, 5, 11)),
 
+        case(Patterns, "random-accumulate", &[MIB, 64 * MIB], "1,000 to random words of both ranks' tables, then flush_all; per accumulate", |t| patterns::random_accumulate(t, |_, _| ())),
+        case(Patterns, "random-flush-local", &[MIB], "the same with flush_local after each", |t| patterns::random_accumulate(t, |a, rank| a.flush_local(rank))),
+        case(Patterns, "random-get", &[64 * MIB], "1,000 from random words, then flush_all; per get", patterns::random_get),
+        case(Patterns, "random-rget", &[MIB], "the same by MPI_Rget and MPI_Waitall", patterns::random_rget),
+        case(Patterns, "indexed-get", &[8000], "make an indexed type of single words, get, free it, flush", patterns::indexed_get),
+        case(Patterns, "indexed-accumulate", &[8000], "the same with accumulate", patterns::indexed_accumulate),
+        case(Patterns, "subarray-get", &[512], "make two subarray types, get, free them, flush", patterns::subarray_get),
+        case(Patterns, "get-stream", &[3 * KIB, 50 * KIB], "48 gets by the origin alone, then a flush; per get", |t| patterns::get_stream(t, 48)),
+        case(Patterns, "large-get", &[12 * MIB], "one get by the origin alone", |t| patterns::get_stream(t, 1)),
+        case(Patterns, "window-cycle", &[100 * MIB], "make a window, fill it, free it", patterns::window_cycle),
+        case(Patterns, "alloc-churn", &[4 * MIB], "replace and fill one of 24 MPI_Alloc_mem blocks of up to this size", patterns::alloc_churn),
+
+        case(Progress, "burst-flush-local", &[KIB], "burst, with flush_local after each accumulate", |t| updates::burst(t, |w| w.flush_local())),
+        case(Progress, "put-arrival", &[0], "from MPI_Rput until the target sees it, while the origin computes for 20 ms after MPI_Wait", progress::put_arrival),
+        case(Progress, "burst-arrival", &[2 * KIB], "the same for the last of a burst of 8 B puts, with flush_local after each", progress::burst_arrival),
+        case(Progress, "fetch-add-beside-put", &[64 * MIB], "mean time of the target's fetch-adds while the origin repeats a put", progress::fetch_add_beside_puts),
+        case(Progress, "fetch-add-beside-get", &[64 * MIB], "the same while it repeats a get", progress::fetch_add_beside_gets),
+        case(Progress, "get-from-computing", &[8], "mean time of a get every 100 us from a target that computes for 20 ms", progress::get_from_computing),
+
+        case(Threads, "threads-put", &[0], "8 B puts on one window, with a flush after 256", |t| threads::put(t, Windows::One)),
+        case(Threads, "threads-accumulate", &[0], "the same with accumulates", |t| threads::accumulate(t, Windows::One)),
+        case(Threads, "threads-put-apart", &[0], "puts on a window for each thread", |t| threads::put(t, Windows::Each)),
+        case(Threads, "threads-accumulate-apart", &[0], "accumulates on a window for each thread", |t| threads::accumulate(t, Windows::Each)),
+
         case(Overhead, "ping-pong", &[0], "8 B there and back by send and receive", bystanders::ping_pong),
         case(Overhead, "allreduce", &[0], "MPI_Allreduce of 8 B", bystanders::allreduce),
         case(Overhead, "sendrecv-replace", &[8, 64 * KIB], "MPI_Sendrecv_replace", bystanders::sendrecv_replace),
-        case(Overhead, "helper-computing", &[0], "percent of a core that other threads take from a computing process", |t| bystanders::helper_share(t, timer::compute)),
-        case(Overhead, "helper-idle", &[0], "percent of a core that other threads use in a sleeping process", |t| bystanders::helper_share(t, thread::sleep)),
+        case(Overhead, "helper-computing", &[0], "percent of a core that other threads take from a computing process", |t| bystanders::other_threads_share(t, timer::compute)),
+        case(Overhead, "helper-idle", &[0], "percent of a core that other threads use in a sleeping process", |t| bystanders::other_threads_share(t, thread::sleep)),
         case(Overhead, "idle-windows", &[0], "ping-pong with 2,000 more windows open", bystanders::ping_pong_among_idle_windows),
 
         case(Limits, "locked-add", &[0], "an atomic add to a cached line", limits::locked_add),
@@ -220,7 +253,10 @@ mod tests {
             ["allocate/get:8", "allreduce:0"]
         );
         assert_eq!(selected("malloc/sweep", "").len(), 33);
-        assert_eq!(selected("all", "core sweep apps variety overhead limits"), [""; 0]);
+        assert_eq!(
+            selected("all", "core sweep apps variety patterns progress threads overhead limits"),
+            [""; 0]
+        );
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Element types, operations, and the shapes that an access takes at the target.
 
+use std::ffi::c_int;
 use std::fmt::Debug;
 
 use mpi_sys as ffi;
@@ -134,6 +135,69 @@ impl Drop for Described {
             // SAFETY: the handle is ours.
             unsafe { ffi::MPI_Type_free(&mut self.datatype) };
         }
+    }
+}
+
+/// A committed datatype of `u64`, made for one call.
+pub struct Derived {
+    pub handle: ffi::MPI_Datatype,
+    /// The number of words that it selects.
+    pub words: usize,
+    /// The number of words that it selects them from.
+    pub extent: usize,
+}
+
+impl Derived {
+    /// The words at `indices`, which ascend.
+    pub fn indexed(indices: &[c_int]) -> Self {
+        let extent = indices.last().map_or(0, |&last| last as usize + 1);
+        // SAFETY: the call reads the slice and writes the handle.
+        Self::committed(indices.len(), extent, |word, handle| unsafe {
+            ffi::MPI_Type_create_indexed_block(
+                count(indices.len()),
+                1,
+                indices.as_ptr(),
+                word,
+                handle,
+            )
+        })
+    }
+
+    /// A square of `side` words each way, from `corner` of a matrix of `matrix_side` words each way.
+    pub fn patch(matrix_side: usize, side: usize, corner: [usize; 2]) -> Self {
+        let arguments = [[matrix_side; 2], [side; 2], corner].map(|pair| pair.map(count));
+        let [sizes, sides, starts] = arguments.each_ref().map(|pair| pair.as_ptr());
+        // SAFETY: the call reads two numbers from each array and writes the handle.
+        Self::committed(side.pow(2), matrix_side.pow(2), |word, handle| unsafe {
+            ffi::MPI_Type_create_subarray(
+                2,
+                sizes,
+                sides,
+                starts,
+                ffi::MPI_ORDER_C as c_int,
+                word,
+                handle,
+            )
+        })
+    }
+
+    fn committed(
+        words: usize,
+        extent: usize,
+        construct: impl FnOnce(ffi::MPI_Datatype, *mut ffi::MPI_Datatype) -> c_int,
+    ) -> Self {
+        let mut handle = u64::datatype();
+        construct(u64::datatype(), &mut handle);
+        // SAFETY: the handle is that of the new type.
+        unsafe { ffi::MPI_Type_commit(&mut handle) };
+        Self { handle, words, extent }
+    }
+}
+
+impl Drop for Derived {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours, and MPI keeps the type for operations that are under way.
+        unsafe { ffi::MPI_Type_free(&mut self.handle) };
     }
 }
 

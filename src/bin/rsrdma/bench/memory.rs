@@ -1,4 +1,4 @@
-//! The four ways to get a window, and who serves one.
+//! The ways to get a window, and who serves one.
 
 use std::alloc::{self, Layout};
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -23,6 +23,8 @@ pub enum Memory {
     Malloc,
     /// MPI_Win_create_dynamic, with memory from malloc attached
     Dynamic,
+    /// MPI_Win_create_dynamic, with memory from MPI_Alloc_mem attached
+    DynamicAllocMem,
 }
 
 impl fmt::Display for Memory {
@@ -56,26 +58,76 @@ impl Drop for Heap {
     }
 }
 
+/// Memory from `MPI_Alloc_mem`.
+pub struct Allocation {
+    start: *mut u8,
+    len: usize,
+}
+
+impl Allocation {
+    fn new(len: usize) -> Self {
+        let mut start = ptr::null_mut::<u8>();
+        // SAFETY: the call writes only the pointer, and ends the job if it has no memory.
+        unsafe {
+            ffi::MPI_Alloc_mem(len as ffi::MPI_Aint, ffi::RSMPI_INFO_NULL, (&raw mut start).cast())
+        };
+        Self { start, len }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: allocated in `new`.
+        unsafe { ffi::MPI_Free_mem(self.start.cast()) };
+    }
+}
+
+/// An allocation of at least a byte, with the same value in each.
+pub struct Filled {
+    allocation: Allocation,
+    value: u8,
+}
+
+impl Filled {
+    pub fn new(len: usize, value: u8) -> Self {
+        let allocation = Allocation::new(len.max(1));
+        // SAFETY: the allocation is that long.
+        unsafe { allocation.start.write_bytes(value, allocation.len) };
+        Self { allocation, value }
+    }
+
+    /// Whether both ends and the middle still hold the value, as they would not if allocations overlapped.
+    pub fn is_intact(&self) -> bool {
+        let Allocation { start, len } = self.allocation;
+        // SAFETY: each byte is within the allocation, and was written in `new`.
+        [0, len / 2, len - 1].iter().all(|&at| unsafe { start.add(at).read() } == self.value)
+    }
+}
+
 /// An MPI window and the memory behind it, untouched. Making and dropping one are collective.
 pub struct Exposure<'w> {
     pub world: &'w World,
     pub handle: ffi::MPI_Win,
     pub start: *mut c_void,
-    pub memory: Memory,
+    memory: Memory,
     _heap: Option<Heap>,
+    _allocation: Option<Allocation>,
 }
 
 impl<'w> Exposure<'w> {
     pub fn new(world: &'w World, memory: Memory, len: usize) -> Self {
         let heap = matches!(memory, Memory::Malloc | Memory::Dynamic).then(|| Heap::new(len));
-        let mut start = heap.as_ref().map_or(ptr::null_mut(), |heap| heap.start);
+        let allocation = matches!(memory, Memory::AllocMem | Memory::DynamicAllocMem)
+            .then(|| Allocation::new(len));
+        let mut start = match (&heap, &allocation) {
+            (Some(heap), _) => heap.start,
+            (_, Some(allocation)) => allocation.start.cast(),
+            _ => ptr::null_mut(),
+        };
         let len = len as ffi::MPI_Aint;
         // SAFETY: `start` holds `len` bytes by the time that it is exposed, and until the window is freed.
         let handle = unsafe {
             let (info, mut handle) = (ffi::RSMPI_INFO_NULL, ffi::RSMPI_WIN_NULL);
-            if memory == Memory::AllocMem {
-                ffi::MPI_Alloc_mem(len, info, (&raw mut start).cast());
-            }
             match memory {
                 Memory::Allocate => ffi::MPI_Win_allocate(
                     len,
@@ -88,20 +140,22 @@ impl<'w> Exposure<'w> {
                 Memory::AllocMem | Memory::Malloc => {
                     ffi::MPI_Win_create(start, len, 1, info, world.comm, &mut handle)
                 }
-                Memory::Dynamic => {
+                Memory::Dynamic | Memory::DynamicAllocMem => {
                     ffi::MPI_Win_create_dynamic(info, world.comm, &mut handle);
                     ffi::MPI_Win_attach(handle, start, len)
                 }
             };
             handle
         };
-        Self { world, handle, start, memory, _heap: heap }
+        Self { world, handle, start, memory, _heap: heap, _allocation: allocation }
     }
 
-    /// The displacement of the target's first byte. Collective.
-    pub fn target_displacement(&self) -> ffi::MPI_Aint {
+    /// The displacement of the first byte of `rank`. Collective.
+    pub fn displacement_at(&self, rank: c_int) -> ffi::MPI_Aint {
         match self.memory {
-            Memory::Dynamic => self.world.share(self.world.target, self.start as ffi::MPI_Aint),
+            Memory::Dynamic | Memory::DynamicAllocMem => {
+                self.world.share(rank, self.start as ffi::MPI_Aint)
+            }
             _ => 0,
         }
     }
@@ -144,12 +198,7 @@ impl Drop for Exposure<'_> {
         if thread::panicking() {
             return;
         }
-        // SAFETY: undoes `new`. Freeing the window detaches its memory, and comes first.
-        unsafe {
-            ffi::MPI_Win_free(&mut self.handle);
-            if self.memory == Memory::AllocMem {
-                ffi::MPI_Free_mem(self.start);
-            }
-        }
+        // SAFETY: the window is ours. Freeing it detaches its memory, which the fields free afterwards.
+        unsafe { ffi::MPI_Win_free(&mut self.handle) };
     }
 }

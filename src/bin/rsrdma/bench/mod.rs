@@ -1,5 +1,6 @@
 //! `rsrdma bench`: times one-sided communication through plain MPI calls, on any MPI, and checks every result.
 
+mod array;
 mod cases;
 mod catalog;
 mod datatype;
@@ -18,7 +19,7 @@ use std::time::Duration;
 use std::{fs, process};
 
 use cases::Trial;
-use catalog::Selector;
+use catalog::{Group, Selector};
 use memory::Memory;
 use record::{Event, Failure, Record};
 use table::Table;
@@ -51,7 +52,7 @@ pub struct Arguments {
     /// End the job when a case overruns its budget by this many seconds
     #[arg(long, default_value_t = 60, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     time_limit: u32,
-    /// Ask for MPI_THREAD_MULTIPLE
+    /// Ask for MPI_THREAD_MULTIPLE, as a run of only the `threads` cases does anyway
     #[arg(long)]
     thread_multiple: bool,
     /// Print one JSON object a line instead of a table
@@ -73,7 +74,10 @@ pub fn run(args: &Arguments) -> crate::Outcome {
     }
     let baseline = args.baseline.as_deref().map(read_baseline).transpose()?;
     let mut table = Table::new(&args.memory, baseline.unwrap_or_default());
-    let world = World::start(args.thread_multiple);
+    let runs = catalog::select(&args.cases, &args.skip, &args.memory);
+    // The thread level changes every time, so a run that has other cases too must ask for it.
+    let only_threads = runs.iter().all(|(case, _)| case.group == Group::Threads);
+    let world = World::start(args.thread_multiple || only_threads);
     if world.is_origin() && world.is_target() {
         return Err("bench needs at least two ranks: start it with `mpirun -n 2`".into());
     }
@@ -100,7 +104,7 @@ pub fn run(args: &Arguments) -> crate::Outcome {
     });
     let budget = Duration::from_millis(args.budget.into());
     let mut all_right = true;
-    for (case, subject) in catalog::select(&args.cases, &args.skip, &args.memory) {
+    for (case, subject) in runs {
         emit(Event::Start(subject.clone()));
         // No rank may crash in this case before its start has been told.
         world.barrier();

@@ -59,3 +59,23 @@ impl Failure {
         Self::Wrong(format!("{what} is {found:?}, not {expected:?}"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_output_of_version_1_is_read_and_written_alike() {
+        let lines = [
+            r#"{"event":"job","library":"Open MPI v4.1.4","ranks":2,"one_host":true}"#,
+            r#"{"event":"start","case":"put","bytes":8,"memory":"alloc-mem"}"#,
+            r#"{"event":"result","case":"put","bytes":8,"memory":"dynamic","served_by":"rsrdma/sm","value":1.875,"failure":null}"#,
+            r#"{"event":"result","case":"cma","bytes":8,"memory":null,"served_by":null,"value":null,"failure":{"kind":"unavailable","detail":"why"}}"#,
+            r#"{"event":"end"}"#,
+        ];
+        for line in lines {
+            let event: Event = serde_json::from_str(line).unwrap();
+            assert_eq!(serde_json::to_string(&event).unwrap(), line);
+        }
+    }
+}

@@ -8,8 +8,8 @@ use super::catalog::{CASES, Group};
 use super::memory::Memory;
 use super::record::{Event, Failure, Record, Subject};
 
-const LABEL: usize = 30;
-const CELL: usize = 16;
+const LABEL: usize = 32;
+const CELL: usize = 18;
 
 /// Prints events as they come, so that a crash leaves the name of its case on the screen.
 pub struct Table {
@@ -142,7 +142,7 @@ pub fn list(out: &mut impl Write) -> io::Result<()> {
                 case.sizes.iter().filter(|&&bytes| bytes > 0).map(|&bytes| size(bytes)).collect();
             let sizes =
                 if sizes.is_empty() { String::new() } else { format!(" ({})", sizes.join(", ")) };
-            writeln!(out, "  {:20}{}{sizes}", case.name, case.about)?;
+            writeln!(out, "  {:25}{}{sizes}", case.name, case.about)?;
         }
     }
     Ok(())

@@ -21,9 +21,14 @@ pub struct Timing {
     pub steps: u64,
 }
 
+/// Times `step` on the calling thread.
+pub fn here(budget: Duration, mut step: impl FnMut()) -> Timing {
+    sample(budget, |steps| batch(steps, &mut step))
+}
+
 /// Times `step` on the origin, while the other ranks wait inside MPI. Collective.
-pub fn alone(world: &World, budget: Duration, mut step: impl FnMut()) -> Timing {
-    let timing = world.is_origin().then(|| sample(budget, |steps| batch(steps, &mut step)));
+pub fn alone(world: &World, budget: Duration, step: impl FnMut()) -> Timing {
+    let timing = world.is_origin().then(|| here(budget, step));
     world.share(ORIGIN, timing.unwrap_or_default())
 }
 

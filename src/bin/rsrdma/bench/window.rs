@@ -59,7 +59,7 @@ impl<'w, T: Element> Window<'w, T> {
             element: T::datatype(),
             count: count(shape.elements()),
             target: world.target,
-            displacement: exposure.target_displacement(),
+            displacement: exposure.displacement_at(world.target),
             buffer: heap.start.cast(),
             exposure,
             _heap: heap,
@@ -297,6 +297,7 @@ impl<'w, T: Element> Window<'w, T> {
         lock_all() => MPI_Win_lock_all(0);
         unlock_all() => MPI_Win_unlock_all();
         flush() => MPI_Win_flush(self.target);
+        flush_local() => MPI_Win_flush_local(self.target);
         flush_all() => MPI_Win_flush_all();
         flush_local_all() => MPI_Win_flush_local_all();
         fence() => MPI_Win_fence(0);

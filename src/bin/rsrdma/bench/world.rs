@@ -16,6 +16,8 @@ pub struct World {
     pub comm: ffi::MPI_Comm,
     pub rank: c_int,
     pub target: c_int,
+    /// Whether MPI runs at `MPI_THREAD_MULTIPLE`.
+    pub has_threads: bool,
 }
 
 /// Converts a length to the `int` that MPI takes.
@@ -33,17 +35,17 @@ pub fn text(fill: impl FnOnce(*mut c_char, *mut c_int) -> c_int) -> String {
 impl World {
     /// Initialises MPI, which a process may do once.
     pub fn start(thread_multiple: bool) -> Self {
-        let (mut rank, mut size) = (0, 0);
+        let (mut rank, mut size, mut provided) = (0, 0, 0);
         // SAFETY: MPI accepts null arguments, and every other pointer is to a local.
-        let comm = unsafe {
+        let (comm, has_threads) = unsafe {
             let level =
                 if thread_multiple { ffi::RSMPI_THREAD_MULTIPLE } else { ffi::RSMPI_THREAD_SINGLE };
-            ffi::MPI_Init_thread(ptr::null_mut(), ptr::null_mut(), level, &mut 0);
+            ffi::MPI_Init_thread(ptr::null_mut(), ptr::null_mut(), level, &mut provided);
             ffi::MPI_Comm_rank(ffi::RSMPI_COMM_WORLD, &mut rank);
             ffi::MPI_Comm_size(ffi::RSMPI_COMM_WORLD, &mut size);
-            ffi::RSMPI_COMM_WORLD
+            (ffi::RSMPI_COMM_WORLD, provided == ffi::RSMPI_THREAD_MULTIPLE)
         };
-        Self { comm, rank, target: size - 1 }
+        Self { comm, rank, target: size - 1, has_threads }
     }
 
     pub fn is_origin(&self) -> bool {
@@ -52,6 +54,16 @@ impl World {
 
     pub fn is_target(&self) -> bool {
         self.rank == self.target
+    }
+
+    /// Whether this rank is the origin or the target.
+    pub fn takes_part(&self) -> bool {
+        self.is_origin() || self.is_target()
+    }
+
+    /// The target for the origin, and the origin for the target.
+    pub fn partner(&self, rank: c_int) -> c_int {
+        self.target - rank
     }
 
     /// The MPI library's name and version.
@@ -130,6 +142,13 @@ impl World {
             )
         };
         value
+    }
+
+    pub fn has_message_from(&self, from: c_int) -> bool {
+        let mut found = 0;
+        // SAFETY: the call writes only the flag.
+        unsafe { ffi::MPI_Iprobe(from, 0, self.comm, &mut found, ffi::RSMPI_STATUS_IGNORE) };
+        found != 0
     }
 
     pub fn sum(&self, mine: u64) -> u64 {

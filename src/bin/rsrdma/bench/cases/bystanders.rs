@@ -58,7 +58,7 @@ pub fn allreduce(trial: &Trial) -> Outcome {
 
 pub fn sendrecv_replace(trial: &Trial) -> Outcome {
     let world = trial.world;
-    let peer = world.target - world.rank;
+    let peer = world.partner(world.rank);
     let mut bytes = vec![world.rank as u8; trial.bytes];
     beside_a_window(trial, |number| {
         world.swap(peer, &mut bytes);
@@ -68,7 +68,7 @@ pub fn sendrecv_replace(trial: &Trial) -> Outcome {
 }
 
 /// The percentage of a core that a process's other threads use while its main thread is `away` from MPI.
-pub fn helper_share(trial: &Trial, away: fn(Duration)) -> Outcome {
+pub fn other_threads_share(trial: &Trial, away: fn(Duration)) -> Outcome {
     let cpu = |who| {
         getrusage(who).map(|usage| (usage.user_time() + usage.system_time()).num_microseconds())
     };

@@ -4,11 +4,11 @@ use super::{Outcome, Trial};
 use crate::bench::datatype::{Op, Shape};
 use crate::bench::window::Window;
 
-fn exposed(index: usize) -> f32 {
+pub(super) fn exposed(index: usize) -> f32 {
     index as f32 + 1.0
 }
 
-fn open<'w>(trial: &Trial<'w>, shape: Shape) -> Window<'w, f32> {
+pub(super) fn open<'w>(trial: &Trial<'w>, shape: Shape) -> Window<'w, f32> {
     trial.window(shape, exposed, |_| 0.0)
 }
 

@@ -3,11 +3,15 @@
 pub mod bystanders;
 pub mod fetches;
 pub mod limits;
+pub mod patterns;
+pub mod progress;
+pub mod threads;
 pub mod updates;
 
 use std::cell::OnceCell;
 use std::time::Duration;
 
+use super::array::{Array, WORD};
 use super::datatype::{Element, Shape};
 use super::memory::{Exposure, Memory};
 use super::record::Failure;
@@ -38,6 +42,17 @@ impl<'w> Trial<'w> {
         let window = Window::new(self.world, self.memory, shape, exposed, local);
         self.note_server(&window.exposure);
         window
+    }
+
+    fn array(&self, len: usize, slots: usize, initial: impl Fn(usize) -> u64) -> Array<'w> {
+        let array = Array::new(self.world, self.memory, len, slots, initial);
+        self.note_server(&array.exposure);
+        array
+    }
+
+    /// The case's size in words of an [`Array`].
+    fn words(&self) -> usize {
+        self.bytes.div_ceil(WORD)
     }
 
     fn note_server(&self, exposure: &Exposure) {

@@ -126,9 +126,15 @@ pub fn put_strided(trial: &Trial, block: usize, stride: usize) -> Outcome {
         .flushed(trial, Shape::strided::<f32>(trial.bytes, block, stride), |window| window.put())
 }
 
-pub fn burst(trial: &Trial) -> Outcome {
+/// One accumulate for each element, each followed by `after_each`, and then one flush. Per accumulate.
+pub fn burst(trial: &Trial, after_each: impl Fn(&Window<f32>)) -> Outcome {
     let (sum, len) = (Op::Sum.handle(), floats(trial).elements());
-    let all = |window: &Window<f32>| (0..len).for_each(|index| window.accumulate_one(index, sum));
+    let all = |window: &Window<f32>| {
+        for index in 0..len {
+            window.accumulate_one(index, sum);
+            after_each(window);
+        }
+    };
     Ok(FLOAT_SUM.flushed(trial, floats(trial), all)? / len as f64)
 }
 
