@@ -1,20 +1,17 @@
 //! `imb-runs compare`: every peer in turn, round after round, so that drift in the machine hits all alike.
 
-use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
+use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 
 use crate::bench::{self, Selection};
-use crate::imb::{self, Binary, Suite};
 use crate::launch::Launcher;
 use crate::peers::{Abi, OURS, PEERS, Peer, STOCK};
 use crate::results::{Memory, Results};
 use crate::schedule::{self, Schedule};
 use crate::setup::{self, Locations};
-use crate::{machine, plots, report};
+use crate::{imb, machine, plots, report};
 
 const FULL_ROUNDS: u32 = 5;
 
@@ -70,33 +67,15 @@ impl Filters {
         all.filter(|&(hosts, peer)| wanted(peer) && (hosts == 1 || peer.crosses_hosts)).collect()
     }
 
-    fn memories(&self, hosts: usize) -> Vec<Memory> {
-        match hosts {
-            _ if !self.memory.is_empty() => self.memory.clone(),
-            1 => Memory::value_variants().to_vec(),
-            _ => vec![Memory::AllocMem],
-        }
-    }
-
     fn bench_cases(&self) -> Vec<String> {
-        let named = self.cases.iter().filter(|case| *case != "imb").cloned();
-        if self.cases.is_empty() { vec!["all".into()] } else { named.collect() }
+        if self.cases.is_empty() { vec!["all".into()] } else { bench::among(&self.cases) }
     }
 }
 
 pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Result<()> {
-    let plain_rma = |abi| -> Result<Option<Binary>> {
-        Ok(locations
-            .imb(abi)?
-            .into_iter()
-            .find(|binary| binary.suite == Suite::Rma && !binary.checks))
-    };
-    let (imb_openmpi, imb_mpich) = (plain_rma(Abi::OpenMpi)?, plain_rma(Abi::Mpich)?);
-    let asked_for_imb = filters.cases.iter().any(|case| case == "imb");
-    ensure!(
-        !asked_for_imb || imb_openmpi.is_some(),
-        "`--cases imb` needs --imb-openmpi, with an IMB-RMA built without -DCHECK"
-    );
+    let imb_openmpi = locations.imb_for_timing(Abi::OpenMpi, &filters.cases)?;
+    let imb_mpich = locations.imb_for_timing(Abi::Mpich, &filters.cases)?;
+    let asked_for_imb = imb::is_among(&filters.cases);
     let is_full = *filters == Filters::default() && imb_openmpi.is_some() && imb_mpich.is_some();
     if *filters == Filters::default() && !is_full {
         eprintln!(
@@ -107,22 +86,24 @@ pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Re
     let entrants = filters.entrants();
     let setup = locations.prepare(entrants.iter().map(|(_, peer)| peer.library))?;
     let cases = filters.bench_cases();
-    // A misspelt case should be explained by the benchmark, not look like a peer that does not start.
-    let listed = cases.iter().map(|case| format!("--cases={case}"));
-    setup::output(
-        Command::new(&setup.commands[&Abi::OpenMpi]).args(["bench", "--list"]).args(listed),
-    )
-    .context("bad --cases")?;
+    setup.check_cases(&cases)?;
 
     let (cores, scratch) = (machine::two_cores()?, setup::fresh_scratch("compare")?);
     let (rounds, patience) =
         (filters.rounds.unwrap_or(FULL_ROUNDS), Duration::from_secs(*patience));
     let mut results = Results { facts: machine::describe()?, rows: Vec::new() };
-    let launcher =
-        |(hosts, peer)| Launcher { setup: &setup, peer, hosts, cores, scratch: &scratch };
+    let launcher = |(hosts, peer)| Launcher {
+        setup: &setup,
+        peer,
+        hosts,
+        cores,
+        scratch: &scratch,
+        exec: None,
+    };
     let selection = |cases, hosts| Selection {
         cases,
-        memories: filters.memories(hosts),
+        memories: Memory::chosen(&filters.memory, hosts),
+        skip: Vec::new(),
         budget_ms: *budget,
         patience,
     };

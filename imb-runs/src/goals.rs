@@ -35,8 +35,36 @@ impl fmt::Display for Goal {
     }
 }
 
-/// The geometric mean of the speed-ups on `MPI_Win_allocate` should reach this.
-pub const ALLOCATE_MEAN: f64 = 1.1;
+/// Within what two runs of the same code differ by.
+const LEVEL: f64 = 0.85;
+
+/// Cases whose speed-ups are summed up in a geometric mean.
+pub struct Mean {
+    pub name: &'static str,
+    pub includes: fn(&Row) -> bool,
+    pub goal: fn(Setting) -> Option<f64>,
+}
+
+pub const MEANS: [Mean; 2] = [
+    Mean {
+        name: "main cases",
+        includes: |row| speed_up(row).is_some(),
+        goal: |Setting { hosts, memory }| {
+            (hosts == 1 && memory == Some(Memory::Allocate)).then_some(1.1)
+        },
+    },
+    Mean {
+        name: "application patterns",
+        includes: |row| pattern_speed_up(row).is_some(),
+        goal: |Setting { hosts, memory }| match (hosts, memory?) {
+            (1, Memory::Allocate) => Some(1.4),
+            (1, Memory::Malloc) => Some(1.7),
+            (1, Memory::DynamicAllocMem) => Some(2.8),
+            (1, _) => None,
+            _ => Some(2.7),
+        },
+    },
+];
 
 /// IMB's Accumulate on one host should beat stock Open MPI 5.0 by this, at these sizes.
 pub const IMB_ACCUMULATE: (Goal, [usize; 3]) = (Goal::SpeedUp(10.0), [4, 4 * KIB, 4 * MIB]);
@@ -65,19 +93,42 @@ const SPEED_UPS: [(&str, usize, [f64; 5]); 16] = [
 pub fn speed_up(row: &Row) -> Option<f64> {
     let (.., factors) =
         SPEED_UPS.iter().find(|(case, bytes, _)| (*case, *bytes) == (&row.case, row.bytes))?;
-    Some(factors[if row.hosts == 1 { row.memory? as usize } else { 4 }])
+    let [on_one_host @ .., on_two] = factors;
+    if row.hosts == 1 { on_one_host.get(row.memory? as usize).copied() } else { Some(*on_two) }
+}
+
+/// The speed-up to reach, if `row` is one of the application patterns.
+fn pattern_speed_up(row: &Row) -> Option<f64> {
+    Some(match &*row.case {
+        "random-accumulate" if row.bytes > MIB => 3.0,
+        "random-accumulate" => 2.0,
+        "random-get" if row.hosts > 1 => 10.0,
+        "random-get" if row.served_by == "rsrdma/mapped" => 2.0,
+        // The best peer there neither zeroes a window's memory nor gives it back.
+        "window-cycle" if row.hosts > 1 => 0.4,
+        "random-get" | "random-flush-local" | "random-rget" | "indexed-get"
+        | "indexed-accumulate" | "subarray-get" | "get-stream" | "large-get" | "window-cycle"
+        | "alloc-churn" => LEVEL,
+        _ => return None,
+    })
 }
 
 pub fn goal(row: &Row) -> Option<Goal> {
     match &*row.case {
         "passive" => Some(Goal::AtMost(1000.0)),
+        "put-arrival" | "burst-arrival" => Some(Goal::AtMost(300.0)),
+        "fetch-add-beside-put" | "fetch-add-beside-get" => {
+            Some(Goal::AtMost(if row.hosts == 1 { 100.0 } else { 2000.0 }))
+        }
+        "threads-put" => Some(Goal::SpeedUp(LEVEL)),
+        "threads-accumulate" => Some(Goal::SpeedUp(1.5)),
         "create" => Some(Goal::SpeedUp(0.25)),
         "flush" | "flush-all" | "flush-local-all" => Some(Goal::AtMost(0.01)),
         "helper-computing" | "helper-idle" => Some(Goal::AtMost(1.0)),
         "ping-pong" | "allreduce" | "sendrecv-replace" | "idle-windows" => {
             Some(Goal::SpeedUp(0.97))
         }
-        _ => speed_up(row).map(Goal::SpeedUp),
+        _ => speed_up(row).or(pattern_speed_up(row)).map(Goal::SpeedUp),
     }
 }
 

@@ -13,6 +13,16 @@ use crate::results::{Memory, Results, Row, Setting, Status};
 /// The benchmarks that the comparison times, in their non-aggregate mode.
 pub const TIMED: [&str; 3] = ["Accumulate", "Unidir_put", "Unidir_get"];
 
+/// The word of `--cases` that selects them.
+pub const CASE: &str = "imb";
+
+/// What their windows are made over.
+pub const MEMORY: Option<Memory> = Some(Memory::AllocMem);
+
+pub fn is_among(cases: &[String]) -> bool {
+    cases.iter().any(|case| case == CASE)
+}
+
 /// One of IMB's one-sided programs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Suite {
@@ -136,8 +146,7 @@ pub fn time(
     patience: Duration,
     results: &mut Results,
 ) -> Result<()> {
-    let (peer, setting) =
-        (launcher.peer.name, Setting { hosts: launcher.hosts, memory: Some(Memory::AllocMem) });
+    let (peer, setting) = (launcher.peer.name, Setting { hosts: launcher.hosts, memory: MEMORY });
     let sizes: Vec<usize> = (1..=11).map(|power| 1 << (2 * power)).collect();
     let sizes_file = launcher.scratch.join("sizes");
     fs::write(&sizes_file, sizes.iter().map(|size| format!("{size}\n")).collect::<String>())?;

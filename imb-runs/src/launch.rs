@@ -24,6 +24,8 @@ pub struct Launcher<'a> {
     pub hosts: usize,
     pub cores: [usize; 2],
     pub scratch: &'a Path,
+    /// The command whose component serves our jobs, if it is not the one that `setup` has.
+    pub exec: Option<&'a Path>,
 }
 
 impl Launcher<'_> {
@@ -50,7 +52,7 @@ impl Launcher<'_> {
     ) -> Result<Outcome> {
         let mut command = self.mpiexec();
         if self.is_ours() {
-            command.arg(self.rsrdma()).arg("exec");
+            command.arg(self.exec.unwrap_or(self.rsrdma())).arg("exec");
         }
         command.arg(program).args(arguments).current_dir(self.scratch);
         let hosts = Hosts { capture: true, time_limit: Some(time_limit), ..Hosts::new(self.hosts) };

@@ -9,6 +9,7 @@ mod goals;
 mod imb;
 mod launch;
 mod machine;
+mod pair;
 mod peers;
 mod plots;
 mod report;
@@ -24,15 +25,18 @@ use clap::Parser;
 enum Command {
     /// Time rsrdma and its peers in interleaved rounds
     Compare(compare::Arguments),
+    /// Time this build of rsrdma against another, in pairs of runs
+    Pair(pair::Arguments),
     /// Run all of IMB-RMA and IMB-EXT on rsrdma, and count defects
     Check(check::Arguments),
-    /// Redraw the plots and the tables of docs/performance.md from the CSV files in imb-runs/results
+    /// Redraw the plots and the tables from the CSV files in imb-runs/results
     Report,
 }
 
 fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Compare(arguments) => compare::run(&arguments),
+        Command::Pair(arguments) => pair::run(&arguments),
         Command::Check(arguments) => check::run(&arguments),
         Command::Report => report::publish(&results::Results::read(&setup::results_directory())?),
     }

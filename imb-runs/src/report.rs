@@ -1,39 +1,62 @@
-//! Results as Markdown tables: for the terminal, and between the markers of docs/performance.md.
+//! Results as Markdown tables: for the terminal, for results/README.md, and for docs/performance.md.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use rsrdma_harness::source_root;
 
-use crate::goals::{self, Goal};
+use crate::goals::{self, Goal, Mean};
 use crate::peers::{OURS, STOCK};
-use crate::results::{Memory, Results, Row, Setting, size};
+use crate::results::{Results, Row, Setting, size};
 use crate::{plots, setup};
 
-/// Redraws the published plots, and rewrites the manual's tables.
+/// The cases that the manual shows in each setting.
+const SHOWN: [&str; 10] = [
+    "accumulate 4 B",
+    "accumulate 4 MiB",
+    "burst 1 KiB",
+    "put 8 B",
+    "get 4 MiB",
+    "put-strided 16 KiB",
+    "fetch-add",
+    "lock 4 B",
+    "fence 4 B",
+    "passive 4 B",
+];
+
+/// Redraws the published plots, and rewrites the tables beside them and in the manual.
 pub fn publish(results: &Results) -> Result<()> {
     plots::draw_all(results, &setup::results_directory())?;
-    let path = source_root().join("docs/performance.md");
-    let mut page = fs::read_to_string(&path)?;
-    let sections = [
-        (
-            "machine",
-            table(
-                &["", ""],
-                results.facts.iter().map(|(name, value)| vec![name.clone(), value.clone()]),
-            ),
-        ),
-        ("imb", imb(results)),
-        ("goals", by_setting(results, |row| row.memory.is_some() && goals::goal(row).is_some())),
-        ("others", others(results)),
-        ("overhead", by_setting(results, |row| row.memory.is_none())),
-        ("limits", limits(results)),
-        ("losses", losses(results)),
-        ("failures", failures(results)),
-    ];
+    let facts = results.facts.iter().map(|(name, value)| vec![name.clone(), value.clone()]);
+    let has_goal = |row: &Row| goals::goal(row).is_some();
+    fill_in(
+        &setup::results_directory().join("README.md"),
+        &[
+            ("machine", table(&["", ""], facts)),
+            ("imb", imb(results, true)),
+            ("goals", by_setting(results, |row| row.memory.is_some() && has_goal(row))),
+            ("others", by_case(results, |row| !has_goal(row) && !plots::is_plotted(&row.case))),
+            ("overhead", by_setting(results, |row| row.memory.is_none())),
+            ("limits", limits(results)),
+            ("losses", losses(results)),
+            ("failures", failures(results)),
+        ],
+    )?;
+    fill_in(
+        &source_root().join("docs/performance.md"),
+        &[
+            ("memory", by_case(results, |row| SHOWN.contains(&&*row.label()))),
+            ("imb", imb(results, false)),
+        ],
+    )
+}
+
+fn fill_in(path: &Path, sections: &[(&str, String)]) -> Result<()> {
+    let mut page = fs::read_to_string(path)?;
     for (name, text) in sections {
-        page = replace_section(&page, name, &text)
+        page = replace_section(&page, name, text)
             .with_context(|| format!("{} lacks the markers of `{name}`", path.display()))?;
     }
     Ok(fs::write(path, page)?)
@@ -42,7 +65,7 @@ pub fn publish(results: &Results) -> Result<()> {
 /// Every figure of ours against the best peer's.
 pub fn summary(results: &Results) -> String {
     let sections =
-        [by_setting(results, |_| true), imb(results), limits(results), failures(results)];
+        [by_setting(results, |_| true), imb(results, true), limits(results), failures(results)];
     sections.into_iter().filter(|text| text != NOTHING).collect::<Vec<_>>().join("\n")
 }
 
@@ -76,7 +99,7 @@ pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> 
 }
 
 /// Three significant digits, or all of a whole number's.
-fn figure(value: f64) -> String {
+pub fn figure(value: f64) -> String {
     let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 4.0) } else { 0.0 };
     format!("{value:.*}", decimals as usize)
 }
@@ -105,7 +128,7 @@ const COMPARISON: [&str; 5] = ["Case", "rsrdma", "Best peer", "Which", "Speed-up
 
 fn comparison(results: &Results, ours: &Row) -> Vec<String> {
     let (name, rival) = results.best_rival(ours).unzip();
-    let is_time = !ours.case.starts_with("helper-");
+    let is_time = ours.is_time();
     vec![
         ours.label() + if is_time { "" } else { " (% of a core)" },
         ours.time().map_or_else(|| status(ours), figure),
@@ -145,42 +168,35 @@ fn by_setting(results: &Results, wanted: impl Fn(&Row) -> bool) -> String {
         let table = table(&headings, rows.iter().map(|row| line(row)));
         let title = setting.to_string();
         let title = title[..1].to_uppercase() + &title[1..];
-        (!rows.is_empty())
-            .then(|| format!("### {title}\n\n{table}{}", mean(results, setting, &rows)))
+        let means = goals::MEANS.each_ref().map(|of| mean(results, of, &rows)).concat();
+        (!rows.is_empty()).then(|| format!("### {title}\n\n{table}{means}"))
     };
     settings(results).into_iter().filter_map(section).collect::<Vec<_>>().join("\n")
 }
 
-/// A sentence on the geometric mean of the speed-ups in the main cases among `rows`.
-fn mean(results: &Results, setting: Setting, rows: &[&Row]) -> String {
-    let main = rows.iter().filter(|row| goals::speed_up(row).is_some());
-    let logs: Vec<_> = main.filter_map(|row| speed_up(results, row)).map(f64::ln).collect();
+/// A sentence on the geometric mean of some speed-ups among `rows`, which are of one setting.
+fn mean(results: &Results, Mean { name, includes, goal }: &Mean, rows: &[&Row]) -> String {
+    let included = rows.iter().filter(|row| includes(row));
+    let logs: Vec<_> = included.filter_map(|row| speed_up(results, row)).map(f64::ln).collect();
     if logs.len() < 2 {
         return String::new();
     }
     let mean = (logs.iter().sum::<f64>() / logs.len() as f64).exp();
-    let met = if mean >= goals::ALLOCATE_MEAN { "met" } else { "**not met**" };
-    let goal = match setting {
-        Setting { hosts: 1, memory: Some(Memory::Allocate) } => {
-            format!(" (goal {}x: {met})", goals::ALLOCATE_MEAN)
-        }
-        _ => String::new(),
-    };
-    format!(
-        "\nGeometric mean of the speed-ups in the {} main cases: {}x{goal}.\n",
-        logs.len(),
-        figure(mean)
-    )
+    let verdict = goal(rows[0].setting()).map_or(String::new(), |goal| {
+        format!(" (goal {goal}x: {})", if mean >= goal { "met" } else { "**not met**" })
+    });
+    let (count, mean) = (logs.len(), figure(mean));
+    format!("\nGeometric mean of the speed-ups in the {count} {name}: {mean}x{verdict}.\n")
 }
 
-fn imb(results: &Results) -> String {
+fn imb(results: &Results, with_goals: bool) -> String {
     let (goal, sizes) = goals::IMB_ACCUMULATE;
     let rows =
         results.of(OURS).filter(|row| row.case == "IMB Accumulate" && sizes.contains(&row.bytes));
     let line = |ours: &Row| {
         let stock = results.of(STOCK).find(|row| row.is_same_case(ours)).and_then(Row::time);
         let against_stock = vec![stock.map(figure).unwrap_or_default(), ratio(stock, ours.time())];
-        let verdict = verdict((ours.hosts == 1).then_some(goal), ours, stock);
+        let verdict = verdict((with_goals && ours.hosts == 1).then_some(goal), ours, stock);
         [vec![ours.hosts.to_string()], comparison(results, ours), against_stock, verdict.into()]
             .concat()
     };
@@ -190,13 +206,12 @@ fn imb(results: &Results) -> String {
     )
 }
 
-/// Our time and speed-up in each setting, for the cases that have neither a goal nor a plot.
-fn others(results: &Results) -> String {
+/// Our time and speed-up in each setting, for the cases that are `wanted`.
+fn by_case(results: &Results, wanted: impl Fn(&Row) -> bool) -> String {
     let settings: Vec<_> =
         settings(results).into_iter().filter(|setting| setting.memory.is_some()).collect();
-    let is_other = |row: &&Row| goals::goal(row).is_none() && !plots::is_plotted(&row.case);
     let cases =
-        results.of(OURS).filter(|row| Some(&row.setting()) == settings.first()).filter(is_other);
+        results.of(OURS).filter(|row| Some(&row.setting()) == settings.first() && wanted(row));
     let line = |case: &Row| {
         let cell = |setting: &Setting| {
             let ours = results
@@ -267,7 +282,7 @@ fn failures(results: &Results) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::results::Status;
+    use crate::results::{Memory, Status};
 
     #[test]
     fn goals_are_judged_against_the_best_peer() {
@@ -289,6 +304,22 @@ mod tests {
         );
         assert!(text.contains("|lock4B|0.100|0.900|b|9.00x|10x|**no**|10.0xlocked-add|"), "{text}");
         assert!(text.contains("|fence4B|hung||||3x|**no**||"), "{text}");
+    }
+
+    #[test]
+    fn patterns_have_their_own_mean_and_types_meet_only_open_mpi() {
+        let setting = Setting { hosts: 1, memory: Some(Memory::Malloc) };
+        let times = [
+            (OURS, "indexed-get", 1.0),
+            (STOCK, "indexed-get", 2.0),
+            ("mpich-ucx", "indexed-get", 0.1),
+            (OURS, "large-get", 1.0),
+            (STOCK, "large-get", 9.0),
+            ("mpich-ucx", "large-get", 8.0),
+        ];
+        let rows = times.map(|(peer, case, time)| Row::new(peer, setting, case, 8, Ok(time)));
+        let text = by_setting(&Results { rows: rows.into(), facts: Vec::new() }, |_| true);
+        assert!(text.contains("2 application patterns: 4.00x (goal 1.7x: met)"), "{text}");
     }
 
     #[test]

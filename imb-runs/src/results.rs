@@ -19,6 +19,18 @@ pub enum Memory {
     Allocate,
     Malloc,
     Dynamic,
+    DynamicAllocMem,
+}
+
+impl Memory {
+    /// The kinds that the user has named, or else all that take different paths on so many hosts.
+    pub fn chosen(named: &[Self], hosts: usize) -> Vec<Self> {
+        match hosts {
+            _ if !named.is_empty() => named.into(),
+            1 => clap::ValueEnum::value_variants().into(),
+            _ => vec![Self::AllocMem],
+        }
+    }
 }
 
 impl fmt::Display for Memory {
@@ -117,6 +129,15 @@ impl Row {
         self.best.filter(|_| self.status == Status::Ok && !unconfirmed)
     }
 
+    pub fn is_imb(&self) -> bool {
+        self.case.starts_with("IMB ")
+    }
+
+    /// Whether the figure is a time, and not a percentage of a core.
+    pub fn is_time(&self) -> bool {
+        !self.case.starts_with("helper-")
+    }
+
     /// The case and its size, for people.
     pub fn label(&self) -> String {
         if self.bytes == 0 {
@@ -168,7 +189,11 @@ impl Results {
 
     /// The fastest of the other peers at the case of `ours`.
     pub fn best_rival(&self, ours: &Row) -> Option<(&str, f64)> {
-        let rivals = self.rows.iter().filter(|row| row.is_same_case(ours) && row.peer != OURS);
+        // Much of these is the time of Open MPI's type constructors, which no component can change.
+        let makes_types =
+            ["indexed-get", "indexed-accumulate", "subarray-get"].contains(&&*ours.case);
+        let counts = |peer: &str| peer != OURS && (!makes_types || peer.starts_with("openmpi"));
+        let rivals = self.rows.iter().filter(|row| row.is_same_case(ours) && counts(&row.peer));
         rivals.filter_map(|row| Some((&*row.peer, row.time()?))).min_by(|a, b| a.1.total_cmp(&b.1))
     }
 

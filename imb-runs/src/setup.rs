@@ -8,7 +8,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use rsrdma_harness::{build_directory, source_root};
 
-use crate::imb::Binary;
+use crate::imb::{self, Binary, Suite};
 use crate::peers::{Abi, Library};
 
 /// Where things are. What is not named is installed or built.
@@ -47,6 +47,15 @@ pub struct Setup {
     pub commands: BTreeMap<Abi, PathBuf>,
 }
 
+impl Setup {
+    /// Has the benchmark explain a misspelt case, which would otherwise look like a peer that does not start.
+    pub fn check_cases(&self, cases: &[String]) -> Result<()> {
+        let listed = cases.iter().map(|case| format!("--cases={case}"));
+        let mut list = Command::new(&self.commands[&Abi::OpenMpi]);
+        output(list.args(["bench", "--list"]).args(listed)).map(drop).context("bad --cases")
+    }
+}
+
 impl Locations {
     pub fn prepare(&self, libraries: impl IntoIterator<Item = Library>) -> Result<Setup> {
         output(Command::new("make").args(["--silent", "test-packages"]))?;
@@ -66,6 +75,17 @@ impl Locations {
         let found: Result<Vec<_>> =
             paths.iter().map(|path| Binary::find(&existing(path)?)).collect();
         Ok(found?.concat())
+    }
+
+    /// The user's IMB-RMA without checks. Open MPI's must be there if `cases` asks for IMB.
+    pub fn imb_for_timing(&self, abi: Abi, cases: &[String]) -> Result<Option<Binary>> {
+        let found =
+            self.imb(abi)?.into_iter().find(|binary| binary.suite == Suite::Rma && !binary.checks);
+        ensure!(
+            found.is_some() || abi != Abi::OpenMpi || !imb::is_among(cases),
+            "`--cases imb` needs --imb-openmpi, with an IMB-RMA built without -DCHECK"
+        );
+        Ok(found)
     }
 
     pub fn prefix(&self, library: Library) -> Result<PathBuf> {
@@ -118,7 +138,7 @@ impl Locations {
     }
 }
 
-fn existing(path: &Path) -> Result<PathBuf> {
+pub fn existing(path: &Path) -> Result<PathBuf> {
     path.canonicalize().with_context(|| format!("cannot find {}", path.display()))
 }
 

@@ -19,9 +19,25 @@ const FAILURES_BEFORE_ABANDONING: usize = 2;
 pub struct Selection {
     pub cases: Vec<String>,
     pub memories: Vec<Memory>,
+    /// Cases or groups to leave out.
+    pub skip: Vec<String>,
     pub budget_ms: u64,
     /// The time after which a case counts as hung.
     pub patience: Duration,
+}
+
+impl Selection {
+    /// Those of `cases` that run on `memory`, or without it those in which the memory plays no part.
+    pub fn of(
+        memory: Option<Memory>,
+        cases: Vec<String>,
+        budget_ms: u64,
+        patience: Duration,
+    ) -> Self {
+        let skip = if memory.is_some() { "overhead" } else { "allocate/all" };
+        let memories = vec![memory.unwrap_or(Memory::Allocate)];
+        Self { cases, memories, skip: vec![skip.into()], budget_ms, patience }
+    }
 }
 
 /// A line of `rsrdma bench --json`.
@@ -54,6 +70,12 @@ struct Record {
     served_by: Option<String>,
     value: Option<f64>,
     failure: Option<Failure>,
+}
+
+impl Record {
+    fn needs_threads(&self) -> bool {
+        self.subject.case.starts_with("threads-")
+    }
 }
 
 #[derive(Deserialize)]
@@ -93,8 +115,13 @@ impl Transcript {
     }
 }
 
-/// The word of `--skip` that names the case of `row`.
-fn selector(row: &Row) -> String {
+/// The words of `cases` that are for `rsrdma bench`.
+pub fn among(cases: &[String]) -> Vec<String> {
+    cases.iter().filter(|case| *case != crate::imb::CASE).cloned().collect()
+}
+
+/// The word of `--cases` or `--skip` that names the case of `row`.
+pub fn selector(row: &Row) -> String {
     let memory = row.memory.map(|memory| format!("{memory}/")).unwrap_or_default();
     let size = if row.bytes > 0 { format!(":{}", row.bytes) } else { String::new() };
     format!("{memory}{}{size}", row.case)
@@ -108,8 +135,8 @@ pub fn run(launcher: &Launcher, selection: &Selection, results: &mut Results) ->
     };
     let failed_before =
         results.of(peer).filter(|row| row.hosts == hosts && row.status.is_failure());
-    let mut skip: Vec<_> =
-        failed_before.filter(|row| !row.case.starts_with("IMB")).map(selector).collect();
+    let mut skip: Vec<_> = failed_before.filter(|row| !row.is_imb()).map(selector).collect();
+    skip.extend_from_slice(&selection.skip);
     // Only stock Open MPI is the measure of our overhead, and the machine's limits are the same for all.
     match peer {
         STOCK => {}
@@ -124,8 +151,14 @@ pub fn run(launcher: &Launcher, selection: &Selection, results: &mut Results) ->
         };
         ensure!(one_host == (hosts == 1), "{peer} did not place its ranks on {hosts} host(s)");
         results.note(launcher.peer.library.title(), library);
-        let made_progress = !transcript.records.is_empty();
-        for Record { subject, served_by, value, failure } in transcript.records {
+        // Cases with threads run only in a job that has no others, so they are left for the next.
+        let has_others = !transcript.ended || !transcript.records.iter().all(Record::needs_threads);
+        let (postponed, records): (Vec<_>, Vec<_>) = transcript
+            .records
+            .into_iter()
+            .partition(|record| has_others && record.needs_threads() && record.value.is_none());
+        let made_progress = !records.is_empty();
+        for Record { subject, served_by, value, failure } in records {
             let time = value.ok_or(failure.map_or(Status::Wrong, |failure| failure.kind));
             let row = Row { served_by: served_by.unwrap_or_default(), ..row(subject, time) };
             let as_meant = row.served_by.is_empty()
@@ -151,7 +184,9 @@ pub fn run(launcher: &Launcher, selection: &Selection, results: &mut Results) ->
                 }
             }
             None if transcript.ended && (ending == Status::Ok || !launcher.is_ours()) => {
-                return Ok(());
+                if postponed.is_empty() {
+                    return Ok(());
+                }
             }
             None => ensure!(
                 made_progress && !launcher.is_ours(),
@@ -163,10 +198,8 @@ pub fn run(launcher: &Launcher, selection: &Selection, results: &mut Results) ->
 }
 
 fn is_hopeless<'a>(rows: impl Iterator<Item = &'a Row>) -> bool {
-    let failed: Vec<_> = rows
-        .filter(|row| !row.case.starts_with("IMB"))
-        .map(|row| row.status.is_failure())
-        .collect();
+    let failed: Vec<_> =
+        rows.filter(|row| !row.is_imb()).map(|row| row.status.is_failure()).collect();
     failed.len() >= FAILURES_BEFORE_ABANDONING && !failed.contains(&false)
 }
 

@@ -30,14 +30,28 @@ fn a_faulty_peer_loses_only_the_cases_that_it_fails() -> Result<()> {
     };
     // Nothing is timed here, so one core will do.
     let cores = crate::machine::two_cores().unwrap_or_default();
-    let launcher = Launcher { setup: &setup, peer: &peer, hosts: 1, cores, scratch: &scratch };
-    let cases =
-        ["accumulate:4", "put:8", "put:12", "put:16", "get:8", "double-sum:8", "int32-sum:8"]
-            .map(String::from)
-            .into();
+    let launcher =
+        Launcher { setup: &setup, peer: &peer, hosts: 1, cores, scratch: &scratch, exec: None };
+    let cases = [
+        "accumulate:4",
+        "put:8",
+        "put:12",
+        "put:16",
+        "get:8",
+        "double-sum:8",
+        "int32-sum:8",
+        "random-accumulate:4k",
+        "random-get:4k",
+        "indexed-accumulate:80",
+        "threads-put",
+        "threads-accumulate",
+    ]
+    .map(String::from)
+    .into();
     let selection = Selection {
         cases,
         memories: vec![Memory::Malloc],
+        skip: Vec::new(),
         budget_ms: 1,
         patience: Duration::from_secs(15),
     };
@@ -54,6 +68,11 @@ fn a_faulty_peer_loses_only_the_cases_that_it_fails() -> Result<()> {
         ("get", 8, Status::Wrong),
         ("double-sum", 8, Status::Wrong),
         ("int32-sum", 8, Status::Ok),
+        ("random-accumulate", 4096, Status::Wrong),
+        ("random-get", 4096, Status::Wrong),
+        ("indexed-accumulate", 80, Status::Wrong),
+        ("threads-put", 0, Status::Ok),
+        ("threads-accumulate", 0, Status::Wrong),
     ];
     assert_eq!(outcomes, expected);
     Ok(())
@@ -61,10 +80,25 @@ fn a_faulty_peer_loses_only_the_cases_that_it_fails() -> Result<()> {
 
 #[test]
 fn our_component_passes_the_cases_with_an_onlooker_and_across_hosts() {
-    let cases = "--cases=core,apps,variety,allreduce,sendrecv-replace,ping-pong";
-    let skip = "--skip=accumulate:4M,put:4M,get:4M,passive";
+    passes_on_our_component(&[
+        "--memory=allocate,dynamic",
+        "--cases=core,apps,variety,allreduce,sendrecv-replace,ping-pong",
+        "--skip=accumulate:4M,put:4M,get:4M,passive",
+    ]);
+}
+
+#[test]
+fn our_component_passes_the_cases_in_which_both_ranks_or_two_threads_work() {
+    passes_on_our_component(&[
+        "--memory=allocate,dynamic-alloc-mem",
+        "--cases=patterns:3000,progress:3000,threads",
+        "--thread-multiple",
+    ]);
+}
+
+fn passes_on_our_component(selection: &[&str]) {
     for (hosts, ranks, path) in [(1, 3, "rsrdma/mapped"), (2, 1, "rsrdma/ofi")] {
-        let arguments = ["bench", "--json", "--budget=1", "--memory=allocate,dynamic", cases, skip];
+        let arguments = [&["bench", "--json", "--budget=1"], selection].concat();
         let outcome = Job::executable(rsrdma_binary()).args(arguments).on(hosts, ranks).succeeds();
         let Transcript { records, ended, .. } = Transcript::parse(&outcome.stdout);
         let server = |record: &Record| record.served_by.clone().unwrap_or_default();
