@@ -48,8 +48,8 @@ pub enum Error {
 
 /// Unpacks the component, and returns the environment variables that make Open MPI use it.
 ///
-/// They must be set before `MPI_Init`. They keep the user's own component path, and they leave Open MPI
-/// no other one-sided component to fall back to.
+/// They must be set before `MPI_Init`. They keep the user's own component path. They leave Open MPI no
+/// other one-sided component to fall back to, unless `OMPI_MCA_osc` names some beside `rsrdma`.
 ///
 /// ```no_run
 /// let mut program = std::process::Command::new("./app");
@@ -57,18 +57,21 @@ pub enum Error {
 /// # Ok::<(), rsrdma::component::Error>(())
 /// ```
 pub fn environment() -> Result<Vec<(&'static str, OsString)>, Error> {
-    let selection = env::var(SELECTION).unwrap_or_default();
-    if !allows_ours(&selection) {
-        return Err(Error::Excluded(selection));
-    }
+    let selection = selection()?;
     let mut path = unpack()?.into_os_string();
     path.push(":");
     path.push(users_search_path().unwrap_or_else(|| "SYSTEM_DEFAULT:USER_DEFAULT".into()));
     let names =
         SEARCH_PATH.into_iter().filter(|&name| name == SEARCH_PATH[0] || setting(name).is_some());
     let rxm = setting(RXM_RECEIVES).is_none().then(|| (RXM_RECEIVES, "128".into()));
-    let ours = names.map(|name| (name, path.clone())).chain([(SELECTION, "rsrdma".into())]);
+    let ours = names.map(|name| (name, path.clone())).chain([(SELECTION, selection.into())]);
     Ok(ours.chain(rxm).collect())
+}
+
+/// The value to give the parameter `osc`.
+pub(crate) fn selection() -> Result<String, Error> {
+    let users = env::var(SELECTION).unwrap_or_default();
+    selection_from(&users).ok_or(Error::Excluded(users))
 }
 
 /// Over TCP, libfabric's `ofi_rxm` would fill 64 MiB with receive buffers. Over verbs, 128 is its default.
@@ -88,12 +91,17 @@ fn setting(variable: &str) -> Option<OsString> {
     env::var_os(variable).filter(|value| !value.is_empty())
 }
 
-/// Whether a list of components to use, or after a `^` not to use, leaves room for ours.
-fn allows_ours(selection: &str) -> bool {
-    let names_ours = |list: &str| list.split(',').any(|name| name.trim() == "rsrdma");
-    match selection.trim().strip_prefix('^') {
-        Some(excluded) => !names_ours(excluded),
-        None => selection.trim().is_empty() || names_ours(selection),
+/// Turns a list of components to use, or after a `^` not to use, into one that names ours, if it allows that.
+///
+/// The result has no blanks, which Open MPI would take for part of a name.
+fn selection_from(users: &str) -> Option<String> {
+    let list = users.trim().trim_start_matches('^');
+    let names: Vec<_> = list.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
+    let excludes = users.trim().starts_with('^') || names.is_empty();
+    match (excludes, names.contains(&"rsrdma")) {
+        (true, false) => Some("rsrdma".into()),
+        (false, true) => Some(names.join(",")),
+        _ => None,
     }
 }
 
@@ -204,12 +212,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_selection_without_us_is_a_conflict() {
-        for selection in ["", "rsrdma", "sm, rsrdma", "^ucx,pt2pt"] {
-            assert!(allows_ours(selection), "{selection}");
+    fn only_a_selection_that_names_us_keeps_other_components() {
+        for users in ["", " ", "rsrdma", "^ucx,pt2pt"] {
+            assert_eq!(selection_from(users).unwrap(), "rsrdma", "{users}");
         }
-        for selection in ["sm", "rdma,ucx", "^rsrdma", "^ucx,rsrdma"] {
-            assert!(!allows_ours(selection), "{selection}");
+        assert_eq!(selection_from(" sm, rsrdma,").unwrap(), "sm,rsrdma");
+        for users in ["sm", "rdma,ucx", "^rsrdma", "^ucx, rsrdma"] {
+            assert_eq!(selection_from(users), None, "{users}");
         }
     }
 

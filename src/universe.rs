@@ -3,7 +3,7 @@
 use std::{
     marker::PhantomData,
     ops::{Deref, DerefMut},
-    sync::MutexGuard,
+    sync::{Mutex, MutexGuard},
 };
 
 use crate::{ErrorKind, Result, Threading, sys};
@@ -19,10 +19,12 @@ pub struct Universe {
 
 /// Initialises MPI for one thread.
 ///
-/// Under Open MPI, with the feature `engine`, this project's engine then serves every window. For the
-/// MPI library's own, call [`mpi::initialize`] instead: the rest of this crate works with either.
+/// Under Open MPI, with the feature `engine`, this project's engine then serves every window, unless
+/// `mpirun --mca osc` or `OMPI_MCA_osc` rules it out. [`mpi::initialize`] always gives the MPI library's own.
+/// The rest of this crate works with either.
 ///
-/// Like Open MPI's own `MPI_Init`, this sets environment variables: call it before starting threads.
+/// It sets environment variables only while the process has one thread. Open MPI's own `MPI_Init` takes no
+/// such care, so call this before starting threads.
 ///
 /// ```no_run
 /// use rsrdma::mpi::traits::Communicator;
@@ -45,29 +47,43 @@ pub fn initialize() -> Result<Universe> {
 /// # Ok::<(), rsrdma::Error>(())
 /// ```
 pub fn initialize_with_threading(level: Threading) -> Result<(Universe, Threading)> {
+    // Two threads must not both find MPI not yet initialised.
+    static STARTING: Mutex<()> = Mutex::new(());
+    let _starting = STARTING.lock();
     if mpi::is_initialized() {
         return Err(ErrorKind::AlreadyInitialized.into());
     }
+    let initialize = || mpi::initialize_with_threading(level);
     #[cfg(feature = "engine")]
-    select_engine()?;
-    let (inner, level) =
-        mpi::initialize_with_threading(level).ok_or(ErrorKind::AlreadyInitialized)?;
+    let initialized = with_engine(initialize)?;
+    #[cfg(not(feature = "engine"))]
+    let initialized = initialize();
+    let (inner, level) = initialized.ok_or(ErrorKind::AlreadyInitialized)?;
     Ok((Universe { inner, _thread: PhantomData }, level))
 }
 
+/// Calls `initialize` with the engine selected, unless the MPI cannot load it or the user has ruled it out.
 #[cfg(feature = "engine")]
-fn select_engine() -> Result<()> {
-    if !mpi::environment::library_version().is_ok_and(|name| name.starts_with("Open MPI")) {
-        return Ok(());
+fn with_engine<R>(initialize: impl FnOnce() -> R) -> Result<R> {
+    use crate::component;
+
+    let is_open_mpi =
+        mpi::environment::library_version().is_ok_and(|name| name.starts_with("Open MPI"));
+    let (true, Ok(selection)) = (is_open_mpi, component::selection()) else {
+        return Ok(initialize());
+    };
+    let failure = |error: component::Error| ErrorKind::Engine(error.to_string());
+    // The environment is the better way, since only it can put our component before an installed one.
+    if std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
+        for (name, value) in component::environment().map_err(failure)? {
+            // SAFETY: there is no other thread.
+            unsafe { std::env::set_var(name, value) };
+        }
+        return Ok(initialize());
     }
-    let settings =
-        crate::component::environment().map_err(|error| ErrorKind::Engine(error.to_string()))?;
-    for (name, value) in settings {
-        // SAFETY: std locks out its own readers. A thread that reads the environment from C would race
-        // just as much with the `MPI_Init` that follows, in which Open MPI calls `setenv` itself.
-        unsafe { std::env::set_var(name, value) };
-    }
-    Ok(())
+    let folder = component::unpack().map_err(failure)?;
+    // SAFETY: this is Open MPI, which is not yet initialised, and our caller holds the lock on starting it.
+    unsafe { sys::mca::with_components(&folder, &selection, initialize) }
 }
 
 impl Deref for Universe {

@@ -90,7 +90,7 @@ impl Engine {
 
 /// # Safety
 /// `library` must be open, and `F` the type of a pointer to its function `name`.
-unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Option<F> {
+pub(super) unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Option<F> {
     // SAFETY: the caller's promise.
     unsafe {
         let address = libc::dlsym(library, name.as_ptr());

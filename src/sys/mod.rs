@@ -1,6 +1,8 @@
 //! The C side: constants, error codes, and ending the job.
 
 pub mod engine;
+#[cfg(feature = "engine")]
+pub mod mca;
 
 use std::{
     ffi::{CString, c_int},

@@ -11,6 +11,8 @@ mod misuse;
 mod notified;
 mod operations;
 mod scopes;
+#[cfg(feature = "engine")]
+mod startup;
 mod views;
 
 use std::{env, process, thread};

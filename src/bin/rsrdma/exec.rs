@@ -19,9 +19,10 @@ Examples:
   mpirun -n 4 rsrdma exec python3 solver.py
   mpirun -n 4 --mca osc_rsrdma_report 1 rsrdma exec ./app
 
-Put `rsrdma exec` after mpirun and its options, so that each rank runs it.";
+Put `rsrdma exec` after mpirun and its options, so that each rank runs it. A window that rsrdma
+cannot serve is an error, unless `--mca osc rsrdma,OTHER` names a component to fall back to.";
 
-/// Runs an Open MPI program with rsrdma as its one-sided component, and with no other
+/// Runs an Open MPI program with rsrdma as its one-sided component
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {

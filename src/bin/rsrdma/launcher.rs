@@ -7,7 +7,7 @@ use std::{
     env,
     error::Error,
     ffi::{CStr, OsStr},
-    fs,
+    fs, io,
     mem::MaybeUninit,
     os::unix::{
         ffi::OsStrExt,
@@ -85,8 +85,19 @@ pub fn adopt_its_library() -> Result<(), Box<dyn Error>> {
         .into());
     }
     let search = env::join_paths([wanted].into_iter().chain(search))?;
-    let mut again = Command::new(env::current_exe()?);
-    Err(again.args(env::args_os().skip(1)).env("LD_LIBRARY_PATH", search).exec().into())
+    Err(restart_with([("LD_LIBRARY_PATH", search)]).into())
+}
+
+/// Starts this command anew with more environment variables, and returns only if that fails.
+///
+/// Setting them here would race with any thread that one of MPI's libraries started as it loaded.
+pub fn restart_with(
+    variables: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>,
+) -> io::Error {
+    match env::current_exe() {
+        Ok(command) => Command::new(command).args(env::args_os().skip(1)).envs(variables).exec(),
+        Err(error) => error,
+    }
 }
 
 /// From 5.0 on `mpirun` says where its library is. 4.1's daemon is one of our ancestors.

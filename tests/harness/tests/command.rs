@@ -108,6 +108,10 @@ mod exec {
         };
         assert!(path.ends_with(":/mine") && path == usual_path, "{seen}");
 
+        let mut command = rsrdma(&home);
+        command.env("OMPI_MCA_osc", "rsrdma, sm").args(["exec", "printenv", "OMPI_MCA_osc"]);
+        assert_eq!(succeeds(&mut command), "rsrdma,sm\n");
+
         fs::create_dir(home.path().join(".openmpi")).unwrap();
         fs::write(home.path().join(".openmpi/mca-params.conf"), "mca_component_path = /filed\n")
             .unwrap();
@@ -115,7 +119,7 @@ mod exec {
     }
 
     #[test]
-    fn never_falls_back() {
+    fn never_falls_back_unasked() {
         let home = TempDir::new().unwrap();
         fails(
             rsrdma(&home).env("OMPI_MCA_osc", "sm").args(["exec", "true"]),

@@ -53,16 +53,19 @@ pub fn run(arguments: &Arguments) -> Outcome {
         )
         .into());
     }
+    // Unlike the crate, this command is of no use on another component.
+    rsrdma::component::environment()?;
+    // A path that is blocked should fail its trial, and not hang.
+    let unset: Vec<_> = [("stall_is_error", "true"), ("stall_seconds", "20")]
+        .into_iter()
+        .map(|(name, value)| (format!("OMPI_MCA_osc_rsrdma_{name}"), value))
+        .filter(|(variable, _)| env::var_os(variable).is_none())
+        .collect();
+    if !unset.is_empty() {
+        return Err(launcher::restart_with(unset).into());
+    }
     // An Open MPI that the component declines would end the process in `MPI_Init`.
     let component = host::Component::load()?;
-    // A path that is blocked should fail its trial, and not hang.
-    for (name, value) in [("stall_is_error", "true"), ("stall_seconds", "20")] {
-        let variable = format!("OMPI_MCA_osc_rsrdma_{name}");
-        if env::var_os(&variable).is_none() {
-            // SAFETY: the process has one thread so far.
-            unsafe { env::set_var(variable, value) };
-        }
-    }
     let mpi = rsrdma::initialize()?;
     let world = mpi.world();
 
