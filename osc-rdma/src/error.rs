@@ -1,6 +1,6 @@
 //! What can go wrong, named by its cause.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use crate::{
     btl::BtlError,
@@ -64,7 +64,10 @@ pub enum Error {
          elements would take {pieces} fabric atomics"
     )]
     NotIntrinsic { target: usize, elements: usize, pieces: usize },
-    #[error("there is no notification counter {counter}; a window has {}", crate::NOTIFY_COUNTERS)]
+    #[error(
+        "there is no notification counter {counter}; a window has {}",
+        crate::control::NOTIFY_COUNTERS
+    )]
     NoSuchCounter { counter: usize },
     #[error("target {target} is in no access epoch of this rank")]
     NoEpoch { target: usize },
@@ -73,11 +76,13 @@ pub enum Error {
     #[error("target {target} is already locked by this rank")]
     AlreadyLocked { target: usize },
     #[error("{call} is not allowed while {state}")]
-    WrongEpoch { call: &'static str, state: &'static str },
+    WrongEpoch { call: &'static str, state: EpochState },
+    #[error("{0}; osc_rsrdma_lenient would let this pass")]
+    Tolerable(Box<Error>),
     #[error("only a dynamic window can attach and detach memory")]
     NotDynamic,
     #[error("cannot attach {len} bytes at {start:#x}: {reason}")]
-    CannotAttach { start: usize, len: usize, reason: &'static str },
+    CannotAttach { start: usize, len: usize, reason: AttachRefusal },
     #[error("no attached region starts at {start:#x}")]
     NotAttached { start: usize },
     #[error("cannot create the window: {cause}")]
@@ -85,7 +90,84 @@ pub enum Error {
     #[error("{btl}: {cause}")]
     Transport { btl: &'static str, cause: BtlError },
     #[error("gave up after waiting {} s for {what}", waited.as_secs())]
-    Stalled { what: String, waited: Duration },
+    Stalled { what: Awaited, waited: Duration },
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+    #[error("target {target}: its device failed to apply an operation")]
+    TargetDevice { target: usize },
+    #[error("rsrdma has a bug and panicked earlier, so it can no longer communicate")]
+    Panicked,
+    #[error("the engine has been shut down")]
+    ShutDown,
+}
+
+/// A device's failure, in its driver's words.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DeviceError(pub String);
+
+/// The state of a window that rules a call out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum EpochState {
+    #[error("no access epoch is open")]
+    NoAccess,
+    #[error("an epoch of Win_start is open")]
+    Started,
+    #[error("an epoch of Win_lock is open")]
+    Locked,
+    #[error("an epoch of Win_lock_all is open")]
+    LockedAll,
+    #[error("operations await the next Win_fence")]
+    InFence,
+    #[error("an epoch of Win_post is open")]
+    Posted,
+    #[error("no epoch of Win_post is open")]
+    NotPosted,
+    #[error("the window has no_locks set")]
+    NoLocks,
+}
+
+/// Why memory cannot be attached to a dynamic window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum AttachRefusal {
+    #[error("they do not fit the address space")]
+    Wraps,
+    #[error("they overlap an attached region")]
+    Overlaps,
+    #[error("the window has as many regions as max_attach allows")]
+    TooMany,
+}
+
+/// What a wait is for, with the rank that has to act.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Awaited {
+    Credit(usize),
+    Completion(usize),
+    Lock(usize),
+    Barrier(usize),
+    Post(usize),
+    Complete,
+    Notification { counter: usize },
+}
+
+impl fmt::Display for Awaited {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const OR_ADMIT: &str = "or to grant their lock or call Win_post";
+        match self {
+            Self::Credit(rank) => write!(f, "rank {rank} to accept more operations, {OR_ADMIT}"),
+            Self::Completion(rank) => write!(f, "rank {rank} to complete operations, {OR_ADMIT}"),
+            Self::Lock(rank) => write!(f, "the lock on rank {rank}"),
+            Self::Barrier(rank) => {
+                write!(f, "rank {rank}, or a rank that it waits for, to call Win_fence or Win_free")
+            }
+            Self::Post(rank) => write!(f, "rank {rank} to call Win_post"),
+            Self::Complete => write!(f, "the origins of an exposure epoch to call Win_complete"),
+            Self::Notification { counter } => write!(f, "notifications on counter {counter}"),
+        }
+    }
 }
 
 impl Error {
@@ -110,9 +192,14 @@ impl Error {
             Self::NotDynamic => ErrorClass::RmaFlavor,
             Self::CannotAttach { .. } => ErrorClass::RmaAttach,
             Self::Setup { class, .. } => *class,
-            Self::Malformed { .. } | Self::Transport { .. } | Self::Stalled { .. } => {
-                ErrorClass::Other
-            }
+            Self::Tolerable(error) => error.class(),
+            Self::Malformed { .. }
+            | Self::Transport { .. }
+            | Self::Stalled { .. }
+            | Self::Device(_)
+            | Self::TargetDevice { .. }
+            | Self::Panicked
+            | Self::ShutDown => ErrorClass::Other,
         }
     }
 }

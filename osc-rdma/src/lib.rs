@@ -1,42 +1,47 @@
-//! The window engine of rsrdma, and the trait that its transports implement.
+//! The window engine of rsrdma, and the traits that it needs.
+//!
+//! This crate is internal: its interface may change in any release. Programs use the `rsrdma` crate.
 //!
 //! It knows neither MPI nor any fabric, and leaves system calls to its [`Platform`], so all of it runs
 //! in a plain `cargo test`. A process has one [`Engine`], and on it any number of [`Window`]s.
 //!
+//! Each module uses only those in the rows below it.
+//!
 //! | Module | Job |
 //! |---|---|
-//! | `window` | the calls: epochs, checks, the mapped path, and collective set-up |
-//! | `plan` | picks the protocol for an operation |
-//! | `exchange` | messages and transfers under way, as origin and as target; it never waits |
-//! | `engine` | the lock around the exchange, progress, waiting, helper threads |
-//! | `control`, [`range_lock`] | the locks and counters that the ranks of a host share |
-//! | `wire` | the format of messages |
-//! | `operation`, [`transfer`], [`reduce`], [`layout`] | applying an operation to memory |
-//! | [`btl`], [`memory`] | what a transport has to provide |
+//! | `window` | MPI's rules: set-up, epochs, and the check of an operation |
+//! | `engine`, `drivers` | what the windows of a process share |
+//! | `protocol` | the ways to carry an operation out, and the table that chooses one |
+//! | `worker`, `platform` | endpoints, order, credit and progress |
+//! | [`memory`] | regions and their kinds; applying an operation, now or later |
+//! | `wire`, `operation` | records, and the operations that they carry |
+//! | [`cpu`], `control`, [`range_lock`] | copies and accumulates; the locks that the ranks of a host share |
+//! | `error`, [`btl`], [`layout`], [`reduce`] | errors, the transport's trait, datatypes, reductions |
 
-mod attached;
 pub mod btl;
 mod control;
+pub mod cpu;
+mod drivers;
 mod engine;
 mod error;
-mod exchange;
 pub mod layout;
 pub mod memory;
 mod operation;
-mod peer;
-mod plan;
 mod platform;
+mod protocol;
 pub mod range_lock;
 pub mod reduce;
+mod span;
 mod statistics;
 mod sync;
-pub mod transfer;
 mod window;
 mod wire;
+mod worker;
 
 pub use control::NOTIFY_COUNTERS;
-pub use engine::{Engine, RequestId};
+pub use engine::Engine;
 pub use error::{Error, ErrorClass, Result};
 pub use platform::{Collective, Config, Platform, Runtime};
+pub use protocol::RequestId;
 pub use statistics::{PathStatistics, Statistics};
-pub use window::{Hints, LockKind, Memory, Target, Window};
+pub use window::{Call, CallOptions, Hints, LockKind, Memory, Target, Window};

@@ -1,37 +1,33 @@
-//! One checked operation, and the one piece of code that applies it to window memory.
-//!
-//! An origin that has mapped its target calls [`apply`] on its own buffers. A target calls it on the
-//! bytes of a message. So every path takes the same locks and computes the same results.
+//! An operation and its operands, as every layer below the window sees them.
 
-use std::ptr::{self, NonNull};
+use std::{ops::Deref, ptr};
 
 use crate::{
-    Error, Result,
+    cpu,
     layout::{Buffer, Cursor, Footprint, Layout},
-    memory::Span,
-    range_lock::RangeLocks,
     reduce::{Element, Op, Reduction},
-    transfer::{self, Guarded},
+    span::Span,
 };
 
+/// What an operation does to its target.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Action {
+#[allow(missing_docs)]
+pub enum Action {
     Put,
     Get,
     Accumulate(Reduction),
     GetAccumulate(Reduction),
-    /// Its operand is the new value followed by the one to compare with.
     CompareSwap(Element),
 }
 
 impl Action {
     /// Whether data comes back to the origin.
-    #[inline(always)]
-    pub(crate) fn fetches(self) -> bool {
+    #[inline]
+    pub fn fetches(self) -> bool {
         !matches!(self, Self::Put | Self::Accumulate(_))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn writes(self) -> bool {
         match self {
             Self::Get => false,
@@ -42,8 +38,8 @@ impl Action {
         }
     }
 
-    /// The bytes that the origin supplies for `len` bytes of the target.
-    #[inline(always)]
+    /// The bytes that the origin supplies for `len` bytes of the target, with the value to compare with.
+    #[inline]
     pub(crate) fn operand_len(self, len: usize) -> usize {
         match self {
             Self::CompareSwap(_) => 2 * len,
@@ -53,7 +49,7 @@ impl Action {
     }
 
     /// The size of the pieces that must stay whole.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn unit(self) -> usize {
         match self {
             Self::Put | Self::Get => 1,
@@ -74,32 +70,40 @@ impl Action {
 
 /// Data in this process's address space, from some position on.
 #[derive(Clone, Copy)]
-pub(crate) enum Operand<'a> {
+pub enum Operand<'a> {
     /// Consecutive bytes.
     Run(*mut u8),
-    Scattered {
-        buffer: Buffer<'a>,
-        position: usize,
-    },
+    /// The packed stream of a buffer, from `position` on.
+    #[allow(missing_docs)]
+    Scattered { buffer: Buffer<'a>, position: usize },
 }
 
 impl<'a> Operand<'a> {
     /// Stands in for an operand that the action does not use.
     pub(crate) const UNUSED: Self = Self::Run(ptr::null_mut());
 
-    /// The buffer's data, and how many bytes that is.
-    #[inline(always)]
-    pub(crate) fn of(buffer: Buffer<'a>) -> Result<(Self, usize)> {
-        let footprint = footprint(buffer.layout, buffer.count)?;
-        let operand = if footprint.contiguous {
+    /// The data of a buffer with this footprint.
+    #[inline]
+    pub(crate) fn new(buffer: Buffer<'a>, footprint: Footprint) -> Self {
+        if footprint.contiguous {
             Self::Run(buffer.base.wrapping_offset(footprint.low))
         } else {
             Self::Scattered { buffer, position: 0 }
-        };
-        Ok((operand, footprint.len))
+        }
     }
 
-    #[inline(always)]
+    /// The address of the next byte, of which there must be one.
+    pub(crate) fn address(self) -> *mut u8 {
+        match self {
+            Self::Run(start) => start,
+            Self::Scattered { buffer, position } => {
+                buffer.address(buffer.at(position).strip(1).offset)
+            }
+        }
+    }
+
+    /// The data after the next `bytes`.
+    #[inline]
     pub(crate) fn skip(self, bytes: usize) -> Self {
         match self {
             Self::Run(start) => Self::Run(start.wrapping_add(bytes)),
@@ -110,7 +114,7 @@ impl<'a> Operand<'a> {
     }
 
     /// The next `len` bytes, if they are consecutive.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn run(self, len: usize) -> Option<Span> {
         match self {
             Self::Run(start) => Some(Span::new(start, len)),
@@ -118,7 +122,8 @@ impl<'a> Operand<'a> {
         }
     }
 
-    fn cursor(self, len: usize) -> Cursor<'a> {
+    /// The position of the data, of which there are `len` bytes.
+    pub fn cursor(self, len: usize) -> Cursor<'a> {
         match self {
             Self::Run(start) => Buffer::bytes(start, len).at(0),
             Self::Scattered { buffer, position } => buffer.at(position),
@@ -134,18 +139,42 @@ impl<'a> Operand<'a> {
         // SAFETY: the caller's promise.
         unsafe {
             match (self, from) {
-                (Self::Run(to), Operand::Run(from)) => transfer::copy_contiguous(to, from, len),
-                _ => transfer::copy(self.cursor(len), from.cursor(len), len),
+                (Self::Run(to), Operand::Run(from)) => cpu::copy_contiguous(to, from, len),
+                _ => cpu::copy(self.cursor(len), from.cursor(len), len),
             }
         }
     }
 }
 
-#[inline(always)]
-pub(crate) fn footprint(layout: &Layout, count: usize) -> Result<Footprint> {
-    match layout.footprint(count) {
-        Some(footprint) => Ok(footprint),
-        None => Err(Error::CountOverflow { count }),
+/// An [`Operand`] that outlives its call. The application may free a datatype as soon as that returns.
+pub(crate) enum OwnedOperand {
+    Run(Span),
+    Scattered { base: Span, count: usize, layout: Layout, position: usize },
+}
+
+impl OwnedOperand {
+    pub(crate) fn new(operand: Operand<'_>) -> Self {
+        match operand {
+            Operand::Run(start) => Self::Run(Span::new(start, 0)),
+            Operand::Scattered { buffer: Buffer { base, count, layout }, position } => {
+                Self::Scattered {
+                    base: Span::new(base, 0),
+                    count,
+                    layout: layout.clone(),
+                    position,
+                }
+            }
+        }
+    }
+
+    pub(crate) fn get(&self) -> Operand<'_> {
+        match *self {
+            Self::Run(span) => Operand::Run(span.start()),
+            Self::Scattered { base, count, ref layout, position } => Operand::Scattered {
+                buffer: Buffer { base: base.start(), count, layout },
+                position,
+            },
+        }
     }
 }
 
@@ -160,7 +189,7 @@ pub(crate) struct Place<'a> {
 
 impl<'a> Place<'a> {
     /// The data, in a window whose offset zero is at `window_start`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn within(self, window_start: *mut u8) -> Operand<'a> {
         let base = ptr::with_exposed_provenance_mut(
             window_start.expose_provenance().wrapping_add(self.offset as usize),
@@ -176,73 +205,133 @@ impl<'a> Place<'a> {
 
 /// An action with its operands, on `len` bytes of target data.
 #[derive(Clone, Copy)]
-pub(crate) struct Operation<'a> {
-    pub(crate) action: Action,
-    pub(crate) origin: Operand<'a>,
-    pub(crate) result: Operand<'a>,
-    pub(crate) len: usize,
+pub struct Operation<'a> {
+    /// What to do.
+    pub action: Action,
+    /// The data to write or to combine, if the action takes any.
+    pub origin: Operand<'a>,
+    /// The element that a compare-and-swap expects.
+    pub compare: *const u8,
+    /// Where the target's old data goes, if the action fetches.
+    pub result: Operand<'a>,
+    /// A multiple of the action's element, and for a compare-and-swap one element.
+    pub len: usize,
 }
 
-/// Carries out `operation` on `target`, which lies in the window that starts at `window_start`.
-///
-/// # Safety
-/// `target` must have `len` bytes of window memory, `origin` the action's operand, and `result` room
-/// for `len` bytes if the action fetches. `len` must be a multiple of the action's unit. For a
-/// compare-and-swap it must be the unit, and all operands runs.
-#[inline(always)]
-pub(crate) unsafe fn apply(
-    operation: Operation<'_>,
-    target: Operand<'_>,
-    window_start: *mut u8,
-    locks: &RangeLocks,
-) {
-    use Operand::Run;
-    let Operation { action, origin, result, len } = operation;
-    let offset_of = |at: *mut u8| at.addr().wrapping_sub(window_start.addr());
-    // SAFETY: each call gets the operands that the caller vouched for.
-    unsafe {
-        match (action, target, origin, result) {
-            (Action::Put, ..) => target.copy_from(origin, len),
-            (Action::Get, ..) => result.copy_from(target, len),
-            (Action::Accumulate(reduction), Run(at), Run(origin), _) => {
-                transfer::accumulate_contiguous(
-                    at,
-                    offset_of(at),
-                    locks,
-                    origin,
-                    None,
-                    len,
-                    reduction,
-                );
+impl<'a> Operation<'a> {
+    /// An operation whose operands are packed: the origin's data, then the value to compare with.
+    #[inline]
+    pub(crate) fn packed(action: Action, operands: *const u8, result: *mut u8, len: usize) -> Self {
+        let (origin, result) = (Operand::Run(operands.cast_mut()), Operand::Run(result));
+        Self { action, origin, compare: operands.wrapping_add(len), result, len }
+    }
+
+    /// The part that covers `len` bytes from `position`.
+    #[inline]
+    pub(crate) fn slice(self, position: usize, len: usize) -> Self {
+        Self { origin: self.origin.skip(position), result: self.result.skip(position), len, ..self }
+    }
+
+    /// Writes the operands as [`Self::packed`] takes them.
+    ///
+    /// # Safety
+    /// They must be readable by the CPU, and `to` writable for the action's operand length.
+    #[inline(always)]
+    pub(crate) unsafe fn pack(self, to: *mut u8) {
+        // SAFETY: `operand_len` covers both copies.
+        unsafe {
+            if self.action.writes() {
+                Operand::Run(to).copy_from(self.origin, self.len);
             }
-            (Action::GetAccumulate(reduction), Run(at), Run(origin), Run(result)) => {
-                transfer::accumulate_contiguous(
-                    at,
-                    offset_of(at),
-                    locks,
-                    origin,
-                    NonNull::new(result),
-                    len,
-                    reduction,
-                );
+            if let Action::CompareSwap(_) = self.action {
+                to.add(self.len).copy_from_nonoverlapping(self.compare, self.len);
             }
-            (Action::Accumulate(reduction) | Action::GetAccumulate(reduction), ..) => {
-                let target = Guarded { cursor: target.cursor(len), window_start, locks };
-                let result = action.fetches().then(|| result.cursor(len));
-                transfer::accumulate(target, origin.cursor(len), result, len, reduction);
-            }
-            (Action::CompareSwap(_), Run(at), Run(origin), Run(result)) => {
-                transfer::compare_and_swap(
-                    at,
-                    offset_of(at),
-                    locks,
-                    origin,
-                    origin.add(len),
-                    result,
-                    len,
-                );
-            }
-            (Action::CompareSwap(_), ..) => unreachable!("a compare-and-swap works on one element"),
         }
+    }
+
+    /// The first address of the origin's data, of the value to compare with and of the result, where used.
+    pub(crate) fn buffers(self) -> [Option<*const u8>; 3] {
+        [
+            self.action.writes().then(|| self.origin.address().cast_const()),
+            matches!(self.action, Action::CompareSwap(_)).then_some(self.compare),
+            self.action.fetches().then(|| self.result.address().cast_const()),
+        ]
+    }
+}
+
+/// An operation with its place in the target's window.
+#[derive(Clone, Copy)]
+pub(crate) struct Outgoing<'a> {
+    pub(crate) operation: Operation<'a>,
+    pub(crate) place: Place<'a>,
+    /// The target's counter to raise once the operation is applied.
+    pub(crate) notify: Option<u8>,
+}
+
+/// An operation that has passed the window's check. No protocol can be started with anything else.
+#[derive(Clone, Copy)]
+pub(crate) struct Checked<'a>(Outgoing<'a>);
+
+impl<'a> Checked<'a> {
+    /// # Safety
+    /// The place must lie in the target's window, unless that is dynamic, and each operand must be valid
+    /// for the operation until it is locally complete.
+    #[inline]
+    pub(crate) unsafe fn new(outgoing: Outgoing<'a>) -> Self {
+        Self(outgoing)
+    }
+
+    /// The same operation on copies of its buffers.
+    ///
+    /// # Safety
+    /// As for [`Self::new`], for the operands of `operation`, which must keep its action and length.
+    pub(crate) unsafe fn with_operands<'b>(&'b self, operation: Operation<'b>) -> Checked<'b> {
+        Checked(Outgoing { operation, ..self.0 })
+    }
+}
+
+impl<'a> Deref for Checked<'a> {
+    type Target = Outgoing<'a>;
+
+    #[inline]
+    fn deref(&self) -> &Outgoing<'a> {
+        &self.0
+    }
+}
+
+/// A [`Checked`] operation that outlives its call.
+pub(crate) struct OwnedChecked {
+    action: Action,
+    origin: OwnedOperand,
+    compare: Span,
+    result: OwnedOperand,
+    len: usize,
+    offset: u64,
+    shape: Option<(Layout, usize)>,
+    notify: Option<u8>,
+}
+
+impl OwnedChecked {
+    pub(crate) fn new(checked: &Checked<'_>) -> Self {
+        let Outgoing { operation, place, notify } = checked.0;
+        Self {
+            action: operation.action,
+            origin: OwnedOperand::new(operation.origin),
+            compare: Span::new(operation.compare.cast_mut(), 0),
+            result: OwnedOperand::new(operation.result),
+            len: operation.len,
+            offset: place.offset,
+            shape: place.shape.map(|(layout, count)| (layout.clone(), count)),
+            notify,
+        }
+    }
+
+    pub(crate) fn get(&self) -> Checked<'_> {
+        let Self { action, len, offset, notify, .. } = *self;
+        let (origin, compare, result) =
+            (self.origin.get(), self.compare.start(), self.result.get());
+        let shape = self.shape.as_ref().map(|(layout, count)| (layout, *count));
+        let operation = Operation { action, origin, compare, result, len };
+        Checked(Outgoing { operation, place: Place { offset, shape }, notify })
     }
 }

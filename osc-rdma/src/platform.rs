@@ -7,7 +7,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Result, btl::Driver, memory::SharedMemory};
+use crate::{
+    btl::Driver,
+    error::Result,
+    memory::{Device, SharedMemory},
+};
 
 /// The library that the engine lives in.
 pub trait Runtime: Send + Sync {
@@ -18,7 +22,7 @@ pub trait Runtime: Send + Sync {
     fn is_threaded(&self) -> bool;
 
     /// Starts a thread that takes none of the application's signals.
-    fn spawn_helper(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>>;
+    fn spawn_progress_thread(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>>;
 
     /// The time since some fixed moment. The engine reads no other clock.
     fn now(&self) -> Duration {
@@ -47,12 +51,14 @@ pub trait Collective {
     fn all_gather(&self, mine: &[u8]) -> Result<Vec<u8>>;
 }
 
-/// The means of one process.
+/// What the engine of one process works with.
 pub struct Platform {
     /// The transports, in order of preference.
     pub drivers: Vec<Box<dyn Driver>>,
     /// Where windows get memory that peers can map.
     pub shared_memory: Option<Arc<dyn SharedMemory>>,
+    /// The device whose memory may be in windows and buffers, if there is one.
+    pub device: Option<Arc<dyn Device>>,
     /// The surrounding library.
     pub runtime: Arc<dyn Runtime>,
     /// Equal in the processes that can share memory.
@@ -66,8 +72,12 @@ pub struct Platform {
 /// The settings of one process.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// Whether a thread serves peers while the application computes.
+    /// Whether a progress thread serves peers while the application computes.
     pub helper_thread: bool,
+    /// The most workers that the windows of a threaded program are spread over.
+    pub workers: usize,
+    /// Whether erroneous calls with an evident meaning are carried out, and `Win_lock` waits for its grant.
+    pub lenient: bool,
     /// How long a wait may last before it says what it waits for.
     pub stall_after: Duration,
     /// Whether such a wait fails, and its window with it.
@@ -80,6 +90,8 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             helper_thread: true,
+            workers: 4,
+            lenient: false,
             stall_after: Duration::from_secs(60),
             stall_is_error: false,
             agreed: Vec::new(),

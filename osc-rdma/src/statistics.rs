@@ -1,9 +1,6 @@
 //! Counts of what the engine has done.
 
-use std::{
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::Duration,
-};
+use std::time::Duration;
 
 /// The name of the path on which an operation is a load or a store.
 pub(crate) const MAPPED: &str = "mapped";
@@ -34,39 +31,27 @@ pub struct PathStatistics {
     pub bytes: u64,
 }
 
+impl Statistics {
+    /// Adds operations to the path of their name.
+    pub(crate) fn add(&mut self, counts: PathStatistics) {
+        match self.paths.iter_mut().find(|path| path.name == counts.name) {
+            Some(path) => {
+                path.operations += counts.operations;
+                path.bytes += counts.bytes;
+            }
+            None => self.paths.push(counts),
+        }
+    }
+}
+
 impl PathStatistics {
     pub(crate) fn new(name: &'static str) -> Self {
         Self { name, operations: 0, bytes: 0 }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn add(&mut self, bytes: usize) {
         self.operations += 1;
         self.bytes += bytes as u64;
-    }
-}
-
-/// The mapped operations of one window, counted without the engine's lock.
-#[derive(Default)]
-pub(crate) struct Tally {
-    operations: AtomicU64,
-    bytes: AtomicU64,
-}
-
-impl Tally {
-    #[inline]
-    pub(crate) fn count(&self, bytes: usize, threaded: bool) {
-        if threaded {
-            self.operations.fetch_add(1, Relaxed);
-            self.bytes.fetch_add(bytes as u64, Relaxed);
-        } else {
-            self.operations.store(self.operations.load(Relaxed) + 1, Relaxed);
-            self.bytes.store(self.bytes.load(Relaxed) + bytes as u64, Relaxed);
-        }
-    }
-
-    pub(crate) fn add_to(&self, total: &mut PathStatistics) {
-        total.operations += self.operations.load(Relaxed);
-        total.bytes += self.bytes.load(Relaxed);
     }
 }

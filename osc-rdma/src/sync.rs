@@ -15,3 +15,10 @@ pub(crate) use loom::{
     sync::atomic::{AtomicU32, AtomicU64, Ordering},
     thread::yield_now,
 };
+
+/// Stands between two sequentially consistent accesses whose order matters. Loom needs a fence to see it.
+#[inline]
+pub(crate) fn order_sequentially() {
+    #[cfg(loom)]
+    loom::sync::atomic::fence(Ordering::SeqCst);
+}

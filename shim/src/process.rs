@@ -106,6 +106,7 @@ fn new_engine(settings: &Settings) -> Arc<Engine> {
     let platform = Platform {
         drivers: settings.btls.iter().map(driver).collect(),
         shared_memory: Some(HEAP.clone()),
+        device: None,
         runtime: Arc::new(OpenMpi),
         host: *HOST,
         id: random.hash_one("id"),
@@ -113,6 +114,8 @@ fn new_engine(settings: &Settings) -> Arc<Engine> {
     };
     let config = osc_rdma::Config {
         helper_thread: settings.helper_thread,
+        workers: settings.workers,
+        lenient: settings.lenient,
         stall_after: Duration::from_secs(settings.stall_seconds as u64),
         stall_is_error: settings.stall_is_error,
         agreed: settings.agreed(),
@@ -145,7 +148,7 @@ impl Runtime for OpenMpi {
         library().uses_threads()
     }
 
-    fn spawn_helper(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
+    fn spawn_progress_thread(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
         progress_thread::spawn(work)
     }
 

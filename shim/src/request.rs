@@ -1,20 +1,18 @@
 //! The requests of `MPI_Rput` and its kin.
 //!
 //! An operation that is over when its call returns gets Open MPI's ever-complete request. Any other
-//! gets a generalized request, which is made after the engine has said that one is needed. By then
-//! another thread's progress may have seen the operation end. So the request and the outcome meet in a
-//! table, and whichever comes second completes the request, with the table unlocked.
+//! gets a generalized request, which the engine knows by the address of its state.
 
 use std::{
     ffi::{c_int, c_void},
+    ptr,
     sync::{
-        Arc, LazyLock, Mutex,
-        atomic::{AtomicI32, AtomicU64, Ordering},
+        Arc,
+        atomic::{AtomicI32, Ordering},
     },
 };
 
 use osc_rdma::{Engine, Error, RequestId, Window, btl::Posted};
-use rustc_hash::FxHashMap;
 
 use crate::{
     fault::{Fault, check, errors_are_fatal},
@@ -22,7 +20,6 @@ use crate::{
         library,
         mpi::{self, Request, Status, Win},
     },
-    process::lock,
 };
 
 /// A generalized request that is not complete, and the error class that it will give.
@@ -33,23 +30,21 @@ struct Waiting {
     window_is_strict: bool,
 }
 
-enum Arrival {
-    Request(Waiting),
-    Outcome(Result<(), Error>),
-}
-
-static FIRST_ARRIVALS: LazyLock<Mutex<FxHashMap<u64, Arrival>>> = LazyLock::new(Mutex::default);
-
 /// A request that completes when the operations issued to `rank` so far are locally complete.
 ///
 /// # Safety
 /// `win` must be the handle of `window`.
+#[inline]
 pub unsafe fn watch(win: Win, window: &Window, rank: usize) -> Result<Request, Fault> {
-    static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-    let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-    if window.watch(rank, RequestId(id))? == Posted::Done {
-        return Ok(library().finished_request());
+    match window.watch(rank, None)? {
+        Posted::Done => Ok(library().finished_request()),
+        // SAFETY: the caller's promise.
+        Posted::Pending => unsafe { start(win, window, rank) },
     }
+}
+
+#[inline(never)]
+unsafe fn start(win: Win, window: &Window, rank: usize) -> Result<Request, Fault> {
     let class = Arc::new(AtomicI32::new(mpi::SUCCESS));
     let (state, mut request) = (Arc::into_raw(class.clone()).cast_mut().cast(), Request::UNSET);
     // SAFETY: the callbacks take that state.
@@ -58,34 +53,31 @@ pub unsafe fn watch(win: Win, window: &Window, rank: usize) -> Result<Request, F
     check("MPI_Grequest_start", started)?;
     // SAFETY: the caller's promise.
     let window_is_strict = unsafe { errors_are_fatal(library().calls.win_get_errhandler, win) };
-    meet(id, Arrival::Request(Waiting { request, class, window_is_strict }));
+    let waiting = Box::into_raw(Box::new(Waiting { request, class, window_is_strict }));
+    let id = RequestId(waiting.expose_provenance() as u64);
+    match window.watch(rank, Some(id)) {
+        Ok(Posted::Pending) => {}
+        // SAFETY: the engine has not taken the request, since another thread's progress was quicker.
+        outcome => unsafe { complete(id, outcome.map(drop)) },
+    }
     Ok(request)
 }
 
 /// Completes the requests whose operations have ended, and counts them.
 #[inline]
 pub fn complete_finished(engine: &Engine) -> usize {
-    let mut finished = 0;
-    while let Some((RequestId(id), outcome)) = engine.finished_request() {
-        meet(id, Arrival::Outcome(outcome));
-        finished += 1;
-    }
-    finished
+    let finished = std::iter::from_fn(|| engine.finished_request());
+    // SAFETY: the engine gives each request back once.
+    finished.map(|(id, outcome)| unsafe { complete(id, outcome) }).count()
 }
 
+/// # Safety
+/// `id` must be one that [`start`] made, and not be completed again.
 #[inline(never)]
-fn meet(id: u64, arrival: Arrival) {
-    let mut table = lock(&FIRST_ARRIVALS);
-    let Some(first) = table.remove(&id) else {
-        table.insert(id, arrival);
-        return;
-    };
-    drop(table);
-    let ((Arrival::Request(waiting), Arrival::Outcome(outcome))
-    | (Arrival::Outcome(outcome), Arrival::Request(waiting))) = (first, arrival)
-    else {
-        unreachable!("a request is made once, and ends once")
-    };
+unsafe fn complete(id: RequestId, outcome: Result<(), Error>) {
+    // SAFETY: the caller's promise.
+    let waiting =
+        unsafe { Box::<Waiting>::from_raw(ptr::with_exposed_provenance_mut(id.0 as usize)) };
     if let Err(error) = outcome {
         waiting.class.store(raise(error.into(), waiting.window_is_strict), Ordering::Release);
     }
@@ -122,7 +114,7 @@ unsafe extern "C" fn query(state: *mut c_void, status: *mut Status) -> c_int {
 }
 
 unsafe extern "C" fn free(state: *mut c_void) -> c_int {
-    // SAFETY: this is the reference that `watch` gave to Open MPI, which calls us once.
+    // SAFETY: this is the reference that `start` gave to Open MPI, which calls us once.
     drop(unsafe { Arc::from_raw(state.cast::<AtomicI32>()) });
     mpi::SUCCESS
 }

@@ -12,8 +12,8 @@ use std::{sync::Arc, thread, time::Duration};
 pub use region::{Key, Registration, RemoteRegion, RemoteSlice};
 
 use crate::{
-    memory::Span,
     reduce::{Element, Op},
+    span::Span,
 };
 
 /// Why a transport did not do something, in words that a user can act on.

@@ -5,12 +5,12 @@
 //! when all before it are released, a shared ticket's when all exclusive ones before it are.
 //!
 //! `MPI_Win_lock_all` locks its targets one by one, in the order of first use. If it queued like the
-//! others, two such ranks and two waiting writers could each wait for the next. So it comes as a
-//! *guest*: it takes no ticket, lets the writers that it found go first, and if they do not get on it
-//! goes in ahead of them. Its patience doubles each time that happens, so writers are not starved.
-//! `occupants` keeps guests and the holding writer apart.
+//! others, two such ranks and two waiting writers could each wait for the next. So it takes no ticket.
+//! It lets the writers that it found go first, and overtakes them if they do not get on. Its patience
+//! doubles each time that happens, so writers are not starved. `occupants` keeps the holders of
+//! `lock_all` and the holding writer apart.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::sync::{
     AtomicU32, AtomicU64,
@@ -19,9 +19,8 @@ use crate::sync::{
 
 const ONE_EXCLUSIVE: u64 = 1;
 const ONE_SHARED: u64 = 1 << 32;
-/// In `occupants`; the bits below it count guests.
+/// In `occupants`; the bits below it count the holders of `lock_all`.
 const WRITER: u32 = 1 << 31;
-const PATIENCE: Duration = if cfg!(loom) { Duration::ZERO } else { Duration::from_millis(5) };
 const MOST_DOUBLINGS: u32 = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +28,7 @@ pub(crate) enum LockMode {
     Shared,
     Exclusive,
     /// The shared lock of `MPI_Win_lock_all`.
-    Guest,
+    All,
 }
 
 /// A request that is not granted yet.
@@ -37,8 +36,8 @@ pub(crate) enum LockMode {
 pub(crate) enum Ticket {
     Shared { writers_ahead: u32 },
     Exclusive { all_ahead: u64 },
-    PatientGuest { writers_ahead: u32, since: Option<Instant> },
-    EnteringGuest,
+    AllBehindWriters { writers_ahead: u32, since: Option<Duration> },
+    AllEntering,
 }
 
 #[derive(Default)]
@@ -47,7 +46,7 @@ pub(crate) struct WindowLock {
     requested: AtomicU64,
     released: AtomicU64,
     occupants: AtomicU32,
-    /// How many guests have lost patience since a writer last got in.
+    /// How many `lock_all` requests have lost patience since a writer last got in.
     overtakings: AtomicU32,
 }
 
@@ -62,7 +61,7 @@ impl WindowLock {
             LockMode::Exclusive => {
                 Ticket::Exclusive { all_ahead: self.requested.fetch_add(ONE_EXCLUSIVE, SeqCst) }
             }
-            LockMode::Guest => Ticket::PatientGuest {
+            LockMode::All => Ticket::AllBehindWriters {
                 writers_ahead: self.requested.load(Relaxed) as u32,
                 since: None,
             },
@@ -84,27 +83,36 @@ impl WindowLock {
                 }
                 held
             }
-            Ticket::PatientGuest { writers_ahead, since } => {
+            Ticket::AllBehindWriters { writers_ahead, .. } => {
                 let writers_left =
                     writers_ahead.wrapping_sub(self.released.load(Relaxed) as u32).cast_signed();
-                if writers_left > 0 && !self.loses_patience(since) {
+                if writers_left > 0 {
                     return false;
                 }
-                *ticket = Ticket::EnteringGuest;
-                self.occupants.fetch_add(1, SeqCst) & WRITER == 0
+                self.enter(ticket)
             }
-            Ticket::EnteringGuest => self.occupants.load(Acquire) & WRITER == 0,
+            Ticket::AllEntering => self.occupants.load(Acquire) & WRITER == 0,
         }
     }
 
-    #[cold]
-    fn loses_patience(&self, since: &mut Option<Instant>) -> bool {
-        let patience = PATIENCE * (1 << self.overtakings.load(Relaxed).min(MOST_DOUBLINGS));
-        let lost = since.get_or_insert_with(Instant::now).elapsed() >= patience;
-        if lost {
-            self.overtakings.fetch_add(1, Relaxed);
+    /// As [`Self::try_acquire`], but a `lock_all` overtakes writers once it has waited for `patience`.
+    pub(crate) fn retry(&self, ticket: &mut Ticket, now: Duration, patience: Duration) -> bool {
+        if self.try_acquire(ticket) {
+            return true;
         }
-        lost
+        let Ticket::AllBehindWriters { since, .. } = ticket else { return false };
+        let patience = patience * (1 << self.overtakings.load(Relaxed).min(MOST_DOUBLINGS));
+        if now < *since.get_or_insert(now) + patience {
+            return false;
+        }
+        self.overtakings.fetch_add(1, Relaxed);
+        self.enter(ticket)
+    }
+
+    #[inline]
+    fn enter(&self, ticket: &mut Ticket) -> bool {
+        *ticket = Ticket::AllEntering;
+        self.occupants.fetch_add(1, SeqCst) & WRITER == 0
     }
 
     /// Gives up a held lock, with a sequentially consistent read-modify-write.
@@ -120,7 +128,7 @@ impl WindowLock {
                 self.released
                     .store(self.released.load(Relaxed).wrapping_add(ONE_EXCLUSIVE), Release);
             }
-            LockMode::Guest => {
+            LockMode::All => {
                 self.occupants.fetch_sub(1, SeqCst);
             }
         }
@@ -154,31 +162,33 @@ mod tests {
             released: u64::MAX.into(),
             ..Default::default()
         };
-        for mode in [Shared, Exclusive, Guest, Shared, Exclusive] {
+        for mode in [Shared, Exclusive, All, Shared, Exclusive] {
             hold(&lock, mode);
             lock.release(mode);
         }
     }
 
     #[test]
-    fn a_guest_overtakes_a_waiting_writer_but_never_a_holding_one() {
+    fn lock_all_overtakes_a_waiting_writer_but_never_a_holding_one() {
         let lock = WindowLock::default();
-        hold(&lock, Guest);
-        let (mut writer, mut guest) = (lock.request(Exclusive), lock.request(Guest));
-        while !lock.try_acquire(&mut guest) {
+        let retry = |ticket: &mut Ticket, second| {
+            lock.retry(ticket, Duration::from_secs(second), Duration::from_secs(5))
+        };
+        hold(&lock, All);
+        let (mut writer, mut all) = (lock.request(Exclusive), lock.request(All));
+        assert!(!retry(&mut all, 10) && !retry(&mut all, 14) && retry(&mut all, 15));
+        let mut next = lock.request(All);
+        assert!(!retry(&mut next, 20) && !retry(&mut next, 29) && retry(&mut next, 30));
+        for _ in 0..3 {
             assert!(!lock.try_acquire(&mut writer));
+            lock.release(All);
         }
-        lock.release(Guest);
-        lock.release(Guest);
         assert!(lock.try_acquire(&mut writer));
 
-        let mut guest = lock.request(Guest);
-        while !matches!(guest, Ticket::EnteringGuest) {
-            assert!(!lock.try_acquire(&mut guest));
-        }
-        assert!(!lock.try_acquire(&mut guest));
+        let mut all = lock.request(All);
+        assert!(!retry(&mut all, 40) && !retry(&mut all, 1000) && !retry(&mut all, 2000));
         lock.release(Exclusive);
-        assert!(lock.try_acquire(&mut guest));
+        assert!(lock.try_acquire(&mut all));
     }
 }
 
@@ -190,7 +200,7 @@ mod loom_tests {
 
     fn visit((lock, data): &(WindowLock, UnsafeCell<u32>), mode: LockMode) {
         let mut ticket = lock.request(mode);
-        while !lock.try_acquire(&mut ticket) {
+        while !lock.retry(&mut ticket, Duration::ZERO, Duration::ZERO) {
             thread::yield_now();
         }
         // Loom reports an access that the lock has not ordered.
@@ -204,7 +214,7 @@ mod loom_tests {
 
     #[test]
     fn a_writer_is_ordered_against_every_other_holder() {
-        for other in [Shared, Exclusive, Guest] {
+        for other in [Shared, Exclusive, All] {
             loom::model(move || {
                 let shared = Arc::new((WindowLock::default(), UnsafeCell::new(0)));
                 let theirs = shared.clone();

@@ -1,6 +1,6 @@
 //! A rank's control block: the locks and counters of its part of a window.
 //!
-//! A peer that has mapped the block works on it directly. For any other peer the owner's engine does
+//! A peer that has mapped the block works on it directly. For any other peer the owner does
 //! the very same on receipt of a message, so both kinds of peer meet in one place.
 
 mod lock;

@@ -74,6 +74,19 @@ impl Element {
         self.size().next_power_of_two()
     }
 
+    /// The unsigned integer with the same bits, for programs that add bytes or compare floats.
+    pub const fn as_unsigned(self) -> Option<Self> {
+        use Element::*;
+        match self {
+            Byte => Some(U8),
+            F16 => Some(U16),
+            F32 | ComplexF16 => Some(U32),
+            F64 | ComplexF32 | PairI32I32 | PairF32I32 | PairF32F32 => Some(U64),
+            F128 | ComplexF64 | PairI64I64 | PairF64F64 => Some(U128),
+            _ => None,
+        }
+    }
+
     /// Whether compare-and-swap is legal on it: integers, logicals and bytes.
     #[inline]
     pub const fn is_comparable(self) -> bool {

@@ -125,15 +125,14 @@ impl Reduction {
         self.0.unit.into()
     }
 
-    /// Combines the packed elements of `origin` into those of `target`, at any alignment.
+    /// The code for this CPU that combines the packed elements of an origin into those of a target, at
+    /// any alignment. It takes the target, the origin and their length.
     ///
-    /// # Safety
-    /// `len` must be a multiple of the unit, `target` readable and writable for as many bytes, and
-    /// `origin` readable for them unless the operation is [`Op::NoOp`].
+    /// The length must be a multiple of the unit, the target readable and writable for as many bytes, and
+    /// the origin readable for them unless the operation is [`Op::NoOp`].
     #[inline]
-    pub(crate) unsafe fn apply(self, target: *mut u8, origin: *const u8, len: usize) {
-        // SAFETY: the caller's promise; the kernel was chosen for this CPU.
-        unsafe { (self.0.kernel)(target, origin, len) }
+    pub(crate) fn kernel(self) -> Kernel {
+        self.0.kernel
     }
 }
 

@@ -6,7 +6,7 @@ use super::{
     floats::{Half, LongDouble, Quad},
     kernel::{Kernel, Level, portable},
 };
-use crate::transfer::copy_contiguous;
+use crate::cpu::copy_contiguous;
 
 /// `None` if MPI does not allow `op` on `element`.
 pub(super) fn kernel(level: Level, op: Op, element: Option<Element>) -> Option<Kernel> {

@@ -149,7 +149,7 @@ fn check(level: Level, op: Op, element: Element, rng: &mut TestRng) {
         let [mut target, origin, expected] = sides.map(|side| [side, vec![0xcc; 64]].concat());
         let len = count * reduction.unit();
         // SAFETY: both sides have `count` elements from there.
-        unsafe { reduction.apply(target[skew..].as_mut_ptr(), origin[1..].as_ptr(), len) };
+        unsafe { reduction.kernel()(target[skew..].as_mut_ptr(), origin[1..].as_ptr(), len) };
         assert_eq!(target, expected, "{op:?} on {count} of {element:?} with {level:?}");
     }
 }
@@ -188,6 +188,6 @@ fn long_double_keeps_all_its_precision_and_its_padding() {
     expected[10..].fill(0xee);
     let sum = Reduction::new(Op::Sum, Some(LongDouble)).unwrap();
     // SAFETY: one element on both sides.
-    unsafe { sum.apply(target.as_mut_ptr(), long(1).as_ptr(), 16) };
+    unsafe { sum.kernel()(target.as_mut_ptr(), long(1).as_ptr(), 16) };
     assert_eq!(target, expected);
 }

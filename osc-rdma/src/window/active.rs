@@ -6,53 +6,92 @@
 //! Across a fabric no post is sent. The origin goes ahead, and the target keeps what comes before its
 //! post, so that a short epoch is one round trip.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use super::{Window, epoch::Access};
-use crate::{Result, btl::Reach, control::Signal, engine::Cause, exchange::Depth, peer::Permit};
+use spin::{Yield, mutex::SpinMutex};
 
-impl Window {
+use super::epoch::{Access, Epochs, TargetEpoch};
+use crate::{
+    btl::Reach,
+    control::{Control, Signal},
+    error::{Awaited, EpochState, Error, Result},
+    protocol::{FlushLevel, Origin},
+};
+
+/// What the active-target calls of a window remember. One thread at a time changes it.
+pub(super) struct ActiveState {
+    /// This rank's own block, where its signals arrive.
+    control: Control,
+    /// The group of `start`.
+    started: SpinMutex<Vec<usize>, Yield>,
+    /// For each rank, whether an odd number of its posts has been consumed.
+    post_parity: Box<[AtomicBool]>,
+    is_posted: AtomicBool,
+    /// The completions that all exposure epochs so far are owed.
+    completions: AtomicU64,
+    barriers: AtomicU32,
+}
+
+impl ActiveState {
+    pub(super) fn new(control: Control, ranks: usize) -> Self {
+        let (started, is_posted, completions, barriers) = Default::default();
+        let post_parity = (0..ranks).map(|_| false.into()).collect();
+        Self { control, started, post_parity, is_posted, completions, barriers }
+    }
+}
+
+/// The active-target calls of a window. An error that an operation caused still ends its epoch.
+pub struct Active<'a> {
+    pub(super) origin: &'a Origin,
+    pub(super) epochs: &'a Epochs,
+    pub(super) state: &'a ActiveState,
+}
+
+impl Active<'_> {
     /// `MPI_Win_fence`, with `MPI_MODE_NOSUCCEED` if `no_succeed`; no other assertion would save anything.
-    /// An error that an operation caused still ends the epoch, on all ranks.
     pub fn fence(&self, no_succeed: bool) -> Result<()> {
-        if self.epochs.access.load() != Access::Fence {
-            self.epochs.check_no_access("Win_fence")?;
+        let Self { origin, epochs, .. } = self;
+        self.check_posted("Win_fence", false)?;
+        let after = match epochs.access.load() {
+            Access::Started => return Err(Access::Started.forbids("Win_fence")),
+            locked if locked.is_passive() => {
+                epochs.tolerate(locked.forbids("Win_fence")).map(|()| locked)?
+            }
+            _ if no_succeed => Access::Closed,
+            _ => Access::AfterFence,
+        };
+        // If only the next rank has been written to, the barrier's first signal shares that message.
+        let (own, ranks) = (origin.table.rank, origin.table.peers.len());
+        let next = (own + 1) % ranks;
+        let is_signalled = next != own && origin.only_writes_to(next);
+        if is_signalled {
+            origin.signal_behind(
+                next,
+                Signal::Arrive { round: 0, barrier: self.next_barrier() },
+                false,
+            )?;
         }
-        self.epochs.check_posted("Win_fence", false)?;
-        let next = (self.rank + 1) % self.roster.peers.len();
-        let can_ride = next != self.rank
-            && self.roster.busy.load(Acquire)
-            && self.engine().with(|exchange| exchange.only_writes_to(self.wiring.site, next));
-        if can_ride {
-            self.signal_behind(next, Signal::Arrive { round: 0, barrier: self.next_barrier() })?;
-        }
-        let completed = self.reach_all(Depth::Remote);
-        self.barrier(can_ride.into())?;
-        self.epochs.access.store(if no_succeed { Access::Closed } else { Access::AfterFence });
+        let completed = origin.await_all_operations(FlushLevel::Remote);
+        self.barrier(is_signalled.into())?;
+        epochs.access.store(after);
         completed
     }
 
     /// `MPI_Win_post`.
     pub fn post(&self, origins: &[usize], no_check: bool) -> Result<()> {
-        let epochs = &self.epochs;
-        epochs.check_posted("Win_post", false)?;
+        let Self { origin, epochs, state } = self;
+        self.check_posted("Win_post", false)?;
         if epochs.access.load() == Access::Fence {
             return Err(Access::Fence.forbids("Win_post"));
         }
         self.check_ranks(origins)?;
-        epochs.is_posted.store(true, Relaxed);
-        epochs.completions.store(epochs.completions.load(Relaxed) + origins.len() as u64, Relaxed);
-        if no_check {
-            return Ok(());
-        }
-        for &rank in origins {
-            if self.is_across_fabric(rank) {
-                self.talk(rank, |dialogue| dialogue.post());
-            } else {
-                self.announce(rank, Signal::Post);
-            }
-        }
-        Ok(())
+        state.is_posted.store(true, Relaxed);
+        state.completions.store(state.completions.load(Relaxed) + origins.len() as u64, Relaxed);
+        origins.iter().try_for_each(|&rank| match rank {
+            _ if no_check => Ok(()),
+            _ if self.is_across_fabric(rank) => origin.post(rank),
+            _ => origin.announce(rank, Signal::Post),
+        })
     }
 
     /// `MPI_Win_start`. It waits for the posts of the targets that share memory with this rank.
@@ -60,9 +99,9 @@ impl Window {
         self.epochs.check_no_access("Win_start")?;
         self.check_ranks(targets)?;
         self.epochs.access.store(Access::Started);
-        targets.clone_into(&mut self.epochs.targets.lock());
+        targets.clone_into(&mut self.state.started.lock());
         for &rank in targets {
-            self.roster.peers[rank].permit.store(Permit::Started);
+            self.epochs.targets[rank].store(TargetEpoch::Started);
             if !no_check {
                 self.start_on(rank)?;
             }
@@ -72,127 +111,101 @@ impl Window {
 
     #[inline]
     fn start_on(&self, rank: usize) -> Result<()> {
+        let Self { origin, state, .. } = self;
         if self.is_across_fabric(rank) {
-            self.talk(rank, |dialogue| dialogue.request_start());
-            return if self.is_in_view(rank) {
-                self.await_admission(rank, Cause::Post)
-            } else {
-                Ok(())
-            };
+            return origin.request_start(rank, !origin.table.is_addressable(rank));
         }
-        let (taken, signals) =
-            (&self.roster.peers[rank].post_parity, self.storage.control.signals());
-        let parity = !taken.load(Relaxed);
-        taken.store(parity, Relaxed);
-        self.spin_until(Cause::Post(rank), || signals.post_parity(rank) == parity)
+        let parity = !state.post_parity[rank].load(Relaxed);
+        state.post_parity[rank].store(parity, Relaxed);
+        let signals = state.control.signals();
+        origin.spin_until(Awaited::Post(rank), || signals.post_parity(rank) == parity)
     }
 
     /// Two ranks always answer this alike of each other.
     #[inline]
     fn is_across_fabric(&self, rank: usize) -> bool {
-        self.wiring.registry(&self.roster.peers[rank]).reach == Reach::Anywhere
+        let table = &self.origin.table;
+        table.keys(&table.peers[rank]).reach == Reach::Anywhere
     }
 
-    /// `MPI_Win_complete`. An error that an operation caused still ends the epoch.
+    /// `MPI_Win_complete`.
     pub fn complete(&self) -> Result<()> {
-        match self.epochs.access.load() {
-            Access::Started => self.epochs.access.store(Access::Closed),
+        let Self { origin, epochs, state } = self;
+        match epochs.access.load() {
+            Access::Started => epochs.access.store(Access::Closed),
             other => return Err(other.forbids("Win_complete")),
         }
         // Taken out, since no lock may be held across a wait, and put back for its capacity.
-        let targets = std::mem::take(&mut *self.epochs.targets.lock());
+        let targets = std::mem::take(&mut *state.started.lock());
         let mut outcome = Ok(());
         for &rank in &targets {
-            self.roster.peers[rank].permit.store(Permit::None);
-            outcome = outcome.and(self.complete_on(rank));
+            epochs.targets[rank].store(TargetEpoch::None);
+            outcome = outcome.and(match self.is_across_fabric(rank) {
+                true => origin.request_complete(rank),
+                false => origin.signal_behind(rank, Signal::Complete, false),
+            });
         }
-        *self.epochs.targets.lock() = targets;
-        outcome.and(self.reach_all(Depth::Remote))
-    }
-
-    #[inline]
-    fn complete_on(&self, rank: usize) -> Result<()> {
-        if self.is_across_fabric(rank) {
-            self.reach(rank, Depth::Transfers)?;
-            self.talk(rank, |dialogue| dialogue.request_complete());
-            return Ok(());
-        }
-        self.signal_behind(rank, Signal::Complete)
+        *state.started.lock() = targets;
+        outcome.and(origin.await_all_operations(FlushLevel::Remote))
     }
 
     /// `MPI_Win_wait`.
     pub fn wait(&self) -> Result<()> {
-        self.epochs.check_posted("Win_wait", true)?;
-        self.spin_until(Cause::Complete, || self.end_exposure())
+        self.check_posted("Win_wait", true)?;
+        self.origin.spin_until(Awaited::Complete, || self.end_exposure())
     }
 
     /// `MPI_Win_test`.
     pub fn test(&self) -> Result<bool> {
-        self.epochs.check_posted("Win_test", true)?;
-        self.engine().poll(self.wiring.signal_lanes);
-        if self.end_exposure() {
-            return Ok(true);
-        }
-        self.engine().take_break();
-        self.engine().with(|exchange| exchange.check(self.wiring.site))?;
-        Ok(false)
+        self.check_posted("Win_test", true)?;
+        self.origin.poll_signals()?;
+        Ok(self.end_exposure() || self.origin.take_break().map(|()| false)?)
     }
 
     /// Ends the exposure epoch if all its origins have completed.
     #[inline]
     fn end_exposure(&self) -> bool {
-        let is_over =
-            self.storage.control.signals().completions() >= self.epochs.completions.load(Relaxed);
+        let state = self.state;
+        let is_over = state.control.signals().completions() >= state.completions.load(Relaxed);
         if is_over {
-            self.epochs.is_posted.store(false, Relaxed);
+            state.is_posted.store(false, Relaxed);
         }
         is_over
     }
 
+    /// Fails unless an exposure epoch is open, or unless none is.
+    #[inline]
+    pub(super) fn check_posted(&self, call: &'static str, expected: bool) -> Result<()> {
+        let state = if expected { EpochState::NotPosted } else { EpochState::Posted };
+        let is_as_expected = self.state.is_posted.load(Relaxed) == expected;
+        if is_as_expected { Ok(()) } else { Err(Error::WrongEpoch { call, state }) }
+    }
+
     fn check_ranks(&self, ranks: &[usize]) -> Result<()> {
-        ranks.iter().try_for_each(|&rank| self.peer(rank).map(drop))
+        ranks.iter().try_for_each(|&rank| self.origin.table.peer(rank).map(drop))
     }
 
     fn next_barrier(&self) -> u32 {
-        self.epochs.barriers.load(Relaxed).wrapping_add(1)
+        self.state.barriers.load(Relaxed).wrapping_add(1)
     }
 
     /// A dissemination barrier, of whose rounds the first `rounds_sent` have been signalled already.
     ///
     /// A rank leaves only when every signal meant for it has come, so it may then free its block.
     pub(super) fn barrier(&self, rounds_sent: u8) -> Result<()> {
-        let (ranks, barrier) = (self.roster.peers.len(), self.next_barrier());
-        self.epochs.barriers.store(barrier, Relaxed);
-        let signals = self.storage.control.signals();
+        let Self { origin, state, .. } = self;
+        let (own, ranks, barrier) =
+            (origin.table.rank, origin.table.peers.len(), self.next_barrier());
+        state.barriers.store(barrier, Relaxed);
+        let signals = state.control.signals();
         let wrap = |rank: usize| if rank < ranks { rank } else { rank - ranks };
         for round in 0..ranks.next_power_of_two().ilog2() as u8 {
             let distance = 1 << round;
             if round >= rounds_sent {
-                self.announce(wrap(self.rank + distance), Signal::Arrive { round, barrier });
+                origin.announce(wrap(own + distance), Signal::Arrive { round, barrier })?;
             }
-            let sender = wrap(self.rank + ranks - distance);
-            self.spin_until(Cause::Barrier(sender), || signals.has_arrived(round, barrier))?;
-        }
-        Ok(())
-    }
-
-    /// Signals a rank at once, in no order with operations.
-    #[inline]
-    fn announce(&self, rank: usize, signal: Signal) {
-        match self.roster.peers[rank].near {
-            Some(near) => near.control.signals().raise(signal, self.rank),
-            None => self.talk(rank, |dialogue| dialogue.announce(signal)),
-        }
-    }
-
-    /// Signals a rank behind all operations on it. The caller has to complete them remotely.
-    #[inline]
-    fn signal_behind(&self, rank: usize, signal: Signal) -> Result<()> {
-        if self.roster.peers[rank].busy.load(Acquire) {
-            self.reach(rank, Depth::Transfers)?;
-            self.talk(rank, |dialogue| dialogue.signal(signal));
-        } else {
-            self.announce(rank, signal);
+            let sender = wrap(own + ranks - distance);
+            origin.spin_until(Awaited::Barrier(sender), || signals.has_arrived(round, barrier))?;
         }
         Ok(())
     }

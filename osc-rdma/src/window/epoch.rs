@@ -1,74 +1,97 @@
-//! Which epochs a rank has open on a window, and so which calls it may make.
+//! Which access epoch a rank has open on a window, and so which calls it may make.
+//!
+//! | [`Access`] | Entered by | Left by | Targets |
+//! |---|---|---|---|
+//! | `Closed` | the end of any other | any opening call | none |
+//! | `AfterFence` | `fence` | any opening call; an operation, to `Fence` | all |
+//! | `Fence` | an operation after a fence | `fence` | all |
+//! | `Started` | `start` | `complete` | those that are [`TargetEpoch::Started`] |
+//! | `Locks` | the first `lock` | the last `unlock` | those that are locked |
+//! | `LockAll`, `LockAllUnchecked` | `lock_all` | `unlock_all` | all |
 
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crossbeam_utils::atomic::AtomicCell;
 use spin::{Yield, mutex::SpinMutex};
 
-use crate::{
-    Error, Result,
-    peer::{Peer, Permit},
-};
+use crate::error::{EpochState, Error, Result};
 
-/// The access epoch.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Access {
-    #[default]
     Closed,
-    /// After a fence that no operation has followed. Only an operation makes it the start of an epoch.
     AfterFence,
     Started,
     Locks,
     Fence,
     LockAll,
-    /// `lock_all` under `MPI_MODE_NOCHECK`.
+    /// Under `MPI_MODE_NOCHECK`, which takes no lock.
     LockAllUnchecked,
 }
 
 impl Access {
-    #[inline(always)]
-    pub(super) fn is_lock_all(self) -> bool {
+    #[inline]
+    fn is_lock_all(self) -> bool {
         matches!(self, Self::LockAll | Self::LockAllUnchecked)
+    }
+
+    #[inline]
+    pub(super) fn is_passive(self) -> bool {
+        self == Self::Locks || self.is_lock_all()
     }
 
     /// The error for a call that this epoch does not allow.
     #[cold]
     pub(super) fn forbids(self, call: &'static str) -> Error {
         let state = match self {
-            Self::Closed | Self::AfterFence => "no access epoch is open",
-            Self::Started => "an epoch of Win_start is open",
-            Self::Locks => "an epoch of Win_lock is open",
-            Self::Fence => "operations await the next Win_fence",
-            Self::LockAll | Self::LockAllUnchecked => "an epoch of Win_lock_all is open",
+            Self::Closed | Self::AfterFence => EpochState::NoAccess,
+            Self::Started => EpochState::Started,
+            Self::Locks => EpochState::Locked,
+            Self::Fence => EpochState::InFence,
+            Self::LockAll | Self::LockAllUnchecked => EpochState::LockedAll,
         };
         Error::WrongEpoch { call, state }
     }
 }
 
+/// The epoch on one target, in epochs that name their targets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum TargetEpoch {
+    None,
+    Started,
+    Shared,
+    Exclusive,
+    /// A lock under `MPI_MODE_NOCHECK`.
+    Unchecked,
+}
+
 /// MPI lets threads open and close locks on different targets at once, so in a threaded window those
-/// changes go through `turnstile`. Every other change belongs to one thread at a time.
-#[derive(Default)]
+/// changes take a mutex. Every other change belongs to one thread at a time.
 pub(super) struct Epochs {
     pub(super) access: AtomicCell<Access>,
-    pub(super) turnstile: SpinMutex<(), Yield>,
-    /// The number of targets in an epoch of `lock`.
-    pub(super) locks: AtomicUsize,
-    /// The group of `start`.
-    pub(super) targets: SpinMutex<Vec<usize>, Yield>,
-    pub(super) is_posted: AtomicBool,
-    /// The completions that all exposure epochs so far are owed.
-    pub(super) completions: AtomicU64,
-    pub(super) barriers: AtomicU32,
+    pub(super) targets: Box<[AtomicCell<TargetEpoch>]>,
+    /// The number of targets that are locked.
+    locks: AtomicUsize,
+    mutex: Option<SpinMutex<(), Yield>>,
+    pub(super) is_lenient: bool,
 }
 
 impl Epochs {
-    /// Whether an operation on `peer` may go ahead. The first after a fence begins its epoch.
-    #[inline(always)]
-    pub(super) fn admit(&self, peer: &Peer) -> bool {
+    pub(super) fn new(ranks: usize, is_threaded: bool, is_lenient: bool) -> Self {
+        Self {
+            access: Access::Closed.into(),
+            targets: (0..ranks).map(|_| TargetEpoch::None.into()).collect(),
+            locks: 0.into(),
+            mutex: is_threaded.then(SpinMutex::default),
+            is_lenient,
+        }
+    }
+
+    /// Whether an operation on `rank` is in an epoch. The first after a fence begins one.
+    #[inline]
+    pub(super) fn admit(&self, rank: usize) -> bool {
         // One load, since another thread may begin the epoch meanwhile.
         let access = self.access.load();
-        if matches!(access, Access::Fence | Access::LockAll | Access::LockAllUnchecked)
-            || peer.permit.load() != Permit::None
+        if access == Access::Fence || access.is_lock_all() || self.target(rank) != TargetEpoch::None
         {
             return true;
         }
@@ -79,8 +102,19 @@ impl Epochs {
         begins
     }
 
+    #[inline]
+    fn target(&self, rank: usize) -> TargetEpoch {
+        self.targets.get(rank).map_or(TargetEpoch::None, AtomicCell::load)
+    }
+
+    #[inline]
+    pub(super) fn is_locked(&self, rank: usize) -> bool {
+        self.access.load().is_lock_all()
+            || !matches!(self.target(rank), TargetEpoch::None | TargetEpoch::Started)
+    }
+
     /// Fails unless a new access epoch may begin.
-    #[inline(always)]
+    #[inline]
     pub(super) fn check_no_access(&self, call: &'static str) -> Result<()> {
         match self.access.load() {
             Access::Closed | Access::AfterFence => Ok(()),
@@ -88,20 +122,35 @@ impl Epochs {
         }
     }
 
-    /// Fails unless an exposure epoch is open, or unless none is.
-    #[inline(always)]
-    pub(super) fn check_posted(&self, call: &'static str, expected: bool) -> Result<()> {
-        let state =
-            if expected { "no epoch of Win_post is open" } else { "an epoch of Win_post is open" };
-        if self.is_posted.load(Relaxed) == expected {
-            Ok(())
-        } else {
-            Err(Error::WrongEpoch { call, state })
-        }
+    /// Lets an erroneous call with an evident meaning pass, or says that it could.
+    #[cold]
+    pub(super) fn tolerate(&self, error: Error) -> Result<()> {
+        if self.is_lenient { Ok(()) } else { Err(Error::Tolerable(error.into())) }
     }
 
-    pub(super) fn check_closed(&self, call: &'static str) -> Result<()> {
-        self.check_no_access(call)?;
-        self.check_posted(call, false)
+    #[inline]
+    pub(super) fn open_lock(&self, target: usize, epoch: TargetEpoch) -> Result<()> {
+        let _guard = self.mutex.as_ref().map(SpinMutex::lock);
+        let locks = self.locks.load(Relaxed);
+        if locks == 0 {
+            self.check_no_access("Win_lock")?;
+        } else if self.target(target) != TargetEpoch::None {
+            return Err(Error::AlreadyLocked { target });
+        }
+        self.targets[target].store(epoch);
+        self.locks.store(locks + 1, Relaxed);
+        self.access.store(Access::Locks);
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn close_lock(&self, target: usize) {
+        let _guard = self.mutex.as_ref().map(SpinMutex::lock);
+        let locks = self.locks.load(Relaxed) - 1;
+        self.targets[target].store(TargetEpoch::None);
+        self.locks.store(locks, Relaxed);
+        if locks == 0 {
+            self.access.store(Access::Closed);
+        }
     }
 }

@@ -1,80 +1,93 @@
-//! A window: the calls of MPI one-sided communication.
+//! A window: MPI's rules for one-sided calls. It knows nothing of how bytes move.
 //!
-//! An operation is checked against its epoch and its target's range, planned, and then either applied
-//! in place or handed to the exchange. The mapped path takes no lock of this process and makes no call
-//! but the copy or reduction.
+//! Every operation passes [`Window::check`], which alone makes the value that a protocol starts from.
 
-mod access;
 mod active;
 mod epoch;
-mod fabric_atomic;
-mod flush;
-mod notify;
+mod options;
 mod passive;
-mod relay;
 mod setup;
-mod shortcut;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, AtomicU32},
+use std::{
+    ptr,
+    sync::{
+        Arc,
+        atomic::{Ordering::SeqCst, fence},
+    },
 };
-
-pub use access::Target;
-
-pub use passive::LockKind;
 
 use self::{
-    epoch::Epochs,
-    setup::{Storage, Wiring},
+    active::{Active, ActiveState},
+    epoch::{Access, Epochs},
+    passive::Passive,
+    setup::{Bindings, Storage},
+};
+pub use self::{
+    options::{Hints, Memory},
+    passive::LockKind,
 };
 use crate::{
-    Collective, Engine, Error, Result,
-    engine::{Cause, Wait},
-    exchange::{Depth, Dialogue, Exchange, Lanes},
-    memory::Span,
-    peer::{Peer, Roster},
-    plan::FabricAtomics,
+    btl::Posted,
+    control::{NOTIFY_COUNTERS, Signal},
+    engine::Engine,
+    error::{Awaited, Error, Result},
+    layout::{Buffer, Footprint, Layout},
+    operation::{Action, Checked, Operand, Operation, Outgoing, Place},
+    platform::Collective,
+    protocol::{FlushLevel, Mode, Origin, Peer, RequestId},
+    reduce::{Element, Op, Reduction},
+    span::Span,
     statistics::MAPPED,
 };
 
-/// The memory that a rank gives to a new window.
-#[derive(Clone, Copy, Debug)]
+/// The target buffer of an operation.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    /// The rank that owns it.
+    pub rank: usize,
+    /// In that rank's displacement units; an address in a dynamic window.
+    pub displacement: isize,
+    /// The number of instances of `layout`.
+    pub count: usize,
+    /// Their datatype.
+    pub layout: &'a Layout,
+}
+
+/// One of MPI's operations, with its buffers at the origin.
+#[derive(Clone, Copy)]
 #[allow(missing_docs)]
-pub enum Memory {
-    /// The caller's own, as in `MPI_Win_create`.
-    Given(Span),
-    /// New memory, aligned to a power of two.
-    Allocate { len: usize, align: usize },
-    /// New memory that all ranks map. The parts follow each other if any rank wants them to.
-    Shared { len: usize, align: usize, contiguous: bool },
-    /// Whatever is attached later.
-    Dynamic,
+pub enum Call<'a> {
+    Put {
+        origin: Buffer<'a>,
+    },
+    Get {
+        result: Buffer<'a>,
+    },
+    Accumulate {
+        origin: Buffer<'a>,
+        op: Op,
+    },
+    /// Also `MPI_Fetch_and_op`. [`Op::NoOp`] ignores `origin`.
+    GetAccumulate {
+        origin: Buffer<'a>,
+        result: Buffer<'a>,
+        op: Op,
+    },
+    /// Each points to one element of the target's datatype.
+    CompareSwap {
+        origin: *const u8,
+        compare: *const u8,
+        result: *mut u8,
+    },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Flavor {
-    Created,
-    Allocated,
-    Shared,
-    Dynamic,
-}
-
-/// What the user promises or asks of a window.
-#[derive(Clone, Copy, Debug)]
-pub struct Hints {
-    /// No passive-target epoch will be used.
-    pub no_locks: bool,
-    /// Accumulates cover one element each, so the fabric may serve them if all ranks say so.
-    pub single_intrinsic: bool,
-    /// The most regions that may be attached at once.
-    pub max_attach: usize,
-}
-
-impl Default for Hints {
-    fn default() -> Self {
-        Self { no_locks: false, single_intrinsic: false, max_attach: usize::MAX }
-    }
+/// The variants that every operation has.
+#[derive(Clone, Copy, Default)]
+pub struct CallOptions {
+    /// The target's counter to add one to, behind the data. The operation then needs no flush to arrive.
+    pub notify: Option<usize>,
+    /// Whether the call must not wait for its target. [`Window::watch`] tells when it is complete.
+    pub is_request: bool,
 }
 
 /// One rank's handle on a window.
@@ -82,22 +95,16 @@ impl Default for Hints {
 /// End it with [`close`](Self::close), then drop it. Dropping alone involves no other rank, and is right
 /// only once none of them uses the window any more.
 pub struct Window {
-    roster: Arc<Roster>,
     epochs: Epochs,
-    /// Whether a mapped write may still sit in this core's store buffer.
-    unfenced: AtomicBool,
-    /// Counts the calls with which a program may be polling.
-    ticks: AtomicU32,
-    threaded: bool,
-    flavor: Flavor,
+    active: ActiveState,
     no_locks: bool,
-    rank: usize,
-    fabric_atomics: FabricAtomics,
-    // The order of these two is the order of teardown: deregister, then unmap.
-    wiring: Wiring,
+    // The order of these three is the order of teardown: stop serving, deregister and unmap, free.
+    origin: Origin,
+    _bindings: Bindings,
     storage: Storage,
 }
 
+/// The window and its memory.
 impl Window {
     /// Creates a window together with the other ranks. It fails on all of them or on none.
     ///
@@ -111,28 +118,32 @@ impl Window {
         disp_unit: usize,
         hints: Hints,
     ) -> Result<Self> {
-        // SAFETY: the caller keeps the memory for as long as the window, which holds the wiring.
-        let (storage, wiring) = unsafe { setup::create(engine, ranks, memory, disp_unit, hints) }?;
+        // SAFETY: the caller keeps the memory for as long as the window, which drops these in order.
+        let (origin, _bindings, storage) =
+            unsafe { setup::create(engine, ranks, memory, disp_unit, hints) }?;
         Ok(Self {
-            roster: wiring.roster.clone(),
-            epochs: Epochs::default(),
-            unfenced: AtomicBool::new(false),
-            ticks: AtomicU32::new(0),
-            threaded: engine.runtime.is_threaded(),
-            flavor: memory.flavor(),
+            epochs: Epochs::new(ranks.size(), origin.is_threaded(), engine.pool.config.lenient),
+            active: ActiveState::new(storage.control, ranks.size()),
             no_locks: hints.no_locks,
-            rank: ranks.rank(),
-            fabric_atomics: wiring.fabric_atomics,
-            wiring,
+            origin,
+            _bindings,
             storage,
         })
     }
 
     /// Waits until no rank uses the window any more. Fails, and leaves it usable, inside an epoch.
     pub fn close(&self) -> Result<()> {
-        self.epochs.check_closed("Win_free")?;
-        self.reach_all(Depth::Remote)?;
-        self.barrier(0)
+        self.active().check_posted("Win_free", false)?;
+        match self.epochs.access.load() {
+            Access::Closed | Access::AfterFence => {}
+            Access::Started => return Err(Access::Started.forbids("Win_free")),
+            open => self.epochs.tolerate(open.forbids("Win_free"))?,
+        }
+        if self.epochs.access.load().is_passive() {
+            self.passive().unlock_any()?;
+        }
+        self.origin.await_all_operations(FlushLevel::Remote)?;
+        self.active().barrier(0)
     }
 
     /// This rank's memory. It is empty in a dynamic window.
@@ -143,20 +154,19 @@ impl Window {
     /// A rank's memory and displacement unit, or an empty span if it cannot be reached by loads and
     /// stores. With no rank named, the first that is not empty.
     pub fn shared_query(&self, rank: Option<usize>) -> Result<(Span, usize)> {
-        let first = || (0..self.roster.peers.len()).find(|&rank| !self.view(rank).is_empty());
-        let rank = rank.or_else(first).unwrap_or(0);
-        let unit = self.peer(rank)?.disp_unit as usize;
-        Ok((self.view(rank), unit))
-    }
-
-    fn view(&self, rank: usize) -> Span {
-        let peer = &self.roster.peers[rank];
-        match (self.storage.views.get(rank), peer.mapping()) {
+        let table = &self.origin.table;
+        let view = |rank: usize| match (self.storage.views.get(rank), &table.peers[rank]) {
             (Some(&view), _) => view,
-            _ if rank == self.rank => self.storage.memory,
-            (_, Some((_, start))) if peer.size > 0 => Span::new(start.as_ptr(), peer.size as usize),
+            _ if rank == table.rank => self.storage.memory,
+            (_, &Peer { memory: Some(start), size: size @ 1.., .. }) => {
+                Span::new(start.as_ptr(), size as usize)
+            }
             _ => Span::EMPTY,
-        }
+        };
+        let rank = rank
+            .or_else(|| (0..table.peers.len()).find(|&rank| !view(rank).is_empty()))
+            .unwrap_or(0);
+        table.peer(rank).map(|peer| (view(rank), peer.disp_unit as usize))
     }
 
     /// Exposes more memory in a dynamic window. Peers may use it as soon as this returns.
@@ -164,81 +174,335 @@ impl Window {
     /// # Safety
     /// `memory` must stay readable and writable until it is detached or the window is dropped.
     pub unsafe fn attach(&self, memory: Span) -> Result<()> {
-        self.engine().with(|exchange| exchange.attached(self.wiring.site)?.attach(memory))
+        self.origin.attach(memory)
     }
 
     /// Withdraws the region that was attached at `start`. No access touches it after this returns.
     pub fn detach(&self, start: *const u8) -> Result<()> {
-        self.engine().with(|exchange| {
-            exchange.attached(self.wiring.site)?.detach(start.addr())?;
-            exchange.recall_loans(self.wiring.site);
-            Ok(())
-        })
+        self.origin.detach(start.addr())
     }
 
     /// How operations reach a rank: `"mapped"`, or the name of a BTL.
     pub fn path(&self, rank: usize) -> Result<&'static str> {
-        let peer = self.peer(rank)?;
-        Ok(if peer.mapping().is_some() { MAPPED } else { self.wiring.registry(peer).name })
+        let table = &self.origin.table;
+        table
+            .peer(rank)
+            .map(|peer| if peer.memory.is_some() { MAPPED } else { table.keys(peer).btl })
     }
 
-    #[inline(always)]
-    fn engine(&self) -> &Engine {
-        &self.wiring.engine
+    /// The protocol table for a rank: a line for each rule, with tabs between operations, sizes and protocol.
+    pub fn protocols(&self, rank: usize) -> Result<String> {
+        self.origin.table.peer(rank).map(|peer| self.origin.protocols(peer).to_string())
+    }
+}
+
+/// Operations.
+impl Window {
+    /// Starts an operation.
+    ///
+    /// # Safety
+    /// Its buffers must be valid for their datatypes until it is locally complete, and a result buffer must
+    /// not be touched until then.
+    pub unsafe fn issue(
+        &self,
+        call: Call<'_>,
+        target: Target<'_>,
+        options: CallOptions,
+    ) -> Result<()> {
+        // SAFETY: here and below, the caller's promise.
+        let error = match unsafe { self.check(call, target, options.notify, false, footprint) } {
+            Ok((peer, checked)) => {
+                return self.start(target.rank, peer, checked, options.is_request);
+            }
+            Err(error) => error,
+        };
+        // SAFETY: see above.
+        let (peer, checked) = match unsafe {
+            self.check(call, target, options.notify, true, footprint)
+        } {
+            Ok(passed) => self.epochs.tolerate(error).map(|()| passed)?,
+            Err(remaining) => return Err(if self.epochs.is_lenient { remaining } else { error }),
+        };
+        self.start(target.rank, peer, checked, options.is_request)?;
+        // No later call is sure to complete an operation that is in no epoch.
+        if self.epochs.admit(target.rank) {
+            Ok(())
+        } else {
+            self.origin.flush(target.rank, FlushLevel::Remote)
+        }
     }
 
+    /// As [`issue`](Self::issue), for the usual operation: a correct one on consecutive elements. For any
+    /// other it does nothing. With one shape to handle and no error to describe, it inlines to little.
+    ///
+    /// # Safety
+    /// As for [`issue`](Self::issue), and every buffer must have the target's datatype and count.
     #[inline(always)]
-    fn peer(&self, rank: usize) -> Result<&Peer> {
-        match self.roster.peers.get(rank) {
-            Some(peer) => Ok(peer),
-            None => {
-                Err(Error::NoSuchRank { rank: rank.cast_signed(), ranks: self.roster.peers.len() })
+    pub unsafe fn try_issue(
+        &self,
+        call: Call<'_>,
+        target: Target<'_>,
+        is_request: bool,
+    ) -> Option<Result<()>> {
+        let len = target.layout.run_len(target.count)?;
+        let run = Footprint { len, low: 0, high: len as isize, contiguous: true };
+        // SAFETY: the caller's promise.
+        match unsafe { self.check(call, target, None, false, |_, _| Ok(run)) } {
+            Ok((peer, checked)) => {
+                Some(self.origin.start(target.rank, peer, checked, || self.mode(is_request)))
+            }
+            Err(error) => {
+                // The check's errors own nothing, and dropping one would have it built.
+                std::mem::forget(error);
+                None
             }
         }
     }
 
-    /// Takes one step in the conversation with a rank.
+    /// The one check of an operation: its rank, epoch, range, sizes and types. Being lenient never relaxes
+    /// the range or the sizes.
+    ///
+    /// # Safety
+    /// As for [`issue`](Self::issue), with the footprints that `measure` gives.
     #[inline(always)]
-    fn talk<T>(&self, rank: usize, step: impl FnOnce(&mut Dialogue<'_>) -> T) -> T {
-        self.engine().with(|exchange| step(&mut self.dialogue(exchange, rank)))
-    }
+    unsafe fn check<'a>(
+        &self,
+        call: Call<'a>,
+        Target { rank, displacement, count, layout }: Target<'a>,
+        notify: Option<usize>,
+        is_lenient: bool,
+        measure: impl Fn(&Layout, usize) -> Result<Footprint>,
+    ) -> Result<(&Peer, Checked<'a>)> {
+        let notify = notify.map(counter).transpose()?;
+        let peer = self.origin.table.peer(rank)?;
+        if !self.epochs.admit(rank) && !is_lenient {
+            return Err(Error::NoEpoch { target: rank });
+        }
 
-    #[inline(always)]
-    fn dialogue<'a>(&self, exchange: &'a mut Exchange, rank: usize) -> Dialogue<'a> {
-        exchange.dialogue(self.wiring.site, rank, &self.roster.peers[rank])
-    }
-
-    /// A wait for something that the peer's BTL will bring.
-    #[inline(always)]
-    fn wait_on(&self, rank: usize, cause: fn(usize) -> Cause) -> Wait {
-        let (peer, cause) = (&self.roster.peers[rank], cause(rank));
-        // Atomics go through the fabric even to a peer that another BTL serves.
-        let by_fabric = self.fabric_atomics.elements != 0;
-        let lanes = if by_fabric {
-            self.wiring.lanes
-        } else {
-            Lanes::only(self.wiring.registry(peer).lane)
+        let Footprint { len: size, low, high, contiguous } = measure(layout, count)?;
+        let offset =
+            (displacement as u64).checked_mul(peer.disp_unit.into()).filter(|_| displacement >= 0);
+        let is_inside = offset.is_some_and(|offset| {
+            offset.checked_add_signed(low as i64).is_some()
+                && offset.checked_add_signed(high as i64).is_some_and(|end| end <= peer.size)
+        });
+        // The owner of a dynamic window does the checking.
+        if !is_inside && !self.origin.is_dynamic() && size > 0 {
+            return Err(out_of_range(rank, peer, displacement, low, high));
+        }
+        let offset = (displacement as u64).wrapping_mul(peer.disp_unit.into());
+        let place = match contiguous {
+            true => Place { offset: offset.wrapping_add_signed(low as i64), shape: None },
+            false => Place { offset, shape: Some((layout, count)) },
         };
-        Wait { site: self.wiring.site, cause, lanes }
+
+        // Data may be shorter than the buffer that takes it, as with a send and a receive.
+        let fit = |from: usize, to: usize| {
+            if from <= to { Ok(()) } else { Err(Error::SizeMismatch { target: rank, from, to }) }
+        };
+        let (mut origin, mut result, mut compare) = (Operand::UNUSED, Operand::UNUSED, ptr::null());
+        let (element, mut len) = (layout.element(), size);
+        if let Call::Get { result: buffer } | Call::GetAccumulate { result: buffer, .. } = call {
+            let footprint = measure(buffer.layout, buffer.count)?;
+            fit(size, footprint.len)?;
+            result = Operand::new(buffer, footprint);
+        }
+        let source = match call {
+            Call::Get { .. }
+            | Call::GetAccumulate { op: Op::NoOp, .. }
+            | Call::CompareSwap { .. } => None,
+            Call::Put { origin }
+            | Call::Accumulate { origin, .. }
+            | Call::GetAccumulate { origin, .. } => Some(origin),
+        };
+        if let Some(buffer) = source {
+            let footprint = measure(buffer.layout, buffer.count)?;
+            (origin, len) = (Operand::new(buffer, footprint), footprint.len);
+            if len > size || len < size && matches!(call, Call::GetAccumulate { .. }) {
+                return Err(Error::SizeMismatch { target: rank, from: len, to: size });
+            }
+        }
+
+        // The same bits as an unsigned integer, unless the NIC and a CPU would then both work on them.
+        let reinterpreted = || {
+            let (element, by_nic) =
+                (element.filter(|_| is_lenient)?, self.origin.table.nic_atomics);
+            element.as_unsigned().filter(|&unsigned| by_nic.has(unsigned) == by_nic.has(element))
+        };
+        let action = match call {
+            Call::Put { .. } => Action::Put,
+            Call::Get { .. } => Action::Get,
+            Call::Accumulate { op, .. } | Call::GetAccumulate { op, .. } => {
+                let given = source.map_or(element, |buffer| buffer.layout.element());
+                let common = element.filter(|_| given == element);
+                let on_bytes = || {
+                    Reduction::new(
+                        op,
+                        Some(reinterpreted().filter(|_| common == Some(Element::Byte))?),
+                    )
+                };
+                match (Reduction::new(op, common).or_else(on_bytes), call) {
+                    (Some(reduction), Call::Accumulate { .. }) => Action::Accumulate(reduction),
+                    (Some(reduction), _) => Action::GetAccumulate(reduction),
+                    // With no data it does not matter what would be done.
+                    (None, _) if len == 0 => Action::Put,
+                    (None, _) => {
+                        return Err(Error::UndefinedOp {
+                            target: rank,
+                            op,
+                            origin: given,
+                            element,
+                        });
+                    }
+                }
+            }
+            Call::CompareSwap { origin: new, compare: expected, result: old } => {
+                (origin, compare, result) =
+                    (Operand::Run(new.cast_mut()), expected, Operand::Run(old));
+                let comparable =
+                    element.filter(|element| element.is_comparable()).or_else(reinterpreted);
+                match comparable.filter(|element| contiguous && element.size() == size) {
+                    Some(element) => Action::CompareSwap(element),
+                    None => return Err(Error::NotComparable { target: rank, element }),
+                }
+            }
+        };
+        let operation = Operation { action, origin, compare, result, len };
+        // SAFETY: the place is in range, the operands have room for `len` bytes, and the caller keeps them.
+        Ok((peer, unsafe { Checked::new(Outgoing { operation, place, notify }) }))
     }
 
-    /// Waits for a change in a control block.
-    #[inline(always)]
-    fn spin_until(&self, cause: Cause, is_over: impl FnMut() -> bool) -> Result<()> {
-        self.engine().spin_until(
-            Wait { site: self.wiring.site, cause, lanes: self.wiring.signal_lanes },
-            is_over,
-        )
+    fn start(
+        &self,
+        rank: usize,
+        peer: &Peer,
+        checked: Checked<'_>,
+        is_request: bool,
+    ) -> Result<()> {
+        match (checked.operation.len, checked.notify) {
+            (0, None) => Ok(()),
+            (0, Some(counter)) => self.origin.signal_behind(rank, Signal::Notify { counter }, true),
+            _ => self.origin.start(rank, peer, checked, || self.mode(is_request)),
+        }
+    }
+
+    #[inline]
+    fn mode(&self, is_request: bool) -> Mode {
+        Mode { locks_all: self.epochs.access.load() == Access::LockAll, is_request }
+    }
+
+    /// Whether all operations on a rank are locally complete. If not, and a request is named,
+    /// [`Engine::finished_request`] gives it once they are.
+    #[inline]
+    pub fn watch(&self, rank: usize, request: Option<RequestId>) -> Result<Posted> {
+        self.origin.test_local(rank, self.origin.table.peer(rank)?, request)
     }
 }
 
-impl Memory {
-    fn flavor(self) -> Flavor {
-        match self {
-            Self::Given(_) => Flavor::Created,
-            Self::Allocate { .. } => Flavor::Allocated,
-            Self::Shared { .. } => Flavor::Shared,
-            Self::Dynamic => Flavor::Dynamic,
-        }
+/// Synchronisation.
+impl Window {
+    /// The calls of active-target epochs.
+    #[inline]
+    pub fn active(&self) -> Active<'_> {
+        Active { origin: &self.origin, epochs: &self.epochs, state: &self.active }
     }
+
+    /// The calls of passive-target epochs.
+    #[inline]
+    pub fn passive(&self) -> Passive<'_> {
+        Passive { origin: &self.origin, epochs: &self.epochs, no_locks: self.no_locks }
+    }
+
+    /// `MPI_Win_flush`.
+    #[inline]
+    pub fn flush(&self, rank: usize) -> Result<()> {
+        self.flush_one(rank, FlushLevel::Remote)
+    }
+
+    /// `MPI_Win_flush_local`.
+    #[inline]
+    pub fn flush_local(&self, rank: usize) -> Result<()> {
+        self.flush_one(rank, FlushLevel::Local)
+    }
+
+    /// `MPI_Win_flush_all`.
+    #[inline]
+    pub fn flush_all(&self) -> Result<()> {
+        self.flush_every("Win_flush_all", FlushLevel::Remote)
+    }
+
+    /// `MPI_Win_flush_local_all`.
+    #[inline]
+    pub fn flush_local_all(&self) -> Result<()> {
+        self.flush_every("Win_flush_local_all", FlushLevel::Local)
+    }
+
+    #[inline(always)]
+    fn flush_one(&self, rank: usize, level: FlushLevel) -> Result<()> {
+        self.origin.table.peer(rank)?;
+        if !self.epochs.is_locked(rank) {
+            self.epochs.tolerate(Error::NotLocked { target: rank })?;
+        }
+        self.origin.flush(rank, level)
+    }
+
+    #[inline(always)]
+    fn flush_every(&self, call: &'static str, level: FlushLevel) -> Result<()> {
+        let access = self.epochs.access.load();
+        if !access.is_passive() {
+            self.epochs.tolerate(access.forbids(call))?;
+        }
+        self.origin.flush_all(level)
+    }
+
+    /// `MPI_Win_sync`.
+    #[inline]
+    pub fn sync(&self) {
+        self.origin.count_polling_call();
+        fence(SeqCst);
+    }
+
+    /// How many notifications one of this rank's counters has had. Their data is visible to loads.
+    pub fn notifications(&self, index: usize) -> Result<u64> {
+        let counter = counter(index)?;
+        self.origin.poll_signals()?;
+        self.origin.count_polling_call();
+        Ok(self.storage.control.signals().notifications(counter))
+    }
+
+    /// Waits until [`notifications`](Self::notifications) is at least `count`, and returns it.
+    pub fn wait_notifications(&self, index: usize, count: u64) -> Result<u64> {
+        let (counter, signals) = (counter(index)?, self.storage.control.signals());
+        self.origin.spin_until(Awaited::Notification { counter: index }, || {
+            signals.notifications(counter) >= count
+        })?;
+        Ok(signals.notifications(counter))
+    }
+}
+
+#[inline]
+fn footprint(layout: &Layout, count: usize) -> Result<Footprint> {
+    match layout.footprint(count) {
+        Some(footprint) => Ok(footprint),
+        None => Err(Error::CountOverflow { count }),
+    }
+}
+
+#[inline]
+fn counter(index: usize) -> Result<u8> {
+    if index < NOTIFY_COUNTERS {
+        Ok(index as u8)
+    } else {
+        Err(Error::NoSuchCounter { counter: index })
+    }
+}
+
+#[inline]
+fn out_of_range(target: usize, peer: &Peer, displacement: isize, low: isize, high: isize) -> Error {
+    if displacement < 0 {
+        return Error::NegativeDisplacement { target, displacement };
+    }
+    let offset = displacement as i128 * i128::from(peer.disp_unit);
+    let (start, end) = (offset + low as i128, offset + high as i128);
+    Error::OutOfRange { target, displacement, unit: peer.disp_unit, start, end, size: peer.size }
 }

@@ -1,20 +1,20 @@
 //! Little-endian fields, written to and parsed from bytes.
 
 /// Where an encoder writes.
-pub(crate) trait Sink {
+pub(crate) trait Writer {
     fn bytes(&mut self, bytes: &[u8]);
 
-    #[inline(always)]
+    #[inline]
     fn u8(&mut self, value: u8) {
         self.bytes(&[value]);
     }
 
-    #[inline(always)]
+    #[inline]
     fn u32(&mut self, value: u32) {
         self.bytes(&value.to_le_bytes());
     }
 
-    #[inline(always)]
+    #[inline]
     fn u64(&mut self, value: u64) {
         self.bytes(&value.to_le_bytes());
     }
@@ -26,15 +26,15 @@ pub(crate) trait Sink {
     }
 }
 
-impl Sink for Vec<u8> {
+impl Writer for Vec<u8> {
     fn bytes(&mut self, bytes: &[u8]) {
         self.extend_from_slice(bytes);
     }
 }
 
 /// Fills the slice from its front, and shrinks it to what is left.
-impl Sink for &mut [u8] {
-    #[inline(always)]
+impl Writer for &mut [u8] {
+    #[inline]
     fn bytes(&mut self, bytes: &[u8]) {
         self.split_off_mut(..bytes.len())
             .expect("the buffer was sized for what is written")
@@ -45,8 +45,8 @@ impl Sink for &mut [u8] {
 /// Only counts.
 pub(crate) struct Measure(pub(crate) usize);
 
-impl Sink for Measure {
-    #[inline(always)]
+impl Writer for Measure {
+    #[inline]
     fn bytes(&mut self, bytes: &[u8]) {
         self.0 += bytes.len();
     }
@@ -57,42 +57,33 @@ impl Sink for Measure {
 pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);
 
 impl<'a> Reader<'a> {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn bytes(&mut self, len: usize) -> Option<&'a [u8]> {
         self.0.split_off(..len)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
         self.bytes(N)?.try_into().ok()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn u8(&mut self) -> Option<u8> {
         self.array().map(u8::from_le_bytes)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn u32(&mut self) -> Option<u32> {
         self.array().map(u32::from_le_bytes)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn u64(&mut self) -> Option<u64> {
         self.array().map(u64::from_le_bytes)
     }
 
-    /// Runs `parse`, and stays where it was if that fails.
-    #[inline(always)]
-    pub(crate) fn attempt<T>(&mut self, parse: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
-        let mut ahead = *self;
-        let parsed = parse(&mut ahead)?;
-        *self = ahead;
-        Some(parsed)
-    }
-
-    /// What [`Sink::blob`] wrote.
-    #[inline(always)]
+    /// What [`Writer::blob`] wrote.
+    #[inline]
     pub(crate) fn blob(&mut self) -> Option<&'a [u8]> {
         let len = self.u32()?;
         self.bytes(len as usize)

@@ -1,14 +1,13 @@
 //! The decoders on any input, for `cargo fuzz` and for seeded tests. Each function panics at a fault.
 
 use osc_rdma::{
-    Hints, Memory, Target, Window,
+    Hints, Memory, Target, Window, cpu,
     layout::{Buffer, Join, Layout},
     reduce::{Element, Op},
-    transfer,
 };
 
 use crate::{
-    Job, Rank,
+    Calls, Job, Rank,
     sim::{Behavior, Simulation, Topology},
 };
 
@@ -34,7 +33,7 @@ pub fn layout(description: &[u8]) {
             (memory.as_mut_ptr().wrapping_offset(all.low.wrapping_neg()), vec![0; len]);
         let from = Buffer { base, count: 2, layout: &twin }.at(position);
         // SAFETY: `memory` is the footprint, and the range lies within the data.
-        unsafe { transfer::copy(Buffer::bytes(packed.as_mut_ptr(), len).at(0), from, len) };
+        unsafe { cpu::copy(Buffer::bytes(packed.as_mut_ptr(), len).at(0), from, len) };
         assert!(packed.into_iter().eq(offsets.into_iter().map(|offset| offset as u8)));
     }
 }
@@ -59,8 +58,8 @@ pub fn wire(mask: &[u8]) {
             dynamic.attach(part(2))?;
             (fixed, dynamic)
         };
-        fixed.lock_all(true)?;
-        dynamic.lock_all(true)?;
+        fixed.passive().lock_all(true)?;
+        dynamic.passive().lock_all(true)?;
 
         let mut mask = Vec::from(mask).into_iter();
         simulation.far.tamper(0, move |packet| {

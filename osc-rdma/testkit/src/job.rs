@@ -99,7 +99,7 @@ impl Runtime for World {
         self.threaded
     }
 
-    fn spawn_helper(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
+    fn spawn_progress_thread(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
         thread::Builder::new().name("helper".into()).spawn(work)
     }
 
@@ -163,6 +163,7 @@ impl<'a> Job<'a> {
             let platform = Platform {
                 drivers,
                 shared_memory: shared_memory.clone(),
+                device: None,
                 runtime: world.clone(),
                 host: self.subject.host(index),
                 id: fastrand::u64(..),

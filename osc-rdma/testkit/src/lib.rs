@@ -9,6 +9,7 @@
 //!
 //! This crate is internal to rsrdma: its interface may change in any release.
 
+mod calls;
 pub mod conformance;
 pub mod fuzz;
 mod job;
@@ -19,6 +20,7 @@ mod words;
 
 use std::cell::Cell;
 
+pub use calls::Calls;
 pub use job::{Equipment, Group, Job, Rank, Subject};
 pub use time_limit::{Watchdog, time_limit};
 pub use words::{Flavor, TestWindow, Words};

@@ -15,7 +15,7 @@ use osc_rdma::{
     reduce::{Element, Op},
 };
 
-use crate::{Group, Rank};
+use crate::{Calls, Group, Rank};
 
 /// Where a window's memory comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use std::{
 
 use osc_rdma::{Hints, LockKind, Memory, Result, Target, Window, reduce::Op};
 use osc_testkit::{
-    Flavor, Job, Rank, Scaffolding,
+    Calls, Flavor, Job, Rank, Scaffolding,
     sim::{Behavior, Counts, Network, Simulation, Topology},
 };
 
@@ -87,9 +87,9 @@ fn small_operations_allocate_nothing_at_the_origin_or_the_target() {
                 let (one, many) = (window.target(1, 0, 1), window.target(1, 0, 12));
                 let scattered = Target { layout: &strided, ..many };
                 let round = || {
-                    window.fence(false)?;
+                    window.active().fence(false)?;
                     if rank.index == 0 {
-                        window.lock(1, LockKind::Exclusive, false)?;
+                        window.passive().lock(1, LockKind::Exclusive, false)?;
                         // SAFETY: the buffers live as long as the job.
                         unsafe {
                             window.put(origin, many).and(window.flush(1))?;
@@ -102,14 +102,14 @@ fn small_operations_allocate_nothing_at_the_origin_or_the_target() {
                                 .and(window.flush(1))?;
                             window.compare_and_swap(origin.base, origin.base, result.base, one)?;
                         }
-                        window.unlock(1)?;
+                        window.passive().unlock(1)?;
                     }
-                    window.fence(true)?;
+                    window.active().fence(true)?;
                     if rank.index == 0 {
                         *sent_before_start.lock().unwrap() = Some(sent());
-                        window.start(&[1], false)?;
+                        window.active().start(&[1], false)?;
                         // SAFETY: as above.
-                        unsafe { window.put(origin, many) }.and(window.complete())
+                        unsafe { window.put(origin, many) }.and(window.active().complete())
                     } else {
                         // Across hosts, the operations come before the post. They may have
                         // come during the fence already, so there need not be another event.
@@ -121,7 +121,7 @@ fn small_operations_allocate_nothing_at_the_origin_or_the_target() {
                                 sent_before_start.lock().unwrap().take_if(have_come).is_some()
                             });
                         }
-                        window.post(&[0], false).and(window.wait())
+                        window.active().post(&[0], false).and(window.active().wait())
                     }
                 };
                 round().and(round())?;
@@ -147,22 +147,23 @@ fn short_epochs_and_bursts_take_one_round_trip_and_a_notification_half() {
         let add = || window.update(1, 0, Op::Sum, &[1]);
         assert_eq!(
             messages(&|| window
+                .passive()
                 .lock(1, LockKind::Exclusive, false)
                 .and(add())
-                .and(window.unlock(1))),
+                .and(window.passive().unlock(1))),
             1
         );
-        assert_eq!(messages(&|| window.lock_all(false).and(window.flush_all())), 0);
+        assert_eq!(messages(&|| window.passive().lock_all(false).and(window.flush_all())), 0);
         assert_eq!(messages(&|| (0..30).try_for_each(|_| add()).and(window.flush(1))), 1);
         assert_eq!(messages(&|| window.flush(1).and(window.flush_all())), 0);
         // SAFETY: the origin lives as long as the job.
         let notify =
             || unsafe { window.put_notify(rank.words(&[1]).buffer(), window.target(1, 0, 1), 0) };
         assert_eq!(messages(&notify), 1 - rank.index);
-        messages(&|| window.unlock_all());
+        messages(&|| window.passive().unlock_all());
         let epoch = || match rank.index {
-            0 => window.start(&[1], false).and(add()).and(window.complete()),
-            _ => window.post(&[0], false).and(window.wait()),
+            0 => window.active().start(&[1], false).and(add()).and(window.active().complete()),
+            _ => window.active().post(&[0], false).and(window.active().wait()),
         };
         assert_eq!(traffic(&simulation.far, rank, epoch)?.0, 1);
         window.free()
@@ -187,14 +188,14 @@ fn a_flood_grows_no_rank_beyond_its_credit() {
         let (window, origin) = (rank.window(Flavor::Private, 768)?, rank.words(&[1; 768]).buffer());
         HEAP.set(Heap { allocations: 0, held: 0, peak: 0 });
         if rank.index > 0 {
-            window.lock(0, LockKind::Exclusive, false)?;
+            window.passive().lock(0, LockKind::Exclusive, false)?;
             // SAFETY: the origin lives as long as the job.
             (0..1024).try_for_each(|_| unsafe {
                 window.accumulate(origin, window.target(0, 0, 768), Op::Replace)
             })?;
-            window.unlock(0)?;
+            window.passive().unlock(0)?;
         }
-        window.fence(false)?;
+        window.active().fence(false)?;
         let peak = HEAP.get().peak as usize;
         // Each peer has its own credit, and all of it may arrive out of order.
         assert!(
@@ -221,12 +222,16 @@ fn scale(ranks: usize) {
             );
             (HEAP.get().held - before) as usize
         });
-        // What does not grow with the job is allowed for apart.
-        assert!(second <= 128 * ranks + 4096, "{second} bytes for a window of {ranks} ranks");
+        // What does not grow with the job, mostly the control block, is allowed for apart.
+        assert!(second <= 120 * ranks + 8192, "{second} bytes for a window of {ranks} ranks");
         let window = &windows[0];
 
         let idle = traffic(far, rank, || {
-            window.lock_all(false).and(window.flush_all()).and(window.unlock_all())
+            window
+                .passive()
+                .lock_all(false)
+                .and(window.flush_all())
+                .and(window.passive().unlock_all())
         })?;
         assert_eq!((idle, far.counts(rank.index).connections), ((0, 0), 0));
 
@@ -235,12 +240,13 @@ fn scale(ranks: usize) {
             Target { rank: rank.after(24), displacement: 0, count: 1, layout: origin.layout };
         // SAFETY: the origin lives as long as the job.
         let add = || unsafe { window.accumulate(origin, target, Op::Sum) };
-        let used =
-            traffic(far, rank, || window.lock_all(false).and(add()).and(window.unlock_all()))?;
+        let used = traffic(far, rank, || {
+            window.passive().lock_all(false).and(add()).and(window.passive().unlock_all())
+        })?;
         assert_eq!((used.0, far.counts(rank.index).connections), (2, 2));
 
-        let empty = traffic(far, rank, || window.fence(false))?;
-        let busy = traffic(far, rank, || add().and(window.fence(false)))?;
+        let empty = traffic(far, rank, || window.active().fence(false))?;
+        let busy = traffic(far, rank, || add().and(window.active().fence(false)))?;
         assert!(
             empty.0 <= rounds && busy.0 <= rounds + 2 && busy.1 <= 40 * (rounds + 2),
             "{empty:?}, {busy:?}"

@@ -8,10 +8,10 @@ use std::{
 };
 
 use osc_rdma::{
+    cpu::{self, Guarded},
     layout::{Buffer, Cursor, Layout},
     range_lock::{GRANULE, RangeLocks},
     reduce::{Element, Op, Reduction},
-    transfer::{self, Guarded},
 };
 use proptest::{
     prelude::*,
@@ -84,7 +84,7 @@ proptest! {
         let (mut to, mut from) = (Side::new(&to, skip[0], len, 3), Side::new(&from, skip[1], len, 5));
         let expected = to.holding(&from.data());
         // SAFETY: both sides have the range.
-        unsafe { transfer::copy(to.cursor(), from.cursor(), len) };
+        unsafe { cpu::copy(to.cursor(), from.cursor(), len) };
         prop_assert!(to.memory == expected);
     }
 
@@ -98,7 +98,7 @@ proptest! {
         let mut new = old.clone();
         // SAFETY: both vectors have `len` bytes.
         unsafe {
-            transfer::accumulate_contiguous(new.as_mut_ptr(), 0, &locks, origin.data().as_ptr(), None, len, reduction);
+            cpu::accumulate_contiguous(new.as_mut_ptr(), 0, &locks, origin.data().as_ptr(), None, len, reduction);
         }
         let expected = (target.holding(&new), result.holding(if fetch { &old } else { &[] }));
 
@@ -106,7 +106,7 @@ proptest! {
         let window_start = target.memory.as_ptr().wrapping_sub(GRANULE - edge.index(target.memory.len()) % GRANULE);
         let guarded = Guarded { cursor: target.cursor(), window_start, locks: &locks };
         // SAFETY: all sides have the range.
-        unsafe { transfer::accumulate(guarded, origin.cursor(), fetch.then(|| result.cursor()), len, reduction) };
+        unsafe { cpu::accumulate(guarded, origin.cursor(), fetch.then(|| result.cursor()), len, reduction) };
         prop_assert!((target.memory, result.memory) == expected);
     }
 }
@@ -119,7 +119,7 @@ fn contiguous_copies_of_every_small_size_may_overlap() {
         expected.copy_within(8..8 + len, to);
         let start = memory.as_mut_ptr();
         // SAFETY: both ranges lie in `memory`.
-        unsafe { transfer::copy_contiguous(start.add(to), start.add(8), len) };
+        unsafe { cpu::copy_contiguous(start.add(to), start.add(8), len) };
         assert_eq!(memory, expected, "{len} bytes to {to}");
     }
 }
@@ -131,7 +131,7 @@ fn a_null_base_takes_absolute_addresses() {
     let layout = Layout::of(Element::U32).repeat(2, 8).unwrap().shifted(address).unwrap();
     let bottom = Buffer { base: std::ptr::null_mut(), count: 1, layout: &layout };
     // SAFETY: the layout covers the first and last of `values`.
-    unsafe { transfer::copy(bottom.at(0), Buffer::bytes([7u32, 9].as_ptr().cast(), 8).at(0), 8) };
+    unsafe { cpu::copy(bottom.at(0), Buffer::bytes([7u32, 9].as_ptr().cast(), 8).at(0), 8) };
     assert_eq!(values, [7, 2, 9]);
 }
 
@@ -144,15 +144,7 @@ fn compare_and_swap_compares_every_byte_and_may_fetch_into_its_operand() {
         let both = compare.as_mut_ptr();
         // SAFETY: each array has `len` bytes.
         unsafe {
-            transfer::compare_and_swap(
-                target.as_mut_ptr(),
-                0,
-                &locks,
-                origin.as_ptr(),
-                both,
-                both,
-                len,
-            )
+            cpu::compare_and_swap(target.as_mut_ptr(), 0, &locks, origin.as_ptr(), both, both, len)
         };
         assert_eq!(compare, [5; 16]);
         assert_eq!(target, std::array::from_fn(|i| if equal && i < len { 6 } else { 5 }));
@@ -190,7 +182,7 @@ fn an_element_waits_for_the_lock_of_its_first_byte() {
                 // SAFETY: all sides have 40 elements.
                 unsafe {
                     if contiguous_call {
-                        transfer::accumulate_contiguous(
+                        cpu::accumulate_contiguous(
                             base,
                             offset,
                             &locks,
@@ -201,7 +193,7 @@ fn an_element_waits_for_the_lock_of_its_first_byte() {
                         );
                     } else {
                         let [ones, old] = [ones, old].map(|start| Buffer::bytes(start, 320).at(0));
-                        transfer::accumulate(target, ones, Some(old), 320, sum);
+                        cpu::accumulate(target, ones, Some(old), 320, sum);
                     }
                 }
                 finished.store(true, Ordering::SeqCst);
@@ -227,7 +219,7 @@ fn long_copies_may_overlap_too() {
         expected.copy_within(from..from + LEN, to);
         let start = found.as_mut_ptr();
         // SAFETY: both ranges lie in `found`.
-        unsafe { transfer::copy_contiguous(start.add(to), start.add(from), LEN) };
+        unsafe { cpu::copy_contiguous(start.add(to), start.add(from), LEN) };
         assert!(found == expected, "from {from} to {to}");
     }
 }

@@ -3,17 +3,18 @@
 #![allow(clippy::too_many_arguments, reason = "these are MPI's arguments")]
 
 use std::{
+    collections::BTreeSet,
     ffi::{CString, c_char, c_int},
     ptr,
     sync::{Mutex, atomic::Ordering::Relaxed},
 };
 
-use osc_rdma::reduce;
+use osc_rdma::{Call, CallOptions, Window, reduce};
 
 use super::{
-    MODULE_OFFSET, Module, free,
-    operations::{Access, operation},
-    peer, serve, slot,
+    MODULE_OFFSET, Module, module,
+    operations::{General, operation},
+    our_head, peer, serve,
 };
 use crate::{
     fault::{Fault, contain},
@@ -25,22 +26,18 @@ use crate::{
 };
 
 /// The module of a window, if it is one of ours.
-#[inline(always)]
+#[inline]
 unsafe fn ours<'a>(win: Win) -> Option<&'a Module> {
     if win.0.is_null() || MODULE_OFFSET.load(Relaxed) == 0 {
         return None;
     }
-    // SAFETY: every window but `MPI_WIN_NULL` has a module, and every module starts with the calls.
-    unsafe {
-        let head = slot(win).read();
-        (!head.is_null()
-            && ptr::fn_addr_eq((*head).calls.free, free as unsafe extern "C" fn(_) -> _))
-        .then(|| &*head.cast())
-    }
+    // SAFETY: every window but `MPI_WIN_NULL` has a module, and a window of ours that the application
+    // holds is whole.
+    unsafe { our_head(win).map(|_| module(win)) }
 }
 
 /// As [`serve`], and with the part that Open MPI's bindings play for the other calls.
-#[inline(always)]
+#[inline]
 unsafe fn extend(win: Win, call: &str, body: impl FnOnce(&Module) -> Result<(), Fault>) -> c_int {
     // SAFETY: `win` is a window, and is served only if it is ours.
     unsafe {
@@ -55,27 +52,42 @@ unsafe fn extend(win: Win, call: &str, body: impl FnOnce(&Module) -> Result<(), 
     }
 }
 
-#[inline(always)]
+#[inline]
 fn counter(index: c_int) -> Result<usize, Fault> {
     index
         .try_into()
         .map_err(|_| Fault::new(mpi::ERR_ARG, format_args!("there is no counter {index}")))
 }
 
+#[inline]
+fn notifying(index: c_int) -> Result<CallOptions, Fault> {
+    Ok(CallOptions { notify: Some(counter(index)?), is_request: false })
+}
+
+/// What `describe` says of a window of ours, as a C string that stays for good. Otherwise null.
+unsafe fn text_of(win: Win, describe: impl FnOnce(&Window) -> Option<String>) -> *const c_char {
+    static TEXTS: Mutex<BTreeSet<CString>> = Mutex::new(BTreeSet::new());
+    let intern = || {
+        // SAFETY: the application passes a window.
+        let text = CString::new(describe(&unsafe { ours(win) }?.window)?).ok()?;
+        let mut texts = lock(&TEXTS);
+        texts.insert(text.clone());
+        texts.get(&text).map(|kept| kept.as_ptr())
+    };
+    contain(|| Ok(intern())).ok().flatten().unwrap_or(ptr::null())
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rsrdma_win_path(win: Win, rank: c_int) -> *const c_char {
-    static NAMES: Mutex<Vec<CString>> = Mutex::new(Vec::new());
-    let path = || {
-        // SAFETY: the application passes a window.
-        let path = unsafe { ours(win) }?.window.path(peer(rank)).ok()?;
-        let mut names = lock(&NAMES);
-        if let Some(name) = names.iter().find(|name| name.as_bytes() == path.as_bytes()) {
-            return Some(name.as_ptr());
-        }
-        names.push(CString::new(path).ok()?);
-        Some(names.last()?.as_ptr())
-    };
-    contain(|| Ok(path())).ok().flatten().unwrap_or(ptr::null())
+    // SAFETY: the application passes a window.
+    unsafe { text_of(win, |window| window.path(peer(rank)).ok().map(String::from)) }
+}
+
+/// For `rsrdma info`. It is not in the header.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rsrdma_win_protocols(win: Win, rank: c_int) -> *const c_char {
+    // SAFETY: the application passes a window.
+    unsafe { text_of(win, |window| window.protocols(peer(rank)).ok()) }
 }
 
 #[unsafe(no_mangle)]
@@ -94,9 +106,9 @@ unsafe extern "C" fn rsrdma_put_notify(
     unsafe {
         extend(win, "RSRDMA_Put_notify", |module| {
             if rank != mpi::PROC_NULL {
-                let access = Access::new(rank, displacement, count, datatype)?;
-                let origin = access.buffer(origin, origin_count, origin_type)?;
-                module.window.put_notify(origin, access.target, counter(index)?)?;
+                let handles = General::new(rank, displacement, count, datatype)?;
+                let call = Call::Put { origin: handles.buffer(origin, origin_count, origin_type)? };
+                module.window.issue(call, handles.target, notifying(index)?)?;
             }
             Ok(())
         })
@@ -124,9 +136,13 @@ unsafe extern "C" fn rsrdma_accumulate_notify(
                 return Err(Fault::new(mpi::ERR_OP, "MPI_NO_OP is only for the calls that fetch"));
             }
             if rank != mpi::PROC_NULL {
-                let access = Access::new(rank, displacement, count, datatype)?;
-                let origin = access.buffer(origin, origin_count, origin_type)?;
-                module.window.accumulate_notify(origin, access.target, op, counter(index)?)?;
+                let handles = General::new(rank, displacement, count, datatype)?;
+                let origin = handles.buffer(origin, origin_count, origin_type)?;
+                module.window.issue(
+                    Call::Accumulate { origin, op },
+                    handles.target,
+                    notifying(index)?,
+                )?;
             }
             Ok(())
         })

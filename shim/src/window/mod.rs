@@ -94,6 +94,22 @@ unsafe fn serve(win: Win, call: &str, body: impl FnOnce(&Module) -> Result<(), F
     }
 }
 
+/// Defines calls of the module table. Each body has its window's module, and may use `?`.
+macro_rules! calls {
+    ($($mpi_name:literal $name:ident($($argument:ident: $type:ty),*) |$win:ident, $module:ident| $body:expr;)*) => {$(
+        pub(super) unsafe extern "C" fn $name($($argument: $type),*) -> c_int {
+            // SAFETY: Open MPI passes a window of ours, and arguments that it has checked.
+            unsafe {
+                serve($win, $mpi_name, |$module| {
+                    $body;
+                    Ok(())
+                })
+            }
+        }
+    )*};
+}
+use calls;
+
 /// A rank as the engine takes it. A negative one wraps, and the engine's error shows it as it was given.
 #[inline(always)]
 fn peer(rank: c_int) -> usize {
@@ -121,7 +137,7 @@ pub unsafe fn create<W: Widths>(
     let unit = unit.try_into().unwrap_or(0);
     MODULE_OFFSET.store(library().module_offset(), Relaxed);
     // SAFETY: the tables differ only in the arguments of their functions, which Open MPI alone calls.
-    let calls = unsafe { std::mem::transmute_copy(&calls::<W>()) };
+    let calls = unsafe { std::mem::transmute_copy(&call_table::<W>()) };
     let mut head = Head { calls, info: Mutex::new(Info::new(settings())) };
     // SAFETY: the caller's promise. Open MPI looks at the module only once we have succeeded.
     unsafe {
@@ -182,7 +198,7 @@ pub unsafe fn create<W: Widths>(
     Ok(Ok(()))
 }
 
-fn calls<W: Widths>() -> OscModule<W> {
+fn call_table<W: Widths>() -> OscModule<W> {
     use {operations::*, synchronisation::*};
     OscModule {
         win_shared_query: shared_query::<W>,

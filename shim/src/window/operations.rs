@@ -1,4 +1,4 @@
-//! The calls that move data: from MPI's handles to the engine's values, and no further.
+//! The calls that move data and flush it: from MPI's handles to the engine's values, and no further.
 
 #![allow(clippy::too_many_arguments, reason = "these are MPI's arguments")]
 
@@ -9,12 +9,12 @@ use std::{
 };
 
 use osc_rdma::{
-    Target,
+    Call, CallOptions, Target,
     layout::{Buffer, Layout},
     reduce::{Element, Op},
 };
 
-use super::{Module, module, peer, serve};
+use super::{calls, module, peer, serve};
 use crate::{
     datatype,
     fault::Fault,
@@ -25,17 +25,19 @@ use crate::{
     request,
 };
 
-/// The target of a call, with the handle of its datatype, which its buffers mostly share.
+/// Translates the handles of any call, and says what is wrong with them.
 #[derive(Clone, Copy)]
-pub(super) struct Access<'a> {
+pub(super) struct General<'a> {
     pub target: Target<'a>,
+    /// The target's, which the buffers mostly share.
     datatype: Datatype,
 }
 
-impl<'a> Access<'a> {
-    /// # Safety
-    /// `datatype` must be a datatype that outlives `'a`.
-    #[inline(always)]
+/// # Safety
+/// Each `datatype` must be a datatype that outlives `'a`.
+#[allow(clippy::missing_safety_doc)]
+impl<'a> General<'a> {
+    #[inline]
     pub unsafe fn new(
         rank: c_int,
         displacement: Aint,
@@ -48,9 +50,7 @@ impl<'a> Access<'a> {
         Ok(Self { target, datatype })
     }
 
-    /// # Safety
-    /// As for [`new`](Self::new).
-    #[inline(always)]
+    #[inline]
     pub unsafe fn buffer(
         self,
         base: *mut u8,
@@ -64,15 +64,68 @@ impl<'a> Access<'a> {
         };
         Ok(Buffer { base, count: elements(count)?, layout })
     }
+
+    #[inline]
+    fn element(self, base: *mut u8) -> Result<Buffer<'a>, Fault> {
+        one_element(base, self.target.layout)
+            .ok_or_else(|| Fault::new(mpi::ERR_TYPE, "the datatype must be one predefined element"))
+    }
+
+    #[inline]
+    fn op(self, handle: mpi::Op) -> Result<Op, Fault> {
+        operation(handle)
+    }
 }
 
-#[inline(always)]
+/// As [`General`], for the usual call: its handles have been seen before, and each buffer has the count
+/// and datatype of the target.
+#[derive(Clone, Copy)]
+struct Usual<'a, C> {
+    target: Target<'a>,
+    count: C,
+    datatype: Datatype,
+}
+
+impl<'a, C: Copy + PartialEq + TryInto<usize>> Usual<'a, C> {
+    /// # Safety
+    /// As for [`General::new`].
+    #[inline(always)]
+    unsafe fn new(rank: c_int, displacement: Aint, count: C, datatype: Datatype) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        let layout = unsafe { datatype::known_layout(datatype) }?;
+        let target =
+            Target { rank: peer(rank), displacement, count: count.try_into().ok()?, layout };
+        Some(Self { target, count, datatype })
+    }
+
+    #[inline]
+    fn buffer(self, base: *mut u8, count: C, datatype: Datatype) -> Option<Buffer<'a>> {
+        let Target { count: instances, layout, .. } = self.target;
+        ((count, datatype) == (self.count, self.datatype)).then_some(Buffer {
+            base,
+            count: instances,
+            layout,
+        })
+    }
+
+    #[inline]
+    fn element(self, base: *mut u8) -> Option<Buffer<'a>> {
+        one_element(base, self.target.layout)
+    }
+
+    #[inline]
+    fn op(self, handle: mpi::Op) -> Option<Op> {
+        datatype::known_op(handle)
+    }
+}
+
+#[inline]
 unsafe fn layout<'a>(handle: Datatype) -> Result<&'a Layout, Fault> {
     // SAFETY: the caller's promise.
     unsafe { datatype::layout(handle) }.map_err(|error| Fault::new(mpi::ERR_TYPE, error))
 }
 
-#[inline(always)]
+#[inline]
 fn elements(count: impl Copy + Display + TryInto<usize>) -> Result<usize, Fault> {
     #[cold]
     fn negative(count: impl Display) -> Fault {
@@ -81,79 +134,75 @@ fn elements(count: impl Copy + Display + TryInto<usize>) -> Result<usize, Fault>
     count.try_into().map_err(|_| negative(count))
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn operation(handle: mpi::Op) -> Result<Op, Fault> {
     datatype::op(handle)
         .ok_or_else(|| Fault::new(mpi::ERR_OP, "the operation is not a predefined one"))
 }
 
-/// The target, if its datatype has been seen before and each of `buffers` has its count and datatype.
-///
-/// # Safety
-/// As for [`Access::new`].
-#[inline(always)]
-unsafe fn uniform<'a, C: Copy + PartialEq + TryInto<usize>, const N: usize>(
-    buffers: [(C, Datatype); N],
-    (rank, displacement, count, datatype): (c_int, Aint, C, Datatype),
-) -> Option<Target<'a>> {
-    if buffers.into_iter().any(|buffer| buffer != (count, datatype)) {
-        return None;
-    }
-    // SAFETY: the caller's promise.
-    let layout = unsafe { datatype::known_layout(datatype) }?;
-    Some(Target { rank: peer(rank), displacement, count: count.try_into().ok()?, layout })
+#[inline]
+fn one_element(base: *mut u8, layout: &Layout) -> Option<Buffer<'_>> {
+    (layout.element().map(Element::size) == Some(layout.size())).then_some(Buffer {
+        base,
+        count: 1,
+        layout,
+    })
 }
 
-#[inline(always)]
-fn is_one_element(layout: &Layout) -> bool {
-    layout.element().map(Element::size) == Some(layout.size())
-}
-
-/// Defines a call that tries the engine's shortcut, and otherwise jumps to a function with the general
-/// code. Kept apart, the shortcut needs neither the stack nor the registers of the other's error paths.
+/// Defines an operation. It tries its handles as [`Usual`], and otherwise jumps to a function that takes
+/// them as [`General`]. Kept apart, the first needs neither the stack nor the registers of the second.
 macro_rules! operation {
-    ($mpi_name:literal $name:ident$(<$widths:ident>)?($($argument:ident: $type:ty),*)
-     |$window:ident| $shortcut:block else $general:block) => {
-        pub(super) unsafe extern "C" fn $name$(<$widths: Widths>)?($($argument: $type,)* win: Win) -> c_int {
+    ($mpi_name:literal $name:ident$(<$widths:ident>)?($($argument:ident: $type:ty),*) $([$request:ident])?
+     on $target:tt |$handles:ident| $call:expr) => {
+        pub(super) unsafe extern "C" fn $name$(<$widths: Widths>)?(
+            $($argument: $type,)* win: Win $(, $request: *mut Request)?
+        ) -> c_int {
+            const IS_REQUEST: bool = !stringify!($($request)?).is_empty();
+
             #[inline(never)]
-            unsafe extern "C" fn general$(<$widths: Widths>)?($($argument: $type,)* win: Win) -> c_int {
+            unsafe extern "C" fn general$(<$widths: Widths>)?(
+                $($argument: $type,)* win: Win $(, $request: *mut Request)?
+            ) -> c_int {
                 // SAFETY: as below.
                 unsafe {
-                    serve(win, $mpi_name, |Module { window: $window, .. }| Ok($general?))
+                    serve(win, $mpi_name, |module| {
+                        let $handles = General::new$target?;
+                        let options = CallOptions { notify: None, is_request: IS_REQUEST };
+                        module.window.issue($call, $handles.target, options)?;
+                        $($request.write(request::watch(win, &module.window, $handles.target.rank)?);)?
+                        Ok(())
+                    })
                 }
             }
-            // SAFETY: Open MPI passes a window of ours and handles that it has checked. MPI has the
-            // application keep its buffers until the operation is complete.
+
+            // SAFETY: Open MPI passes a window of ours, handles that it has checked, and a place for any
+            // request. MPI has the application keep its buffers until the operation is complete.
             unsafe {
-                let $window = &module(win).window;
-                match catch_unwind(AssertUnwindSafe(#[inline(always)] || $shortcut)) {
-                    Ok(Some(true)) => mpi::SUCCESS,
-                    Ok(_) => general$(::<$widths>)?($($argument,)* win),
-                    Err(panic) => Fault::from_panic(panic).raise($mpi_name, win),
+                let window = &module(win).window;
+                let outcome = catch_unwind(AssertUnwindSafe(#[inline(always)] || {
+                    let $handles = Usual::new$target?;
+                    let issued = window.try_issue($call, $handles.target, IS_REQUEST)?.map_err(Fault::from);
+                    $(let issued = issued
+                        .and_then(|()| request::watch(win, window, $handles.target.rank))
+                        .map(|watched| $request.write(watched));)?
+                    Some(issued)
+                }));
+                match outcome.map_err(Fault::from_panic).and_then(Option::transpose) {
+                    Ok(Some(())) => mpi::SUCCESS,
+                    Ok(None) => general$(::<$widths>)?($($argument,)* win $(, $request)?),
+                    Err(fault) => fault.raise($mpi_name, win),
                 }
             }
         }
     };
 }
 
-/// Defines an operation, and its form with a request.
+/// Defines operations, each also in its form with a request.
 macro_rules! with_request_form {
     ($($mpi_name:literal $name:ident, $request_mpi_name:literal $request_name:ident
-       ($($argument:ident: $type:ty),*) |$window:ident, $rank:ident| $shortcut:block else $general:block)*) => {$(
-        operation!($mpi_name $name<W>($($argument: $type),*) |$window| $shortcut else $general);
-
-        pub(super) unsafe extern "C" fn $request_name<W: Widths>(
-            $($argument: $type,)* win: Win, request: *mut Request
-        ) -> c_int {
-            // SAFETY: as for the operation, and Open MPI passes a place for the request.
-            unsafe {
-                serve(win, $request_mpi_name, |Module { window: $window, .. }| {
-                    $general?;
-                    request.write(request::watch(win, $window, peer($rank))?);
-                    Ok(())
-                })
-            }
-        }
+       $arguments:tt on $target:tt |$handles:ident| $call:expr;)*) => {$(
+        operation!($mpi_name $name<W> $arguments on $target |$handles| $call);
+        operation!($request_mpi_name $request_name<W> $arguments [request] on $target |$handles| $call);
     )*};
 }
 
@@ -161,74 +210,52 @@ with_request_form! {
     "MPI_Put" put, "MPI_Rput" rput(
         origin: *mut u8, origin_count: W::Count, origin_type: Datatype,
         rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype
-    ) |window, rank| {
-        Some(window.try_put(origin, uniform([(origin_count, origin_type)], (rank, displacement, count, datatype))?))
-    } else {
-        let access = Access::new(rank, displacement, count, datatype)?;
-        window.put(access.buffer(origin, origin_count, origin_type)?, access.target)
-    }
+    ) on (rank, displacement, count, datatype) |handles|
+        Call::Put { origin: handles.buffer(origin, origin_count, origin_type)? };
 
     "MPI_Get" get, "MPI_Rget" rget(
         origin: *mut u8, origin_count: W::Count, origin_type: Datatype,
         rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype
-    ) |window, rank| {
-        Some(window.try_get(origin, uniform([(origin_count, origin_type)], (rank, displacement, count, datatype))?))
-    } else {
-        let access = Access::new(rank, displacement, count, datatype)?;
-        window.get(access.buffer(origin, origin_count, origin_type)?, access.target)
-    }
+    ) on (rank, displacement, count, datatype) |handles|
+        Call::Get { result: handles.buffer(origin, origin_count, origin_type)? };
 
     "MPI_Accumulate" accumulate, "MPI_Raccumulate" raccumulate(
         origin: *mut u8, origin_count: W::Count, origin_type: Datatype,
         rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype, op: mpi::Op
-    ) |window, rank| {
-        let target = uniform([(origin_count, origin_type)], (rank, displacement, count, datatype))?;
-        Some(window.try_accumulate(origin, target, datatype::known_op(op)?))
-    } else {
-        let access = Access::new(rank, displacement, count, datatype)?;
-        window.accumulate(access.buffer(origin, origin_count, origin_type)?, access.target, operation(op)?)
-    }
+    ) on (rank, displacement, count, datatype) |handles|
+        Call::Accumulate { origin: handles.buffer(origin, origin_count, origin_type)?, op: handles.op(op)? };
 
-    // With MPI_NO_OP the origin's arguments may be anything, even no datatype.
     "MPI_Get_accumulate" get_accumulate, "MPI_Rget_accumulate" rget_accumulate(
         origin: *mut u8, origin_count: W::Count, origin_type: Datatype,
         result: *mut u8, result_count: W::Count, result_type: Datatype,
         rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype, op: mpi::Op
-    ) |window, rank| {
-        let op = datatype::known_op(op)?;
-        let supplied = if op == Op::NoOp { (count, datatype) } else { (origin_count, origin_type) };
-        let target = uniform([supplied, (result_count, result_type)], (rank, displacement, count, datatype))?;
-        Some(window.try_get_accumulate(origin, result, target, op))
-    } else {
-        let (access, op) = (Access::new(rank, displacement, count, datatype)?, operation(op)?);
-        let result = access.buffer(result, result_count, result_type)?;
-        let origin = if op == Op::NoOp { result } else { access.buffer(origin, origin_count, origin_type)? };
-        window.get_accumulate(origin, result, access.target, op)
-    }
+    ) on (rank, displacement, count, datatype) |handles| {
+        let (op, result) = (handles.op(op)?, handles.buffer(result, result_count, result_type)?);
+        // With MPI_NO_OP the origin's arguments may be anything, even no datatype.
+        let origin = if op == Op::NoOp { result } else { handles.buffer(origin, origin_count, origin_type)? };
+        Call::GetAccumulate { origin, result, op }
+    };
 }
 
 operation! {
     "MPI_Fetch_and_op" fetch_and_op(
         origin: *mut u8, result: *mut u8, datatype: Datatype, rank: c_int, displacement: Aint, op: mpi::Op
-    ) |window| {
-        let target = uniform([], (rank, displacement, 1, datatype))?;
-        Some(is_one_element(target.layout) && window.try_get_accumulate(origin, result, target, datatype::known_op(op)?))
-    } else {
-        let target = Access::new(rank, displacement, 1, datatype)?.target;
-        if !is_one_element(target.layout) {
-            return Err(Fault::new(mpi::ERR_TYPE, "the datatype must be one predefined element"));
-        }
-        let one = |base| Buffer { base, count: 1, layout: target.layout };
-        window.get_accumulate(one(origin), one(result), target, operation(op)?)
-    }
+    ) on (rank, displacement, 1_usize, datatype) |handles|
+        Call::GetAccumulate { origin: handles.element(origin)?, result: handles.element(result)?, op: handles.op(op)? }
 }
 
 operation! {
     "MPI_Compare_and_swap" compare_and_swap(
         origin: *const u8, compare: *const u8, result: *mut u8, datatype: Datatype, rank: c_int, displacement: Aint
-    ) |window| {
-        Some(window.try_compare_and_swap(origin, compare, result, uniform([], (rank, displacement, 1, datatype))?))
-    } else {
-        window.compare_and_swap(origin, compare, result, Access::new(rank, displacement, 1, datatype)?.target)
-    }
+    ) on (rank, displacement, 1_usize, datatype) |handles| Call::CompareSwap { origin, compare, result }
+}
+
+calls! {
+    "MPI_Win_flush" flush(rank: c_int, win: Win) |win, module|
+        if rank != mpi::PROC_NULL { module.window.flush(peer(rank))? };
+    "MPI_Win_flush_all" flush_all(win: Win) |win, module| module.window.flush_all()?;
+    "MPI_Win_flush_local" flush_local(rank: c_int, win: Win) |win, module|
+        if rank != mpi::PROC_NULL { module.window.flush_local(peer(rank))? };
+    "MPI_Win_flush_local_all" flush_local_all(win: Win) |win, module| module.window.flush_local_all()?;
+    "MPI_Win_sync" sync(win: Win) |win, module| module.window.sync();
 }

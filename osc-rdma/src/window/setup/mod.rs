@@ -4,46 +4,53 @@
 //! step that can fail on one rank alone is followed by a round, and every decision is drawn from what
 //! the rounds said, so that no rank waits in a round that another has skipped.
 
-mod hello;
+mod modex;
 mod negotiate;
-mod registry;
+mod registration;
 mod round;
 mod storage;
-mod wiring;
-
-use std::sync::Arc;
+mod wire_up;
 
 use self::{
-    hello::{Hello, digest},
+    modex::{RankInfo, digest},
     round::{Failure, gather_keeping},
-    wiring::Draft,
+    wire_up::WireUp,
 };
-pub(super) use self::{storage::Storage, wiring::Wiring};
-use crate::{Collective, Engine, Error, ErrorClass, Hints, Memory, Result, btl::Reach};
+pub(super) use self::{storage::Storage, wire_up::Bindings};
+use super::options::{Hints, Memory};
+use crate::{
+    btl::Reach,
+    engine::Engine,
+    error::{Error, ErrorClass, Result},
+    memory::device::MemoryKind,
+    platform::Collective,
+    protocol::Origin,
+};
 
 /// # Safety
-/// Given memory must outlive the wiring, which must be dropped before the storage.
+/// The parts must be dropped in the order in which they are returned, and given memory must outlive them.
 pub(super) unsafe fn create(
-    engine: &Arc<Engine>,
+    engine: &Engine,
     ranks: &dyn Collective,
     memory: Memory,
     disp_unit: usize,
     hints: Hints,
-) -> Result<(Storage, Wiring)> {
+) -> Result<(Origin, Bindings, Storage)> {
     let prepared = prepare(engine, ranks.size(), memory, disp_unit, hints);
-    let (mut storage, hellos) = gather_keeping(ranks, Hello::USUAL_LEN, prepared, Hello::decode)?;
-    hello::check_agreement(engine, ranks, &hellos)?;
+    let (mut storage, infos) =
+        gather_keeping(ranks, RankInfo::USUAL_LEN, prepared, RankInfo::decode)?;
+    modex::check_agreement(engine, ranks, &infos)?;
     if let Memory::Shared { align, .. } = memory {
-        storage.share(engine, ranks, &hellos, align)?;
+        storage.share(engine, ranks, &infos, align)?;
     }
 
-    let draft =
-        Draft { engine, ranks, hellos: &hellos, storage: &storage, flavor: memory.flavor(), hints };
+    let wire_up =
+        WireUp { engine, ranks, infos: &infos, storage: &storage, flavor: memory.flavor(), hints };
     // SAFETY: the caller's promise.
-    let connect = |first| unsafe { draft.connect(first) };
+    let connect = |first| unsafe { wire_up.connect(first) };
     let mut reaches = engine.drivers.iter().map(|driver| driver.reach);
     let has_fallback = reaches.next() == Some(Reach::Host) && reaches.next().is_some();
-    let wiring = match connect(0) {
+    let (origin, bindings) = match connect(0) {
         // If it was shared memory that failed, the next BTL can serve this host too.
         Err(Error::Setup { class, cause }) if has_fallback => {
             tracing::warn!("{cause}; trying without the first BTL");
@@ -56,10 +63,10 @@ pub(super) unsafe fn create(
         }
         outcome => outcome,
     }?;
-    Ok((storage, wiring))
+    Ok((origin, bindings, storage))
 }
 
-/// Makes this rank's storage, and its hello.
+/// Makes this rank's storage, and what it tells the others.
 fn prepare(
     engine: &Engine,
     ranks: usize,
@@ -79,18 +86,20 @@ fn prepare(
         _ => (storage.memory.len(), false),
     };
     let (control, shared) = storage.export(engine);
-    let hello = Hello {
-        identity: engine.identity,
+    let device = engine.device.as_deref().filter(|_| !storage.memory.is_empty());
+    let info = RankInfo {
+        host: engine.host,
         window: engine.next_window_id(),
         size: size as u64,
         disp_unit,
         flavor: memory.flavor() as u8,
+        kind: MemoryKind::of(storage.memory.start(), device),
         contiguous,
         single_intrinsic: hints.single_intrinsic,
-        settings: digest(hello::settings(engine)),
+        settings: digest(modex::settings(engine)),
         choices: engine.drivers.iter().map(|driver| driver.choice().map_or(0, digest)).collect(),
         control,
         memory: shared,
     };
-    Ok((storage, hello.encode()))
+    Ok((storage, info.encode()))
 }

@@ -1,36 +1,62 @@
 //! Agreeing on the way in which all ranks open a BTL.
 
 use super::{
-    hello::Hello,
-    round::{agreed_failure, gather},
+    modex::RankInfo,
+    round::{Failure, agree, agreed_failure, gather},
 };
 use crate::{
-    Collective, ErrorClass, Result,
     btl::Offers,
-    engine::Candidate,
-    wire::{Reader, Sink},
+    drivers::Candidate,
+    engine::Engine,
+    error::{Error, ErrorClass, Result},
+    platform::Collective,
+    wire::{Reader, Writer},
 };
 
-/// The best offer that all ranks have for the `index`-th driver.
+/// Room for the names of about ten providers.
+const USUAL_OFFERS_LEN: usize = 122;
+
+/// The best offer of the `index`-th driver that all ranks have and can open.
 pub(super) fn choose(
+    engine: &Engine,
     ranks: &dyn Collective,
-    hellos: &[Hello],
+    infos: &[RankInfo],
     index: usize,
     driver: &Candidate,
 ) -> Result<String> {
-    // Decided by the hellos alone, since another thread may have opened the driver after ours was sent.
-    let is_settled = hellos
+    // Decided by the modex alone, since another thread may have opened the driver after ours was sent.
+    let is_settled = infos
         .iter()
-        .all(|hello| hello.choices[index] != 0 && hello.choices[index] == hellos[0].choices[index]);
+        .all(|info| info.choices[index] != 0 && info.choices[index] == infos[0].choices[index]);
     if let Some(choice) = driver.choice().filter(|_| is_settled) {
         return Ok(choice.into());
     }
     let Offers { usable, refused } = driver.offers();
-    let all = gather(ranks, 122, Ok(encode(&usable)), decode)?;
-    if let Some(common) =
-        all[0].iter().find(|offer| all.iter().all(|offers| offers.contains(offer)))
-    {
-        return Ok(common.clone());
+    let all = gather(ranks, USUAL_OFFERS_LEN, Ok(encode(&usable)), decode)?;
+    let common = all[0].iter().filter(|offer| all.iter().all(|offers| offers.contains(offer)));
+    let mut failures = Vec::new();
+    for offer in common {
+        let failure = |cause| {
+            Failure::new(ErrorClass::Win, format!("{}: cannot open {offer}: {cause}", driver.name))
+        };
+        match agree(ranks, driver.try_offer(offer).map_err(failure)) {
+            Ok(opened) => {
+                if !failures.is_empty() && ranks.rank() == 0 {
+                    let failures = failures.join("; ");
+                    engine.pool.runtime().warn(&format!(
+                        "{failures}; all ranks are trying the next provider, {offer}"
+                    ));
+                }
+                // A failure here shows when the window asks for the interface, where all ranks hear of it.
+                _ = opened.map(|btl| driver.choose(&engine.pool.assign(false), offer, btl));
+                return Ok(offer.clone());
+            }
+            Err(Error::Setup { cause, .. }) => failures.push(cause),
+            Err(other) => return Err(other),
+        }
+    }
+    if !failures.is_empty() {
+        return Err(agreed_failure(ErrorClass::Win, failures.join("; ")));
     }
 
     let refusals = gather(ranks, 0, Ok(encode(&refused)), decode)?;

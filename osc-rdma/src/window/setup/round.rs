@@ -3,8 +3,9 @@
 use std::fmt::Display;
 
 use crate::{
-    Collective, Error, ErrorClass, Result,
-    wire::{Reader, Sink, VERSION},
+    error::{Error, ErrorClass, Result},
+    platform::Collective,
+    wire::{Reader, VERSION, Writer},
 };
 
 /// The classes that a failure can have, by their code less one. Code zero is success.
@@ -88,7 +89,7 @@ pub(super) fn gather<T>(
 
 /// Returns this rank's value if every rank has one.
 pub(super) fn agree<T>(ranks: &dyn Collective, mine: Result<T, Failure>) -> Result<T> {
-    gather_keeping(ranks, 2, mine.map(|value| (value, Vec::new())), |_| Some(()))
+    gather_keeping(ranks, 0, mine.map(|value| (value, Vec::new())), |_| Some(()))
         .map(|(value, _)| value)
 }
 

@@ -5,13 +5,17 @@ use std::{alloc, ptr::NonNull};
 use smallvec::SmallVec;
 
 use super::{
-    hello::{Hello, decode_share, encode_share},
+    modex::{RankInfo, decode_share, encode_share},
     round::{Failure, agree, agreed_failure, gather_keeping},
 };
 use crate::{
-    Collective, Engine, ErrorClass, Memory, Result,
     control::Control,
-    memory::{Allocation, Share, Span},
+    engine::Engine,
+    error::{ErrorClass, Result},
+    memory::Share,
+    platform::Collective,
+    span::{Allocation, Span},
+    window::options::Memory,
 };
 
 /// New window memory starts on a cache line, so that vector code runs at full speed.
@@ -22,7 +26,7 @@ pub(in crate::window) struct Storage {
     pub(in crate::window) control: Control,
     /// Every rank's memory in a shared window, else nothing.
     pub(in crate::window) views: Box<[Span]>,
-    /// The control block's first.
+    /// The control block's first. In a shared window, the mappings of the others' memory too.
     allocations: SmallVec<[Allocation; 2]>,
 }
 
@@ -67,19 +71,17 @@ impl Storage {
         &mut self,
         engine: &Engine,
         ranks: &dyn Collective,
-        hellos: &[Hello],
+        infos: &[RankInfo],
         align: usize,
     ) -> Result<()> {
-        if let Some(rank) =
-            hellos.iter().position(|hello| hello.identity.host != hellos[0].identity.host)
-        {
+        if let Some(rank) = infos.iter().position(|info| info.host != infos[0].host) {
             return Err(agreed_failure(
                 ErrorClass::RmaShared,
                 format!("ranks 0 and {rank} cannot share memory"),
             ));
         }
-        let sizes = || hellos.iter().map(|hello| hello.size as usize);
-        let contiguous = hellos.iter().any(|hello| hello.contiguous);
+        let sizes = || infos.iter().map(|info| info.size as usize);
+        let contiguous = infos.iter().any(|info| info.contiguous);
         // The size of the segment that each rank allocates.
         let mut segments: Vec<_> = sizes().collect();
         if contiguous {
@@ -98,12 +100,12 @@ impl Storage {
             (span, said)
         });
         let (own, shares) = gather_keeping(ranks, 1 + size_of::<Share>(), own, decode_share)?;
-        let map = |rank: usize| match (segments[rank], shares[rank], &engine.shared_memory) {
+        let mut map = |rank: usize| match (segments[rank], shares[rank], &engine.shared_memory) {
             _ if rank == ranks.rank() => Ok(own),
             (0, ..) => Ok(Span::EMPTY),
             (len, Some(share), Some(shared)) => shared
                 .attach(&share, len)
-                .map(|mapping| Box::leak(Box::new(mapping)).span())
+                .map(|mapping| self.keep(mapping))
                 .map_err(|cause| cause.to_string()),
             _ => Err("it got no shareable memory".into()),
         };
@@ -111,7 +113,7 @@ impl Storage {
             Failure::new(ErrorClass::RmaShared, format!("cannot map rank {rank}: {cause}"))
         };
         let mapped =
-            (0..hellos.len()).map(|rank| map(rank).map_err(|cause| failure(rank, cause))).collect();
+            (0..infos.len()).map(|rank| map(rank).map_err(|cause| failure(rank, cause))).collect();
         self.views = agree(ranks, mapped)?;
 
         if contiguous {

@@ -12,7 +12,7 @@ use std::{
 
 use osc_rdma::{Error, LockKind, reduce::Op};
 
-use crate::{Flavor, Job, Rank, Subject, TestWindow, program::Program};
+use crate::{Calls, Flavor, Job, Rank, Subject, TestWindow, program::Program};
 
 /// Runs `scenario` on a fresh window of each flavor.
 fn in_each_flavor(
@@ -38,12 +38,12 @@ pub fn all_ranks_accumulate_into_all_ranks(subject: &dyn Subject) {
     const EMPTY: usize = 2;
     let words = |rank: &Rank| if rank.index == EMPTY { 0 } else { 300 };
     in_each_flavor(Job::new(subject, 4), words, |rank, window| {
-        window.fence(false)?;
+        window.active().fence(false)?;
         for target in (0..4).filter(|&target| target != EMPTY) {
             window.update(target, 0, Op::Sum, &[1 << (8 * rank.index); 300])?;
             window.update(target, 299, Op::Sum, &[1])?;
         }
-        window.fence(false)?;
+        window.active().fence(false)?;
         let expected = (0..words(rank)).map(|index| 0x0101_0101 + if index == 299 { 4 } else { 0 });
         assert!(window.local().into_iter().eq(expected));
         Ok(())
@@ -56,14 +56,14 @@ pub fn puts_and_gets_of_every_size_complete_at_a_flush(subject: &dyn Subject) {
         Job::new(subject, 3),
         |_| 9002,
         |rank, window| {
-            window.lock_all(false)?;
+            window.passive().lock_all(false)?;
             for len in LENS {
                 let origin = window.write(rank.after(1), 1, &series(len + rank.index, len))?;
                 window.flush_local(rank.after(1))?;
                 origin.scribble();
                 window.flush(rank.after(1))?;
                 rank.barrier();
-                window.sync()?;
+                window.sync();
                 let written = |writer| [&[0][..], &series(len + writer, len), &[0]].concat();
                 assert!(
                     window.local()[..len + 2] == written(rank.after(2)),
@@ -74,7 +74,7 @@ pub fn puts_and_gets_of_every_size_complete_at_a_flush(subject: &dyn Subject) {
                 assert!(fetched.read() == written(rank.after(1)), "a get of {len} words");
                 rank.barrier();
             }
-            window.unlock_all()
+            window.passive().unlock_all()
         },
     );
 }
@@ -86,7 +86,7 @@ pub fn fetch_and_add_and_swap_are_atomic(subject: &dyn Subject) {
         Job::new(subject, 4),
         |_| 2,
         |rank, window| {
-            window.lock_all(false)?;
+            window.passive().lock_all(false)?;
             let mut seen = 0;
             for _ in 0..TURNS {
                 let ticket = window.flushed(0, window.fetch(0, 0, Op::Sum, &[1])?)?;
@@ -99,7 +99,7 @@ pub fn fetch_and_add_and_swap_are_atomic(subject: &dyn Subject) {
                     }
                 }
             }
-            window.unlock_all()?;
+            window.passive().unlock_all()?;
             rank.barrier();
             if rank.index == 0 {
                 let mut tickets = std::mem::take(&mut *tickets.lock().unwrap());
@@ -119,12 +119,12 @@ pub fn accumulates_keep_their_order_across_sizes(subject: &dyn Subject) {
         |_| 3000,
         |rank, window| {
             let (target, mut fetched) = (rank.after(1), Vec::new());
-            window.lock(target, LockKind::Shared, false)?;
+            window.passive().lock(target, LockKind::Shared, false)?;
             for (turn, len) in (1..).zip(LENS) {
                 window.update(target, 3000 - len, Op::Replace, &vec![10 * turn; len])?;
                 fetched.push(window.fetch(target, 2999, Op::Sum, &[1])?);
             }
-            window.unlock(target)?;
+            window.passive().unlock(target)?;
             assert!(fetched.iter().map(|words| words.read()[0]).eq((1..=8).map(|turn| 10 * turn)));
             rank.barrier();
             assert_eq!(window.local()[2997..], [70, 70, 81]);
@@ -142,9 +142,9 @@ pub fn exclusive_locks_exclude_each_other_and_lock_all(subject: &dyn Subject) {
         |rank, window| {
             for target in (0..2 * TURNS as usize).map(|turn| 3 * (turn % 2)) {
                 match rank.index {
-                    0 | 2 => window.lock(target, LockKind::Exclusive, false)?,
-                    1 => window.lock(target, LockKind::Shared, false)?,
-                    _ => window.lock_all(false)?,
+                    0 | 2 => window.passive().lock(target, LockKind::Exclusive, false)?,
+                    1 => window.passive().lock(target, LockKind::Shared, false)?,
+                    _ => window.passive().lock_all(false)?,
                 }
                 let count = window.flushed(target, window.read(target, 0, 1)?)?;
                 assert_eq!(window.flushed(target, window.read(target, 1, 1)?)?, count);
@@ -154,7 +154,11 @@ pub fn exclusive_locks_exclude_each_other_and_lock_all(subject: &dyn Subject) {
                     thread::yield_now();
                     window.write(target, 1, &[count + 1])?;
                 }
-                if rank.index == 3 { window.unlock_all() } else { window.unlock(target) }?;
+                if rank.index == 3 {
+                    window.passive().unlock_all()
+                } else {
+                    window.passive().unlock(target)
+                }?;
             }
             rank.barrier();
             assert_eq!(
@@ -175,18 +179,18 @@ pub fn post_and_start_run_back_to_back(subject: &dyn Subject) {
                 let (distance, len) = (epoch % 4, if epoch % 3 == 0 { 600 } else { 2 });
                 let (target, origin) = (rank.after(distance), rank.after(4 - distance));
                 let before = window.local();
-                window.post(&[], false)?;
-                window.start(&[], false)?;
-                window.complete()?;
-                window.wait()?;
+                window.active().post(&[], false)?;
+                window.active().start(&[], false)?;
+                window.active().complete()?;
+                window.active().wait()?;
                 assert!(window.local() == before, "written before the post");
-                window.post(&[origin], false)?;
-                window.start(&[target], false)?;
+                window.active().post(&[origin], false)?;
+                window.active().start(&[target], false)?;
                 window.write(target, 0, &series(4 * epoch + rank.index, len))?;
-                window.complete()?;
+                window.active().complete()?;
                 match epoch % 2 {
-                    0 => window.wait()?,
-                    _ => rank.compute_until(|| window.test().unwrap()),
+                    0 => window.active().wait()?,
+                    _ => rank.compute_until(|| window.active().test().unwrap()),
                 }
                 assert!(window.local()[..len] == series(4 * epoch + origin, len), "epoch {epoch}");
             }
@@ -203,7 +207,7 @@ pub fn a_notification_never_shows_before_its_data(subject: &dyn Subject) {
         |_| 2500,
         |rank, window| {
             let (partner, counter) = (3 - rank.index, 63 - rank.index % 2);
-            window.lock_all(false)?;
+            window.passive().lock_all(false)?;
             for (stroke, len) in LENS.into_iter().enumerate() {
                 if (stroke % 2 == 0) == (rank.index < partner) {
                     let (origin, target) =
@@ -222,7 +226,7 @@ pub fn a_notification_never_shows_before_its_data(subject: &dyn Subject) {
                     assert!(window.local()[..len] == series(stroke, len), "stroke {stroke}");
                 }
             }
-            window.unlock_all()?;
+            window.passive().unlock_all()?;
             rank.barrier();
             assert_eq!((window.notifications(counter)?, window.notifications(0)?), (3, 0));
             Ok(())
@@ -246,11 +250,11 @@ pub fn a_computing_target_is_served(subject: &dyn Subject) {
             }
             rank.await_count(&computing, 2 * (done + 1));
             for target in [1, 2] {
-                window.lock(target, LockKind::Exclusive, false)?;
+                window.passive().lock(target, LockKind::Exclusive, false)?;
                 window.write(target, 0, &[1; 3000])?;
                 window.flush(target)?;
                 window.update(target, 0, Op::Sum, &[2; 3000])?;
-                window.unlock(target)?;
+                window.passive().unlock(target)?;
             }
             finished.fetch_add(1, SeqCst);
             Ok(())
@@ -274,11 +278,11 @@ pub fn threads_share_a_window(subject: &dyn Subject) {
                     Ok::<_, Error>(())
                 })
             };
-            window.lock_all(false)?;
+            window.passive().lock_all(false)?;
             thread::scope(|scope| {
                 (0..3).for_each(|thread| drop(scope.spawn(move || work(thread).unwrap())))
             });
-            window.unlock_all()?;
+            window.passive().unlock_all()?;
             rank.barrier();
             assert_eq!(window.local()[2..4], [TURNS, if rank.index == 0 { 9 * TURNS } else { 0 }]);
             Ok(())

@@ -1,6 +1,8 @@
 //! Runs one rank's part of a program on its engine.
 
-use osc_rdma::{Error, Hints, RequestId, Target, btl::Posted, layout::Buffer, memory::Span};
+use osc_rdma::{
+    Call, CallOptions, Error, Hints, RequestId, Target, btl::Posted, layout::Buffer, memory::Span,
+};
 
 use super::{Access, Epoch, Local, Program, Step, Style, Verb};
 use crate::{Rank, TestWindow};
@@ -57,28 +59,28 @@ impl<'a> Runner<'a> {
         let me = self.rank.index;
         match &epoch.style {
             Style::Fence { .. } if is_fenced => {}
-            Style::Fence { .. } => self.window.fence(false)?,
+            Style::Fence { .. } => self.window.active().fence(false)?,
             Style::PostStart(groups) => {
                 let origins: Vec<_> =
                     (0..groups.len()).filter(|&origin| groups[origin].contains(&me)).collect();
-                self.window.post(&origins, false)?;
-                self.window.start(&groups[me], false)?;
+                self.window.active().post(&origins, false)?;
+                self.window.active().start(&groups[me], false)?;
             }
             Style::Passive => self.rank.barrier(),
         }
         epoch.steps[me].iter().try_for_each(|step| self.take(step))?;
         match epoch.style {
             Style::Fence { continued } => {
-                self.window.fence(!continued)?;
+                self.window.active().fence(!continued)?;
                 self.completed(None);
                 if continued {
                     return Ok(());
                 }
             }
             Style::PostStart(_) => {
-                self.window.complete()?;
+                self.window.active().complete()?;
                 self.completed(None);
-                self.window.wait()?;
+                self.window.active().wait()?;
             }
             Style::Passive => self.rank.barrier(),
         }
@@ -91,11 +93,12 @@ impl<'a> Runner<'a> {
         let (outcome, target) = match *step {
             Step::Access(ref access) => return self.start(access),
             Step::Wait => return self.wait(),
-            Step::Lock(None) => return window.lock_all(false),
-            Step::Lock(Some((target, kind))) => return window.lock(target, kind, false),
-            Step::Unlock(to) => {
-                (to.map_or_else(|| window.unlock_all(), |to| window.unlock(to)), to)
-            }
+            Step::Lock(None) => return window.passive().lock_all(false),
+            Step::Lock(Some((target, kind))) => return window.passive().lock(target, kind, false),
+            Step::Unlock(to) => (
+                to.map_or_else(|| window.passive().unlock_all(), |to| window.passive().unlock(to)),
+                to,
+            ),
             Step::Flush(to) => (to.map_or_else(|| window.flush_all(), |to| window.flush(to)), to),
             Step::FlushLocal(to) => {
                 (to.map_or_else(|| window.flush_local_all(), |to| window.flush_local(to)), to)
@@ -137,44 +140,33 @@ impl<'a> Runner<'a> {
                 && ours.layout.footprint(ours.count) == theirs
         };
         let (like_origin, like_result) = (is_like(&access.origin), is_like(&access.result));
-        // SAFETY: the buffers live as long as the job, and hold their datatypes. A shortcut takes only
+        let (call, is_usual) = match access.verb {
+            Verb::Put => (Call::Put { origin }, like_origin),
+            Verb::Get => (Call::Get { result }, like_result),
+            Verb::Accumulate(op) => (Call::Accumulate { origin, op }, like_origin),
+            Verb::GetAccumulate(op) => {
+                (Call::GetAccumulate { origin, result, op }, like_origin && like_result)
+            }
+            Verb::CompareSwap => {
+                (Call::CompareSwap { origin: origin.base, compare, result: result.base }, true)
+            }
+        };
+        // Every other access is a request's, so that the two kinds meet in a peer's queue.
+        let is_request = self.open.len().is_multiple_of(2);
+        // SAFETY: the buffers live as long as the job, and hold their datatypes. `try_issue` takes only
         // contiguous ones, for which equal footprints are as good as equal datatypes.
         unsafe {
-            match access.verb {
-                Verb::Put if like_origin && window.try_put(origin.base, target) => Ok(()),
-                Verb::Get if like_result && window.try_get(result.base, target) => Ok(()),
-                Verb::Accumulate(op)
-                    if like_origin && window.try_accumulate(origin.base, target, op) =>
-                {
-                    Ok(())
-                }
-                Verb::GetAccumulate(op)
-                    if like_origin
-                        && like_result
-                        && window.try_get_accumulate(origin.base, result.base, target, op) =>
-                {
-                    Ok(())
-                }
-                Verb::CompareSwap
-                    if window.try_compare_and_swap(origin.base, compare, result.base, target) =>
-                {
-                    Ok(())
-                }
-                Verb::Put => window.put(origin, target),
-                Verb::Get => window.get(result, target),
-                Verb::Accumulate(op) => window.accumulate(origin, target, op),
-                Verb::GetAccumulate(op) => window.get_accumulate(origin, result, target, op),
-                Verb::CompareSwap => {
-                    window.compare_and_swap(origin.base, compare, result.base, target)
-                }
-            }
+            let tried = is_usual.then(|| window.try_issue(call, target, is_request)).flatten();
+            tried.unwrap_or_else(|| {
+                window.issue(call, target, CallOptions { notify: None, is_request })
+            })
         }
     }
 
     fn wait(&mut self) -> Result<(), Error> {
         let open = self.open.pop().expect("a wait follows an access");
         let request = RequestId(open.origin.start().addr() as u64);
-        if self.window.watch(open.access.rank, request)? == Posted::Pending {
+        if self.window.watch(open.access.rank, Some(request))? == Posted::Pending {
             let mut finished = None;
             self.rank.poll_until(|| {
                 finished = self.rank.engine.finished_request();

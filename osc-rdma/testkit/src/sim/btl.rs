@@ -7,10 +7,10 @@ use osc_rdma::{
         Armed, Atomic, AtomicKind, Btl, BtlError, Capabilities, Driver, Event, Key, Offers, PeerId,
         Posted, Reach, Registration, RemoteSlice, Token, WaitObject, Wakeup,
     },
+    cpu,
     memory::Span,
     range_lock::RangeLocks,
     reduce::{Element, Op, Reduction},
-    transfer,
 };
 
 use super::{
@@ -62,7 +62,11 @@ impl Driver for SimDriver {
             regions,
             counts,
         };
-        assert!(state.processes.insert(rank, process).is_none(), "rank {rank} opened a BTL twice");
+        let earlier = state.processes.insert(rank, process);
+        assert!(
+            earlier.is_none_or(|earlier| !earlier.counts.is_open),
+            "rank {rank} has two BTLs open"
+        );
         Ok(Box::new(SimBtl {
             network: self.network.clone(),
             rank,
@@ -129,7 +133,7 @@ impl Transfer {
                 Action::Write => remote.copy_from(local, len),
                 Action::Read => local.copy_from(remote, len),
                 Action::Atomic { kind: AtomicKind::CompareSwap, operand, compare, .. } => {
-                    transfer::compare_and_swap(
+                    cpu::compare_and_swap(
                         remote,
                         0,
                         &locks,
@@ -147,7 +151,7 @@ impl Transfer {
                 } => {
                     let reduction = Reduction::new(op, Some(element)).expect("a legal operation");
                     let result = NonNull::new(local).filter(|_| !self.local.is_empty());
-                    transfer::accumulate_contiguous(
+                    cpu::accumulate_contiguous(
                         remote,
                         0,
                         &locks,

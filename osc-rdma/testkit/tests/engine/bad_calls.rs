@@ -7,7 +7,7 @@ use osc_rdma::{
     layout::{Buffer, Layout},
     reduce::{Element, Op},
 };
-use osc_testkit::{Flavor, Job, Rank, TestWindow};
+use osc_testkit::{Calls, Flavor, Job, Rank, TestWindow};
 
 use crate::{each_path, refused};
 
@@ -25,9 +25,9 @@ fn harmless(
                 if rank.index == 0 {
                     misbehave(rank, &window)?;
                 }
-                window.fence(false)?;
+                window.active().fence(false)?;
                 window.update(rank.after(1), 0, Op::Sum, &[1; WORDS])?;
-                window.fence(false)?;
+                window.active().fence(false)?;
                 assert!(window.local() == [1; WORDS], "{flavor:?}");
                 window.free()
             })
@@ -38,7 +38,7 @@ fn harmless(
 #[test]
 fn an_access_out_of_range() {
     harmless(&Flavor::ANYWHERE, |rank, window| {
-        window.lock_all(false)?;
+        window.passive().lock_all(false)?;
         let flushed = |outcome: osc_rdma::Result<()>| outcome.and(window.flush(1));
         for (index, len) in [(WORDS, 1), (WORDS - 1, 2), (1, WORDS), (1 << 40, 1)] {
             let message =
@@ -64,7 +64,7 @@ fn an_access_out_of_range() {
                 RmaRange,
             );
         }
-        window.unlock_all()
+        window.passive().unlock_all()
     });
 }
 
@@ -74,14 +74,14 @@ fn numbers_that_wrap() {
         let (origin, first) = (rank.words(&[7]).buffer(), window.target(1, 0, 1));
         // SAFETY: the origin lives as long as the job, and a count that overflows is never followed.
         let put = |origin, target| unsafe { window.put(origin, target) };
-        window.lock_all(false)?;
+        window.passive().lock_all(false)?;
         refused(put(origin, Target { displacement: 1 << 61, ..first }), RmaRange);
         refused(put(origin, Target { displacement: -1, ..first }), Disp);
         refused(put(origin, Target { count: (1 << 61) + 1, ..first }), Count);
         refused(put(Buffer { count: (1 << 61) + 1, ..origin }, first), Count);
         refused(put(origin, Target { rank: 2, ..first }), Rank);
         refused(put(origin, Target { rank: usize::MAX, ..first }), Rank);
-        window.unlock_all()
+        window.passive().unlock_all()
     });
 }
 
@@ -92,7 +92,7 @@ fn operands_that_do_not_go_together() {
         let double = Layout::of(Element::F64);
         let (real, real_target) =
             (Buffer { count: 1, layout: double, ..two }, Target { layout: double, ..first });
-        window.lock_all(false)?;
+        window.passive().lock_all(false)?;
         // SAFETY: the buffers live as long as the job.
         unsafe {
             refused(window.put(two, first), Type);
@@ -103,7 +103,7 @@ fn operands_that_do_not_go_together() {
             refused(window.put_notify(real, real_target, osc_rdma::NOTIFY_COUNTERS), Arg);
         }
         refused(window.notifications(osc_rdma::NOTIFY_COUNTERS), Arg);
-        window.unlock_all()
+        window.passive().unlock_all()
     });
 }
 
@@ -112,50 +112,50 @@ fn calls_outside_their_epoch() {
     harmless(&[Flavor::Private, Flavor::Allocated], |_, window| {
         refused(window.write(1, 0, &[7]), RmaSync);
         let closing = [
-            window.unlock(1),
-            window.unlock_all(),
-            window.complete(),
-            window.wait(),
+            window.passive().unlock(1),
+            window.passive().unlock_all(),
+            window.active().complete(),
+            window.active().wait(),
             window.flush(1),
             window.flush_all(),
         ];
         closing.into_iter().for_each(|outcome| drop(refused(outcome, RmaSync)));
-        refused(window.test(), RmaSync);
-        refused(window.lock(2, LockKind::Shared, false), Rank);
-        refused(window.start(&[0, 2], false), Rank);
+        refused(window.active().test(), RmaSync);
+        refused(window.passive().lock(2, LockKind::Shared, false), Rank);
+        refused(window.active().start(&[0, 2], false), Rank);
 
         let nothing_opens = || {
             let opening = [
-                window.lock_all(false),
-                window.start(&[], false),
-                window.fence(false),
+                window.passive().lock_all(false),
+                window.active().start(&[], false),
+                window.active().fence(false),
                 window.close(),
             ];
             opening.into_iter().for_each(|outcome| drop(refused(outcome, RmaSync)));
         };
-        window.lock(0, LockKind::Exclusive, false)?;
+        window.passive().lock(0, LockKind::Exclusive, false)?;
         nothing_opens();
-        refused(window.lock(0, LockKind::Shared, false), RmaSync);
+        refused(window.passive().lock(0, LockKind::Shared, false), RmaSync);
         refused(window.write(1, 0, &[7]), RmaSync);
-        refused(window.unlock(1), RmaSync);
-        refused(window.unlock_all(), RmaSync);
-        window.unlock(0)?;
+        refused(window.passive().unlock(1), RmaSync);
+        refused(window.passive().unlock_all(), RmaSync);
+        window.passive().unlock(0)?;
 
-        window.lock_all(false)?;
+        window.passive().lock_all(false)?;
         nothing_opens();
-        refused(window.lock(1, LockKind::Shared, false), RmaSync);
-        refused(window.unlock(1), RmaSync);
-        window.unlock_all()?;
+        refused(window.passive().lock(1, LockKind::Shared, false), RmaSync);
+        refused(window.passive().unlock(1), RmaSync);
+        window.passive().unlock_all()?;
 
-        window.post(&[0], false)?;
-        refused(window.post(&[0], false), RmaSync);
+        window.active().post(&[0], false)?;
+        refused(window.active().post(&[0], false), RmaSync);
         refused(window.close(), RmaSync);
-        window.start(&[0], false)?;
+        window.active().start(&[0], false)?;
         nothing_opens();
         refused(window.write(1, 0, &[7]), RmaSync);
         refused(window.flush(0), RmaSync);
-        window.complete()?;
-        window.wait()
+        window.active().complete()?;
+        window.active().wait()
     });
 }
 
@@ -168,8 +168,8 @@ fn a_lock_on_a_window_that_promised_none() {
             8,
             Hints { no_locks: true, ..Hints::default() },
         )?;
-        refused(window.lock(0, LockKind::Shared, false), RmaSync);
-        refused(window.lock_all(false), RmaSync);
+        refused(window.passive().lock(0, LockKind::Shared, false), RmaSync);
+        refused(window.passive().lock_all(false), RmaSync);
         window.free()
     });
 }
@@ -191,23 +191,23 @@ fn memory_that_is_detached_or_attached_wrongly() {
             rank.barrier();
 
             let other = rank.after(1);
-            window.lock(other, LockKind::Shared, false)?;
+            window.passive().lock(other, LockKind::Shared, false)?;
             window.write(other, 0, &[7; WORDS / 2 + 1])?;
             refused(window.flush(other), RmaRange);
             window.read(other, WORDS / 2, 1)?;
-            if window.watch(other, RequestId(5))? == Posted::Pending {
+            if window.watch(other, Some(RequestId(5)))? == Posted::Pending {
                 let failed = |(request, outcome): (_, osc_rdma::Result<()>)| {
                     request == RequestId(5) && outcome.is_err()
                 };
                 rank.poll_until(|| rank.engine.finished_request().is_some_and(failed));
             }
-            refused(window.unlock(other), RmaRange);
+            refused(window.passive().unlock(other), RmaRange);
 
             // An error ends a fence's epoch all the same, and spares the other operations.
-            window.fence(false)?;
+            window.active().fence(false)?;
             window.write(other, WORDS / 2, &[7])?;
             window.write(other, 1, &[3])?;
-            refused(window.fence(false), RmaRange);
+            refused(window.active().fence(false), RmaRange);
             assert!(window.local() == [&[0, 3][..], &[0; WORDS - 2]].concat());
             window.free().and(fixed.free())
         });
@@ -225,14 +225,14 @@ fn a_refused_access_is_not_held_against_a_later_one() {
             // SAFETY: the origin, like the window's memory, lives as long as the job.
             let put = |values: &[u64]| unsafe { window.put(rank.words(values).buffer(), target) };
             window.detach(upper.start())?;
-            window.fence(false)?;
+            window.active().fence(false)?;
             put(&[7])?;
-            refused(window.fence(false), RmaRange);
+            refused(window.active().fence(false), RmaRange);
             // SAFETY: see above.
             unsafe { window.attach(upper) }?;
-            window.fence(false)?;
+            window.active().fence(false)?;
             put(&[3; WORDS / 2])?;
-            window.fence(false)?;
+            window.active().fence(false)?;
             assert!(window.local() == [3, 0].repeat(WORDS / 2));
             window.free()
         });

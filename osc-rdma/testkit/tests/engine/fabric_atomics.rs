@@ -23,7 +23,7 @@ fn the_fabric_serves_every_peer_in_order_if_all_ranks_ask_and_none_otherwise() {
                     Hints { single_intrinsic: all_ask || rank.index != 3, ..Hints::default() };
                 let window = rank.world().window(flavor, 40, 8, hints)?;
                 let mut fetched = Vec::new();
-                window.fence(false)?;
+                window.active().fence(false)?;
                 for (turn, target) in
                     (0..TURNS).flat_map(|turn| (0..4).map(move |target| (turn, target)))
                 {
@@ -34,7 +34,7 @@ fn the_fabric_serves_every_peer_in_order_if_all_ranks_ask_and_none_otherwise() {
                         window.swap(target, rank.index, 2 * turn + 1, 2 * turn + 2)?,
                     ));
                 }
-                window.fence(false)?;
+                window.active().fence(false)?;
                 assert!(fetched.iter().all(|(expected, words)| words.read() == [*expected]));
                 assert_eq!(window.local(), [2, 2, 2, 2, 4].map(|each| each * TURNS));
                 let atomics = simulation.far.counts(rank.index).atomics as u64;
@@ -51,10 +51,10 @@ fn a_long_array_never_becomes_an_atomic_for_each_element() {
     Job::new(&simulation, 3).run(|rank| {
         let hints = Hints { single_intrinsic: true, ..Hints::default() };
         let window = rank.world().window(Flavor::Allocated, 8000, 8, hints)?;
-        window.fence(false)?;
+        window.active().fence(false)?;
         refused(window.update(rank.after(1), 0, Op::Sum, &[1; 1000]), ErrorClass::Arg);
         window.update(rank.after(1), 0, Op::Sum, &[1; 10])?;
-        window.fence(false)?;
+        window.active().fence(false)?;
         assert!(window.local() == [&[1; 10][..], &[0; 990]].concat());
         assert_eq!(
             simulation.far.counts(rank.index).atomics,

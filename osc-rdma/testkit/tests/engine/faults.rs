@@ -68,12 +68,12 @@ fn a_host_without_shared_memory_or_its_btl_takes_another_path() {
             let window = rank.window(Flavor::Allocated, 1)?;
             assert!(rank.index == 1 || window.path(1)? == path);
             for target in 0..3 {
-                window.lock(target, LockKind::Exclusive, false)?;
+                window.passive().lock(target, LockKind::Exclusive, false)?;
                 let count = window.flushed(target, window.read(target, 0, 1)?)?;
                 window.write(target, 0, &[count + 1])?;
-                window.unlock(target)?;
+                window.passive().unlock(target)?;
             }
-            window.fence(false)?;
+            window.active().fence(false)?;
             assert_eq!(window.local(), [3]);
             window.free()
         });
@@ -85,7 +85,7 @@ fn a_failed_transfer_is_reported_by_the_flush_and_the_window_goes_on() {
     let simulation = hosts_of(1);
     Job::new(&simulation, 2).run(|rank| {
         let (window, other) = (rank.window(Flavor::Private, 4096)?, rank.after(1));
-        window.lock_all(false)?;
+        window.passive().lock_all(false)?;
         simulation.far.inject(rank.index, Fault::Transfer);
         window.write(other, 0, &[1; 4096])?;
         assert!(
@@ -93,7 +93,7 @@ fn a_failed_transfer_is_reported_by_the_flush_and_the_window_goes_on() {
         );
         simulation.far.mend(rank.index, Fault::Transfer);
         window.write(other, 0, &[2; 4096])?;
-        window.unlock_all()?;
+        window.passive().unlock_all()?;
         rank.barrier();
         assert!(window.local() == [2; 4096]);
         window.free()
@@ -106,19 +106,19 @@ fn a_lost_message_fails_the_windows_that_depend_on_it_and_no_other() {
     Job::new(&simulation, 3).run(|rank| {
         let window = rank.window(Flavor::Private, 1)?;
         if rank.index == 0 {
-            window.lock_all(false)?;
+            window.passive().lock_all(false)?;
             simulation.far.inject(0, Fault::Link);
             window.write(2, 0, &[1])?;
             assert!(refused(window.flush(2), ErrorClass::Other).contains("simulated Link fault"));
-            refused(window.unlock_all(), ErrorClass::Other);
+            refused(window.passive().unlock_all(), ErrorClass::Other);
         }
         rank.barrier();
         if rank.index < 2 {
             let local =
                 rank.group(1, rank.index, 2).window(Flavor::Private, 8, 8, Hints::default())?;
-            local.fence(false)?;
+            local.active().fence(false)?;
             local.update(1 - rank.index, 0, Op::Sum, &[5])?;
-            local.fence(false)?;
+            local.active().fence(false)?;
             assert_eq!(local.local(), [5]);
             local.free()?;
         }
@@ -139,7 +139,7 @@ fn a_long_wait_says_once_what_it_waits_for_or_fails() {
             simulation.far.inject(1, Fault::Pause);
             rank.barrier();
             if rank.index == 0 {
-                window.lock_all(true)?;
+                window.passive().lock_all(true)?;
                 let result = window.read(1, 0, 1)?;
                 if stall_is_error {
                     assert!(refused(window.flush(1), ErrorClass::Other).contains("rank 1"));
@@ -181,9 +181,9 @@ fn sibling_groups_create_and_free_windows_at_once_and_keep_nothing() {
             Flavor::ANYWHERE.repeat(3).into_iter().filter(|&flavor| flavor != Flavor::Shareable)
         {
             let window = group.window(flavor, 8 << 12, 8, Hints::default())?;
-            window.fence(false)?;
+            window.active().fence(false)?;
             window.write(1 - place, 0, &[rank.index as u64; 1 << 12])?;
-            window.fence(false)?;
+            window.active().fence(false)?;
             assert_eq!(window.local()[4095], rank.after(2) as u64);
             window.free()?;
         }

@@ -23,23 +23,27 @@ fn overlapping_readers_do_not_starve_a_writer() {
             let window = rank.window(Flavor::Allocated, 1)?;
             if rank.index == 0 {
                 rank.await_count(&entries, 4);
-                window.lock(1, LockKind::Exclusive, false)?;
+                window.passive().lock(1, LockKind::Exclusive, false)?;
                 window.write(1, 0, &[1])?;
-                window.unlock(1)?;
+                window.passive().unlock(1)?;
                 return window.free();
             }
             loop {
                 if by_lock_all {
-                    window.lock_all(false)
+                    window.passive().lock_all(false)
                 } else {
-                    window.lock(1, LockKind::Shared, false)
+                    window.passive().lock(1, LockKind::Shared, false)
                 }?;
                 let is_written = window.flushed(1, window.read(1, 0, 1)?)? == 1;
                 let (entry, mut patience) = (entries.fetch_add(1, SeqCst) + 1, 0..200);
                 rank.poll_until(|| {
                     is_written || entries.load(SeqCst) > entry || patience.next().is_none()
                 });
-                if by_lock_all { window.unlock_all() } else { window.unlock(1) }?;
+                if by_lock_all {
+                    window.passive().unlock_all()
+                } else {
+                    window.passive().unlock(1)
+                }?;
                 if is_written {
                     return window.free();
                 }
@@ -57,22 +61,22 @@ fn lock_all_gets_past_writers_that_wait_for_it() {
         Job::new(&simulation, 4).run(|rank| {
             let (window, first) = (rank.window(Flavor::Private, 1)?, rank.index % 2);
             if rank.index < 2 {
-                window.lock_all(false)?;
+                window.passive().lock_all(false)?;
                 assert_eq!(window.flushed(first, window.read(first, 0, 1)?)?, 0);
                 holding.fetch_add(1, SeqCst);
                 rank.await_count(&writing, 2);
                 thread::sleep(Duration::from_millis(10));
                 assert_eq!(window.flushed(1 - first, window.read(1 - first, 0, 1)?)?, 0);
                 rank.group(1, rank.index, 2).barrier();
-                window.unlock_all()?;
+                window.passive().unlock_all()?;
             } else {
                 rank.await_count(&holding, 2);
                 writing.fetch_add(1, SeqCst);
-                window.lock(first, LockKind::Exclusive, false)?;
+                window.passive().lock(first, LockKind::Exclusive, false)?;
                 window.write(first, 0, &[1])?;
-                window.unlock(first)?;
+                window.passive().unlock(first)?;
             }
-            window.fence(false)?;
+            window.active().fence(false)?;
             assert_eq!(window.local(), [u64::from(rank.index < 2)]);
             window.free()
         });
@@ -85,12 +89,14 @@ fn ranks_that_take_several_locks_in_one_order_do_not_deadlock() {
         Job::new(&simulation, 3).run(|rank| {
             let window = rank.window(Flavor::Private, 1)?;
             for _ in 0..10 {
-                (0..3).try_for_each(|target| window.lock(target, LockKind::Exclusive, false))?;
+                (0..3).try_for_each(|target| {
+                    window.passive().lock(target, LockKind::Exclusive, false)
+                })?;
                 for target in (0..3).rev() {
                     let count = window.flushed(target, window.read(target, 0, 1)?)?;
                     window.write(target, 0, &[count + 1])?;
                 }
-                (0..3).try_for_each(|target| window.unlock(target))?;
+                (0..3).try_for_each(|target| window.passive().unlock(target))?;
             }
             rank.barrier();
             assert_eq!(window.local(), [30]);
@@ -106,13 +112,16 @@ fn one_order_across_windows_does_not_deadlock_either() {
         for _ in 0..100 {
             rank.barrier();
             for (target, window) in windows.iter().enumerate() {
-                window.lock(target, LockKind::Exclusive, false)?;
+                window.passive().lock(target, LockKind::Exclusive, false)?;
             }
             thread::sleep(Duration::from_micros(100));
             for (target, window) in windows.iter().enumerate() {
                 window.update(target, 0, Op::Sum, &[1]).and(window.flush(target))?;
             }
-            windows.iter().enumerate().try_for_each(|(target, window)| window.unlock(target))?;
+            windows
+                .iter()
+                .enumerate()
+                .try_for_each(|(target, window)| window.passive().unlock(target))?;
         }
         rank.barrier();
         assert_eq!(windows[rank.index].local(), [200]);
@@ -125,16 +134,18 @@ fn a_thread_does_not_wait_for_the_lock_of_another() {
     Job::new(&hosts_of(1), 2).threaded(true).run(|rank| {
         let window = rank.window(Flavor::Private, 1)?;
         if rank.index == 1 {
-            window.lock(1, LockKind::Exclusive, false)?;
+            window.passive().lock(1, LockKind::Exclusive, false)?;
         }
         rank.barrier();
         if rank.index == 0 {
-            window.lock(1, LockKind::Exclusive, false)?;
-            let other = || window.lock(0, LockKind::Exclusive, false).and(window.unlock(0));
+            window.passive().lock(1, LockKind::Exclusive, false)?;
+            let other = || {
+                window.passive().lock(0, LockKind::Exclusive, false).and(window.passive().unlock(0))
+            };
             thread::scope(|scope| scope.spawn(other).join().unwrap())?;
         }
         rank.barrier();
-        window.update(1, 0, Op::Sum, &[1]).and(window.unlock(1))?;
+        window.update(1, 0, Op::Sum, &[1]).and(window.passive().unlock(1))?;
         rank.barrier();
         assert_eq!(window.local(), [2 * rank.index as u64]);
         window.free()
@@ -152,24 +163,27 @@ fn a_lock_that_was_given_up_opens_no_epoch() {
         job.run(|rank| {
             let window = rank.window(Flavor::Allocated, 1)?;
             if rank.index == 1 {
-                window.lock(1, LockKind::Exclusive, false)?;
+                window.passive().lock(1, LockKind::Exclusive, false)?;
             }
             rank.barrier();
             if rank.index == 0 {
                 let locked = if by_lock_all {
-                    window.lock_all(false)
+                    window.passive().lock_all(false)
                 } else {
-                    window.lock(1, LockKind::Shared, false)
+                    window.passive().lock(1, LockKind::Shared, false)
                 };
                 refused(locked, ErrorClass::Other);
                 refused(window.write(1, 0, &[1]), ErrorClass::RmaSync);
-                refused(window.unlock(1), ErrorClass::RmaSync);
-                refused(window.unlock_all(), ErrorClass::RmaSync);
+                refused(window.passive().unlock(1), ErrorClass::RmaSync);
+                refused(window.passive().unlock_all(), ErrorClass::RmaSync);
             }
             rank.barrier();
             if rank.index == 1 {
-                window.unlock(1)?;
-                window.lock(0, LockKind::Exclusive, false).and(window.unlock(0))?;
+                window.passive().unlock(1)?;
+                window
+                    .passive()
+                    .lock(0, LockKind::Exclusive, false)
+                    .and(window.passive().unlock(0))?;
             }
             rank.barrier();
             Ok(())
@@ -184,7 +198,7 @@ fn a_lock_on_oneself_is_held_when_the_call_returns() {
         Job::new(&simulation, 2).run(|rank| {
             let window = rank.window(Flavor::Private, 1)?;
             rank.await_count(&locked, 1 - rank.index);
-            window.lock(0, LockKind::Exclusive, false)?;
+            window.passive().lock(0, LockKind::Exclusive, false)?;
             if rank.index == 1 {
                 window.flushed(0, window.read(0, 0, 1)?)?;
                 locked.store(1, SeqCst);
@@ -193,7 +207,7 @@ fn a_lock_on_oneself_is_held_when_the_call_returns() {
             } else {
                 assert_eq!(window.local(), [1]);
             }
-            window.unlock(0)?;
+            window.passive().unlock(0)?;
             window.free()
         });
     }
@@ -206,8 +220,8 @@ fn a_rank_that_polls_its_own_window_starves_no_other() {
         Job::new(&simulation, 2).configure(|_, config| config.helper_thread = false).run(|rank| {
             let (polled, other) =
                 (rank.window(Flavor::Allocated, 1)?, rank.window(Flavor::Private, 1)?);
-            polled.lock_all(false)?;
-            other.lock_all(false)?;
+            polled.passive().lock_all(false)?;
+            other.passive().lock_all(false)?;
             if rank.index == 0 {
                 while polled.flushed(0, polled.fetch(0, 0, Op::NoOp, &[0])?)? == 0 {}
                 assert_eq!(other.local(), [1]);
@@ -216,7 +230,7 @@ fn a_rank_that_polls_its_own_window_starves_no_other() {
                 other.flush(0)?;
                 polled.update(0, 0, Op::Replace, &[1])?;
             }
-            polled.unlock_all().and(other.unlock_all())?;
+            polled.passive().unlock_all().and(other.passive().unlock_all())?;
             polled.free().and(other.free())
         });
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use osc_rdma::{LockKind, Result, reduce::Op};
-use osc_testkit::{Flavor, Job, Rank, TestWindow, sim::Fault};
+use osc_testkit::{Calls, Flavor, Job, Rank, TestWindow, sim::Fault};
 
 use crate::hosts_of;
 
@@ -54,7 +54,7 @@ fn told_only_after_the_data(
 #[test]
 fn a_fence_does_not_overtake_a_transfer() {
     let epoch = |window: &TestWindow, put: &dyn Fn() -> Result<()>| {
-        window.fence(false).and(put()).and(window.fence(false))
+        window.active().fence(false).and(put()).and(window.active().fence(false))
     };
     told_only_after_the_data(|_, window, put| epoch(window, put), epoch);
 }
@@ -65,10 +65,10 @@ fn nobody_leaves_a_fence_before_all_fetched_data_has_landed() {
     let (simulation, can_land) = (hosts_of(1), AtomicBool::new(false));
     Job::new(&simulation, 2).run(|rank| {
         let window = rank.window(Flavor::Private, 1)?;
-        window.fence(false)?;
+        window.active().fence(false)?;
         rank.barrier();
         if rank.index == 1 {
-            window.fence(false)?;
+            window.active().fence(false)?;
             assert!(can_land.load(SeqCst));
             return window.free();
         }
@@ -80,7 +80,7 @@ fn nobody_leaves_a_fence_before_all_fetched_data_has_landed() {
                 can_land.store(true, SeqCst);
                 simulation.far.mend(0, Fault::Pause);
             });
-            window.fence(false)
+            window.active().fence(false)
         })?;
         window.free()
     });
@@ -89,22 +89,32 @@ fn nobody_leaves_a_fence_before_all_fetched_data_has_landed() {
 #[test]
 fn a_complete_does_not_overtake_a_transfer() {
     told_only_after_the_data(
-        |_, window, put| window.start(&[1], false).and(put()).and(window.complete()),
-        |window, put| window.post(&[0], false).and(put()).and(window.wait()),
+        |_, window, put| {
+            window.active().start(&[1], false).and(put()).and(window.active().complete())
+        },
+        |window, put| window.active().post(&[0], false).and(put()).and(window.active().wait()),
     );
 }
 
 #[test]
 fn an_unlock_does_not_overtake_a_transfer() {
     let lock = |window: &TestWindow, put: &dyn Fn() -> Result<()>| {
-        put().and(window.lock(1, LockKind::Exclusive, false))
+        put().and(window.passive().lock(1, LockKind::Exclusive, false))
     };
     told_only_after_the_data(
-        |_, window, put| window.lock(1, LockKind::Shared, false).and(put()).and(window.unlock(1)),
+        |_, window, put| {
+            window
+                .passive()
+                .lock(1, LockKind::Shared, false)
+                .and(put())
+                .and(window.passive().unlock(1))
+        },
         lock,
     );
     told_only_after_the_data(
-        |_, window, put| window.lock_all(false).and(put()).and(window.unlock_all()),
+        |_, window, put| {
+            window.passive().lock_all(false).and(put()).and(window.passive().unlock_all())
+        },
         lock,
     );
 }
@@ -113,10 +123,10 @@ fn an_unlock_does_not_overtake_a_transfer() {
 fn a_notification_without_data_does_not_overtake_a_transfer() {
     told_only_after_the_data(
         |rank, window, put| {
-            window.lock_all(false).and(put())?;
+            window.passive().lock_all(false).and(put())?;
             // SAFETY: there is no data.
             unsafe { window.put_notify(rank.words(&[]).buffer(), window.target(1, 0, 0), 0) }?;
-            window.unlock_all()
+            window.passive().unlock_all()
         },
         |window, put| put().and(window.wait_notifications(0, 1).map(drop)),
     );
@@ -130,22 +140,26 @@ fn a_transfer_does_not_overtake_the_grant_of_its_lock() {
         Job::new(&hosts_of(1), 2).run(|rank| {
             let window = rank.window(flavor, DATA.len())?;
             if rank.index == 1 {
-                window.lock(1, LockKind::Exclusive, false)?;
+                window.passive().lock(1, LockKind::Exclusive, false)?;
                 rank.barrier();
                 thread::sleep(HEAD_START);
                 assert!(window.local() == DATA.map(|_| 0));
-                window.unlock(1)?;
+                window.passive().unlock(1)?;
             } else {
                 rank.barrier();
                 if by_lock_all {
-                    window.lock_all(false)
+                    window.passive().lock_all(false)
                 } else {
-                    window.lock(1, LockKind::Shared, false)
+                    window.passive().lock(1, LockKind::Shared, false)
                 }?;
                 window.write(1, 0, &DATA)?;
-                if by_lock_all { window.unlock_all() } else { window.unlock(1) }?;
+                if by_lock_all {
+                    window.passive().unlock_all()
+                } else {
+                    window.passive().unlock(1)
+                }?;
             }
-            window.fence(false)?;
+            window.active().fence(false)?;
             assert!(rank.index == 0 || window.local() == DATA);
             window.free()
         });
@@ -165,17 +179,17 @@ fn neither_a_message_nor_a_transfer_overtakes_the_post() {
                     thread::sleep(HEAD_START);
                     rank.engine.progress();
                     assert!(window.local().iter().all(|&word| word == epoch));
-                    window.post(&[0], false).and(window.wait())?;
+                    window.active().post(&[0], false).and(window.active().wait())?;
                     assert!(window.local().iter().all(|&word| word == epoch + 1));
                 } else {
-                    window.start(&[1], false)?;
+                    window.active().start(&[1], false)?;
                     rank.barrier();
                     if epoch == 0 {
                         window.write(1, 0, &vec![1; len])?;
                     } else {
                         (0..2).try_for_each(|_| window.update(1, 0, Op::Replace, &vec![2; len]))?;
                     }
-                    window.complete()?;
+                    window.active().complete()?;
                 }
             }
             window.free()
@@ -188,15 +202,20 @@ fn unchecked_epochs_alternate_with_checked_ones_and_with_locks() {
     Job::new(&hosts_of(1), 2).run(|rank| {
         let (window, other) = (rank.window(Flavor::Private, 1)?, [rank.after(1)]);
         for (epoch, no_check) in (1..).zip([true, false, false, true]) {
-            window.post(&other, no_check)?;
+            window.active().post(&other, no_check)?;
             rank.barrier();
-            window.start(&other, no_check).and(window.update(other[0], 0, Op::Sum, &[1]))?;
-            window.complete().and(window.wait())?;
+            window.active().start(&other, no_check).and(window.update(
+                other[0],
+                0,
+                Op::Sum,
+                &[1],
+            ))?;
+            window.active().complete().and(window.active().wait())?;
             assert_eq!(window.local(), [epoch]);
             rank.barrier();
-            window.lock(other[0], LockKind::Exclusive, false)?;
+            window.passive().lock(other[0], LockKind::Exclusive, false)?;
             assert_eq!(window.flushed(other[0], window.read(other[0], 0, 1)?)?, epoch);
-            window.unlock(other[0])?;
+            window.passive().unlock(other[0])?;
             rank.barrier();
         }
         window.free()
@@ -208,7 +227,7 @@ fn detaching_ends_a_loan_that_is_not_back_yet() {
     let simulation = hosts_of(1);
     Job::new(&simulation, 2).configure(|_, config| config.helper_thread = false).run(|rank| {
         let window = rank.window(Flavor::Dynamic, 4 * DATA.len())?;
-        window.lock_all(true)?;
+        window.passive().lock_all(true)?;
         if rank.index == 0 {
             window.read(1, 0, 4 * DATA.len()).and(window.flush_local(1))?;
             simulation.far.inject(1, Fault::Pause);
@@ -221,6 +240,6 @@ fn detaching_ends_a_loan_that_is_not_back_yet() {
             simulation.far.mend(1, Fault::Pause);
         }
         rank.barrier();
-        window.unlock_all().and(window.free())
+        window.passive().unlock_all().and(window.free())
     });
 }

@@ -9,7 +9,7 @@ use osc_rdma::{
     reduce::{Element, Op},
 };
 use osc_testkit::{
-    Flavor, Job, Rank, TestWindow, Watchdog,
+    Calls, Flavor, Job, Rank, TestWindow, Watchdog,
     fuzz::{self, HEADER_LEN},
     program::seeds,
     sim::Simulation,
@@ -22,9 +22,9 @@ fn overhear(simulation: &Simulation, window: &TestWindow) -> osc_rdma::Result<Ve
     let heard = Arc::new(Mutex::new(Vec::new()));
     let log = heard.clone();
     simulation.far.tamper(0, move |packet| log.lock().unwrap().push(packet.clone()));
-    window.lock_all(true)?;
+    window.passive().lock_all(true)?;
     window.update(1, 0, Op::Sum, &[1])?;
-    window.unlock_all()?;
+    window.passive().unlock_all()?;
     let mut heard = heard.lock().unwrap();
     assert_eq!(heard.len(), 1);
     Ok(heard.remove(0))
@@ -75,12 +75,12 @@ fn a_request_for_a_freed_window_touches_neither_its_memory_nor_its_successor() {
                 drop(packet.splice(HEADER_LEN..HEADER_LEN, records.take().unwrap_or_default()))
             });
             let (result, layout) = (rank.words(&[0]), Layout::of(Element::U64));
-            window.lock_all(true)?;
+            window.passive().lock_all(true)?;
             // SAFETY: the result lives as long as the job.
             unsafe {
                 window.get(result.buffer(), Target { rank: 1, displacement: 0, count: 1, layout })
             }?;
-            window.unlock_all()?;
+            window.passive().unlock_all()?;
             assert_eq!(result.read(), [1]);
         }
         window.close()
@@ -100,7 +100,7 @@ fn a_malformed_packet_fails_the_window_and_writes_nothing() {
         }
         rank.barrier();
         if rank.index == 1 {
-            assert!(refused(window.fence(false), ErrorClass::Other).contains("malformed"));
+            assert!(refused(window.active().fence(false), ErrorClass::Other).contains("malformed"));
             assert_eq!(window.local(), [1]);
         }
         Ok(())
@@ -116,11 +116,11 @@ fn a_datatype_that_covers_attached_memory_endlessly_does_not_hang_the_target() {
         // SAFETY: the memory lives as long as the job.
         unsafe { window.attach(window.span().slice(24, 8).unwrap()) }?;
         let endless = Layout::of(Element::U64).repeat(2, 24)?.repeat(1 << 50, 0)?;
-        window.fence(false)?;
+        window.active().fence(false)?;
         let target = Target { layout: &endless, ..window.target(rank.after(1), 0, 1) };
         // SAFETY: the origin lives as long as the job.
         unsafe { window.put(rank.words(&[7]).buffer(), target) }?;
-        window.fence(false)?;
+        window.active().fence(false)?;
         assert_eq!(window.local(), [7, 0, 0, 0]);
         window.free()
     });

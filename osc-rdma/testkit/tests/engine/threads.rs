@@ -35,14 +35,14 @@ fn two_threads_may_begin_a_fence_epoch_at_once() {
                 }
             });
             for round in 1..=ROUNDS {
-                window.fence(false).unwrap();
+                window.active().fence(false).unwrap();
                 begun.store(round, SeqCst);
                 (0..round % 16).for_each(|_| hint::spin_loop());
                 add();
                 await_value(rank, &ended, round);
             }
         });
-        window.fence(false)?;
+        window.active().fence(false)?;
         assert_eq!((refusals.into_inner(), window.local()[0]), (0, 2 * ROUNDS as u64));
         window.free()
     });

@@ -1,0 +1,81 @@
+//! What the windows of a process share: its drivers, its workers and its kinds of memory.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use crate::{
+    drivers::Drivers,
+    error::Result,
+    memory::{Device, SharedMemory},
+    platform::{Config, Platform},
+    protocol::{Dispatcher, RequestId, Threads},
+    statistics::Statistics,
+    wire::WindowId,
+    worker::{network::WorkerAddress, pool::Pool},
+};
+
+/// What all windows of a process share. End it with [`Engine::shutdown`].
+pub struct Engine {
+    pub(crate) pool: Arc<Pool<Dispatcher>>,
+    pub(crate) threads: Arc<Threads>,
+    pub(crate) drivers: Drivers,
+    pub(crate) host: u64,
+    pub(crate) shared_memory: Option<Arc<dyn SharedMemory>>,
+    pub(crate) device: Option<Arc<dyn Device>>,
+    next_window: AtomicU32,
+}
+
+impl Engine {
+    /// Makes an engine. It opens no BTL and starts no thread before a window needs them.
+    pub fn new(platform: Platform, config: Config) -> Arc<Self> {
+        let Platform { drivers, shared_memory, device, runtime, host, id, secret } = platform;
+        Arc::new(Self {
+            pool: Arc::new(Pool::new(runtime, config, WorkerAddress { id, secret }, drivers.len())),
+            threads: Arc::new(Threads::new()),
+            drivers: Drivers::new(drivers),
+            host,
+            shared_memory,
+            device,
+            next_window: AtomicU32::new(0),
+        })
+    }
+
+    /// Serves peers and moves this process's own traffic on. Returns the number of events.
+    ///
+    /// With nothing to do it takes a few loads, however many windows there are.
+    #[inline]
+    pub fn progress(&self) -> usize {
+        self.pool.progress()
+    }
+
+    /// A watched request that has completed since the last call, with its outcome.
+    #[inline]
+    pub fn finished_request(&self) -> Option<(RequestId, Result<()>)> {
+        let mut workers = self.pool.workers().filter(|worker| worker.has_finished_requests());
+        workers.find_map(|worker| worker.inspect(|locked| locked.handler.finished_request()))
+    }
+
+    /// What this process has done so far. The BTLs' figures go with [`Self::shutdown`].
+    pub fn statistics(&self) -> Statistics {
+        let mut statistics = Statistics { waited: self.pool.waited(), ..Statistics::default() };
+        self.threads.add_to(&mut statistics);
+        for worker in self.pool.workers() {
+            worker.inspect(|locked| {
+                locked.network.add_to(&mut statistics);
+                statistics.private_operations += locked.handler.private_operations;
+            });
+        }
+        statistics
+    }
+
+    /// Stops the progress threads and closes the BTLs. Windows that are still open can only be dropped.
+    pub fn shutdown(&self) {
+        self.pool.shutdown();
+    }
+
+    pub(crate) fn next_window_id(&self) -> WindowId {
+        WindowId(self.next_window.fetch_add(1, Relaxed))
+    }
+}

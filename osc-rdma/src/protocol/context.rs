@@ -1,0 +1,609 @@
+//! What a protocol works with under the worker's lock: the state of a window and of one of its peers.
+//!
+//! Nothing here waits. An operation that cannot finish at once joins its peer's queue, and progress
+//! carries it on. Operations leave that queue in order, and only RDMA may be overtaken by a new one.
+//!
+//! As an origin, this rank's lock or start on the peer is in one of the states of [`Grant`]. As a target,
+//! it holds the peer in one of the states of [`Exposure`].
+
+use std::{
+    any::Any,
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::Ordering::{Relaxed, Release},
+    },
+};
+
+use slab::Slab;
+
+use super::{
+    datatypes::DatatypeCaches,
+    outstanding::{Counters, Finished, FlushLevel, Outstanding, RequestId},
+    peer::{NicAtomics, PeerTable},
+};
+use crate::{
+    btl::{Btl, BtlError, Posted, Registration, Token},
+    control::{Control, LockMode, Signal, Ticket},
+    error::{Error, Result},
+    layout::Layout,
+    memory::{
+        device::{DeviceQueue, Submission},
+        region::{RefusedOperations, Regions},
+    },
+    operation::{Checked, OwnedChecked},
+    wire::{Command, Record, Refusal, Reply},
+    worker::{
+        endpoint::{EndpointId, EndpointMut},
+        interface::InterfaceId,
+        network::Network,
+    },
+};
+
+/// How many transfers a worker keeps under way, and how many RDMA steps an endpoint does. A message
+/// waits behind no more than those.
+const MAX_TRANSFERS: usize = 256;
+const MAX_STEPS: usize = 4;
+
+/// One way to carry an operation out.
+pub(super) struct Protocol {
+    pub(super) name: &'static str,
+    /// The size from which it serves a class of operations on a kind of peer, if it does.
+    pub(super) probe: fn(&PeerKind, Class) -> Option<usize>,
+    /// Goes on as far as it can without waiting, and returns whether the operation needs no more calls.
+    pub(super) advance: fn(&mut Context<'_>, &Checked<'_>, &mut Task) -> Result<bool>,
+    /// Whether later operations must not overtake its own.
+    pub(super) is_ordered: bool,
+}
+
+/// What the choice of protocol depends on, beside an operation's size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Class {
+    /// A put or get that is consecutive at both ends.
+    Contiguous,
+    Noncontiguous,
+    /// A put with a notification, which has to follow the data without a round trip.
+    Notified,
+    Accumulate,
+    /// An accumulate on one of the window's [`NicAtomics`].
+    NicAccumulate,
+    /// Any operation with a buffer in device memory.
+    DeviceBuffer,
+}
+
+/// All that protocols need to know of a peer to say what they serve.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct PeerKind {
+    pub(crate) is_mapped: bool,
+    /// Whether its memory is attached later, so that no key for it is known here.
+    pub(crate) is_dynamic: bool,
+    /// The size from which its BTL's RDMA beats messages, if RDMA can reach its memory.
+    pub(crate) rdma_threshold: Option<usize>,
+    pub(crate) nic_atomics: NicAtomics,
+    /// Whether buffers may be in device memory.
+    pub(crate) has_device: bool,
+}
+
+/// How far an operation has got.
+pub(super) struct Task {
+    pub(super) protocol: &'static Protocol,
+    /// The protocol that would serve it if its buffers were host memory.
+    pub(super) host_protocol: &'static Protocol,
+    /// The bytes that have been sent or posted.
+    pub(super) done: usize,
+    /// Whatever else the protocol has to remember. It does not move.
+    pub(super) state: Option<Box<dyn Any + Send>>,
+}
+
+impl Task {
+    #[inline]
+    pub(super) fn new(protocol: &'static Protocol) -> Self {
+        Self { protocol, host_protocol: protocol, done: 0, state: None }
+    }
+
+    pub(super) fn state<T: Any + Send>(&mut self, first: impl FnOnce() -> T) -> &mut T {
+        let state = self.state.get_or_insert_with(|| Box::new(first()));
+        state.downcast_mut().expect("a protocol has one type of state")
+    }
+}
+
+struct Queued {
+    operation: OwnedChecked,
+    task: Task,
+    /// The requests that cover it and nothing queued behind it.
+    requests: Vec<RequestId>,
+}
+
+/// A flush of one peer: first the queue has to get this far, and then the counters.
+#[derive(Clone, Copy)]
+pub(super) struct Flush {
+    level: FlushLevel,
+    dequeued: u64,
+    counters: Option<Counters>,
+}
+
+/// What has become of the lock, or the start, that the open epoch has asked the target for.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Grant {
+    #[default]
+    NotRequested,
+    /// Commands may follow it, as many bytes as the target can be expected to keep. Any reply grants it.
+    Requested {
+        bytes_behind: usize,
+    },
+    Granted,
+}
+
+/// What the peer holds here, or waits for. While it waits, its commands are deferred.
+#[derive(Default)]
+pub(super) enum Exposure {
+    #[default]
+    Free,
+    AwaitsPost,
+    AwaitsLock(LockMode, Ticket),
+    Holds(LockMode),
+}
+
+/// Something that the peer, or the ranks of this host, may see only when the device has applied all before it.
+pub(super) enum Effect {
+    /// An operation on device memory, to be answered when it is over.
+    Applying {
+        submission: Submission,
+        fetches: bool,
+        notify: Option<u8>,
+    },
+    Reply(Reply, Vec<u8>),
+    Signal(Signal),
+    Unlock(LockMode),
+}
+
+pub(super) struct WindowState {
+    pub(super) table: Arc<PeerTable>,
+    pub(super) regions: Regions,
+    pub(super) device: Option<DeviceQueue>,
+    pub(super) control: Control,
+    /// The keys of its peers' states: all, the busy ones with some that no longer are, and those that the
+    /// open `lock_all` has asked for a lock.
+    pub(super) peers: Vec<u32>,
+    pub(super) active: Vec<u32>,
+    pub(super) locked_by_lock_all: Vec<u32>,
+    /// Why nothing more can be promised of this window.
+    pub(super) failure: Option<Error>,
+}
+
+/// What a window has going on with one rank, in both directions. It is made on first use.
+pub(super) struct PeerState {
+    pub(super) key: u32,
+    pub(super) window: usize,
+    pub(super) rank: usize,
+    pub(super) endpoint: EndpointId,
+    /// Whether it is in [`WindowState::active`], and in [`Queues::pending`].
+    pub(super) is_active: bool,
+    pub(super) is_pending: bool,
+
+    pub(super) grant: Grant,
+    /// How many locks have been requested, which tells one epoch's from the next.
+    pub(super) lock_requests: u32,
+    pub(super) outstanding: Outstanding,
+    queue: VecDeque<Queued>,
+    /// How many operations in the queue are ordered, and how many have left it.
+    ordered: usize,
+    dequeued: u64,
+    /// Changes whenever a queued operation moves.
+    pub(super) advances: u32,
+
+    pub(super) exposure: Exposure,
+    /// Whether this rank has posted and the peer's start has not come. The peer may lock meanwhile.
+    pub(super) is_posted: bool,
+    /// The commands that came while the peer had to wait, each with its datatype, and their payloads.
+    pub(super) deferred: (Vec<(Command, Option<Layout>)>, Vec<u8>),
+    pub(super) refused: RefusedOperations,
+    /// The ranges of a dynamic window that are registered for the peer, by offset.
+    pub(super) registrations: Vec<(u64, Registration)>,
+    effects: VecDeque<Effect>,
+}
+
+impl PeerState {
+    pub(super) fn new(key: u32, window: usize, rank: usize, endpoint: EndpointId) -> Self {
+        let (grant, outstanding, queue, exposure, deferred, refused, registrations, effects) =
+            Default::default();
+        Self {
+            key,
+            window,
+            rank,
+            endpoint,
+            grant,
+            outstanding,
+            queue,
+            exposure,
+            deferred,
+            refused,
+            registrations,
+            effects,
+            is_active: false,
+            is_pending: false,
+            is_posted: false,
+            lock_requests: 0,
+            ordered: 0,
+            dequeued: 0,
+            advances: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.outstanding.is_idle() && self.queue.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn has_queue(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    /// Whether it has work that no event will announce.
+    pub(super) fn has_pending(&self) -> bool {
+        self.has_queue() || self.has_effects() || matches!(self.exposure, Exposure::AwaitsLock(..))
+    }
+
+    /// Whether its commands have to wait, for a lock or a post.
+    #[inline]
+    pub(super) fn defers(&self) -> bool {
+        matches!(self.exposure, Exposure::AwaitsPost | Exposure::AwaitsLock(..))
+    }
+
+    /// Whether replies have to wait for the device.
+    #[inline]
+    pub(super) fn has_effects(&self) -> bool {
+        !self.effects.is_empty()
+    }
+
+    /// Fails its requests and drops its queue. Returns how many replies it no longer waits for.
+    pub(super) fn abandon(&mut self, error: &Error, finished: &mut Finished) -> usize {
+        for Queued { task, requests, .. } in self.queue.drain(..) {
+            requests.into_iter().for_each(|request| self.outstanding.add_request(request, Ok(())));
+            // A transfer that nobody waits for any more may yet write to a buffer in the task's state.
+            std::mem::forget(task);
+        }
+        self.ordered = 0;
+        self.outstanding.abandon(error, finished)
+    }
+}
+
+/// A transfer under way. It has no peer once its window is gone.
+pub(super) struct Transfer {
+    pub(super) peer: Option<(u32, u64)>,
+    pub(super) endpoint: EndpointId,
+    pub(super) len: usize,
+}
+
+/// What the windows of a worker have in common.
+#[derive(Default)]
+pub(super) struct Queues {
+    /// By token.
+    pub(super) transfers: Slab<Transfer>,
+    /// The peers whose queue, lock request or device operations progress has to go on with.
+    pub(super) pending: VecDeque<u32>,
+    pub(super) finished: Finished,
+}
+
+/// One peer of one window, with all that can be done about it.
+pub(super) struct Context<'a> {
+    pub(super) window: &'a mut WindowState,
+    pub(super) peer: &'a mut PeerState,
+    pub(super) queues: &'a mut Queues,
+    pub(super) datatypes: &'a mut DatatypeCaches,
+    pub(super) network: &'a mut Network,
+}
+
+/// Records, in both roles.
+impl Context<'_> {
+    /// The endpoint to the peer, on which the next commands and replies will be taken as this window's.
+    #[inline(always)]
+    pub(super) fn select<'n>(
+        network: &'n mut Network,
+        window: &WindowState,
+        peer: &PeerState,
+    ) -> EndpointMut<'n> {
+        #[inline(never)]
+        fn switch(network: &mut Network, table: &PeerTable, peer: &PeerState) {
+            let mut endpoint = network.endpoint(peer.endpoint);
+            endpoint.state.selected_out = Some(peer.key);
+            endpoint.append(Record::Select {
+                window: table.peers[peer.rank].window,
+                rank: table.rank as u32,
+            });
+        }
+        if network.endpoint(peer.endpoint).state.selected_out != Some(peer.key) {
+            switch(network, &window.table, peer);
+        }
+        network.endpoint(peer.endpoint)
+    }
+
+    #[inline]
+    pub(super) fn endpoint(&mut self) -> EndpointMut<'_> {
+        self.network.endpoint(self.peer.endpoint)
+    }
+
+    #[inline(never)]
+    pub(super) fn append(&mut self, record: Record, payload: &[u8]) {
+        let mut endpoint = Self::select(self.network, self.window, self.peer);
+        endpoint.append_with(record, |space| space.copy_from_slice(payload));
+    }
+
+    /// Has progress come back to this peer until it has nothing pending.
+    pub(super) fn schedule(&mut self) {
+        if !std::mem::replace(&mut self.peer.is_pending, true) {
+            self.queues.pending.push_back(self.peer.key);
+        }
+    }
+}
+
+/// As an origin.
+impl Context<'_> {
+    /// Has flushes look at this peer.
+    #[inline]
+    pub(super) fn mark_busy(&mut self) {
+        self.window.table.peers[self.peer.rank].is_busy.store(true, Relaxed);
+        if !self.peer.is_active {
+            self.peer.is_active = true;
+            self.window.active.push(self.peer.key);
+            self.window.table.is_busy.store(true, Relaxed);
+        }
+    }
+
+    /// Appends a command that the next flush confirms.
+    pub(super) fn command(&mut self, command: Command, payload: &[u8]) {
+        self.mark_busy();
+        self.append(Record::Command(command), payload);
+        self.peer.outstanding.is_unconfirmed = true;
+    }
+
+    /// Makes sure that a reply will cover every command so far.
+    #[inline]
+    pub(super) fn confirm(&mut self) {
+        if self.peer.outstanding.is_unconfirmed {
+            let mut endpoint = Self::select(self.network, self.window, self.peer);
+            endpoint.append(Record::Command(Command::Flush));
+            endpoint.push();
+            endpoint.await_reply();
+            self.peer.outstanding.expect_flushed();
+        }
+    }
+
+    /// Whether any lock or start that was asked for is known to be granted. If not, a reply is on its way.
+    #[inline(never)]
+    pub(super) fn is_granted(&mut self) -> bool {
+        let is_requested = matches!(self.peer.grant, Grant::Requested { .. });
+        if is_requested {
+            self.confirm();
+        }
+        !is_requested
+    }
+
+    #[inline]
+    pub(super) fn handle_reply(&mut self, reply: Reply, payload: &[u8]) {
+        if self.peer.outstanding.handle_reply(self.peer.rank, reply, payload) {
+            if self.peer.grant != Grant::NotRequested {
+                self.peer.grant = Grant::Granted;
+            }
+            self.peer.outstanding.finish_requests(&mut self.queues.finished);
+            self.endpoint().forget_replies(1);
+        }
+    }
+
+    /// Has `post` start a transfer of `len` bytes, and keeps track of it. `None` if it may not start yet:
+    /// unlike a message, it would not wait at the target for the lock or the post.
+    pub(super) fn transfer(
+        &mut self,
+        interface: InterfaceId,
+        len: usize,
+        post: impl FnOnce(&mut dyn Btl, Token) -> Result<Posted, BtlError>,
+    ) -> Option<Result<Posted, BtlError>> {
+        let most = MAX_STEPS * self.network.interface(interface).capabilities.rdma_step;
+        if !self.is_granted()
+            || self.queues.transfers.len() >= MAX_TRANSFERS
+            || self.endpoint().state.transferring + len > most.max(len)
+        {
+            return None;
+        }
+        self.network.note_use(interface);
+        let token = Token(self.queues.transfers.vacant_key() as u64);
+        let posted = post(&mut *self.network.interface(interface).btl, token);
+        if posted == Ok(Posted::Pending) {
+            let peer = Some((self.peer.key, self.peer.outstanding.start_transfer()));
+            self.queues.transfers.insert(Transfer { peer, endpoint: self.peer.endpoint, len });
+            self.endpoint().state.transferring += len;
+        }
+        Some(posted)
+    }
+
+    /// Whether a new operation may start before those that are queued.
+    #[inline]
+    pub(super) fn may_start(&self) -> bool {
+        self.peer.ordered == 0
+    }
+
+    /// Leaves an operation to progress. Returns how many will have left the queue once it has.
+    #[inline(never)]
+    pub(super) fn enqueue(&mut self, operation: &Checked<'_>, task: Task) -> u64 {
+        self.peer.ordered += usize::from(task.protocol.is_ordered);
+        let operation = OwnedChecked::new(operation);
+        self.peer.queue.push_back(Queued { operation, task, requests: Vec::new() });
+        self.schedule();
+        self.peer.dequeued + self.peer.queue.len() as u64
+    }
+
+    pub(super) fn has_dequeued(&self, count: u64) -> bool {
+        self.peer.dequeued >= count
+    }
+
+    /// Goes on with the queue until an operation has to wait. Returns whether any has moved.
+    pub(super) fn advance_queue(&mut self) -> bool {
+        let before = self.peer.advances;
+        while let Some(mut queued) = self.peer.queue.pop_front() {
+            let (protocol, done) = (queued.task.protocol, queued.task.done);
+            let outcome = (protocol.advance)(self, &queued.operation.get(), &mut queued.task);
+            if matches!(outcome, Ok(false)) {
+                self.peer.advances =
+                    self.peer.advances.wrapping_add((queued.task.done > done).into());
+                self.peer.queue.push_front(queued);
+                break;
+            }
+            let peer = &mut *self.peer;
+            peer.advances = peer.advances.wrapping_add(1);
+            peer.dequeued += 1;
+            peer.ordered -= usize::from(protocol.is_ordered);
+            if let Err(error) = &outcome {
+                peer.outstanding.note_error(error.clone(), |_| false);
+            }
+            for request in queued.requests {
+                peer.outstanding.add_request(request, outcome.clone().map(drop));
+            }
+            peer.outstanding.finish_requests(&mut self.queues.finished);
+        }
+        self.peer.advances != before
+    }
+
+    /// Starts to flush all that has been issued so far.
+    #[inline]
+    pub(super) fn begin_flush(&self, level: FlushLevel) -> Flush {
+        Flush { level, dequeued: self.peer.dequeued + self.peer.queue.len() as u64, counters: None }
+    }
+
+    /// Whether a flush is over. If not, what it waits for has been asked for.
+    #[inline]
+    pub(super) fn is_flushed(&mut self, flush: &mut Flush) -> bool {
+        let counters = match flush.counters {
+            Some(counters) => counters,
+            None if !self.has_dequeued(flush.dequeued) => return false,
+            None => {
+                if flush.level == FlushLevel::Remote {
+                    self.confirm();
+                }
+                *flush.counters.insert(self.peer.outstanding.counters(flush.level))
+            }
+        };
+        self.peer.outstanding.has_reached(counters)
+    }
+
+    /// Ends a flush: reports an error that has come back, and lets the next flush skip an idle peer.
+    #[inline]
+    pub(super) fn end_flush(&mut self, level: FlushLevel) -> Result<()> {
+        match level {
+            FlushLevel::Ordered => return Ok(()),
+            FlushLevel::Local => self.send_soon(),
+            FlushLevel::Remote => {}
+        }
+        self.window.table.peers[self.peer.rank].is_busy.store(!self.peer.is_idle(), Release);
+        self.peer.outstanding.report()
+    }
+
+    /// Sees to it that locally complete operations leave even if the application now computes.
+    ///
+    /// This is Nagle's rule. A lone one leaves at once, and takes along the flush that is likely to
+    /// follow. While that is unanswered, more are part of a burst: they share messages, and a timer
+    /// sends the last.
+    pub(super) fn send_soon(&mut self) {
+        if !self.endpoint().has_unsent() {
+            return;
+        }
+        if !self.peer.outstanding.awaits_reply() {
+            self.confirm();
+        }
+        let mut endpoint = self.endpoint();
+        if endpoint.has_unsent() {
+            endpoint.start_send_timer();
+        }
+    }
+
+    /// Whether all that has been issued is locally complete.
+    pub(super) fn is_locally_complete(&self) -> bool {
+        let outstanding = &self.peer.outstanding;
+        !self.peer.has_queue() && outstanding.has_reached(outstanding.counters(FlushLevel::Local))
+    }
+
+    /// Has a request finish when all that has been issued is locally complete, which it is not yet.
+    pub(super) fn add_request(&mut self, request: RequestId) {
+        match self.peer.queue.back_mut() {
+            Some(last) => {
+                last.requests.push(request);
+                self.endpoint().start_send_timer();
+            }
+            None => self.peer.outstanding.add_request(request, Ok(())),
+        }
+    }
+}
+
+/// As a target.
+impl Context<'_> {
+    /// Lets something show now, or once the device has applied what came before it.
+    pub(super) fn emit(&mut self, effect: Effect) {
+        if !self.peer.has_effects() && !matches!(effect, Effect::Applying { .. }) {
+            return self.show(effect);
+        }
+        if !self.peer.has_effects() {
+            // The operands wait in this process, so the peer must not be free to send ever more.
+            self.endpoint().state.hold_credit();
+            self.schedule();
+        }
+        self.peer.effects.push_back(effect);
+    }
+
+    #[inline]
+    pub(super) fn reply_flushed(&mut self) {
+        if self.peer.has_effects() {
+            return self.emit(Effect::Reply(Reply::Flushed, Vec::new()));
+        }
+        Self::select(self.network, self.window, self.peer).append(Record::Reply(Reply::Flushed));
+    }
+
+    #[cold]
+    pub(super) fn refuse(&mut self, fetches: bool, refusal: Refusal) {
+        self.emit(Effect::Reply(Reply::Refused { fetches, refusal }, Vec::new()));
+    }
+
+    fn show(&mut self, effect: Effect) {
+        match effect {
+            Effect::Applying { .. } => unreachable!("`show_applied` turns it into other effects"),
+            Effect::Reply(reply, payload) => self.append(Record::Reply(reply), &payload),
+            Effect::Signal(signal) => self.window.control.signals().raise(signal, self.peer.rank),
+            Effect::Unlock(mode) => self.window.control.lock().release(mode),
+        }
+    }
+
+    /// Shows the effects that the device no longer holds up. Returns whether there were any.
+    pub(super) fn show_applied(&mut self) -> bool {
+        let waiting = self.peer.effects.len();
+        while let Some(effect) = self.peer.effects.pop_front() {
+            let Effect::Applying { submission, fetches, notify } = effect else {
+                self.show(effect);
+                continue;
+            };
+            match self.window.device.as_mut().and_then(|device| device.take(submission)) {
+                None => {
+                    self.peer.effects.push_front(effect);
+                    break;
+                }
+                Some(Ok(data)) => {
+                    if fetches {
+                        self.show(Effect::Reply(Reply::Data { len: data.len() as u32 }, data));
+                    }
+                    if let Some(counter) = notify {
+                        self.show(Effect::Signal(Signal::Notify { counter }));
+                    }
+                }
+                Some(Err(error)) => {
+                    tracing::info!(origin = self.peer.rank, "the device failed: {error}");
+                    self.show(Effect::Reply(
+                        Reply::Refused { fetches, refusal: Refusal::Device },
+                        Vec::new(),
+                    ));
+                }
+            }
+        }
+        if waiting > 0 && !self.peer.has_effects() {
+            self.endpoint().release_credit();
+        }
+        self.peer.effects.len() < waiting
+    }
+}

@@ -1,0 +1,66 @@
+//! The target datatypes that two workers have described to each other, so that each is sent once.
+
+use rustc_hash::FxHashMap;
+
+use crate::{
+    error::Result,
+    layout::{Layout, MAX_DESCRIPTION},
+    wire::{LAYOUT_SLOTS, Record},
+    worker::endpoint::{EndpointId, EndpointMut},
+};
+
+#[derive(Default)]
+struct Cache {
+    /// The ids of our datatypes that the peer holds, and the slot to replace next.
+    described: [u64; LAYOUT_SLOTS],
+    next_slot: usize,
+    /// The peer's datatypes that we hold, and the description that is coming in.
+    layouts: [Option<Layout>; LAYOUT_SLOTS],
+    description: Vec<u8>,
+}
+
+/// One cache for each endpoint that has carried a derived datatype.
+#[derive(Default)]
+pub(super) struct DatatypeCaches(FxHashMap<EndpointId, Box<Cache>>);
+
+impl DatatypeCaches {
+    /// The slot in which the peer holds `layout`, which is described to it if need be.
+    pub(super) fn describe(
+        &mut self,
+        mut endpoint: EndpointMut<'_>,
+        layout: &Layout,
+    ) -> Result<u8> {
+        let cache = self.0.entry(endpoint.id).or_default();
+        if let Some(slot) = cache.described.iter().position(|&id| id == layout.id()) {
+            return Ok(slot as u8);
+        }
+        let description = layout.encode()?;
+        let slot = cache.next_slot;
+        cache.next_slot = (slot + 1) % LAYOUT_SLOTS;
+        cache.described[slot] = layout.id();
+        let mut pieces = description.chunks(endpoint.max_payload()).peekable();
+        while let Some(piece) = pieces.next() {
+            let (last, len) = (pieces.peek().is_none(), piece.len() as u32);
+            let record = Record::Describe { slot: slot as u8, last, len };
+            endpoint.append_with(record, |payload| payload.copy_from_slice(piece));
+        }
+        endpoint.spend(description.len());
+        Ok(slot as u8)
+    }
+
+    /// Takes in a piece of a description. One that does not parse leaves its slot empty.
+    pub(super) fn learn(&mut self, from: EndpointId, slot: u8, is_last: bool, piece: &[u8]) {
+        let cache = self.0.entry(from).or_default();
+        if cache.description.len() <= MAX_DESCRIPTION {
+            cache.description.extend_from_slice(piece);
+        }
+        if is_last {
+            let description = std::mem::take(&mut cache.description);
+            cache.layouts[usize::from(slot)] = Layout::decode(&description).ok();
+        }
+    }
+
+    pub(super) fn layout(&self, from: EndpointId, slot: u8) -> Option<Layout> {
+        self.0.get(&from)?.layouts[usize::from(slot)].clone()
+    }
+}

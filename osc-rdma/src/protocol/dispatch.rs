@@ -1,0 +1,370 @@
+//! The windows of one worker. It gives each record that arrives to its window and its protocol, and
+//! goes on with whatever had to wait.
+
+use std::{
+    sync::atomic::Ordering::{Relaxed, Release},
+    time::Duration,
+};
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::{
+    context::{Context, Effect, Exposure, PeerState, Queues, Transfer, WindowState},
+    datatypes::DatatypeCaches,
+    message,
+    outstanding::{FlushLevel, RequestId},
+    peer::Peer,
+    rendezvous, synchronisation,
+};
+use crate::{
+    btl::Token,
+    control::{Control, LockMode, Ticket},
+    error::{Error, Result},
+    layout::Layout,
+    wire::{Command, Reader, Record, WindowId},
+    worker::{Handler, endpoint::EndpointId, network::Network, policy::Policy},
+};
+
+/// Room for so many deferred commands and bytes is kept, so that the next short epoch allocates nothing.
+const KEPT_COMMANDS: usize = 16;
+const KEPT_BYTES: usize = 1024;
+
+/// A place in the queue of a mapped lock.
+pub(super) struct LockTicket {
+    pub(super) window: usize,
+    pub(super) control: Control,
+    pub(super) mode: LockMode,
+    pub(super) ticket: Ticket,
+}
+
+#[derive(Default)]
+pub(crate) struct Dispatcher {
+    pub(super) windows: Slab<WindowState>,
+    by_id: FxHashMap<WindowId, usize>,
+    pub(super) peers: Slab<PeerState>,
+    queues: Queues,
+    datatypes: DatatypeCaches,
+    /// The tickets that their callers have stopped waiting for. Each is released when its turn comes.
+    pub(super) abandoned: Vec<LockTicket>,
+    /// The operations that would have been mapped, had their target's memory been shareable.
+    pub(crate) private_operations: u64,
+}
+
+impl Dispatcher {
+    /// Starts to serve a window, and returns its key.
+    pub(super) fn add_window(&mut self, window: WindowState) -> usize {
+        self.by_id.insert(window.table.peers[window.table.rank].window, self.windows.vacant_key());
+        self.windows.insert(window)
+    }
+
+    /// The key of a window that is alive.
+    pub(super) fn find_window(&self, id: WindowId) -> Option<usize> {
+        self.by_id.get(&id).copied()
+    }
+
+    /// Forgets a window. Whatever still arrives for it is dropped.
+    pub(super) fn remove_window(&mut self, network: &mut Network, window: usize) {
+        self.fail_window(network, window, &Error::ShutDown);
+        for key in std::mem::take(&mut self.windows[window].peers) {
+            let mut context = self.context(network, key);
+            rendezvous::withdraw_keys(&mut context, true);
+            let holds_credit = context.peer.has_effects();
+            let mut endpoint = context.endpoint();
+            endpoint.state.selected_in.take_if(|selected| *selected == key);
+            endpoint.state.selected_out.take_if(|selected| *selected == key);
+            if holds_credit {
+                endpoint.release_credit();
+            }
+            self.peers.remove(key as usize);
+            self.queues.pending.retain(|&other| other != key);
+            for (_, transfer) in &mut self.queues.transfers {
+                transfer.peer.take_if(|(owner, _)| *owner == key);
+            }
+        }
+        self.abandoned.retain(|ticket| ticket.window != window);
+        let table = self.windows.remove(window).table;
+        self.by_id.remove(&table.peers[table.rank].window);
+    }
+
+    /// Gives a window up as an origin. Its requests fail, and late replies no longer reach the user's buffers.
+    pub(super) fn fail_window(&mut self, network: &mut Network, window: usize, error: &Error) {
+        let window = &mut self.windows[window];
+        window.failure.get_or_insert_with(|| error.clone());
+        for &key in &window.peers {
+            let peer = &mut self.peers[key as usize];
+            let replies = peer.abandon(error, &mut self.queues.finished);
+            network.endpoint(peer.endpoint).forget_replies(replies);
+        }
+    }
+
+    /// Fails if the window has.
+    #[inline]
+    pub(super) fn check(&self, window: usize) -> Result<()> {
+        self.windows[window].failure.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// The key of a peer's state, which is made if it has none.
+    #[inline]
+    pub(super) fn key(&mut self, window: usize, rank: usize, peer: &Peer) -> u32 {
+        match peer.state.load(Relaxed) {
+            0 => self.add_peer(window, rank),
+            stored => stored - 1,
+        }
+    }
+
+    #[cold]
+    fn add_peer(&mut self, window: usize, rank: usize) -> u32 {
+        let key = self.peers.vacant_key() as u32;
+        let WindowState { table, peers, .. } = &mut self.windows[window];
+        self.peers.insert(PeerState::new(key, window, rank, table.peers[rank].endpoint));
+        table.peers[rank].state.store(key + 1, Relaxed);
+        peers.push(key);
+        key
+    }
+
+    #[inline]
+    pub(super) fn context<'a>(&'a mut self, network: &'a mut Network, key: u32) -> Context<'a> {
+        let peer = &mut self.peers[key as usize];
+        let (window, queues) = (&mut self.windows[peer.window], &mut self.queues);
+        Context { window, peer, queues, datatypes: &mut self.datatypes, network }
+    }
+
+    /// Ends a flush of all peers of a window: reports an error that has come back, and lets the next
+    /// flush skip those that are idle.
+    pub(super) fn end_flush_all(
+        &mut self,
+        network: &mut Network,
+        window: usize,
+        level: FlushLevel,
+    ) -> Result<()> {
+        let mut active = std::mem::take(&mut self.windows[window].active);
+        let mut outcome = Ok(());
+        active.retain(|&key| {
+            let mut context = self.context(network, key);
+            if let (Err(error), Ok(())) = (context.end_flush(level), &outcome) {
+                outcome = Err(error);
+            }
+            context.peer.is_active = !context.peer.is_idle();
+            context.peer.is_active
+        });
+        let state = &mut self.windows[window];
+        state.table.is_busy.store(!active.is_empty(), Release);
+        state.active = active;
+        self.check(window).and(outcome)
+    }
+
+    /// A request that has completed since the last call, with its outcome.
+    pub(crate) fn finished_request(&mut self) -> Option<(RequestId, Result<()>)> {
+        self.queues.finished.pop_front()
+    }
+
+    /// The peer that a [`Record::Select`] names, if the window is alive and that rank is the sender's.
+    fn select(&mut self, from: EndpointId, window: WindowId, rank: usize) -> Option<u32> {
+        let window = self.find_window(window)?;
+        let peer =
+            self.windows[window].table.peers.get(rank).filter(|peer| peer.endpoint == from)?;
+        Some(peer.state.load(Relaxed).checked_sub(1).unwrap_or_else(|| self.add_peer(window, rank)))
+    }
+
+    /// Takes in one record that is for no window, or for one that has been freed.
+    #[inline(never)]
+    fn handle_other_record<'a>(
+        &mut self,
+        network: &mut Network,
+        from: EndpointId,
+        mut records: Reader<'a>,
+    ) -> Option<Reader<'a>> {
+        let (record, payload) = decode(&mut records)?;
+        record.trace("receives", from.index());
+        let mut endpoint = network.endpoint(from);
+        match record {
+            Record::Select { window, rank } => {
+                endpoint.state.selected_in = self.select(from, window, rank as usize)
+            }
+            Record::Describe { slot, last, .. } => self.datatypes.learn(from, slot, last, payload),
+            Record::CreditRequest(spent) => endpoint.handle_credit_request(spent),
+            Record::CreditReturn(spent) => endpoint.handle_credit_return(spent),
+            Record::Command(_) | Record::Reply(_) => {}
+        }
+        Some(records)
+    }
+}
+
+/// [`Record::decode`] for the rarer callers, who share one copy of it.
+#[inline(never)]
+fn decode<'a>(records: &mut Reader<'a>) -> Option<(Record, &'a [u8])> {
+    Record::decode(records)
+}
+
+impl Handler for Dispatcher {
+    #[inline]
+    fn handle_packet(
+        &mut self,
+        network: &mut Network,
+        from: EndpointId,
+        mut records: Reader<'_>,
+    ) -> Option<()> {
+        while !records.0.is_empty() {
+            let selected = network.endpoint(from).state.selected_in;
+            let Some(key) = selected.filter(|_| Record::is_for_window(records)) else {
+                records = self.handle_other_record(network, from, records)?;
+                continue;
+            };
+            let mut context = self.context(network, key);
+            while Record::is_for_window(records) {
+                let (record, payload) = Record::decode(&mut records)?;
+                record.trace("receives", from.index());
+                match record {
+                    Record::Reply(reply) => context.handle_reply(reply, payload),
+                    Record::Command(Command::Flush) if !context.peer.defers() => {
+                        context.reply_flushed()
+                    }
+                    Record::Command(Command::Fragment(fragment))
+                        if fragment.part.is_none() && !context.peer.defers() =>
+                    {
+                        message::serve(&mut context, &fragment, None, payload);
+                    }
+                    Record::Command(command) => handle_command(&mut context, command, payload),
+                    _ => return None,
+                }
+            }
+        }
+        Some(())
+    }
+
+    fn handle_transfer(&mut self, network: &mut Network, token: Token, outcome: Result<()>) {
+        let Some(Transfer { peer, endpoint, len }) =
+            self.queues.transfers.try_remove(token.0 as usize)
+        else {
+            return;
+        };
+        network.endpoint(endpoint).state.transferring -= len;
+        if let Some((key, number)) = peer {
+            let outstanding = &mut self.peers[key as usize].outstanding;
+            outstanding.finish_transfer(number, outcome);
+            outstanding.finish_requests(&mut self.queues.finished);
+        }
+    }
+
+    /// Fails every window that has a rank behind the endpoint: its next fence would wait for ever.
+    fn handle_failure(&mut self, network: &mut Network, endpoint: EndpointId, error: &Error) {
+        let uses_it =
+            |window: &WindowState| window.table.peers.iter().any(|peer| peer.endpoint == endpoint);
+        let windows = self.windows.iter().filter(|(_, window)| uses_it(window));
+        for window in windows.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.fail_window(network, window, error);
+        }
+    }
+
+    fn handle_stop(&mut self, error: &Error) {
+        let Self { peers, queues: Queues { mut finished, .. }, private_operations, .. } =
+            std::mem::take(self);
+        for (_, mut peer) in peers {
+            peer.abandon(error, &mut finished);
+        }
+        (self.queues.finished, self.private_operations) = (finished, private_operations);
+    }
+
+    #[inline]
+    fn has_pending(&self) -> bool {
+        !self.queues.pending.is_empty() || !self.abandoned.is_empty()
+    }
+
+    #[inline(never)]
+    fn resume(&mut self, network: &mut Network, now: Duration) -> usize {
+        self.abandoned.retain_mut(|LockTicket { control, mode, ticket, .. }| {
+            let is_held = control.lock().retry(ticket, now, Duration::ZERO);
+            if is_held {
+                control.lock().release(*mode);
+            }
+            !is_held
+        });
+        let mut moved = 0;
+        for _ in 0..self.queues.pending.len() {
+            let Some(key) = self.queues.pending.pop_front() else { break };
+            let mut context = self.context(network, key);
+            if let Exposure::AwaitsLock(mode, ticket) = &mut context.peer.exposure
+                && context.window.control.lock().retry(ticket, now, Policy::LOCK_PATIENCE)
+            {
+                context.peer.exposure = Exposure::Holds(*mode);
+                serve_deferred(&mut context);
+            }
+            moved += usize::from(context.show_applied() | context.advance_queue());
+            context.peer.is_pending = false;
+            if context.peer.has_pending() {
+                context.schedule();
+            }
+        }
+        moved
+    }
+
+    #[inline]
+    fn has_transfers(&self) -> bool {
+        !self.queues.transfers.is_empty()
+    }
+
+    #[inline]
+    fn has_finished_requests(&self) -> bool {
+        !self.queues.finished.is_empty()
+    }
+}
+
+/// Takes in a command, with the datatype that its slot holds now.
+#[inline(never)]
+fn handle_command(context: &mut Context<'_>, command: Command, payload: &[u8]) {
+    let slot = match command {
+        Command::Fragment(fragment) => fragment.part.and_then(|part| part.layout),
+        _ => None,
+    };
+    let layout = slot.and_then(|slot| context.datatypes.layout(context.peer.endpoint, slot));
+    serve_or_defer(context, command, layout, payload);
+}
+
+fn serve_or_defer(
+    context: &mut Context<'_>,
+    command: Command,
+    layout: Option<Layout>,
+    payload: &[u8],
+) {
+    match command {
+        _ if context.peer.defers() => {
+            context.peer.deferred.0.push((command, layout));
+            context.peer.deferred.1.extend_from_slice(payload);
+        }
+        Command::Fragment(fragment) => message::serve(context, &fragment, layout.as_ref(), payload),
+        Command::Flush => context.reply_flushed(),
+        Command::Signal(signal) => context.emit(Effect::Signal(signal)),
+        Command::KeyRequest { offset, len } => rendezvous::serve_key_request(context, offset, len),
+        Command::KeyRelease => rendezvous::serve_key_release(context, payload),
+        Command::Lock(_) | Command::Unlock | Command::Start => {
+            synchronisation::serve(context, command)
+        }
+    }
+}
+
+fn serve_deferred(context: &mut Context<'_>) {
+    let (mut commands, mut payloads) = std::mem::take(&mut context.peer.deferred);
+    let mut rest = &payloads[..];
+    for (command, layout) in commands.drain(..) {
+        let payload;
+        (payload, rest) = rest.split_at(Record::Command(command).payload_len());
+        serve_or_defer(context, command, layout, payload);
+    }
+    let is_small = commands.capacity() <= KEPT_COMMANDS && payloads.capacity() <= KEPT_BYTES;
+    if is_small && context.peer.deferred.0.is_empty() {
+        payloads.clear();
+        context.peer.deferred = (commands, payloads);
+    }
+    context.endpoint().push();
+}
+
+/// Opens an exposure epoch to an origin that sends [`Command::Start`].
+pub(super) fn post(context: &mut Context<'_>) {
+    if matches!(context.peer.exposure, Exposure::AwaitsPost) {
+        context.peer.exposure = Exposure::Free;
+        serve_deferred(context);
+    } else {
+        context.peer.is_posted = true;
+    }
+}

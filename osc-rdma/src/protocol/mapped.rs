@@ -1,0 +1,41 @@
+//! The mapped protocol: the origin's CPU works on the target's memory in place. The target does nothing.
+
+use std::sync::atomic::{Ordering::SeqCst, fence};
+
+use super::{
+    context::{Class, Context, PeerKind, Protocol, Task},
+    peer::Peer,
+};
+use crate::{control::Signal, error::Result, memory::region, operation::Checked};
+
+pub(super) static MAPPED: Protocol = Protocol { name: "mapped", probe, advance, is_ordered: true };
+
+fn probe(peer: &PeerKind, class: Class) -> Option<usize> {
+    (peer.is_mapped && !matches!(class, Class::NicAccumulate | Class::DeviceBuffer)).then_some(0)
+}
+
+/// For an operation that had to wait its turn behind one on device buffers.
+fn advance(context: &mut Context<'_>, checked: &Checked<'_>, _: &mut Task) -> Result<bool> {
+    let table = &context.window.table;
+    apply(&table.peers[context.peer.rank], table.rank, checked);
+    // The thread that flushes may be another, whose fence would do nothing for this core.
+    fence(SeqCst);
+    Ok(true)
+}
+
+/// Carries an operation of `origin` out. It takes no lock of this process.
+#[inline(always)]
+pub(super) fn apply(peer: &Peer, origin: usize, checked: &Checked<'_>) {
+    let (Some(control), Some(start)) = (peer.control, peer.memory) else {
+        unreachable!("the table gives this protocol only mapped peers")
+    };
+    let start = start.as_ptr();
+    // SAFETY: the checked place lies in the peer's window, all of which is mapped. The buffers of an
+    // operation that is not of the class `DeviceBuffer` are host memory.
+    unsafe {
+        region::apply(checked.operation, checked.place.within(start), start, control.ranges())
+    };
+    if let Some(counter) = checked.notify {
+        control.signals().raise(Signal::Notify { counter }, origin);
+    }
+}

@@ -1,0 +1,233 @@
+//! The message protocol: the operation travels in fragments, which the target applies in the order sent.
+//!
+//! It serves every operation on every peer. The target trusts nothing that arrives.
+
+use super::context::{Class, Context, Effect, Grant, PeerKind, Protocol, Task};
+use crate::{
+    control::Signal,
+    error::Result,
+    layout::Layout,
+    memory::{device::MemoryKind, region},
+    operation::{Checked, Operand, Operation},
+    wire::{Command, Fragment, Partial, Piggyback, Record, Refusal, Reply},
+};
+
+pub(super) static MESSAGE: Protocol =
+    Protocol { name: "message", probe, advance, is_ordered: true };
+
+/// The credit that a fragment costs beyond its data, so that tiny ones are bounded too.
+const FRAGMENT_COST: usize = 32;
+
+/// The share of the credit that may follow a lock or start before it is granted. The target keeps that
+/// data, and returns the credit meanwhile.
+const UNGRANTED_SHARE: usize = 8;
+
+const CACHE_LINE: usize = 64;
+
+fn probe(_: &PeerKind, class: Class) -> Option<usize> {
+    (!matches!(class, Class::NicAccumulate | Class::DeviceBuffer)).then_some(0)
+}
+
+/// Appends fragments as far as credit allows. The origin buffer is free once all are appended.
+pub(super) fn advance(
+    context: &mut Context<'_>,
+    checked: &Checked<'_>,
+    task: &mut Task,
+) -> Result<bool> {
+    let Operation { action, len: total, .. } = checked.operation;
+    let room = context.endpoint().max_payload();
+    while task.done < total {
+        let mut len = total - task.done;
+        if len > room {
+            // Whole elements, and whole cache lines if possible.
+            let step = Some(CACHE_LINE * action.unit()).filter(|&step| step <= room);
+            len = room - room % step.unwrap_or(action.unit());
+        }
+        if !has_credit(context, len) {
+            return Ok(false);
+        }
+        let position = task.done as u64;
+        let part = match checked.place.shape {
+            None if len == total => None,
+            None => Some(Partial { layout: None, count: total as u64, position }),
+            Some((layout, count)) => {
+                let endpoint = context.network.endpoint(context.peer.endpoint);
+                let layout = Some(context.datatypes.describe(endpoint, layout)?);
+                Some(Partial { layout, count: count as u64, position })
+            }
+        };
+        send(context, checked, checked.operation.slice(task.done, len), part);
+        task.done += len;
+    }
+    Ok(true)
+}
+
+/// Appends an operation as one fragment, if it is one run at the target and nothing stands in its way.
+///
+/// It does what [`advance`] would, but with the operation in registers, which a burst depends on.
+#[inline(always)]
+pub(super) fn try_send_whole(context: &mut Context<'_>, checked: &Checked<'_>) -> bool {
+    let len = checked.operation.len;
+    let is_whole = checked.place.shape.is_none() && len <= context.endpoint().max_payload();
+    let is_sent = is_whole && has_credit(context, len);
+    if is_sent {
+        send(context, checked, checked.operation, None);
+    }
+    is_sent
+}
+
+/// Whether a fragment of `len` bytes may be appended now. If not, what it waits for has been asked for.
+#[inline(always)]
+fn has_credit(context: &mut Context<'_>, len: usize) -> bool {
+    let (cost, mut endpoint) =
+        (len + FRAGMENT_COST, context.network.endpoint(context.peer.endpoint));
+    match &mut context.peer.grant {
+        _ if !endpoint.has_credit(cost) => false,
+        Grant::NotRequested | Grant::Granted => true,
+        Grant::Requested { bytes_behind }
+            if *bytes_behind + cost <= endpoint.interface.credit / UNGRANTED_SHARE =>
+        {
+            *bytes_behind += cost;
+            true
+        }
+        Grant::Requested { .. } => context.is_granted(),
+    }
+}
+
+/// Appends `slice`, which is all of the checked operation or the `part` of it.
+#[inline(always)]
+fn send(
+    context: &mut Context<'_>,
+    checked: &Checked<'_>,
+    slice: Operation<'_>,
+    part: Option<Partial>,
+) {
+    let (Operation { action, result, len, .. }, total) = (slice, checked.operation.len);
+    let mut endpoint = Context::select(context.network, context.window, context.peer);
+    let outstanding = &mut context.peer.outstanding;
+    let is_last = part.is_none_or(|part| part.position as usize + len == total);
+    let piggyback = match checked.notify {
+        Some(counter) if is_last => Piggyback::Notify { counter },
+        // An operation too large for a batch is likely to be flushed next, unless it is one of many.
+        None if is_last
+            && total >= endpoint.interface.batch_len
+            && !action.fetches()
+            && !outstanding.awaits_reply()
+            && (part.is_some() || outstanding.is_idle()) =>
+        {
+            Piggyback::Flush
+        }
+        _ => Piggyback::None,
+    };
+    let fragment =
+        Fragment { action, offset: checked.place.offset, len: len as u32, part, piggyback };
+    // SAFETY: the payload has the action's operand length, and checked buffers are readable.
+    let pack = |payload: &mut [u8]| unsafe { slice.pack(payload.as_mut_ptr()) };
+    endpoint.append_with(Record::Command(Command::Fragment(fragment)), pack);
+    if action.fetches() {
+        // A lone fetch is likely to be awaited next. Where sending is cheap, it need not wait for that.
+        if endpoint.interface.has_doorbells && outstanding.is_idle() {
+            endpoint.push();
+        }
+        // SAFETY: a checked result stays writable until the operation is locally complete.
+        unsafe { outstanding.expect_data(result, len) };
+        endpoint.await_reply();
+    } else if piggyback == Piggyback::Flush {
+        outstanding.expect_flushed();
+        endpoint.await_reply();
+    } else {
+        outstanding.is_unconfirmed = true;
+        if piggyback != Piggyback::None {
+            endpoint.push();
+        }
+    }
+    endpoint.spend(len + FRAGMENT_COST);
+}
+
+/// The target's side: checks a fragment, applies it and replies.
+#[inline(always)]
+pub(super) fn serve(
+    context: &mut Context<'_>,
+    fragment: &Fragment,
+    layout: Option<&Layout>,
+    payload: &[u8],
+) {
+    let (action, len) = (fragment.action, fragment.len as usize);
+    let located = if action.fetches() && len > context.endpoint().max_payload() {
+        Err(Refusal::Malformed)
+    } else {
+        context.window.regions.locate(fragment, layout, &mut context.peer.refused)
+    };
+    let notify = match fragment.piggyback {
+        Piggyback::Notify { counter } => Some(counter),
+        Piggyback::None | Piggyback::Flush => None,
+    };
+    match located {
+        Ok((target, MemoryKind::Host)) if !context.peer.has_effects() => {
+            let (start, control) = (context.window.regions.start(), context.window.control);
+            let operation = |result| Operation::packed(action, payload.as_ptr(), result, len);
+            if action.fetches() {
+                let reply = Record::Reply(Reply::Data { len: fragment.len });
+                Context::select(context.network, context.window, context.peer).append_with(
+                    reply,
+                    |data| {
+                        // SAFETY: `locate` checked the target and the length, for which payload and reply are sized.
+                        unsafe {
+                            region::apply(
+                                operation(data.as_mut_ptr()),
+                                target,
+                                start,
+                                control.ranges(),
+                            )
+                        }
+                    },
+                );
+            } else {
+                // SAFETY: as above, with no result.
+                unsafe {
+                    region::apply(operation(std::ptr::null_mut()), target, start, control.ranges())
+                }
+            }
+            if let Some(counter) = notify {
+                control.signals().raise(Signal::Notify { counter }, context.peer.rank);
+            }
+        }
+        Ok((target, kind)) => {
+            serve_behind_device(context, *fragment, (target, kind), payload, notify)
+        }
+        Err(refusal) => context.refuse(action.fetches(), refusal),
+    }
+    if fragment.piggyback == Piggyback::Flush {
+        context.reply_flushed();
+    }
+}
+
+/// Serves a fragment that is for device memory, or whose reply has to follow those of such fragments.
+#[inline(never)]
+fn serve_behind_device(
+    context: &mut Context<'_>,
+    fragment: Fragment,
+    (target, kind): (Operand<'_>, MemoryKind),
+    payload: &[u8],
+    notify: Option<u8>,
+) {
+    let (action, len, fetches) =
+        (fragment.action, fragment.len as usize, fragment.action.fetches());
+    let window = &mut *context.window;
+    if kind == MemoryKind::Device {
+        let device = window.device.as_mut().expect("only a window with a device has its memory");
+        // SAFETY: `locate` checked the target, and the queue goes before the window's memory does.
+        let submission = unsafe { device.submit(action, payload.into(), target, len) };
+        return context.emit(Effect::Applying { submission, fetches, notify });
+    }
+    let mut data = vec![0; if fetches { len } else { 0 }];
+    let operation = Operation::packed(action, payload.as_ptr(), data.as_mut_ptr(), len);
+    // SAFETY: `locate` checked the target and the length, for which the payload and `data` are sized.
+    unsafe { region::apply(operation, target, window.regions.start(), window.control.ranges()) };
+    if fetches {
+        context.emit(Effect::Reply(Reply::Data { len: fragment.len }, data));
+    }
+    if let Some(counter) = notify {
+        context.emit(Effect::Signal(Signal::Notify { counter }));
+    }
+}

@@ -1,0 +1,38 @@
+//! The ways to carry an operation out, and what they have under way. It knows nothing of epochs.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `origin` | The way in from a window: starts operations, and waits |
+//! | `dispatch` | The way in from a worker: gives records to their window and protocol |
+//! | `table` | Which protocol serves what |
+//! | `mapped`, `message`, `rdma`, `rendezvous`, `nic_atomic`, `staged` | One protocol each, with both its sides |
+//! | `synchronisation` | Locks, starts and signals by messages |
+//! | `context`, `outstanding`, `datatypes` | The state that protocols share, under the worker's lock |
+//! | `peer`, `thread` | The state that needs no lock |
+
+mod context;
+mod datatypes;
+mod dispatch;
+mod mapped;
+mod message;
+mod nic_atomic;
+mod origin;
+mod outstanding;
+mod peer;
+mod rdma;
+mod rendezvous;
+mod staged;
+mod synchronisation;
+mod table;
+mod thread;
+
+pub use self::outstanding::RequestId;
+pub(crate) use self::{
+    context::PeerKind,
+    dispatch::Dispatcher,
+    origin::{Exposed, Mode, Origin},
+    outstanding::FlushLevel,
+    peer::{NicAtomics, Peer, PeerTable, RemoteKeys},
+    table::Table,
+    thread::Threads,
+};

@@ -1,0 +1,668 @@
+//! A window's way to its peers: it starts checked operations, flushes, signals and locks.
+//!
+//! A mapped operation or control block is worked on directly. All else is a step under the worker's lock.
+//! The engine's only waits for peers are here, in [`Origin::wait`] and [`Origin::spin_until`].
+
+use std::{
+    ptr,
+    sync::{
+        Arc,
+        atomic::{
+            AtomicBool,
+            Ordering::{Acquire, Relaxed, SeqCst},
+            fence,
+        },
+    },
+};
+
+use smallvec::SmallVec;
+
+use super::{
+    context::{Class, Context, Task, WindowState},
+    dispatch::{self, Dispatcher, LockTicket},
+    mapped,
+    message::{self, MESSAGE},
+    outstanding::{FlushLevel, RequestId},
+    peer::{Peer, PeerTable},
+    rendezvous, synchronisation,
+    table::{Table, classify},
+    thread::{PendingLock, ThreadState, Threads},
+};
+use crate::{
+    btl::Posted,
+    control::{Control, LockMode, Signal},
+    error::{Awaited, Result},
+    memory::{
+        Device,
+        device::{DeviceQueue, MemoryKind},
+        region::Regions,
+    },
+    operation::Checked,
+    span::Span,
+    wire::Command,
+    worker::{
+        Locked, Worker,
+        interface::InterfaceSet,
+        network::Network,
+        policy::Policy,
+        pool::Assignment,
+        wait::{Turn, Waiter},
+    },
+};
+
+/// What this rank gives to a window.
+pub(crate) struct Exposed {
+    pub(crate) regions: Regions,
+    pub(crate) control: Control,
+    pub(crate) device: Option<Arc<dyn Device>>,
+}
+
+/// How an operation is started.
+#[derive(Clone, Copy)]
+pub(crate) struct Mode {
+    /// The open `lock_all` has to ask a peer whose control block is not mapped for its lock.
+    pub(crate) locks_all: bool,
+    /// The call returns at once. Any other waits until its data is sent or posted, which bounds the queue.
+    pub(crate) is_request: bool,
+}
+
+pub(crate) struct Origin {
+    pub(crate) table: Arc<PeerTable>,
+    protocols: Box<[Table]>,
+    worker: Assignment<Dispatcher>,
+    /// The window's key in the worker.
+    key: usize,
+    /// The interfaces that the window uses, and those on which signals come: none if all peers raise
+    /// them directly.
+    interfaces: InterfaceSet,
+    signal_interfaces: InterfaceSet,
+    device: Option<Arc<dyn Device>>,
+    is_dynamic: bool,
+    /// The state of the calling thread is one of `threads` if calls may overlap, and else `serial`.
+    threads: Option<Arc<Threads>>,
+    serial: Arc<ThreadState>,
+    /// Whether a mapped write may still sit in this core's store buffer. Among threads it stays true.
+    is_unfenced: AtomicBool,
+}
+
+/// Set-up and what the window exposes.
+impl Origin {
+    /// Starts to serve a window.
+    ///
+    /// # Safety
+    /// All that is exposed, and all that `table` has mapped, must outlive the result.
+    pub(crate) unsafe fn new(
+        worker: Assignment<Dispatcher>,
+        (table, protocols): (PeerTable, Box<[Table]>),
+        Exposed { regions, control, device }: Exposed,
+        threads: &Arc<Threads>,
+    ) -> Result<Self> {
+        let (table, is_dynamic) = (Arc::new(table), regions.is_dynamic());
+        let is_threaded = worker.pool.runtime().is_threaded();
+        let (peers, active, locked_by_lock_all) = Default::default();
+        let state = WindowState {
+            table: table.clone(),
+            device: device.clone().map(DeviceQueue::new),
+            failure: None,
+            regions,
+            control,
+            peers,
+            active,
+            locked_by_lock_all,
+        };
+        let key = worker.with(|locked| Ok(locked.handler.add_window(state)))?;
+        let interfaces = table.keys.iter().map(|keys| keys.interface).collect();
+        let is_all_mapped = table.peers.iter().all(|peer| peer.control.is_some());
+        Ok(Self {
+            signal_interfaces: if is_all_mapped { InterfaceSet::NONE } else { interfaces },
+            threads: is_threaded.then(|| threads.clone()),
+            serial: threads.serial.clone(),
+            is_unfenced: is_threaded.into(),
+            table,
+            protocols,
+            worker,
+            key,
+            interfaces,
+            device,
+            is_dynamic,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn is_threaded(&self) -> bool {
+        self.threads.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn is_dynamic(&self) -> bool {
+        self.is_dynamic
+    }
+
+    pub(crate) fn protocols(&self, peer: &Peer) -> &Table {
+        &self.protocols[usize::from(peer.table)]
+    }
+
+    pub(crate) fn attach(&self, memory: Span) -> Result<()> {
+        let kind = MemoryKind::of(memory.start(), self.device.as_deref());
+        self.worker.with(|locked| locked.handler.windows[self.key].regions.attach(memory, kind))
+    }
+
+    pub(crate) fn detach(&self, start: usize) -> Result<()> {
+        self.worker.with(|Locked { network, handler }| {
+            handler.windows[self.key].regions.detach(start)?;
+            for index in 0..handler.windows[self.key].peers.len() {
+                let key = handler.windows[self.key].peers[index];
+                rendezvous::withdraw_keys(&mut handler.context(network, key), false);
+            }
+            Ok(())
+        })
+    }
+
+    #[inline]
+    fn thread(&self) -> &ThreadState {
+        self.threads.as_ref().map_or(&self.serial, |threads| threads.current())
+    }
+
+    #[inline]
+    fn context<'a>(&self, locked: &'a mut Locked<Dispatcher>, rank: usize) -> Context<'a> {
+        let key = locked.handler.key(self.key, rank, &self.table.peers[rank]);
+        locked.handler.context(&mut locked.network, key)
+    }
+
+    /// Takes one step with a rank.
+    fn step<T>(&self, rank: usize, step: impl FnOnce(&mut Context<'_>) -> T) -> Result<T> {
+        self.worker.with(|locked| Ok(step(&mut self.context(locked, rank))))
+    }
+}
+
+/// Operations.
+impl Origin {
+    /// Starts a non-empty operation on `peer`, which has this rank, by the protocol that its table names.
+    #[inline(always)]
+    pub(crate) fn start(
+        &self,
+        rank: usize,
+        peer: &Peer,
+        checked: Checked<'_>,
+        mode: impl FnOnce() -> Mode,
+    ) -> Result<()> {
+        let class = classify(&checked, self.table.nic_atomics);
+        if peer.mapped_classes >> class as u8 & 1 == 1 && self.device.is_none() {
+            self.apply_mapped(peer, &checked);
+            return Ok(());
+        }
+        self.start_by_table(rank, class, checked, mode())
+    }
+
+    #[inline(always)]
+    fn apply_mapped(&self, peer: &Peer, checked: &Checked<'_>) {
+        // Among threads the flag is always set, so none of them writes it.
+        if checked.operation.action.writes() && !self.is_unfenced.load(Relaxed) {
+            self.is_unfenced.store(true, Relaxed);
+        }
+        mapped::apply(peer, self.table.rank, checked);
+        self.thread().count_mapped(checked.operation.len);
+    }
+
+    #[inline(never)]
+    fn start_by_table(
+        &self,
+        rank: usize,
+        class: Class,
+        checked: Checked<'_>,
+        mode: Mode,
+    ) -> Result<()> {
+        let (peer, len) = (&self.table.peers[rank], checked.operation.len);
+        let mut task = Task::new(self.protocols(peer).select(class, len));
+        if let Some(device) = &self.device {
+            if checked.operation.buffers().into_iter().flatten().any(|address| device.owns(address))
+            {
+                task.protocol = self.protocols(peer).select(Class::DeviceBuffer, len);
+            } else if ptr::eq(task.protocol, &mapped::MAPPED) && !peer.is_busy.load(Acquire) {
+                self.apply_mapped(peer, &checked);
+                return Ok(());
+            }
+        }
+        let queued = self.worker.with(|locked| {
+            let mut context = self.context(locked, rank);
+            if let Some(error) = &context.window.failure {
+                return Err(error.clone());
+            }
+            context.mark_busy();
+            if mode.locks_all && peer.control.is_none() {
+                synchronisation::request_lock(&mut context, LockMode::All);
+            }
+            let is_over = context.may_start()
+                && (ptr::eq(task.protocol, &MESSAGE)
+                    && message::try_send_whole(&mut context, &checked)
+                    || (task.protocol.advance)(&mut context, &checked, &mut task)?);
+            if class == Class::NicAccumulate || peer.memory.is_some() {
+                self.count_elsewhere(context.network, class, len);
+            } else {
+                context.endpoint().interface.counts.add(len);
+            }
+            let queued = (!is_over).then(|| context.enqueue(&checked, task));
+            let is_private = peer.control.is_some() && peer.memory.is_none() && !self.is_dynamic;
+            locked.handler.private_operations +=
+                u64::from(is_private && class != Class::NicAccumulate);
+            Ok(queued)
+        })?;
+        match queued {
+            Some(count) if !mode.is_request => {
+                self.wait_on(rank, Awaited::Credit(rank), |context| Ok(context.has_dequeued(count)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Counts an operation under the path that it takes, where that is not its peer's BTL.
+    #[cold]
+    fn count_elsewhere(&self, network: &mut Network, class: Class, len: usize) {
+        match self.table.keys.last() {
+            Some(keys) if class == Class::NicAccumulate => {
+                network.interface(keys.interface).counts.add(len)
+            }
+            _ => self.thread().count_mapped(len),
+        }
+    }
+
+    /// Whether all operations on a rank are locally complete. If not, and a request is named,
+    /// [`Dispatcher::finished_request`] gives it once they are.
+    #[inline]
+    pub(crate) fn test_local(
+        &self,
+        rank: usize,
+        peer: &Peer,
+        request: Option<RequestId>,
+    ) -> Result<Posted> {
+        let is_complete = !peer.is_busy.load(Acquire) || self.test_busy(rank, request)?;
+        if is_complete {
+            self.after_flush(FlushLevel::Local);
+        }
+        Ok(if is_complete { Posted::Done } else { Posted::Pending })
+    }
+
+    #[inline(never)]
+    fn test_busy(&self, rank: usize, request: Option<RequestId>) -> Result<bool> {
+        self.worker.with(|locked| {
+            locked.handler.check(self.key)?;
+            let mut context = self.context(locked, rank);
+            let is_complete = context.is_locally_complete();
+            match request {
+                _ if is_complete => context.send_soon(),
+                Some(request) => context.add_request(request),
+                None => {}
+            }
+            Ok(is_complete)
+        })
+    }
+}
+
+/// Flushes.
+impl Origin {
+    /// Completes the operations on one rank, and reports an error that has come back from one.
+    #[inline]
+    pub(crate) fn flush(&self, rank: usize, level: FlushLevel) -> Result<()> {
+        let outcome = self.await_operations(rank, level);
+        self.after_flush(level);
+        outcome
+    }
+
+    /// As [`Self::flush`], for all ranks.
+    #[inline]
+    pub(crate) fn flush_all(&self, level: FlushLevel) -> Result<()> {
+        let outcome = self.await_all_operations(level);
+        self.after_flush(level);
+        outcome
+    }
+
+    /// As [`Self::flush`], but without the memory fence, for a caller that releases a lock or signal next.
+    #[inline]
+    pub(crate) fn await_operations(&self, rank: usize, level: FlushLevel) -> Result<()> {
+        if self.table.peers[rank].is_busy.load(Acquire) {
+            self.flush_busy(rank, level)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// As [`Self::await_operations`], for all ranks.
+    #[inline]
+    pub(crate) fn await_all_operations(&self, level: FlushLevel) -> Result<()> {
+        if self.table.is_busy.load(Acquire) { self.flush_all_busy(level) } else { Ok(()) }
+    }
+
+    /// Completes mapped operations: no later load may pass their stores, or run ahead of their loads.
+    #[inline]
+    fn after_flush(&self, level: FlushLevel) {
+        if level == FlushLevel::Remote && self.is_unfenced.load(Relaxed) {
+            if !self.is_threaded() {
+                self.is_unfenced.store(false, Relaxed);
+            }
+            fence(SeqCst);
+        }
+        fence(Acquire);
+        self.count_polling_call();
+    }
+
+    /// Drives progress now and then, for a program that polls its window and so never waits here.
+    #[inline]
+    pub(crate) fn count_polling_call(&self) {
+        if self.thread().is_due_for_break() {
+            self.worker.pool.take_break();
+        }
+    }
+
+    #[inline(never)]
+    fn flush_busy(&self, rank: usize, level: FlushLevel) -> Result<()> {
+        let mut flush = None;
+        self.wait_on(rank, Awaited::Completion(rank), |context| {
+            let flush = flush.get_or_insert_with(|| context.begin_flush(level));
+            if context.is_flushed(flush) {
+                context.end_flush(level).map(|()| true)
+            } else {
+                Ok(false)
+            }
+        })
+    }
+
+    #[inline(never)]
+    fn flush_all_busy(&self, level: FlushLevel) -> Result<()> {
+        // All are asked before any is waited for.
+        let mut ahead = SmallVec::<[_; 16]>::new();
+        self.worker.with(|Locked { network, handler }| {
+            for index in 0..handler.windows[self.key].active.len() {
+                let mut context = handler.context(network, handler.windows[self.key].active[index]);
+                let mut flush = context.begin_flush(level);
+                if !context.is_flushed(&mut flush) {
+                    ahead.push((context.peer.rank, flush));
+                }
+            }
+            Ok(())
+        })?;
+        for (rank, mut flush) in ahead {
+            self.wait(rank, Awaited::Completion(rank), self.interfaces, |context| {
+                Ok(context.is_flushed(&mut flush))
+            })?;
+        }
+        if level == FlushLevel::Ordered {
+            return Ok(());
+        }
+        self.worker
+            .with(|Locked { network, handler }| handler.end_flush_all(network, self.key, level))
+    }
+
+    /// Whether there is something under way, and all of it ends at `rank`. A fetch ends here instead,
+    /// perhaps in memory that other ranks will read.
+    pub(crate) fn only_writes_to(&self, rank: usize) -> bool {
+        let only_writes = |Locked { handler, .. }: &mut Locked<Dispatcher>| {
+            let mut active =
+                handler.windows[self.key].active.iter().map(|&key| &handler.peers[key as usize]);
+            Ok(active.all(|peer| {
+                peer.rank == rank && !peer.outstanding.awaits_data() && !peer.has_queue()
+            }))
+        };
+        self.table.is_busy.load(Acquire) && self.worker.with(only_writes).unwrap_or(false)
+    }
+}
+
+/// Signals and locks.
+impl Origin {
+    /// Signals a rank at once, in no order with operations.
+    #[inline]
+    pub(crate) fn announce(&self, rank: usize, signal: Signal) -> Result<()> {
+        let Some(control) = self.table.peers[rank].control else {
+            return self.step(rank, |context| synchronisation::announce(context, signal));
+        };
+        control.signals().raise(signal, self.table.rank);
+        Ok(())
+    }
+
+    /// Signals a rank behind all operations on it. Unless it `pushes`, the signal leaves with the next flush.
+    #[inline]
+    pub(crate) fn signal_behind(&self, rank: usize, signal: Signal, pushes: bool) -> Result<()> {
+        let peer = &self.table.peers[rank];
+        // A notification is an operation, so the next flush has to cover it.
+        if !peer.is_busy.load(Acquire) && (peer.control.is_some() || !pushes) {
+            return self.announce(rank, signal);
+        }
+        self.await_operations(rank, FlushLevel::Ordered)?;
+        self.step(rank, |context| {
+            synchronisation::signal(context, signal);
+            if pushes {
+                context.endpoint().push();
+            }
+        })
+    }
+
+    /// Lets in an origin that uses [`Self::request_start`].
+    pub(crate) fn post(&self, rank: usize) -> Result<()> {
+        self.step(rank, dispatch::post)
+    }
+
+    /// Has the target defer what follows until it has posted. Unless the start is lazy, waits for that.
+    pub(crate) fn request_start(&self, rank: usize, is_lazy: bool) -> Result<()> {
+        self.step(rank, |context| synchronisation::open_epoch(context, Command::Start))?;
+        if is_lazy { Ok(()) } else { self.await_grant(rank, Awaited::Post(rank)) }
+    }
+
+    /// Ends the epoch of [`Self::request_start`], behind all operations. The next flush sends it.
+    pub(crate) fn request_complete(&self, rank: usize) -> Result<()> {
+        self.close_epoch(rank, Command::Signal(Signal::Complete))
+    }
+
+    /// Gives back the lock of [`Self::request_lock`], behind all operations. The next flush sends it.
+    pub(crate) fn request_unlock(&self, rank: usize) -> Result<()> {
+        self.close_epoch(rank, Command::Unlock)
+    }
+
+    /// It does so even if the window has failed, so that no ticket is left at the target.
+    fn close_epoch(&self, rank: usize, command: Command) -> Result<()> {
+        let ordered = self.await_operations(rank, FlushLevel::Ordered);
+        ordered.and(self.step(rank, |context| synchronisation::close_epoch(context, command)))
+    }
+
+    /// As [`Self::request_unlock`], for every lock that `lock_all` has asked for.
+    pub(crate) fn request_unlock_all(&self) -> Result<()> {
+        let ordered = self.await_all_operations(FlushLevel::Ordered);
+        if self.signal_interfaces.is_empty() {
+            return ordered;
+        }
+        ordered.and(self.worker.with(|Locked { network, handler }| {
+            while let Some(key) = handler.windows[self.key].locked_by_lock_all.pop() {
+                synchronisation::close_epoch(&mut handler.context(network, key), Command::Unlock);
+            }
+            Ok(())
+        }))
+    }
+
+    /// Asks a rank for its lock by a message. A lazy lock is not waited for, until this thread's next.
+    pub(crate) fn request_lock(&self, rank: usize, mode: LockMode, is_lazy: bool) -> Result<()> {
+        let number = self.step(rank, |context| {
+            synchronisation::request_lock(context, mode);
+            context.peer.lock_requests
+        })?;
+        if is_lazy {
+            let (worker, window) = (self.worker.index, self.table.peers[self.table.rank].window);
+            self.thread().set_lazy_lock(PendingLock { worker, window, rank, number });
+            return Ok(());
+        }
+        // The unlock follows the request, so the target releases the lock as soon as it grants it.
+        self.await_grant(rank, Awaited::Lock(rank)).inspect_err(|_| {
+            if mode != LockMode::All {
+                _ = self.request_unlock(rank);
+            }
+        })
+    }
+
+    /// Waits until the lock or start that a rank was asked for is granted.
+    fn await_grant(&self, rank: usize, what: Awaited) -> Result<()> {
+        self.wait_on(rank, what, |context| Ok(context.is_granted()))
+    }
+
+    /// Waits for the lock that this thread last asked for, in any window. Programs that all lock in one
+    /// order expect no deadlock, so a new lock must not overtake it.
+    #[inline]
+    pub(crate) fn await_lazy_lock(&self) -> Result<()> {
+        self.thread().take_lazy_lock().map_or(Ok(()), |lock| self.await_earlier_lock(lock))
+    }
+
+    #[inline(never)]
+    fn await_earlier_lock(&self, lock: PendingLock) -> Result<()> {
+        let worker: &Worker<_> =
+            self.worker.pool.workers().nth(lock.worker).expect("a worker stays");
+        let is_settled = |Locked { network, handler }: &mut Locked<Dispatcher>| {
+            let alive =
+                handler.find_window(lock.window).filter(|&window| handler.check(window).is_ok());
+            let Some(window) = alive else { return Ok(true) };
+            let key = handler.windows[window].table.peers[lock.rank].state.load(Relaxed) - 1;
+            let mut context = handler.context(network, key);
+            Ok(context.peer.lock_requests != lock.number || context.is_granted())
+        };
+        self.spin_until(Awaited::Lock(lock.rank), || {
+            worker.progress();
+            worker.with(is_settled).unwrap_or(true)
+        })
+    }
+
+    /// Takes the lock in a mapped control block.
+    #[inline]
+    pub(crate) fn acquire(&self, rank: usize, control: Control, mode: LockMode) -> Result<()> {
+        let mut ticket = control.lock().request(mode);
+        if control.lock().try_acquire(&mut ticket) {
+            return Ok(());
+        }
+        self.await_ticket(rank, LockTicket { window: self.key, control, mode, ticket })
+    }
+
+    #[inline(never)]
+    fn await_ticket(&self, rank: usize, mut queued: LockTicket) -> Result<()> {
+        let (runtime, LockTicket { control, ticket, .. }) =
+            (self.worker.pool.runtime(), &mut queued);
+        let is_held = || control.lock().retry(ticket, runtime.now(), Policy::LOCK_PATIENCE);
+        self.spin_until(Awaited::Lock(rank), is_held).inspect_err(|_| {
+            // The tickets behind this one could never have their turn.
+            _ = self.worker.with(|locked| {
+                locked.handler.abandoned.push(queued);
+                self.context(locked, rank).endpoint().start_send_timer();
+                Ok(())
+            });
+        })
+    }
+}
+
+/// Waiting.
+impl Origin {
+    /// As [`Self::wait`], polling only where that rank's traffic comes.
+    #[inline]
+    fn wait_on(
+        &self,
+        rank: usize,
+        what: Awaited,
+        is_over: impl FnMut(&mut Context<'_>) -> Result<bool>,
+    ) -> Result<()> {
+        // Atomics go through the NIC even to a peer that another BTL serves.
+        let interfaces = match self.table.nic_atomics.elements {
+            0 => InterfaceSet::NONE.with(self.table.keys(&self.table.peers[rank]).interface),
+            _ => self.interfaces,
+        };
+        self.wait(rank, what, interfaces, is_over)
+    }
+
+    /// Polls `interfaces` until `is_over` says so of a rank. It is asked once before any polling.
+    #[inline]
+    fn wait(
+        &self,
+        rank: usize,
+        what: Awaited,
+        interfaces: InterfaceSet,
+        mut is_over: impl FnMut(&mut Context<'_>) -> Result<bool>,
+    ) -> Result<()> {
+        let (mut waiter, runtime) = (Waiter::new(&self.worker, what), self.worker.pool.runtime());
+        let (mut polled, mut advances) = (InterfaceSet::NONE, 0);
+        loop {
+            let has_ended = self.worker.with(|locked| {
+                locked.poll_once(polled, runtime);
+                let mut context = self.context(locked, rank);
+                if let Some(error) = &context.window.failure {
+                    return Err(error.clone());
+                }
+                let has_ended = is_over(&mut context)?;
+                if !has_ended {
+                    if std::mem::replace(&mut advances, context.peer.advances) != advances {
+                        waiter.restart();
+                    }
+                    context.network.push_all();
+                }
+                Ok(has_ended)
+            })?;
+            if has_ended {
+                return Ok(());
+            }
+            polled = interfaces;
+            self.turn(&mut waiter)?;
+        }
+    }
+
+    /// Waits until `is_over`, which looks at a control block and needs no lock.
+    #[inline]
+    pub(crate) fn spin_until(
+        &self,
+        what: Awaited,
+        mut is_over: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let mut waiter = Waiter::new(&self.worker, what);
+        while !is_over() {
+            self.poll_signals()?;
+            self.turn(&mut waiter)?;
+        }
+        Ok(())
+    }
+
+    /// One turn of a wait for a signal.
+    #[inline]
+    pub(crate) fn poll_signals(&self) -> Result<()> {
+        if self.signal_interfaces.is_empty() {
+            self.worker.progress();
+            return Ok(());
+        }
+        self.worker.with(|locked| {
+            locked.network.push_all();
+            locked.poll_once(self.signal_interfaces, self.worker.pool.runtime());
+            Ok(())
+        })
+    }
+
+    #[inline]
+    fn turn(&self, waiter: &mut Waiter<'_, Dispatcher>) -> Result<()> {
+        match waiter.turn() {
+            Turn::Spin => Ok(()),
+            Turn::Check => self.check(),
+            Turn::GiveUp(error) => self.worker.with(|Locked { network, handler }| {
+                handler.fail_window(network, self.key, &error);
+                handler.check(self.key)
+            }),
+        }
+    }
+
+    /// Gives the rest of the process a turn, and fails if the window has.
+    pub(crate) fn take_break(&self) -> Result<()> {
+        self.worker.pool.take_break();
+        self.check()
+    }
+
+    #[cold]
+    fn check(&self) -> Result<()> {
+        self.worker.with(|locked| locked.handler.check(self.key))
+    }
+}
+
+impl Drop for Origin {
+    fn drop(&mut self) {
+        // A worker that has stopped has dropped its windows already.
+        _ = self.worker.with(|Locked { network, handler }| {
+            handler.remove_window(network, self.key);
+            Ok(())
+        });
+    }
+}

@@ -1,0 +1,249 @@
+//! What an origin has under way to one target, and how far it has got.
+//!
+//! Sent is not visible. A message's data is copied when it is appended, which frees the origin buffer,
+//! but only a reply to it or to a later command shows that the target has applied it. Replies come in
+//! order, so counting them is enough. Transfers end in any order, and are counted up to the first gap.
+
+use std::collections::VecDeque;
+
+use crate::{
+    error::{Error, Result},
+    operation::{Operand, OwnedOperand},
+    span::Span,
+    wire::{Refusal, Reply},
+};
+
+/// The caller's name for an MPI request. See [`Window::watch`](crate::Window::watch).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RequestId(pub u64);
+
+/// Requests with their outcomes, in the order in which they completed.
+pub(crate) type Finished = VecDeque<(RequestId, Result<()>)>;
+
+/// How far a flush goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FlushLevel {
+    /// Until a new message can no longer overtake anything that was issued.
+    Ordered,
+    /// Until the origin's buffers are free and its results are there.
+    Local,
+    /// Until all is applied at the target.
+    Remote,
+}
+
+/// A point in the traffic with one target: so many replies have come, and so many transfers are over.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Counters {
+    replies: u64,
+    transfers: u64,
+}
+
+/// A reply that is due.
+#[derive(Clone, Copy)]
+enum Expected {
+    Flushed,
+    Run(Span),
+    /// So many bytes for the next of [`Outstanding::scattered`].
+    Scattered(usize),
+}
+
+struct PendingRequest {
+    done_at: Counters,
+    id: RequestId,
+    outcome: Result<()>,
+}
+
+#[derive(Default)]
+pub(super) struct Outstanding {
+    /// Whether commands have been sent since the last one that will get a reply.
+    pub(super) is_unconfirmed: bool,
+    reached: Counters,
+    expected: VecDeque<Expected>,
+    scattered: VecDeque<OwnedOperand>,
+    /// How many replies will have come once the last fetched data is there.
+    last_fetch: u64,
+    /// Whether each transfer beyond `reached` is over.
+    transfers: VecDeque<bool>,
+    /// The first error that no synchronisation has reported yet.
+    unreported: Option<Box<Error>>,
+    /// The latest error, with the number of all so far.
+    latest_error: Option<Box<(u64, Error)>>,
+    requests: VecDeque<PendingRequest>,
+}
+
+impl Outstanding {
+    /// Notes that the command just appended will get [`Reply::Flushed`].
+    #[inline]
+    pub(super) fn expect_flushed(&mut self) {
+        self.expected.push_back(Expected::Flushed);
+        self.is_unconfirmed = false;
+    }
+
+    /// Notes that the command just appended will get `len` bytes for `result`.
+    ///
+    /// # Safety
+    /// They must stay writable until the reply has come or is abandoned.
+    #[inline]
+    pub(super) unsafe fn expect_data(&mut self, result: Operand<'_>, len: usize) {
+        let expected = result.run(len).map(Expected::Run).unwrap_or_else(|| {
+            self.scattered.push_back(OwnedOperand::new(result));
+            Expected::Scattered(len)
+        });
+        self.expected.push_back(expected);
+        self.is_unconfirmed = false;
+        self.last_fetch = self.reached.replies + self.expected.len() as u64;
+    }
+
+    /// Takes in a reply of `target`, and returns whether it was one that was due.
+    #[inline]
+    pub(super) fn handle_reply(&mut self, target: usize, reply: Reply, payload: &[u8]) -> bool {
+        if let Reply::Refused { fetches: false, refusal } = reply {
+            self.note_error(refused(target, refusal), |_| false);
+            return false;
+        }
+        // Nothing is due in a window that has failed.
+        let Some(expected) = self.expected.pop_front() else { return false };
+        match (reply, expected) {
+            (Reply::Flushed, Expected::Flushed) => {}
+            (Reply::Data { .. }, Expected::Run(result)) if result.len() == payload.len() => {
+                // SAFETY: the caller of `expect_data` keeps the result writable until now.
+                unsafe {
+                    crate::cpu::copy_contiguous(result.start(), payload.as_ptr(), payload.len())
+                }
+            }
+            _ => self.handle_other_reply(target, reply, expected, payload),
+        }
+        self.reached.replies += 1;
+        true
+    }
+
+    #[inline(never)]
+    fn handle_other_reply(
+        &mut self,
+        target: usize,
+        reply: Reply,
+        expected: Expected,
+        payload: &[u8],
+    ) {
+        let scattered = match expected {
+            Expected::Scattered(len) => self.scattered.pop_front().filter(|_| len == payload.len()),
+            Expected::Flushed | Expected::Run(_) => None,
+        };
+        let refusal = match (reply, scattered) {
+            (Reply::Data { .. }, Some(result)) => {
+                let data = Operand::Run(payload.as_ptr().cast_mut());
+                // SAFETY: the caller of `expect_data` keeps the result writable until now.
+                return unsafe { result.get().copy_from(data, payload.len()) };
+            }
+            (Reply::Refused { refusal, .. }, _) => refusal,
+            _ => Refusal::Malformed,
+        };
+        let number = self.reached.replies;
+        self.note_error(refused(target, refusal), |done_at| done_at.replies > number);
+    }
+
+    /// Returns the number of a transfer that has just started.
+    pub(super) fn start_transfer(&mut self) -> u64 {
+        self.transfers.push_back(false);
+        self.counters(FlushLevel::Ordered).transfers - 1
+    }
+
+    pub(super) fn finish_transfer(&mut self, number: u64, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            self.note_error(error, |done_at| done_at.transfers > number);
+        }
+        self.transfers[(number - self.reached.transfers) as usize] = true;
+        while self.transfers.front() == Some(&true) {
+            self.transfers.pop_front();
+            self.reached.transfers += 1;
+        }
+    }
+
+    /// The point at which all that has been sent, and confirmed if need be, is done to this level.
+    #[inline]
+    pub(super) fn counters(&self, level: FlushLevel) -> Counters {
+        let replies = match level {
+            FlushLevel::Ordered => 0,
+            FlushLevel::Local => self.last_fetch,
+            FlushLevel::Remote => self.reached.replies + self.expected.len() as u64,
+        };
+        Counters { replies, transfers: self.reached.transfers + self.transfers.len() as u64 }
+    }
+
+    #[inline]
+    pub(super) fn has_reached(&self, point: Counters) -> bool {
+        self.reached.replies >= point.replies && self.reached.transfers >= point.transfers
+    }
+
+    #[inline]
+    pub(super) fn awaits_data(&self) -> bool {
+        self.reached.replies < self.last_fetch
+    }
+
+    #[inline]
+    pub(super) fn awaits_reply(&self) -> bool {
+        !self.expected.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        !self.is_unconfirmed && self.expected.is_empty() && self.transfers.is_empty()
+    }
+
+    /// Notes an error for the next synchronisation, and for the first request that it may belong to.
+    #[cold]
+    pub(super) fn note_error(&mut self, error: Error, belongs_to: impl Fn(Counters) -> bool) {
+        if let Some(request) = self.requests.iter_mut().find(|request| belongs_to(request.done_at))
+        {
+            request.outcome = Err(error.clone());
+        }
+        self.latest_error = Some((self.errors() + 1, error.clone()).into());
+        self.unreported.get_or_insert_with(|| error.into());
+    }
+
+    /// How many errors there have been.
+    pub(super) fn errors(&self) -> u64 {
+        self.latest_error.as_ref().map_or(0, |latest| latest.0)
+    }
+
+    /// Fails if there have been more than `errors`.
+    pub(super) fn check_errors_since(&self, errors: u64) -> Result<()> {
+        let newer = self.latest_error.as_ref().filter(|latest| latest.0 > errors);
+        newer.map_or(Ok(()), |latest| Err(latest.1.clone()))
+    }
+
+    #[inline]
+    pub(super) fn report(&mut self) -> Result<()> {
+        self.unreported.take().map_or(Ok(()), |error| Err(*error))
+    }
+
+    /// Has a request finish when all that has been sent is locally complete.
+    pub(super) fn add_request(&mut self, id: RequestId, outcome: Result<()>) {
+        let done_at = self.counters(FlushLevel::Local);
+        self.requests.push_back(PendingRequest { done_at, id, outcome });
+    }
+
+    /// Moves the requests that have completed to `finished`.
+    #[inline]
+    pub(super) fn finish_requests(&mut self, finished: &mut Finished) {
+        while self.requests.front().is_some_and(|request| self.has_reached(request.done_at)) {
+            finished.extend(self.requests.pop_front().map(|request| (request.id, request.outcome)));
+        }
+    }
+
+    /// Fails the requests and stops waiting for replies. Returns how many were due.
+    pub(super) fn abandon(&mut self, error: &Error, finished: &mut Finished) -> usize {
+        finished.extend(self.requests.drain(..).map(|request| (request.id, Err(error.clone()))));
+        self.scattered.clear();
+        self.expected.drain(..).count()
+    }
+}
+
+#[cold]
+fn refused(target: usize, refusal: Refusal) -> Error {
+    match refusal {
+        Refusal::NotExposed { start, end } => Error::NotExposed { target, start, end },
+        Refusal::Malformed => Error::Malformed { target },
+        Refusal::Device => Error::TargetDevice { target },
+    }
+}

@@ -1,0 +1,148 @@
+//! What a rank knows of each rank of a window, itself included. It is read without the worker's lock.
+
+use std::{
+    ptr::NonNull,
+    sync::atomic::{AtomicBool, AtomicU32},
+};
+
+use smallvec::SmallVec;
+
+use crate::{
+    btl::{AtomicKind, Btl, Reach, RemoteRegion},
+    control::Control,
+    error::{Error, Result},
+    operation::Action,
+    reduce::{Element, Op, Reduction},
+    wire::WindowId,
+    worker::{endpoint::EndpointId, interface::InterfaceId},
+};
+
+/// The ranks of a window.
+pub(crate) struct PeerTable {
+    pub(crate) peers: Box<[Peer]>,
+    /// This process's own rank.
+    pub(crate) rank: usize,
+    /// The ranks on this host.
+    pub(crate) neighbours: Box<[u32]>,
+    /// Whether the window is one of `MPI_Win_allocate_shared`.
+    pub(crate) is_shared: bool,
+    /// For this host's BTL, and then for the BTL to other hosts if that is another.
+    pub(crate) keys: SmallVec<[RemoteKeys; 2]>,
+    pub(crate) nic_atomics: NicAtomics,
+    /// False only if no peer is busy.
+    pub(crate) is_busy: AtomicBool,
+}
+
+/// The registrations of all ranks that one BTL reaches, this rank's among them.
+pub(crate) struct RemoteKeys {
+    pub(crate) btl: &'static str,
+    pub(crate) reach: Reach,
+    pub(crate) interface: InterfaceId,
+    /// In rank order, and so by rank if the BTL reaches all.
+    pub(crate) regions: Box<[RemoteRegion]>,
+}
+
+impl PeerTable {
+    #[inline]
+    pub(crate) fn peer(&self, rank: usize) -> Result<&Peer> {
+        match self.peers.get(rank) {
+            Some(peer) => Ok(peer),
+            None => Err(Error::NoSuchRank { rank: rank.cast_signed(), ranks: self.peers.len() }),
+        }
+    }
+
+    /// Whether the program can load and store a rank's memory, even if its control block is not mapped.
+    #[inline]
+    pub(crate) fn is_addressable(&self, rank: usize) -> bool {
+        rank == self.rank || self.is_shared
+    }
+
+    /// The keys of the BTL that serves `peer`.
+    #[inline]
+    pub(crate) fn keys(&self, peer: &Peer) -> &RemoteKeys {
+        &self.keys[usize::from(peer.keys)]
+    }
+}
+
+pub(crate) struct Peer {
+    /// The bytes in its window; zero in a dynamic one.
+    pub(crate) size: u64,
+    pub(crate) disp_unit: u32,
+    /// Its own name for the window.
+    pub(crate) window: WindowId,
+    pub(crate) endpoint: EndpointId,
+    /// Which of [`PeerTable::keys`] is for the BTL of `endpoint`, and the peer's place in those.
+    pub(crate) keys: u8,
+    pub(crate) region: u32,
+    /// Which of the window's protocol tables is for it, and the classes that this gives to the mapped
+    /// protocol, one bit each.
+    pub(crate) table: u8,
+    pub(crate) mapped_classes: u8,
+    /// Its control block and its memory, as far as they are mapped here.
+    pub(crate) control: Option<Control>,
+    pub(crate) memory: Option<NonNull<u8>>,
+    /// The key of its state in the worker plus one, or zero while it has none.
+    pub(crate) state: AtomicU32,
+    /// Whether a flush has anything to wait for or to report.
+    pub(crate) is_busy: AtomicBool,
+}
+
+// SAFETY: `memory` is an address, and whoever reads or writes through it answers for that access.
+unsafe impl Send for Peer {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Peer {}
+
+// A peer of this host in a window that spans hosts costs the most: it has two registrations.
+const _: () = assert!(size_of::<Peer>() + 2 * size_of::<RemoteRegion>() <= 128);
+
+/// The elements that the NIC applies atomics to, in one window.
+///
+/// CPU and NIC are not atomic against each other, and MPI promises atomicity between accesses with the
+/// same element. So an element goes to the NIC with all its operations, on all ranks, or not at all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct NicAtomics {
+    /// One bit for each element's code.
+    pub(crate) elements: u64,
+    /// How many elements any one of those atomics may cover.
+    pub(crate) limit: u32,
+}
+
+const _: () = assert!(Element::ALL.len() <= u64::BITS as usize);
+
+impl NicAtomics {
+    pub(crate) const NONE: Self = Self { elements: 0, limit: u32::MAX };
+
+    pub(crate) fn offered_by(btl: &dyn Btl) -> Self {
+        let mut offer = Self::NONE;
+        for element in Element::ALL {
+            let ops = Op::ALL.into_iter().filter(|&op| Reduction::new(op, Some(element)).is_some());
+            let updates = ops.clone().filter(|&op| op != Op::NoOp).map(AtomicKind::Update);
+            let kinds = updates.chain(ops.map(AtomicKind::Fetch));
+            let limit = kinds.map(|kind| btl.atomic_limit(kind, element)).min();
+            let swaps =
+                !element.is_comparable() || btl.atomic_limit(AtomicKind::CompareSwap, element) > 0;
+            if let Some(limit @ 1..) = limit
+                && swaps
+            {
+                offer.elements |= 1 << element.code();
+                offer.limit = offer.limit.min(limit.try_into().unwrap_or(u32::MAX));
+            }
+        }
+        offer
+    }
+
+    /// What two ranks can both do.
+    pub(crate) fn intersect(self, other: Self) -> Self {
+        Self { elements: self.elements & other.elements, limit: self.limit.min(other.limit) }
+    }
+
+    #[inline]
+    pub(crate) fn has(self, element: Element) -> bool {
+        self.elements >> element.code() & 1 == 1
+    }
+
+    #[inline]
+    pub(super) fn serve(self, action: Action) -> bool {
+        self.elements != 0 && action.element().is_some_and(|element| self.has(element))
+    }
+}

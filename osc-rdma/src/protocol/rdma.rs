@@ -1,0 +1,72 @@
+//! The RDMA protocol: the BTL copies between the two buffers, in steps. The target does nothing.
+//!
+//! On shared memory that is a single copy by the kernel. If the BTL declines, messages carry the rest.
+
+use super::{
+    context::{Class, Context, PeerKind, Protocol, Task},
+    message,
+};
+use crate::{
+    btl::{BtlError, Posted, RemoteSlice},
+    error::Result,
+    operation::{Action, Checked, Operation},
+};
+
+pub(super) static RDMA: Protocol = Protocol { name: "rdma", probe, advance, is_ordered: false };
+
+fn probe(peer: &PeerKind, class: Class) -> Option<usize> {
+    peer.rdma_threshold.filter(|_| class == Class::Contiguous && !peer.is_dynamic)
+}
+
+/// The state of a task that has gone over to messages.
+struct Declined;
+
+fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) -> Result<bool> {
+    if task.state.is_none() {
+        let (table, rank) = (&context.window.table, context.peer.rank);
+        let region = table.keys(&table.peers[rank]).regions[table.peers[rank].region as usize];
+        let remote = region.slice(checked.place.offset, checked.operation.len);
+        match copy(context, checked, remote, &mut task.done) {
+            Some(is_posted) => return Ok(is_posted),
+            None => task.state = Some(Box::new(Declined)),
+        }
+    }
+    message::advance(context, checked, task)
+}
+
+/// Posts steps of a contiguous put or get from byte `done` on. Returns whether all are posted, or `None`
+/// if RDMA cannot do the rest.
+pub(super) fn copy(
+    context: &mut Context<'_>,
+    checked: &Checked<'_>,
+    remote: Option<RemoteSlice>,
+    done: &mut usize,
+) -> Option<bool> {
+    let Operation { action, origin, result, len: total, .. } = checked.operation;
+    let interface = context.endpoint().interface.id;
+    let step = context.network.interface(interface).capabilities.rdma_step;
+    while *done < total {
+        let (len, is_put) = (step.min(total - *done), action == Action::Put);
+        let local = (if is_put { origin } else { result }).skip(*done).run(len)?;
+        let remote = remote?.slice(*done, len)?;
+        // SAFETY: a checked buffer stays valid until the operation is locally complete.
+        let posted = context.transfer(interface, len, |btl, token| unsafe {
+            if is_put { btl.write(local, remote, token) } else { btl.read(remote, local, token) }
+        });
+        match posted {
+            None => break,
+            Some(Ok(Posted::Pending)) => *done += len,
+            // This thread did the copying, so it serves its own peers before the next step.
+            Some(Ok(Posted::Done)) => {
+                *done += len;
+                break;
+            }
+            Some(Err(BtlError::Unsupported(_))) => return None,
+            Some(Err(BtlError::Failed(cause))) => {
+                tracing::debug!(rank = context.peer.rank, len, "messages replace RDMA: {cause}");
+                return None;
+            }
+        }
+    }
+    Some(*done == total)
+}

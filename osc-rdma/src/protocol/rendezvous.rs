@@ -1,0 +1,124 @@
+//! The rendezvous protocol: RDMA on a dynamic window, after asking its owner for a key.
+//!
+//! Registering every attached region would mean publishing each, and withdrawing each from every peer.
+//! So the origin asks for the range that it needs, the owner checks and registers it, and the origin
+//! releases it. The owner refuses with an empty registration, and messages then do the work.
+
+use super::{
+    context::{Class, Context, Effect, PeerKind, Protocol, Task},
+    message,
+    outstanding::{Counters, FlushLevel},
+    rdma,
+};
+use crate::{
+    btl::{Registration, RemoteRegion},
+    error::Result,
+    memory::device::MemoryKind,
+    operation::{Checked, Operand, Place},
+    wire::{Command, Reply},
+};
+
+pub(super) static RENDEZVOUS: Protocol =
+    Protocol { name: "rendezvous", probe, advance, is_ordered: false };
+
+/// The round trip for the key pays only for data this many times longer than plain RDMA needs.
+const THRESHOLD_FACTOR: usize = 4;
+
+fn probe(peer: &PeerKind, class: Class) -> Option<usize> {
+    let threshold =
+        peer.rdma_threshold.filter(|_| class == Class::Contiguous && peer.is_dynamic)?;
+    threshold.checked_mul(THRESHOLD_FACTOR)
+}
+
+struct Rendezvous {
+    phase: Phase,
+    published: [u8; Registration::PUBLISHED_LEN],
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    AwaitsGrant,
+    AwaitsKey(Counters),
+    Copies,
+    AwaitsTransfers(Counters),
+    /// The key is released. Messages carry whatever RDMA has not.
+    Released,
+}
+
+fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) -> Result<bool> {
+    let (offset, len) = (checked.place.offset, checked.operation.len);
+    loop {
+        let mut done = task.done;
+        let Rendezvous { phase, published } = task
+            .state(|| Rendezvous { phase: Phase::AwaitsGrant, published: Registration::NOTHING });
+        match *phase {
+            Phase::AwaitsGrant if context.is_granted() => {
+                context.command(Command::KeyRequest { offset, len: len as u64 }, &[]);
+                let (outstanding, key) = (&mut context.peer.outstanding, published.as_mut_ptr());
+                // SAFETY: the task, whose state does not move, lasts until the reply has come.
+                unsafe { outstanding.expect_data(Operand::Run(key), published.len()) };
+                *phase = Phase::AwaitsKey(outstanding.counters(FlushLevel::Local));
+                context.endpoint().await_reply();
+                context.endpoint().push();
+            }
+            Phase::AwaitsKey(reply) if context.peer.outstanding.has_reached(reply) => {
+                *phase = Phase::Copies;
+            }
+            Phase::Copies => {
+                let region = RemoteRegion::parse(context.endpoint().state.peer, published);
+                let remote = region.and_then(|region| region.slice(0, len));
+                let has_more = rdma::copy(context, checked, remote, &mut done) == Some(false);
+                if !has_more {
+                    *phase = Phase::AwaitsTransfers(
+                        context.peer.outstanding.counters(FlushLevel::Ordered),
+                    );
+                }
+                task.done = done;
+                if has_more {
+                    return Ok(false);
+                }
+            }
+            Phase::AwaitsTransfers(last) if context.peer.outstanding.has_reached(last) => {
+                context.command(Command::KeyRelease, published);
+                *phase = Phase::Released;
+            }
+            Phase::Released => return message::advance(context, checked, task),
+            Phase::AwaitsGrant | Phase::AwaitsKey(_) | Phase::AwaitsTransfers(_) => {
+                return Ok(false);
+            }
+        }
+    }
+}
+
+/// The target's side: registers a range of host memory that is attached, and replies with its key.
+pub(super) fn serve_key_request(context: &mut Context<'_>, offset: u64, len: u64) {
+    let regions = &context.window.regions;
+    let is_exposed = isize::try_from(len)
+        .is_ok_and(|len| len > 0 && regions.check(offset, 0, len) == Ok(MemoryKind::Host));
+    let span = Place { offset, shape: None }.within(regions.start()).run(len as usize);
+    // SAFETY: the memory is exposed, and `withdraw_keys` deregisters it when it no longer is.
+    let register = |span| unsafe { context.endpoint().interface.btl.register(span) }.ok();
+    let registration = span.filter(|_| is_exposed).and_then(register);
+    let published = registration.as_ref().map_or(Registration::NOTHING, Registration::publish);
+    context.peer.registrations.extend(registration.map(|registration| (offset, registration)));
+    context.emit(Effect::Reply(Reply::Data { len: published.len() as u32 }, published.into()));
+}
+
+pub(super) fn serve_key_release(context: &mut Context<'_>, published: &[u8]) {
+    let registrations = &mut context.peer.registrations;
+    if let Some(index) = registrations.iter().position(|(_, key)| key.publish() == published) {
+        let (_, registration) = registrations.swap_remove(index);
+        context.endpoint().interface.btl.deregister(registration);
+    }
+}
+
+/// Deregisters the peer's ranges that are no longer exposed, or all of them. Its release may come much later.
+pub(super) fn withdraw_keys(context: &mut Context<'_>, withdraws_all: bool) {
+    let regions = &context.window.regions;
+    let is_withdrawn = |(offset, registration): &mut (u64, Registration)| {
+        withdraws_all || regions.check(*offset, 0, registration.len as isize).is_err()
+    };
+    for (_, registration) in context.peer.registrations.extract_if(.., is_withdrawn) {
+        context.network.endpoint(context.peer.endpoint).interface.btl.deregister(registration);
+    }
+}

@@ -1,0 +1,71 @@
+//! Records in words, for the log at `verbose` 3.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::{Command, Fragment, Piggyback, Record, Refusal, Reply};
+use crate::{
+    control::{LockMode, Signal},
+    operation::Action,
+};
+
+impl Display for Record {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Select { window, rank } => write!(f, "select window {}, rank {rank}", window.0),
+            Self::Describe { slot, len, .. } => write!(f, "datatype for slot {slot}, {len} bytes"),
+            Self::CreditRequest(spent) => write!(f, "credit request up to {spent}"),
+            Self::CreditReturn(spent) => write!(f, "credit return up to {spent}"),
+            Self::Command(command) => command.fmt(f),
+            Self::Reply(Reply::Data { len }) => write!(f, "data, {len} bytes"),
+            Self::Reply(Reply::Flushed) => f.write_str("flushed"),
+            Self::Reply(Reply::Refused { refusal, .. }) => f.write_str(match refusal {
+                Refusal::NotExposed { .. } => "refused: not exposed",
+                Refusal::Malformed => "refused: malformed",
+                Refusal::Device => "refused: the device failed",
+            }),
+        }
+    }
+}
+
+impl Display for Command {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fragment(fragment) => fragment.fmt(f),
+            Self::Lock(LockMode::Shared) => f.write_str("lock, shared"),
+            Self::Lock(LockMode::Exclusive) => f.write_str("lock, exclusive"),
+            Self::Lock(LockMode::All) => f.write_str("lock_all"),
+            Self::Unlock => f.write_str("unlock"),
+            Self::Start => f.write_str("start"),
+            Self::Flush => f.write_str("flush"),
+            Self::Signal(Signal::Arrive { round, barrier }) => {
+                write!(f, "barrier {barrier}, round {round}")
+            }
+            Self::Signal(Signal::Post) => f.write_str("post"),
+            Self::Signal(Signal::Complete) => f.write_str("complete"),
+            Self::Signal(Signal::Notify { counter }) => write!(f, "notify counter {counter}"),
+            Self::KeyRequest { offset, len } => write!(f, "key request, {len} bytes at {offset}"),
+            Self::KeyRelease => f.write_str("key release"),
+        }
+    }
+}
+
+impl Display for Fragment {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let action = match self.action {
+            Action::Put => "put",
+            Action::Get => "get",
+            Action::Accumulate(_) => "accumulate",
+            Action::GetAccumulate(_) => "get-accumulate",
+            Action::CompareSwap(_) => "compare-and-swap",
+        };
+        write!(f, "{action}, {} bytes at {}", self.len, self.offset)?;
+        if let Some(part) = self.part {
+            write!(f, ", from byte {} of its data", part.position)?;
+        }
+        match self.piggyback {
+            Piggyback::None => Ok(()),
+            Piggyback::Flush => f.write_str(", then flush"),
+            Piggyback::Notify { counter } => write!(f, ", then notify counter {counter}"),
+        }
+    }
+}

@@ -1,0 +1,395 @@
+//! An endpoint: an ordered stream of records to another worker, over a BTL that promises no order.
+//!
+//! Small records gather in a batch, which leaves when it is full or somebody needs it to. Large ones
+//! are written straight into the BTL's buffer. Appending never fails and never waits: what the BTL has
+//! no room for joins a backlog. That is bounded by credit, which the origin spends on a command and its
+//! reply together before it sends either, so a reply never waits for credit.
+//!
+//! An endpoint is working or broken. It breaks for good when a packet may have been lost, since nothing
+//! behind that packet can be applied.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+
+use super::interface::{Interface, InterfaceSet};
+use crate::{
+    btl::{Btl, BtlError, PeerId},
+    error::Error,
+    wire::{Header, MAX_OVERHEAD, Record, Writer},
+};
+
+/// A packet further ahead than this cannot be one of ours, since credit bounds what is under way.
+const MAX_SEQUENCE_GAP: u32 = 1 << 20;
+
+/// An endpoint's place in its worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct EndpointId(pub(super) u32);
+
+impl EndpointId {
+    /// Its number in the log.
+    #[inline]
+    pub(crate) fn index(self) -> u32 {
+        self.0
+    }
+}
+
+/// What the endpoints of a worker have left for it to act on, and their counts.
+#[derive(Default)]
+pub(crate) struct Activity {
+    /// Every endpoint with a batch or a backlog.
+    pub(super) unsent: Vec<EndpointId>,
+    /// The replies that peers owe on all endpoints.
+    pub(super) awaited: usize,
+    /// The endpoints that have broken since the handler was last told.
+    pub(super) failures: Vec<(EndpointId, Error)>,
+    /// Since the worker's lock was taken: the interfaces that have carried something, and those whose
+    /// progress thread has to send what the application leaves behind.
+    pub(super) used: InterfaceSet,
+    pub(super) timed: InterfaceSet,
+    pub(super) messages: u64,
+    pub(super) backlogged: u64,
+}
+
+pub(crate) struct Endpoint {
+    pub(crate) peer: PeerId,
+    job_key: u64,
+    is_broken: bool,
+
+    batch: Box<[u8]>,
+    batched: usize,
+    backlog: VecDeque<Box<[u8]>>,
+    next_out: u32,
+    /// Whether it is in [`Activity::unsent`].
+    is_listed: bool,
+
+    next_in: u32,
+    /// The packets that came before their turn, by sequence number.
+    early: FxHashMap<u32, Box<[u8]>>,
+
+    /// Credit spent so far, the part of it that has been asked back, and the part that has come back.
+    spent: u64,
+    asked: u64,
+    returned: u64,
+    /// The peer's requests for credit that are not answered yet, and how many reasons there are to wait.
+    owed_credit: Vec<u64>,
+    credit_holds: u32,
+
+    /// The replies that the peer owes, and whether it has sent nothing since the last look.
+    awaited: usize,
+    is_silent: bool,
+
+    /// The bytes of transfers under way.
+    pub(crate) transferring: usize,
+    /// The handler's key for what the last [`Record::Select`] in each direction named.
+    pub(crate) selected_out: Option<u32>,
+    pub(crate) selected_in: Option<u32>,
+}
+
+impl Endpoint {
+    #[cold]
+    pub(super) fn boxed(peer: PeerId, job_key: u64, interface: &Interface) -> Box<Self> {
+        Box::new(Self {
+            peer,
+            job_key,
+            is_broken: false,
+            batch: vec![0; 2 * interface.batch_len].into(),
+            batched: 0,
+            backlog: VecDeque::new(),
+            next_out: 0,
+            is_listed: false,
+            next_in: 0,
+            early: FxHashMap::default(),
+            spent: 0,
+            asked: 0,
+            returned: 0,
+            owed_credit: Vec::new(),
+            credit_holds: 0,
+            awaited: 0,
+            is_silent: false,
+            transferring: 0,
+            selected_out: None,
+            selected_in: None,
+        })
+    }
+
+    pub(super) fn is_broken(&self) -> bool {
+        self.is_broken
+    }
+
+    /// Whether this packet is the next one. If it is early, it is kept for [`Self::next_early`].
+    #[inline]
+    pub(super) fn is_next(&mut self, sequence: u32, records: &[u8]) -> bool {
+        self.is_silent = false;
+        if sequence == self.next_in && !self.is_broken {
+            self.next_in = self.next_in.wrapping_add(1);
+            return true;
+        }
+        self.keep_early(sequence, records);
+        false
+    }
+
+    #[inline(never)]
+    fn keep_early(&mut self, sequence: u32, records: &[u8]) {
+        match sequence.wrapping_sub(self.next_in) {
+            _ if self.is_broken => {}
+            ..MAX_SEQUENCE_GAP => drop(self.early.insert(sequence, records.into())),
+            _ => tracing::warn!(sequence, "dropped a packet that is out of sequence"),
+        }
+    }
+
+    #[inline]
+    pub(super) fn next_early(&mut self) -> Option<Box<[u8]>> {
+        if self.early.is_empty() {
+            return None;
+        }
+        let records = self.early.remove(&self.next_in)?;
+        self.next_in = self.next_in.wrapping_add(1);
+        Some(records)
+    }
+
+    /// Wakes a peer that this worker depends on and that has sent nothing since the last call.
+    pub(super) fn ring_if_silent(&mut self, btl: &mut dyn Btl) {
+        let is_needed = self.awaited > 0 || !self.backlog.is_empty();
+        if std::mem::replace(&mut self.is_silent, true) && is_needed {
+            btl.ring_doorbell(self.peer);
+        }
+    }
+
+    /// Keeps the peer's credit while its data is still being held, until [`EndpointMut::release_credit`].
+    pub(crate) fn hold_credit(&mut self) {
+        self.credit_holds += 1;
+    }
+}
+
+/// An endpoint, borrowed together with the interface that carries it.
+pub(crate) struct EndpointMut<'a> {
+    pub(crate) id: EndpointId,
+    pub(crate) state: &'a mut Endpoint,
+    pub(crate) interface: &'a mut Interface,
+    pub(super) activity: &'a mut Activity,
+}
+
+impl EndpointMut<'_> {
+    /// A copy to pass to a function that is not inlined, which would keep this one out of registers.
+    #[inline]
+    fn reborrow(&mut self) -> EndpointMut<'_> {
+        let Self { id, state, interface, activity } = self;
+        EndpointMut { id: *id, state, interface, activity }
+    }
+
+    /// Appends a record that has no payload.
+    #[inline(always)]
+    pub(crate) fn append(&mut self, record: Record) {
+        self.append_with(record, |_| ());
+    }
+
+    /// Appends a record, whose payload `fill` writes at once.
+    #[inline(always)]
+    pub(crate) fn append_with(&mut self, record: Record, fill: impl FnOnce(&mut [u8])) {
+        record.trace("sends", self.id.0);
+        let len = record.len();
+        if len >= self.interface.batch_len {
+            return self.reborrow().append_large(record, fill);
+        }
+        let mut space = &mut self.state.batch[self.state.batched..][..len];
+        record.encode(&mut space);
+        fill(space);
+        self.state.batched += len;
+        if self.state.batched >= self.interface.batch_len {
+            self.push();
+        } else {
+            self.list();
+        }
+    }
+
+    #[inline(never)]
+    fn append_large(&mut self, record: Record, fill: impl FnOnce(&mut [u8])) {
+        if Header::LEN + self.state.batched + record.len() > self.interface.capabilities.max_message
+        {
+            self.push();
+        }
+        self.emit(record.len(), |mut space| {
+            record.encode(&mut space);
+            fill(space);
+        });
+    }
+
+    /// Sends the batch, or puts it behind the backlog.
+    #[inline]
+    pub(crate) fn push(&mut self) {
+        if self.state.batched > 0 {
+            self.reborrow().emit(0, |_| ());
+        }
+    }
+
+    /// Has the progress thread go on soon, should the application not come back.
+    #[inline]
+    pub(crate) fn start_send_timer(&mut self) {
+        self.activity.timed = self.activity.timed.with(self.interface.id);
+    }
+
+    /// Sends what there is room for, once the endpoint has been taken out of [`Activity::unsent`].
+    #[inline]
+    pub(super) fn push_listed(&mut self) {
+        self.state.is_listed = false;
+        if self.is_congested() {
+            self.push_backlog();
+        }
+        // Behind a backlog the batch may as well go on filling.
+        if self.is_congested() { self.list() } else { self.push() }
+    }
+
+    /// The longest payload that fits a message.
+    #[inline]
+    pub(crate) fn max_payload(&self) -> usize {
+        self.interface.capabilities.max_message - MAX_OVERHEAD
+    }
+
+    #[inline]
+    pub(crate) fn has_unsent(&self) -> bool {
+        self.state.batched > 0 || self.is_congested()
+    }
+
+    #[inline]
+    fn is_congested(&self) -> bool {
+        !self.state.backlog.is_empty()
+    }
+
+    /// Makes a packet of the batch and `len` more bytes.
+    #[inline(never)]
+    fn emit(&mut self, len: usize, write: impl FnOnce(&mut [u8])) {
+        let state = &mut *self.state;
+        let header = Header { job_key: state.job_key, sequence: state.next_out };
+        state.next_out = state.next_out.wrapping_add(1);
+        let batch = &state.batch[..std::mem::take(&mut state.batched)];
+        let total = Header::LEN + batch.len() + len;
+        let assemble = |mut packet: &mut [u8]| {
+            header.encode(&mut packet);
+            packet.bytes(batch);
+            write(packet);
+        };
+        let is_next = state.backlog.is_empty() && !state.is_broken;
+        let reserved =
+            if is_next { self.interface.btl.reserve(state.peer, total) } else { Ok(None) };
+        if let Ok(Some(packet)) = reserved {
+            assemble(packet);
+            return self.send_reserved();
+        }
+        // If the BTL failed, it says so again when the backlog is pushed.
+        let mut packet = vec![0; total].into_boxed_slice();
+        assemble(&mut packet);
+        state.backlog.push_back(packet);
+        self.activity.backlogged += 1;
+        self.activity.used = self.activity.used.with(self.interface.id);
+        self.list();
+    }
+
+    #[inline(never)]
+    fn push_backlog(&mut self) {
+        while let Some(packet) = self.state.backlog.front()
+            && !self.state.is_broken
+        {
+            match self.interface.btl.reserve(self.state.peer, packet.len()) {
+                Ok(Some(buffer)) => {
+                    buffer.copy_from_slice(packet);
+                    self.state.backlog.pop_front();
+                    self.send_reserved();
+                }
+                Ok(None) => return,
+                Err(cause) => self.fail(cause),
+            }
+        }
+        self.state.backlog.clear();
+    }
+
+    #[inline]
+    fn send_reserved(&mut self) {
+        self.activity.messages += 1;
+        self.activity.used = self.activity.used.with(self.interface.id);
+        if let Err(cause) = self.interface.btl.send(self.state.peer) {
+            self.fail(cause);
+        }
+    }
+
+    #[inline]
+    fn list(&mut self) {
+        if !self.state.is_listed {
+            self.state.is_listed = true;
+            self.activity.unsent.push(self.id);
+        }
+    }
+
+    #[cold]
+    pub(super) fn fail(&mut self, cause: BtlError) {
+        self.state.is_broken = true;
+        self.activity.failures.push((self.id, self.interface.error(cause)));
+    }
+
+    /// Whether `cost` more bytes may be sent. If credit is what they lack, it has been asked back.
+    #[inline]
+    pub(crate) fn has_credit(&mut self, cost: usize) -> bool {
+        if self.is_congested() {
+            return false;
+        }
+        let enough =
+            (self.state.spent - self.state.returned) as usize + cost <= self.interface.credit;
+        if !enough && self.state.asked == self.state.returned {
+            self.reborrow().request_credit();
+        }
+        enough
+    }
+
+    /// Accounts for records just appended. Credit is asked back early, so that a stream never stops.
+    #[inline]
+    pub(crate) fn spend(&mut self, cost: usize) {
+        self.state.spent += cost as u64;
+        if (self.state.spent - self.state.asked) as usize >= self.interface.credit / 4 {
+            self.reborrow().request_credit();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn request_credit(&mut self) {
+        self.state.asked = self.state.spent;
+        self.append(Record::CreditRequest(self.state.spent));
+        self.await_reply();
+    }
+
+    pub(crate) fn handle_credit_request(&mut self, spent: u64) {
+        match self.state.credit_holds {
+            0 => self.append(Record::CreditReturn(spent)),
+            _ => self.state.owed_credit.push(spent),
+        }
+    }
+
+    pub(crate) fn handle_credit_return(&mut self, spent: u64) {
+        if self.state.returned < spent && spent <= self.state.asked {
+            self.state.returned = spent;
+            self.forget_replies(1);
+        }
+    }
+
+    /// Undoes one [`Endpoint::hold_credit`].
+    pub(crate) fn release_credit(&mut self) {
+        self.state.credit_holds -= 1;
+        for spent in std::mem::take(&mut self.state.owed_credit) {
+            self.handle_credit_request(spent);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn await_reply(&mut self) {
+        self.state.awaited += 1;
+        self.state.is_silent = false;
+        self.activity.awaited += 1;
+    }
+
+    #[inline]
+    pub(crate) fn forget_replies(&mut self, count: usize) {
+        let count = count.min(self.state.awaited);
+        self.state.awaited -= count;
+        self.activity.awaited -= count;
+    }
+}

@@ -1,0 +1,92 @@
+//! An interface: one open BTL of a worker.
+
+use crate::{
+    btl::{Btl, BtlError, Capabilities, Wakeup},
+    error::Error,
+    statistics::PathStatistics,
+};
+
+/// The credit that all peers of an interface share, once they are many: what a flood can make it hold.
+const CREDIT_BUDGET: usize = 16 << 20;
+
+/// An interface's place in its worker's order of opening.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct InterfaceId(pub(super) u8);
+
+/// Some interfaces of one worker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct InterfaceSet(u32);
+
+impl InterfaceSet {
+    pub(crate) const NONE: Self = Self(0);
+
+    #[inline]
+    pub(crate) fn with(self, interface: InterfaceId) -> Self {
+        Self(self.0 | 1 << interface.0)
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+}
+
+impl Iterator for InterfaceSet {
+    type Item = InterfaceId;
+
+    #[inline]
+    fn next(&mut self) -> Option<InterfaceId> {
+        let lowest = (!self.is_empty()).then(|| InterfaceId(self.0.trailing_zeros() as u8));
+        self.0 &= self.0.wrapping_sub(1);
+        lowest
+    }
+}
+
+impl FromIterator<InterfaceId> for InterfaceSet {
+    #[inline]
+    fn from_iter<I: IntoIterator<Item = InterfaceId>>(interfaces: I) -> Self {
+        interfaces.into_iter().fold(Self::NONE, Self::with)
+    }
+}
+
+pub(crate) struct Interface {
+    pub(crate) id: InterfaceId,
+    pub(crate) btl: Box<dyn Btl>,
+    pub(crate) capabilities: Capabilities,
+    /// The size at which a batch leaves, and from which a record is not worth batching.
+    pub(crate) batch_len: usize,
+    /// The bytes that may be under way on each endpoint.
+    pub(crate) credit: usize,
+    /// Whether peers are woken by a doorbell. Sending then costs no system call.
+    pub(crate) has_doorbells: bool,
+    pub(crate) counts: PathStatistics,
+}
+
+impl Interface {
+    pub(super) fn new(id: InterfaceId, name: &'static str, btl: Box<dyn Btl>) -> Self {
+        let capabilities = btl.capabilities();
+        assert!(
+            capabilities.max_message >= Capabilities::MIN_MESSAGE && capabilities.rdma_step > 0,
+            "{name} breaks the BTL contract: {capabilities:?}"
+        );
+        Self {
+            id,
+            capabilities,
+            batch_len: capabilities.max_message / 8,
+            credit: 0,
+            has_doorbells: btl.wait_object().wakeup() == Wakeup::Doorbell,
+            counts: PathStatistics::new(name),
+            btl,
+        }
+    }
+
+    /// Divides the credit among so many endpoints.
+    pub(super) fn share_credit(&mut self, endpoints: usize) {
+        let Capabilities { max_message, max_in_flight, .. } = self.capabilities;
+        self.credit = (CREDIT_BUDGET / endpoints).min(max_in_flight).max(2 * max_message);
+    }
+
+    pub(crate) fn error(&self, cause: BtlError) -> Error {
+        Error::Transport { btl: self.counts.name, cause }
+    }
+}

@@ -1,0 +1,188 @@
+//! The interfaces of one worker, and its endpoints on them.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    endpoint::{Activity, Endpoint, EndpointId, EndpointMut},
+    interface::{Interface, InterfaceId, InterfaceSet},
+    policy::Policy,
+};
+use crate::{
+    btl::{Btl, BtlError, PeerId},
+    statistics::Statistics,
+};
+
+/// Who a worker is to its peers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct WorkerAddress {
+    pub(crate) id: u64,
+    /// What a peer must know for its packets to be read.
+    pub(crate) secret: u64,
+}
+
+/// A known peer. Its endpoint is made on first use, so that an untouched peer costs little.
+struct EndpointSlot {
+    interface: InterfaceId,
+    peer: PeerId,
+    job_key: u64,
+    endpoint: Option<Box<Endpoint>>,
+}
+
+pub(crate) struct Network {
+    address: WorkerAddress,
+    interfaces: Vec<Interface>,
+    slots: Vec<EndpointSlot>,
+    /// For each interface, its endpoints by the id of the worker at their other end.
+    by_worker: Vec<FxHashMap<u64, EndpointId>>,
+    last_sender: Option<(InterfaceId, u64, EndpointId)>,
+    last_doorbell: Duration,
+    pub(super) activity: Activity,
+}
+
+impl Network {
+    pub(super) fn new(address: WorkerAddress) -> Self {
+        let (interfaces, slots, by_worker, last_doorbell, activity) = Default::default();
+        Self { address, interfaces, slots, by_worker, last_sender: None, last_doorbell, activity }
+    }
+
+    pub(super) fn add_interface(&mut self, name: &'static str, btl: Box<dyn Btl>) -> InterfaceId {
+        let id = InterfaceId(self.interfaces.len() as u8);
+        self.interfaces.push(Interface::new(id, name, btl));
+        self.by_worker.push(FxHashMap::default());
+        id
+    }
+
+    /// Drops every BTL, so that none touches window memory again.
+    pub(super) fn close(&mut self) {
+        *self = Self::new(self.address);
+    }
+
+    /// Whether all that was appended is on its way.
+    pub(super) fn is_drained(&self) -> bool {
+        !self.has_unsent() && self.interfaces.iter().all(|interface| interface.btl.is_drained())
+    }
+
+    #[inline]
+    pub(super) fn has_unsent(&self) -> bool {
+        !self.activity.unsent.is_empty()
+    }
+
+    /// Whether this worker depends on a peer, for a reply or for room.
+    #[inline]
+    pub(super) fn is_waiting(&self) -> bool {
+        self.activity.awaited > 0 || self.has_unsent()
+    }
+
+    pub(super) fn all_interfaces(&self) -> InterfaceSet {
+        self.interfaces.iter().map(|interface| interface.id).collect()
+    }
+
+    #[inline]
+    pub(crate) fn interface(&mut self, id: InterfaceId) -> &mut Interface {
+        &mut self.interfaces[usize::from(id.0)]
+    }
+
+    /// Notes that an interface has carried something, which keeps its progress thread out of the way.
+    #[inline]
+    pub(crate) fn note_use(&mut self, id: InterfaceId) {
+        self.activity.used = self.activity.used.with(id);
+    }
+
+    /// The endpoint to a worker, which is added to the interface's BTL if it is new.
+    pub(crate) fn connect(
+        &mut self,
+        interface: InterfaceId,
+        worker: WorkerAddress,
+        btl_address: &[u8],
+    ) -> Result<(EndpointId, PeerId), BtlError> {
+        let index = usize::from(interface.0);
+        if let Some(&known) = self.by_worker[index].get(&worker.id) {
+            let slot = &self.slots[known.0 as usize];
+            if slot.endpoint.as_ref().is_some_and(|endpoint| endpoint.is_broken()) {
+                return Err(BtlError::Failed("the connection to a peer has failed before".into()));
+            }
+            return Ok((known, slot.peer));
+        }
+        let peer = self.interfaces[index].btl.add_peer(btl_address)?;
+        let (id, job_key) = (EndpointId(self.slots.len() as u32), worker.secret ^ self.address.id);
+        self.slots.push(EndpointSlot { interface, peer, job_key, endpoint: None });
+        self.by_worker[index].insert(worker.id, id);
+        self.interfaces[index].share_credit(self.by_worker[index].len());
+        Ok((id, peer))
+    }
+
+    /// The endpoint on which a packet with this job key came, if a known worker sent it.
+    #[inline]
+    pub(super) fn sender(&mut self, interface: InterfaceId, job_key: u64) -> Option<EndpointId> {
+        let worker = job_key ^ self.address.secret;
+        if self.last_sender.is_none_or(|(on, from, _)| (on, from) != (interface, worker)) {
+            let endpoint = *self.by_worker[usize::from(interface.0)].get(&worker)?;
+            self.last_sender = Some((interface, worker, endpoint));
+        }
+        self.last_sender.map(|(.., endpoint)| endpoint)
+    }
+
+    #[inline(always)]
+    pub(crate) fn endpoint(&mut self, id: EndpointId) -> EndpointMut<'_> {
+        let slot = &mut self.slots[id.0 as usize];
+        let interface = &mut self.interfaces[usize::from(slot.interface.0)];
+        let state = slot
+            .endpoint
+            .get_or_insert_with(|| Endpoint::boxed(slot.peer, slot.job_key, interface));
+        EndpointMut { id, state, interface, activity: &mut self.activity }
+    }
+
+    /// Sends what every endpoint has gathered, as far as there is room.
+    #[inline]
+    pub(crate) fn push_all(&mut self) {
+        if self.has_unsent() {
+            self.push_listed();
+        }
+    }
+
+    #[inline(never)]
+    fn push_listed(&mut self) {
+        // An endpoint that lists itself again lands behind the ones still to do.
+        for index in (0..self.activity.unsent.len()).rev() {
+            let id = self.activity.unsent.swap_remove(index);
+            self.endpoint(id).push_listed();
+        }
+    }
+
+    /// Breaks the endpoint to `peer`, or every endpoint of the interface.
+    pub(super) fn fail(&mut self, interface: InterfaceId, peer: Option<PeerId>, cause: &BtlError) {
+        for index in 0..self.slots.len() {
+            let slot = &self.slots[index];
+            if slot.interface == interface && peer.is_none_or(|peer| peer == slot.peer) {
+                self.endpoint(EndpointId(index as u32)).fail(cause.clone());
+            }
+        }
+    }
+
+    /// Wakes the progress threads of peers that keep this worker waiting.
+    pub(super) fn ring_doorbells(&mut self, now: Duration) {
+        if now < self.last_doorbell + Policy::DOORBELL_INTERVAL {
+            return;
+        }
+        self.last_doorbell = now;
+        let interfaces = self.interfaces.iter_mut().zip(&self.by_worker);
+        for (interface, endpoints) in interfaces.filter(|(interface, _)| interface.has_doorbells) {
+            for id in endpoints.values() {
+                if let Some(endpoint) = &mut self.slots[id.0 as usize].endpoint {
+                    endpoint.ring_if_silent(&mut *interface.btl);
+                }
+            }
+        }
+    }
+
+    pub(crate) fn add_to(&self, statistics: &mut Statistics) {
+        statistics.messages += self.activity.messages;
+        statistics.retries += self.activity.backlogged;
+        for interface in &self.interfaces {
+            statistics.add(interface.counts);
+            statistics.retries += interface.btl.retries();
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! The workers of a process, with their progress threads.
+//!
+//! A window keeps to one worker, since MPI orders nothing between windows. A program without threads
+//! has one. A threaded one gets another for each further window that is alive, up to a limit, since each
+//! takes a context of the NIC.
+
+use std::{
+    ops::Deref,
+    sync::{
+        Arc, Mutex, OnceLock, PoisonError,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    thread::JoinHandle,
+    time::Duration,
+};
+
+use super::{
+    Environment, Handler, Status, Worker, interface::InterfaceId, network::WorkerAddress,
+    policy::Policy, progress_thread::ProgressThread,
+};
+use crate::{
+    btl::Btl,
+    error::Result,
+    platform::{Config, Runtime},
+};
+
+pub(crate) struct Pool<H> {
+    /// Filled in order. Each has the number of its windows.
+    workers: Box<[(OnceLock<Arc<Worker<H>>>, AtomicUsize)]>,
+    /// How many of them windows may be assigned to.
+    limit: AtomicUsize,
+    first_address: WorkerAddress,
+    most_interfaces: usize,
+    environment: Arc<Environment>,
+    progress_threads: Mutex<Vec<JoinHandle<()>>>,
+    pub(super) waited_nanos: AtomicU64,
+    pub(crate) config: Config,
+}
+
+impl<H: Handler> Pool<H> {
+    pub(crate) fn new(
+        runtime: Arc<dyn Runtime>,
+        config: Config,
+        first_address: WorkerAddress,
+        most_interfaces: usize,
+    ) -> Self {
+        let (policy, limit) = (Policy::new(config.helper_thread), config.workers.max(1));
+        Self {
+            workers: (0..limit).map(|_| Default::default()).collect(),
+            limit: limit.into(),
+            first_address,
+            most_interfaces,
+            environment: Arc::new(Environment { runtime, policy, status: Status::Running.into() }),
+            progress_threads: Mutex::default(),
+            waited_nanos: 0.into(),
+            config,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn runtime(&self) -> &dyn Runtime {
+        &*self.environment.runtime
+    }
+
+    #[inline]
+    pub(crate) fn workers(&self) -> impl Iterator<Item = &Arc<Worker<H>>> {
+        self.workers.iter().map_while(|(worker, _)| worker.get())
+    }
+
+    /// The worker for a new window: the first, or among threads the one with the fewest windows.
+    pub(crate) fn assign(self: &Arc<Self>, is_threaded: bool) -> Assignment<H> {
+        let candidates = if is_threaded { self.limit.load(Relaxed) } else { 1 };
+        loop {
+            let loads = self.workers[..candidates].iter().map(|(_, windows)| windows.load(Relaxed));
+            let (load, index) = loads.zip(0..).min().expect("there is a worker");
+            // Another thread may be making a window too.
+            if self.workers[index].1.compare_exchange(load, load + 1, Relaxed, Relaxed).is_ok() {
+                let worker =
+                    (0..=index).map(|index| self.open(index)).last().expect("it counts from 0");
+                return Assignment { worker: worker.clone(), pool: self.clone(), index };
+            }
+        }
+    }
+
+    fn open(&self, index: usize) -> &Arc<Worker<H>> {
+        self.workers[index].0.get_or_init(|| {
+            let id = self.first_address.id.wrapping_add(index as u64);
+            let address = WorkerAddress { id, ..self.first_address };
+            Arc::new(Worker::new(address, self.most_interfaces, self.environment.clone()))
+        })
+    }
+
+    /// Puts an open BTL to work, with its progress thread.
+    fn add_interface(
+        &self,
+        index: usize,
+        name: &'static str,
+        btl: Box<dyn Btl>,
+    ) -> Result<InterfaceId> {
+        let worker = self.open(index);
+        let interface = worker.add_interface(name, btl)?;
+        if self.config.helper_thread {
+            let shared = worker.clone();
+            let run = Box::new(move || ProgressThread::new(&shared, interface).run());
+            match self.runtime().spawn_progress_thread(run) {
+                Ok(thread) => {
+                    worker.monitor(interface).thread.get_or_init(|| thread.thread().clone());
+                    self.progress_threads.lock().unwrap_or_else(PoisonError::into_inner).push(thread);
+                }
+                Err(error) => self.runtime().warn(&format!(
+                    "no progress thread for {name} ({error}): peers are served only while this rank is inside MPI"
+                )),
+            }
+        }
+        Ok(interface)
+    }
+
+    /// Makes progress on every worker, and returns the number of events.
+    #[inline]
+    pub(crate) fn progress(&self) -> usize {
+        self.workers().map(|worker| worker.progress()).sum()
+    }
+
+    /// Gives everything else in the process a turn.
+    #[inline(never)]
+    pub(crate) fn take_break(&self) {
+        self.progress();
+        self.runtime().progress();
+    }
+
+    /// The time spent in waits that outlasted a short spin.
+    pub(crate) fn waited(&self) -> Duration {
+        Duration::from_nanos(self.waited_nanos.load(Relaxed))
+    }
+
+    /// Gets the last messages out, ends the progress threads and closes the BTLs.
+    pub(crate) fn shutdown(&self) {
+        let (runtime, start) = (self.runtime(), self.runtime().now());
+        for worker in self.workers() {
+            let drain = |locked: &mut super::Locked<H>| {
+                Ok(locked.network.is_drained() || {
+                    locked.progress(locked.network.all_interfaces(), runtime);
+                    false
+                })
+            };
+            while !worker.with(drain).unwrap_or(true) && runtime.now() < start + Policy::DRAIN_LIMIT
+            {
+                runtime.yield_now();
+            }
+        }
+        _ = self.environment.status.compare_exchange(Status::Running, Status::ShutDown);
+        self.workers().flat_map(|worker| worker.monitors()).for_each(|(_, monitor)| monitor.wake());
+        for thread in self.progress_threads.lock().unwrap_or_else(PoisonError::into_inner).drain(..)
+        {
+            if thread.join().is_err() {
+                runtime.warn("a progress thread has panicked");
+            }
+        }
+        self.workers().for_each(|worker| drop(worker.stop(&mut worker.locked.lock())));
+    }
+}
+
+/// A window's use of its worker.
+pub(crate) struct Assignment<H> {
+    worker: Arc<Worker<H>>,
+    pub(crate) pool: Arc<Pool<H>>,
+    pub(crate) index: usize,
+}
+
+impl<H: Handler> Assignment<H> {
+    pub(crate) fn add_interface(
+        &self,
+        name: &'static str,
+        btl: Box<dyn Btl>,
+    ) -> Result<InterfaceId> {
+        self.pool.add_interface(self.index, name, btl)
+    }
+
+    /// Moves to the first worker because this one could not open a BTL, and keeps later windows off it.
+    pub(crate) fn fall_back(&mut self) {
+        self.pool.limit.fetch_min(self.index.max(1), Relaxed);
+        *self = self.pool.assign(false);
+    }
+}
+
+impl<H> Deref for Assignment<H> {
+    type Target = Arc<Worker<H>>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<Worker<H>> {
+        &self.worker
+    }
+}
+
+impl<H> Drop for Assignment<H> {
+    fn drop(&mut self) {
+        self.pool.workers[self.index].1.fetch_sub(1, Relaxed);
+    }
+}

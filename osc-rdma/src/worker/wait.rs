@@ -1,0 +1,79 @@
+//! The pace of a wait: it spins, drives everything else in the process every few turns, gives the core
+//! away once it is no longer short, and speaks up when it has become too long.
+
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+
+use super::{Handler, policy::Policy, pool::Assignment};
+use crate::error::{Awaited, Error};
+
+/// What a wait does after a turn.
+pub(crate) enum Turn {
+    Spin,
+    /// It has become long, so it should see whether its window has failed.
+    Check,
+    GiveUp(Box<Error>),
+}
+
+pub(crate) struct Waiter<'a, H: Handler> {
+    worker: &'a Assignment<H>,
+    what: Awaited,
+    turns: u32,
+    /// The times of the first and the latest break. A short wait never reads the clock.
+    breaks: Option<(Duration, Duration)>,
+    has_warned: bool,
+}
+
+impl<'a, H: Handler> Waiter<'a, H> {
+    #[inline]
+    pub(crate) fn new(worker: &'a Assignment<H>, what: Awaited) -> Self {
+        Self { worker, what, turns: 0, breaks: None, has_warned: false }
+    }
+
+    #[inline]
+    pub(crate) fn turn(&mut self) -> Turn {
+        self.worker.polls.beat();
+        self.turns = self.turns.wrapping_add(1);
+        if self.turns.is_multiple_of(Policy::TURNS_PER_BREAK) {
+            self.take_break()
+        } else {
+            Turn::Spin
+        }
+    }
+
+    /// Starts the clock anew, so that a long operation that moves is not taken for a stall.
+    #[inline]
+    pub(crate) fn restart(&mut self) {
+        if let Some((first, latest)) = self.breaks.take() {
+            self.worker.pool.waited_nanos.fetch_add((latest - first).as_nanos() as u64, Relaxed);
+        }
+    }
+
+    #[cold]
+    fn take_break(&mut self) -> Turn {
+        let (pool, what) = (&self.worker.pool, self.what);
+        pool.take_break();
+        let now = pool.runtime().now();
+        let first = self.breaks.map_or(now, |(first, _)| first);
+        self.breaks = Some((first, now));
+        let waited = now - first;
+        if waited < Policy::YIELD_AFTER {
+            return Turn::Spin;
+        }
+        pool.runtime().yield_now();
+        if waited >= pool.config.stall_after && !std::mem::replace(&mut self.has_warned, true) {
+            if pool.config.stall_is_error {
+                return Turn::GiveUp(Error::Stalled { what, waited }.into());
+            }
+            pool.runtime()
+                .warn(&format!("still waiting, after {} s, for {what}", waited.as_secs()));
+        }
+        Turn::Check
+    }
+}
+
+impl<H: Handler> Drop for Waiter<'_, H> {
+    #[inline]
+    fn drop(&mut self) {
+        self.restart();
+    }
+}
