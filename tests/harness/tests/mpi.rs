@@ -45,6 +45,49 @@ over_every_route!(
 
 over_every_route!(without_helper_thread: Job::program("passive_target").param("helper_thread", 0));
 
+over_every_route!(threads_on_one_worker: Job::program("threads").param("workers", 1).env("ONLY", "threads_make_windows_at_once"));
+
+over_every_route!(lenient: Job::program("lenient").param("lenient", 1));
+
+/// The same calls are refused by default, and each message names the way out.
+#[test]
+fn strict_by_default() {
+    for route in [Route::OneHost, Route::Mixed] {
+        let outcome = Job::program("lenient").over(route).param("verbose", 1).succeeds();
+        for call in [
+            "Compare_and_swap",
+            "Accumulate",
+            "Get",
+            "Win_flush",
+            "Win_flush_all",
+            "Win_fence",
+            "Win_free",
+        ] {
+            outcome.assert_says(&[&format!("MPI_{call}: "), "osc_rsrdma_lenient"]);
+        }
+    }
+}
+
+mod no_needless_wait {
+    use super::*;
+
+    fn job() -> Job {
+        Job::program("no_needless_wait")
+    }
+
+    over_every_route!(for_a_rank_that_computes: job());
+    over_every_route!(without_a_progress_thread: job().param("helper_thread", 0));
+    over_every_route!(for_a_lock_given_up: job().param("stall_seconds", 2).param("stall_is_error", 1));
+}
+
+#[test]
+fn every_record_is_traced_at_verbose_3() {
+    let job = Job::program("accumulate_to_all").on(2, 1).param("verbose", 3);
+    let outcome = job.succeeds();
+    outcome.assert_says(&["rank 0", "sends", "accumulate"]);
+    outcome.assert_says(&["rank 1", "receives", "accumulate"]);
+}
+
 over_every_route!(random_programs: Job::program("random_programs").args(["1", "100"]));
 
 over_every_route!(#[ignore = "make test-long"] many_random_programs: many_random_programs());
