@@ -15,7 +15,7 @@ mod sync;
 mod transport;
 
 pub use cma::probe_cma;
-pub use heap::{Heap, HeapConfig};
+pub use heap::{Heap, HeapConfig, Spawn};
 pub use host::host_id;
 pub use transport::{Config, SmDriver};
 

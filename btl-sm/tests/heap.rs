@@ -228,7 +228,10 @@ fn growth_shrinks_to_what_a_limit_allows() {
 fn a_backing_directory_gets_a_nameless_private_file_with_its_room_reserved() {
     alone(|| {
         let directory = env::temp_dir().join(format!("btl-sm-test-{}", std::process::id()));
-        let owner = Heap::new(HeapConfig { backing_directory: Some(directory.clone()) });
+        let owner = Heap::new(HeapConfig {
+            backing_directory: Some(directory.clone()),
+            ..Default::default()
+        });
         let missing = owner.allocate(MIB, 1).unwrap_err();
         assert!(missing.to_string().contains(directory.to_str().unwrap()), "{missing}");
 

@@ -215,6 +215,7 @@ extern "C" fn finalize() -> c_int {
     mpool::set_serving(false);
     let stopped = contain(|| {
         process::stop();
+        process::HEAP.trim();
         Ok(())
     });
     stopped.map_or_else(|fault| fault.class(), |()| mpi::SUCCESS)

@@ -36,7 +36,8 @@ pub fn settings() -> &'static Settings {
 
 /// Never dropped: the application may keep memory from `MPI_Alloc_mem` beyond `MPI_Finalize`.
 pub static HEAP: LazyLock<Arc<Heap>> = LazyLock::new(|| {
-    Heap::new(HeapConfig { backing_directory: settings().backing_directory.clone() })
+    let backing_directory = settings().backing_directory.clone();
+    Heap::new(HeapConfig { backing_directory, spawn: progress_thread::spawn })
 });
 
 static HOST: LazyLock<u64> = LazyLock::new(btl_sm::host_id);

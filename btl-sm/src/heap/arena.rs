@@ -1,74 +1,76 @@
 //! The address space of a heap: chunks of one file, and which parts of them are free.
 //!
-//! A chunk stays mapped for the heap's life, here and in peers. Only its pages come and go.
+//! Freed blocks keep their pages, up to a limit. Beyond it, the chunks that have waited longest lose
+//! their free pages, or are unmapped if nothing in them is in use.
 
 use std::{collections::BTreeMap, ops::Range, path::Path};
 
-use nix::{
-    sys::sysinfo::sysinfo,
-    unistd::{SysconfVar, sysconf},
-};
-use osc_rdma::{btl::BtlError, memory::Span};
+use nix::sys::sysinfo::sysinfo;
+use osc_rdma::btl::BtlError;
 
 use super::{
+    chunk::{Chunk, Class, GRAIN, PAGE},
     extents::Extents,
-    file::{BackingFile, Locator},
+    file::BackingFile,
     mapping::Mapping,
 };
 
-/// Chunks start and end in the file at multiples of this, the largest page size.
-pub(super) const GRAIN: usize = 64 << 10;
+/// The largest blocks of [`Class::Small`] and [`Class::Medium`].
+const MAX_SMALL: usize = 512 << 10;
+const MAX_MEDIUM: usize = 32 << 20;
 
-/// Each chunk is as large as all before it, within these bounds, so that there are few.
-const MIN_CHUNK: usize = 1 << 20;
-const MAX_GROWTH: usize = 1 << 30;
+/// A new chunk adds half to what its class has in use, within these bounds. Peers map whole chunks, so they must be few
+/// even for thousands of windows, yet not much larger than their contents.
+const MIN_GROWTH: usize = 1 << 20;
+const MAX_GROWTH: usize = 32 << 20;
 
-pub(super) struct Chunk {
-    mapping: Mapping,
-    /// Where it starts in the file.
-    pub offset: u64,
-}
+/// How many free bytes may keep their pages.
+const MAX_DIRTY: usize = 32 << 20;
 
-impl Chunk {
-    pub fn span(&self) -> Span {
-        self.mapping.span()
-    }
-
-    /// Where the bytes at some addresses of this chunk are in the file.
-    fn in_file(&self, addresses: Range<usize>) -> Range<u64> {
-        let start = self.offset + (addresses.start - self.span().start().addr()) as u64;
-        start..start + addresses.len() as u64
-    }
+/// The chunks of one class.
+#[derive(Default)]
+struct Pool {
+    free: Extents,
+    /// The room in all of them.
+    bytes: usize,
 }
 
 pub(super) struct Arena {
     /// By address. They are dropped before the file is closed.
     chunks: BTreeMap<usize, Chunk>,
-    free: Extents,
+    /// By class.
+    pools: [Pool; 3],
+    /// The sum over all chunks.
+    dirty_bytes: usize,
+    /// The source of versions, and of the order in which blocks were freed.
+    counter: u64,
     file: BackingFile,
-    file_len: u64,
-    page: usize,
+    /// The offsets of the file that no chunk has.
+    vacant: Extents,
 }
 
 impl Arena {
     pub fn new(directory: Option<&Path>) -> Result<Self, BtlError> {
+        let mut vacant = Extents::default();
+        vacant.give(0..isize::MAX as usize);
         Ok(Self {
             chunks: BTreeMap::new(),
-            free: Extents::default(),
+            pools: Default::default(),
+            dirty_bytes: 0,
+            counter: 0,
             file: BackingFile::create(directory)?,
-            file_len: 0,
-            page: sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(GRAIN, |page| page as usize),
+            vacant,
         })
     }
 
-    pub fn locator(&self) -> Locator {
-        self.file.locator()
+    pub fn file(&self) -> &BackingFile {
+        &self.file
     }
 
-    /// The chunk that holds `address`, and how far into it that is.
-    pub fn find(&self, address: usize) -> Option<(&Chunk, usize)> {
-        let (start, chunk) = self.chunks.range(..=address).next_back()?;
-        (address - start < chunk.span().len()).then_some((chunk, address - start))
+    /// The chunk that holds `address`.
+    pub fn find(&self, address: usize) -> Option<&Chunk> {
+        let (_, chunk) = self.chunks.range(..=address).next_back()?;
+        chunk.room.contains(&address).then_some(chunk)
     }
 
     /// The chunk that starts at `offset` of the file.
@@ -79,57 +81,127 @@ impl Arena {
     /// Returns the address of `size` bytes that are safe to touch.
     pub fn take(&mut self, size: usize, align: usize) -> Result<usize, BtlError> {
         // Copies run best between buffers that start alike in their pages.
-        let align = if size >= self.page { align.max(self.page) } else { align };
-        let block = loop {
-            match self.free.take(size, align) {
-                Some(block) => break block,
-                None => self.grow(size, align)?,
+        let align = if size >= *PAGE { align.max(*PAGE) } else { align };
+        // A chunk starts on a page, so a larger alignment may need padding.
+        let padded = size.saturating_add(align.saturating_sub(*PAGE));
+        let class = match padded {
+            ..=MAX_SMALL => Class::Small,
+            bytes if bytes <= MAX_MEDIUM => Class::Medium,
+            _ => Class::Large,
+        };
+        let free = &mut self.pools[class as usize].free;
+        let block = match if class == Class::Large { None } else { free.take(size, align) } {
+            Some(block) => block,
+            None => {
+                let start = self.grow(class, padded)?.next_multiple_of(align);
+                self.pools[class as usize].free.remove(start..start + size);
+                start..start + size
             }
         };
-        let reserved = self.file.reserve(self.in_file(block.clone()));
-        reserved.map(|()| block.start).inspect_err(|_| self.give(block))
+        let chunk = chunk_of(&mut self.chunks, block.start);
+        self.dirty_bytes -= chunk.dirty.remove(block.clone());
+        let reserved = self.file.reserve(chunk.in_file(block.clone()));
+        reserved.map(|()| block.start).inspect_err(|_| {
+            self.give(block);
+            self.trim();
+        })
     }
 
-    /// Takes a block back, and returns to the system the pages that this leaves unused.
+    /// Takes a block back.
     pub fn give(&mut self, block: Range<usize>) {
-        let extent = self.free.give(block.clone());
-        let (down, up) = (|at| at & !(self.page - 1), |at: usize| at.next_multiple_of(self.page));
-        let pages = up(extent.start).max(down(block.start))..down(extent.end).min(up(block.end));
-        if !pages.is_empty() {
-            self.file.discard(self.in_file(pages));
+        self.counter += 1;
+        let chunk = chunk_of(&mut self.chunks, block.start);
+        let (start, class) = (chunk.room.start, chunk.class);
+        let is_unused = self.pools[class as usize].free.give(block.clone()) == chunk.room;
+        // An unused chunk counts in full, so that the limit bounds addresses as well as pages.
+        let dirty = if is_unused { chunk.room.clone() } else { block };
+        self.dirty_bytes += dirty.len() - chunk.dirty.remove(dirty.clone());
+        chunk.dirty.give(dirty);
+        chunk.last_freed = self.counter;
+        if class == Class::Large {
+            self.purge(start);
+        }
+        self.purge_down_to(MAX_DIRTY);
+    }
+
+    /// Gives all that is free back to the system.
+    pub fn trim(&mut self) {
+        self.purge_down_to(0);
+    }
+
+    /// Fills a block with zeros.
+    ///
+    /// # Safety
+    /// The block must have been taken, and no process may be using it.
+    pub unsafe fn zero(&mut self, block: Range<usize>) {
+        let chunk = chunk_of(&mut self.chunks, block.start);
+        // SAFETY: the block is in this chunk, and unused.
+        let is_unwritten = unsafe { chunk.zero(block.clone(), &self.file) };
+        if is_unwritten && !self.file.must_reserve() {
+            self.counter += 1;
+            // SAFETY: discarded pages read as zeros, as these do now.
+            unsafe { chunk.discard(block, self.counter) };
         }
     }
 
-    fn in_file(&self, addresses: Range<usize>) -> Range<u64> {
-        let (chunk, _) = self.find(addresses.start).expect("every block lies in a chunk");
-        chunk.in_file(addresses)
+    fn purge_down_to(&mut self, limit: usize) {
+        while self.dirty_bytes > limit {
+            let dirty = self.chunks.values().filter(|chunk| chunk.dirty.bytes() > 0);
+            let oldest = dirty.min_by_key(|chunk| chunk.last_freed);
+            self.purge(oldest.expect("some chunk has the dirty bytes").room.start);
+        }
     }
 
-    /// Adds a chunk with room for a block.
-    fn grow(&mut self, size: usize, align: usize) -> Result<(), BtlError> {
+    /// Gives a chunk's free pages back to the system, and the chunk too if it is unused.
+    fn purge(&mut self, start: usize) {
+        let chunk = chunk_of(&mut self.chunks, start);
+        let pool = &mut self.pools[chunk.class as usize];
+        self.dirty_bytes -= chunk.dirty.bytes();
+        if pool.free.containing(start).as_ref() != Some(&chunk.room) {
+            self.counter += 1;
+            return chunk.discard_dirty(&pool.free, self.counter);
+        }
+        pool.bytes -= pool.free.remove(chunk.room.clone());
+        let bytes = chunk.in_file(start..start + chunk.span().len());
+        // Unmapping first tells the registration caches, which would not notice the hole.
+        self.chunks.remove(&start);
+        self.file.punch_hole(bytes.clone());
+        self.vacant.give(bytes.start as usize..bytes.end as usize);
+    }
+
+    /// Adds a chunk with room for `size` bytes, and returns its address.
+    fn grow(&mut self, class: Class, size: usize) -> Result<usize, BtlError> {
         // The kernel refuses such a `malloc`, but would let a sparse file pretend.
         let memory = sysinfo().map_or(u64::MAX, |host| host.ram_total() + host.swap_total());
-        let needed = size.checked_add(align).filter(|_| size as u64 <= memory);
-        let Some(needed) = needed.filter(|&needed| needed < isize::MAX as usize / 2) else {
+        if size as u64 > memory || size > isize::MAX as usize / 2 {
             return Err(BtlError::Failed(format!(
-                "cannot allocate {size} bytes aligned to {align}: the host has {memory} bytes of memory"
+                "cannot allocate {size} bytes: the host has {memory} bytes of memory"
             )));
-        };
-        let growth = (self.file_len as usize).clamp(MIN_CHUNK, MAX_GROWTH);
-        let generous = (size.next_power_of_two() + align).max(growth);
-        self.add_chunk(generous).or_else(|_| self.add_chunk(needed))
+        }
+        let pool = &self.pools[class as usize];
+        let growth = ((pool.bytes - pool.free.bytes()) / 2).clamp(MIN_GROWTH, MAX_GROWTH);
+        let pages = size.next_multiple_of(*PAGE);
+        let generous = (growth / pages).max(1) * pages;
+        self.add_chunk(class, generous).or_else(|_| self.add_chunk(class, pages))
     }
 
-    fn add_chunk(&mut self, room: usize) -> Result<(), BtlError> {
-        // A byte at the end is never free, so that no extent spans chunks that happen to be adjacent.
-        let len = (room + 1).next_multiple_of(GRAIN);
-        let bytes = self.file_len..self.file_len + len as u64;
-        let mapping = Mapping::own(self.file.file(), bytes.clone())?;
-        self.file.grow_to(bytes.end)?;
-        self.file_len = bytes.end;
-        let start = mapping.span().start().addr();
-        self.chunks.insert(start, Chunk { mapping, offset: bytes.start });
-        self.free.give(start..start + len - 1);
-        Ok(())
+    fn add_chunk(&mut self, class: Class, room: usize) -> Result<usize, BtlError> {
+        let place = self.vacant.take((room + 1).next_multiple_of(GRAIN), GRAIN);
+        let place = place.expect("a file has more offsets than a process has addresses");
+        let bytes = place.start as u64..place.end as u64;
+        let mapping = Mapping::own(self.file.file(), bytes.clone())
+            .and_then(|mapping| self.file.grow_to(bytes.end).map(|()| mapping))
+            .inspect_err(|_| _ = self.vacant.give(place))?;
+        self.counter += 1;
+        let chunk = Chunk::new(mapping, class, bytes.start, room, self.counter);
+        let (start, pool) = (chunk.room.start, &mut self.pools[class as usize]);
+        pool.bytes += room;
+        pool.free.give(chunk.room.clone());
+        self.chunks.insert(start, chunk);
+        Ok(start)
     }
+}
+
+fn chunk_of(chunks: &mut BTreeMap<usize, Chunk>, address: usize) -> &mut Chunk {
+    chunks.range_mut(..=address).next_back().expect("every block lies in a chunk").1
 }

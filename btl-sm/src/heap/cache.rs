@@ -1,11 +1,14 @@
-//! Freed blocks that keep their pages, so that the next allocation of their size costs next to nothing.
+//! Small freed blocks, kept by size so that the next allocation of their size costs next to nothing.
 
 use std::{mem, ops::Range};
 
 use rustc_hash::FxHashMap;
 
+/// The largest block that is cached.
+const MAX_BLOCK: usize = 64 << 10;
+
 /// The most bytes that a cache holds.
-const CAPACITY: usize = 32 << 20;
+const CAPACITY: usize = 2 << 20;
 
 /// Every block's size and address are multiples of this, so that no two share a cache line.
 pub(super) const MIN_BLOCK: usize = 64;
@@ -14,7 +17,7 @@ pub(super) const MIN_BLOCK: usize = 64;
 ///
 /// Sizes that can be cached come in eight steps for each doubling, so that similar requests match.
 pub(super) fn block_size(len: usize) -> Option<usize> {
-    let step = if len <= CAPACITY { len.next_power_of_two() / 16 } else { 0 };
+    let step = len.min(MAX_BLOCK).next_power_of_two() / 16;
     len.max(1).checked_next_multiple_of(step.max(MIN_BLOCK))
 }
 
@@ -38,7 +41,7 @@ impl Cache {
 
     /// Adds a block, and returns what no longer fits.
     pub fn put(&mut self, block: Range<usize>) -> Vec<Range<usize>> {
-        if block.len() > CAPACITY {
+        if block.len() > MAX_BLOCK {
             return vec![block];
         }
         let evicted = if self.bytes + block.len() > CAPACITY { self.drain() } else { Vec::new() };

@@ -12,9 +12,35 @@ pub(super) struct Extents {
     by_start: BTreeMap<usize, usize>,
     /// Length and start.
     by_len: BTreeSet<(usize, usize)>,
+    bytes: usize,
 }
 
 impl Extents {
+    /// The sum of their lengths.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Range<usize>> {
+        self.by_start.iter().map(|(&start, &end)| start..end)
+    }
+
+    pub fn containing(&self, address: usize) -> Option<Range<usize>> {
+        let (&start, &end) = self.by_start.range(..=address).next_back()?;
+        (address < end).then_some(start..end)
+    }
+
+    /// Removes whatever lies in `range`, and returns how many bytes that was.
+    pub fn remove(&mut self, range: Range<usize>) -> usize {
+        let before = self.bytes;
+        while let Some((&start, &end)) = self.by_start.range(..range.end).next_back()
+            && end > range.start
+        {
+            self.cut(&(start..end), &range);
+        }
+        before - self.bytes
+    }
+
     /// Removes `len` bytes that start at a multiple of `align`.
     pub fn take(&mut self, len: usize, align: usize) -> Option<Range<usize>> {
         let fit = |least: usize| {
@@ -24,9 +50,7 @@ impl Extents {
         };
         // The tightest extent may be misaligned. One with room for the worst padding cannot be.
         let (extent, taken) = fit(len).or_else(|| fit(len.checked_add(align - 1)?))?;
-        self.remove(&extent);
-        self.insert(&(extent.start..taken.start));
-        self.insert(&(taken.end..extent.end));
+        self.cut(&extent, &taken);
         Some(taken)
     }
 
@@ -35,25 +59,34 @@ impl Extents {
         if let Some((&start, &end)) = self.by_start.range(..range.start).next_back()
             && end == range.start
         {
-            self.remove(&(start..end));
+            self.delete(&(start..end));
             range.start = start;
         }
         if let Some(&end) = self.by_start.get(&range.end) {
-            self.remove(&(range.end..end));
+            self.delete(&(range.end..end));
             range.end = end;
         }
         self.insert(&range);
         range
     }
 
+    /// Replaces an extent with its parts on either side of `gap`.
+    fn cut(&mut self, extent: &Range<usize>, gap: &Range<usize>) {
+        self.delete(extent);
+        self.insert(&(extent.start..gap.start));
+        self.insert(&(gap.end..extent.end));
+    }
+
     fn insert(&mut self, extent: &Range<usize>) {
         if !extent.is_empty() {
             self.by_start.insert(extent.start, extent.end);
             self.by_len.insert((extent.len(), extent.start));
+            self.bytes += extent.len();
         }
     }
 
-    fn remove(&mut self, extent: &Range<usize>) {
+    fn delete(&mut self, extent: &Range<usize>) {
+        self.bytes -= extent.len();
         self.by_start.remove(&extent.start);
         self.by_len.remove(&(extent.len(), extent.start));
     }
@@ -72,6 +105,15 @@ mod tests {
         assert_eq!(extents.take(641, 1), None);
         assert_eq!(extents.give(64..256), 64..256);
         assert_eq!(extents.give(256..384), 64..1024);
+    }
+
+    #[test]
+    fn a_removal_may_span_extents_and_gaps() {
+        let mut extents = Extents::default();
+        [0..10, 20..30, 40..50].into_iter().for_each(|range| _ = extents.give(range));
+        assert_eq!(extents.remove(5..45), 20);
+        assert_eq!(extents.iter().collect::<Vec<_>>(), [0..5, 45..50]);
+        assert_eq!((extents.containing(4), extents.containing(5)), (Some(0..5), None));
     }
 
     #[test]

@@ -1,8 +1,8 @@
 //! The nameless file behind a heap, and how a peer opens it.
 
 use std::{
-    fs::{self, File, OpenOptions, Permissions},
-    io,
+    fs::{self, File, Metadata, OpenOptions, Permissions},
+    io, iter,
     ops::Range,
     os::{
         fd::AsRawFd,
@@ -19,11 +19,14 @@ use nix::{
     sys::{
         memfd::{MFdFlags, memfd_create},
         resource::{Resource, getrlimit},
+        signal::kill,
     },
+    unistd::{Pid, Whence, lseek},
 };
 use osc_rdma::btl::BtlError;
 
-use crate::cannot;
+use super::server;
+use crate::{cannot, host::stable_hash};
 
 const OWNER_ONLY: u32 = 0o600;
 
@@ -31,6 +34,7 @@ const OWNER_ONLY: u32 = 0o600;
 pub(super) struct BackingFile {
     file: File,
     locator: Locator,
+    len: u64,
     /// Whether touching a page that is not reserved may raise `SIGBUS`.
     must_reserve: bool,
     /// Where it is, for messages.
@@ -49,7 +53,7 @@ impl BackingFile {
         let (locator, file) = file
             .and_then(|file| Ok((Locator::of(&file)?, file)))
             .map_err(|cause| cannot(format_args!("create shared memory{place}"), cause))?;
-        Ok(Self { file, locator, must_reserve, place })
+        Ok(Self { file, locator, len: 0, must_reserve, place })
     }
 
     pub fn file(&self) -> &File {
@@ -60,8 +64,15 @@ impl BackingFile {
         self.locator
     }
 
-    /// Lengthens the file with a hole.
-    pub fn grow_to(&self, len: u64) -> Result<(), BtlError> {
+    pub fn must_reserve(&self) -> bool {
+        self.must_reserve
+    }
+
+    /// Lengthens the file with a hole, if it is shorter.
+    pub fn grow_to(&mut self, len: u64) -> Result<(), BtlError> {
+        if len <= self.len {
+            return Ok(());
+        }
         // Past this limit the kernel would not just refuse, but send SIGXFSZ.
         if let Ok((limit, _)) = getrlimit(Resource::RLIMIT_FSIZE)
             && len > limit
@@ -72,6 +83,22 @@ impl BackingFile {
         }
         self.file.set_len(len).map_err(|cause| {
             cannot(format_args!("grow shared memory{} to {len} bytes", self.place), cause)
+        })?;
+        self.len = len;
+        Ok(())
+    }
+
+    /// The parts of `bytes` that are not holes.
+    pub fn data_in(&self, mut bytes: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let seek = |from: u64, to| lseek(&self.file, from as i64, to).map(|found| found as u64);
+        iter::from_fn(move || {
+            let start = match (!bytes.is_empty()).then(|| seek(bytes.start, Whence::SeekData))? {
+                Err(Errno::ENXIO) => return None,
+                found => Some(found.unwrap_or(bytes.start)).filter(|&start| start < bytes.end)?,
+            };
+            bytes.start =
+                seek(start, Whence::SeekHole).map_or(bytes.end, |hole| hole.min(bytes.end));
+            Some(start..bytes.start)
         })
     }
 
@@ -97,8 +124,8 @@ impl BackingFile {
         Ok(())
     }
 
-    /// Gives whole pages back to the system, in every process that maps them.
-    pub fn discard(&self, pages: Range<u64>) {
+    /// Gives whole pages back to the system. No memory hook sees it, so this process must not map them.
+    pub fn punch_hole(&self, pages: Range<u64>) {
         let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         if let Err(cause) = self.fallocate(flags, pages) {
             tracing::debug!("freed shared memory{} stays in use: {cause}", self.place);
@@ -134,38 +161,55 @@ fn overcommit_is_strict() -> bool {
 }
 
 /// How another process finds a [`BackingFile`], and knows it for the right one.
-#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Locator {
     pid: u32,
     descriptor: i32,
-    device: u64,
-    inode: u64,
+    fingerprint: u64,
 }
 
 impl Locator {
     fn of(file: &File) -> io::Result<Self> {
-        let status = file.metadata()?;
-        let (device, inode) = (status.dev(), status.ino());
-        Ok(Self { pid: process::id(), descriptor: file.as_raw_fd(), device, inode })
+        let fingerprint = fingerprint(&file.metadata()?);
+        Ok(Self { pid: process::id(), descriptor: file.as_raw_fd(), fingerprint })
     }
 
-    /// Opens the file, which must have at least `len` bytes. The kernel admits only its owner's user.
-    pub fn open(&self, len: u64) -> Result<File, BtlError> {
-        let open = || {
-            // The descriptor may be another's by now, and opening a pipe or a device has effects.
-            let path = format!("/proc/{}/fd/{}", self.pid, self.descriptor);
-            let handle = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)?;
-            let status = handle.metadata()?;
-            let same =
-                status.is_file() && (status.dev(), status.ino()) == (self.device, self.inode);
-            if !same || status.len() < len {
-                return Err(io::Error::other("it is not the file that was shared"));
-            }
-            read_write().open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
-        };
-        open().map_err(|cause| {
+    /// An owner in another PID namespace may seem to have ended.
+    pub fn owner_has_ended(&self) -> bool {
+        kill(Pid::from_raw(self.pid as i32), None) == Err(Errno::ESRCH)
+    }
+
+    /// Opens the file of the heap with this id. It must have at least `len` bytes.
+    pub fn open(&self, heap: u64, len: u64) -> Result<File, BtlError> {
+        let opened = self.open_through_proc(len).or_else(|cause| {
+            let asked = server::request(heap).and_then(|file| self.check(file, len));
+            asked.map_err(|other| io::Error::other(format!("{cause}; and by its socket: {other}")))
+        });
+        opened.map_err(|cause| {
             cannot(format_args!("open the shared memory of process {}", self.pid), cause)
         })
     }
+
+    /// The kernel allows this only to a process that could trace the owner.
+    fn open_through_proc(&self, len: u64) -> io::Result<File> {
+        // The descriptor may be another's by now, and opening a pipe or a device has effects.
+        let path = format!("/proc/{}/fd/{}", self.pid, self.descriptor);
+        let handle = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)?;
+        let handle = self.check(handle, len)?;
+        read_write().open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
+    }
+
+    fn check(&self, file: File, len: u64) -> io::Result<File> {
+        let status = file.metadata()?;
+        if !status.is_file() || fingerprint(&status) != self.fingerprint || status.len() < len {
+            return Err(io::Error::other("it is not the file that was shared"));
+        }
+        Ok(file)
+    }
+}
+
+/// Tells a file from those that had its descriptor before or after it.
+fn fingerprint(status: &Metadata) -> u64 {
+    stable_hash((status.dev(), status.ino()))
 }

@@ -5,8 +5,9 @@
 //! run no handler and need none: their child only calls `exec`.
 
 use std::{
-    cell::Cell,
+    cell::UnsafeCell,
     collections::BTreeMap,
+    ffi::c_long,
     fs::File,
     ops::Range,
     os::fd::{AsRawFd, RawFd},
@@ -17,7 +18,8 @@ use std::{
     },
 };
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
+use nix::sys::resource::{Resource, getrlimit};
 use osc_rdma::{btl::BtlError, memory::Span};
 
 use crate::cannot;
@@ -35,14 +37,26 @@ type Table = BTreeMap<usize, (usize, Inheritance)>;
 static TABLE: Mutex<Table> = Mutex::new(Table::new());
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
-thread_local! {
-    static HELD_ACROSS_FORK: Cell<Option<MutexGuard<'static, Table>>> = const { Cell::new(None) };
-}
+/// The table's guard, from the handler before a `fork` to the one after it.
+///
+/// It is not a thread-local, since a program may fork after those are destroyed, as in `atexit`.
+static HELD_ACROSS_FORK: GuardSlot = GuardSlot(UnsafeCell::new(None));
+
+struct GuardSlot(UnsafeCell<Option<MutexGuard<'static, Table>>>);
+
+// SAFETY: only the thread that holds the table's lock touches the slot.
+unsafe impl Sync for GuardSlot {}
 
 /// A number that differs between a process and its forked child, read without a system call.
 #[inline]
 pub(super) fn generation() -> u32 {
     GENERATION.load(Relaxed)
+}
+
+/// How many addresses may stay mapped without a use: few under `ulimit -v`, where `malloc` needs them.
+pub(super) fn spare_addresses() -> usize {
+    let limit = getrlimit(Resource::RLIMIT_AS).map_or(u64::MAX, |(soft, _)| soft);
+    (limit / 64) as usize
 }
 
 /// A readable and writable mapping of part of a file.
@@ -70,16 +84,31 @@ impl Mapping {
             libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
         });
         let len = (bytes.end - bytes.start) as usize;
-        let mut table = table();
+        // The table is not locked yet: `mmap` runs the hooks of libraries that have fork handlers too.
         let map = MmapOptions::new().offset(bytes.start).len(len).map_raw(file);
         let map =
             map.map_err(|cause| cannot(format!("map {len} bytes of shared memory"), cause))?;
-        table.insert(map.as_mut_ptr().expose_provenance(), (len, inheritance));
+        table().insert(map.as_mut_ptr().expose_provenance(), (len, inheritance));
         Ok(Self { map, generation: generation() })
     }
 
     pub fn span(&self) -> Span {
         Span::new(self.map.as_mut_ptr(), self.map.len())
+    }
+
+    /// Frees the pages at these addresses in the file. Unlike a hole punched with `fallocate`, this is
+    /// seen by the memory hooks of Open MPI, libfabric and UCX.
+    ///
+    /// # Safety
+    /// They must be whole pages whose contents no process needs.
+    pub unsafe fn discard(&self, pages: Range<usize>) {
+        let (offset, len) = (pages.start - self.map.as_ptr().addr(), pages.len());
+        // SAFETY: nobody relies on the bytes, which turn to zeros.
+        let outcome =
+            unsafe { self.map.unchecked_advise_range(UncheckedAdvice::Remove, offset, len) };
+        if let Err(cause) = outcome {
+            tracing::debug!("freed shared memory stays in use: {cause}");
+        }
     }
 }
 
@@ -96,28 +125,36 @@ fn table() -> MutexGuard<'static, Table> {
 }
 
 extern "C" fn before_fork() {
-    HELD_ACROSS_FORK.set(Some(table()));
+    let table = table();
+    // SAFETY: this thread holds the lock.
+    unsafe { *HELD_ACROSS_FORK.0.get() = Some(table) };
 }
 
 extern "C" fn in_parent() {
-    HELD_ACROSS_FORK.take();
+    // SAFETY: this thread has held the lock since `before_fork`.
+    drop(unsafe { (*HELD_ACROSS_FORK.0.get()).take() });
 }
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Relaxed);
-    let Some(mut table) = HELD_ACROSS_FORK.take() else { return };
+    // SAFETY: no other thread runs.
+    let Some(mut table) = (unsafe { (*HELD_ACROSS_FORK.0.get()).take() }) else { return };
     for (&start, &(len, inheritance)) in table.iter() {
-        let start = ptr::with_exposed_provenance_mut(start);
         if let Inheritance::CopyOnWrite { file, offset } = inheritance {
-            let access = libc::PROT_READ | libc::PROT_WRITE;
-            let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
+            let access = c_long::from(libc::PROT_READ | libc::PROT_WRITE);
+            let flags = c_long::from(libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE);
+            let file = c_long::from(file);
+            // The C library's `mmap` may be hooked, by code whose lock another thread held at the fork.
+            // The hooks lose nothing: a child cannot use its parent's registrations.
             // SAFETY: it replaces a live mapping with one of the same bytes, and no other thread runs.
-            if unsafe { libc::mmap(start, len, access, flags, file, offset as i64) } == start {
+            if unsafe { libc::syscall(libc::SYS_mmap, start, len, access, flags, file, offset) }
+                != -1
+            {
                 continue;
             }
         }
         // SAFETY: the range is a live mapping. A write to it now faults instead of reaching the job.
-        unsafe { libc::mprotect(start, len, libc::PROT_READ) };
+        unsafe { libc::mprotect(ptr::with_exposed_provenance_mut(start), len, libc::PROT_READ) };
     }
     // A grandchild must inherit the child's copies as they are. Freeing is not safe in this handler.
     std::mem::forget(std::mem::take(&mut *table));
