@@ -29,7 +29,7 @@ test-packages: build-packages
 test: test-packages
 	$(CARGO) build --workspace --all-targets $(API_FEATURES)
 	$(CARGO) test --workspace $(API_FEATURES) $(TIME_LIMIT)
-	[ "$$(id -u)" != 0 ] || $(CARGO) test --workspace $(API_FEATURES) --test faults -- --ignored another_user
+	[ "$$(id -u)" != 0 ] || $(CARGO) test --workspace $(API_FEATURES) --lib --test faults -- --ignored another_user
 	$(MAKE) --no-print-directory test-engine-loom
 
 # The models of the message ring are ordinary tests. Those of the engine's locks need a build of their own.
@@ -113,7 +113,7 @@ package: build
 
 # One build of the component on each series of Open MPI. ONLY=text runs the tests whose names contain it.
 unexport ONLY # The test programs would take it for the name of a case.
-TEST_SERIES := $(CARGO) test --workspace --no-fail-fast --test mpi --test component --test command --test faults
+TEST_SERIES := $(CARGO) test --workspace --no-fail-fast --test mpi --test component --test command --test faults --test memory
 TEST_NEWER := $(CARGO) test --workspace --test component
 IN_DEBIAN_SID := --config 'target."cfg(all())".runner = "$(CURDIR)/scripts/in-debian-sid"'
 
@@ -147,7 +147,8 @@ test-fabrics: test-packages
 	$(TEST_FABRICS)
 	prefix=$$($(NEED_CONDA) openmpi5 'openmpi=5.0') && export RSRDMA_TEST_MPI=$$prefix && $(TEST_FABRICS)
 
+# ONLY=text runs the jobs whose lines in tests/verbs/jobs contain it.
 .PHONY: test-verbs
 test-verbs: build
 	@$(NEED_DEBIAN) qemu-system-x86 debootstrap cpio xz-utils
-	CARGO=$(CARGO) tests/verbs/run
+	CARGO=$(CARGO) ONLY='$(subst ','\'',$(ONLY))' tests/verbs/run

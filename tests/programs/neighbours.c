@@ -46,6 +46,14 @@ static void fork_and_system(enum flavor flavor) {
     close_window(&w);
 }
 
+/* By now the C library has destroyed this thread's thread-local data. */
+static void fork_at_exit(void) {
+    int status = -1;
+    pid_t child = fork();
+    if (child == 0) _exit(0);
+    if (waitpid(child, &status, 0) != child || status != 0) _exit(1);
+}
+
 static void alloc_mem_is_shareable_unless_switched_off(void) {
     void *memory;
     long long before = status_bytes("RssShmem:");
@@ -88,9 +96,12 @@ static void another_user_is_refused(void) {
     close_window(&w);
 }
 
-/* It comes before any other window. Some builds of Open MPI load libfabric themselves, so sockets are counted too. */
+/* It is the first case. Some builds of Open MPI load libfabric themselves, so sockets are counted too. */
 static void libfabric_is_opened_only_across_hosts(void) {
     connect_all_ranks();
+    /* In a user namespace, shared memory has a socket too. */
+    struct window local = open_window(SHARED, BYTES);
+    close_window(&local);
     int mapped = mappings("libfabric.so"), sockets = descriptors("socket:", NULL);
     exercise_new_window(CREATE_MALLOC, BYTES);
     CHECK_EQUAL(descriptors("socket:", NULL) > sockets, on_several_hosts());
@@ -120,5 +131,6 @@ int main(void) {
     /* It needs root. */
     if (getenv("ONLY")) RUN(another_user_is_refused);
     RUN_ON_EVERY_FLAVOR(leave_windows_open);
+    atexit(fork_at_exit);
     return finish();
 }

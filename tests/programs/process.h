@@ -44,6 +44,18 @@ static inline int mappings(const char *text) {
     return count;
 }
 
+/* How many addresses those mappings take. */
+static inline long long mapped_bytes(const char *text) {
+    char line[PATH_MAX + 128];
+    unsigned long long start, end, bytes = 0;
+    FILE *maps = fopen("/proc/self/maps", "r");
+    CHECK(maps != NULL);
+    while (fgets(line, sizeof line, maps))
+        if (strstr(line, text) && sscanf(line, "%llx-%llx", &start, &end) == 2) bytes += end - start;
+    fclose(maps);
+    return bytes;
+}
+
 /* How many descriptors have `text` in the name of their file. `last`, if given, gets one of them. */
 static inline int descriptors(const char *text, int *last) {
     int count = 0;

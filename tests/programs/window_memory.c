@@ -1,0 +1,98 @@
+/* What the memory of a new window holds, and what it costs in pages and addresses. */
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include "process.h"
+
+/* Collective. Unlike open_window, it leaves the memory as it came. */
+static char *allocate(enum flavor flavor, size_t bytes, MPI_Win *win) {
+    char *base;
+    (flavor == SHARED ? MPI_Win_allocate_shared : MPI_Win_allocate)(bytes, 1, MPI_INFO_NULL, widest_comm(flavor), &base, win);
+    check_paths(*win, flavor);
+    return base;
+}
+
+static void starts_as_zeros(enum flavor flavor) {
+    const size_t sizes[] = {1, 512, 5000, 20000, 100001, 3 * MIB + 8, 40 * MIB};
+    void *zeros = zeroed(40 * MIB), *used;
+    for (int i = 0; i < LENGTH(sizes); i++) {
+        MPI_Alloc_mem(sizes[i], MPI_INFO_NULL, &used);
+        memset(used, 0x5a, sizes[i]);
+        MPI_Free_mem(used);
+        for (int round = 0; round < 3; round++) {
+            MPI_Win win;
+            char *base = allocate(flavor, sizes[i], &win);
+            CHECK_BYTES(base, zeros, sizes[i]);
+            size_t clean = round == 1 ? sizes[i] - 1 : 0;
+            memset(base + clean, 0x5a, sizes[i] - clean);
+            MPI_Win_free(&win);
+        }
+    }
+    free(zeros);
+}
+
+static long long shared_bytes(void) {
+    int heap;
+    struct stat file;
+    CHECK_EQUAL(descriptors("memfd:rsrdma", &heap), 1);
+    CHECK(fstat(heap, &file) == 0);
+    return file.st_blocks * 512;
+}
+
+static void untouched_pages_cost_nothing(enum flavor flavor) {
+    const size_t sizes[] = {12 * MIB, 100 * MIB, 1000 * MIB};
+    exercise_new_window(flavor, 1000);
+    for (int round = 0; round < 2 * LENGTH(sizes); round++) {
+        MPI_Win win;
+        long long before = shared_bytes();
+        allocate(flavor, sizes[round / 2], &win)[5 * MIB] = 1;
+        /* The page that was touched may be a huge one, in each rank's part. */
+        CHECK(shared_bytes() - before < world_size * 3 * (long long)MIB);
+        MPI_Win_free(&win);
+    }
+}
+
+static void addresses_come_and_go_with_the_window(enum flavor flavor) {
+    const long long bytes = 257 * MIB, slack = 16 * MIB;
+    int neighbours;
+    MPI_Comm_size(host_comm, &neighbours);
+    exercise_new_window(flavor, 1000);
+    long long before = status_bytes("VmSize:");
+    MPI_Win win;
+    allocate(flavor, bytes, &win);
+    CHECK(status_bytes("VmSize:") - before < neighbours * bytes + slack);
+    MPI_Win_free(&win);
+    CHECK(status_bytes("VmSize:") - before < slack);
+}
+
+/* Windows of all sizes have come and gone, and `malloc` gets nearly all that they had. */
+static void malloc_gets_the_addresses_back(enum flavor flavor) {
+    const size_t room = 1000 * MIB;
+    struct rlimit before;
+    exercise_new_window(flavor, 1000);
+    CHECK(getrlimit(RLIMIT_AS, &before) == 0);
+    CHECK(setrlimit(RLIMIT_AS, &(struct rlimit){status_bytes("VmSize:") + room, before.rlim_max}) == 0);
+    for (size_t bytes = 200 * MIB; bytes > 0; bytes = bytes * 2 / 3) {
+        MPI_Win win;
+        allocate(flavor, bytes, &win);
+        MPI_Win_free(&win);
+    }
+    void *volatile most = malloc(room - 80 * MIB);
+    CHECK(most != NULL);
+    free(most);
+    CHECK(setrlimit(RLIMIT_AS, &before) == 0);
+}
+
+#define RUN_ON_NEW_MEMORY(test)                                        \
+    for (enum flavor flavor = ALLOCATE; flavor <= SHARED; flavor++) \
+        if (begin_case(#test, flavor_name(flavor))) test(flavor)
+
+int main(void) {
+    start();
+    connect_all_ranks();
+    RUN_ON_NEW_MEMORY(addresses_come_and_go_with_the_window);
+    RUN_ON_NEW_MEMORY(malloc_gets_the_addresses_back);
+    RUN_ON_NEW_MEMORY(untouched_pages_cost_nothing);
+    RUN_ON_NEW_MEMORY(starts_as_zeros);
+    return finish();
+}
