@@ -13,11 +13,21 @@ use std::{
     time::{Duration, Instant},
 };
 
+use fastrand::Rng;
 use osc_rdma::{
-    Collective, Config, Engine, Error, Platform, Runtime, btl::Driver, memory::SharedMemory,
+    Collective, Config, Engine, Error, Platform, Runtime,
+    btl::Driver,
+    memory::{SharedMemory, Span},
 };
 
-use crate::{Scaffolding, Watchdog, time_limit};
+use crate::{
+    Scaffolding, Watchdog,
+    sim::{
+        SimDevice, TraceEvent,
+        scheduler::{self, ScheduledThread, Scheduler},
+    },
+    time_limit,
+};
 
 /// What one process has to work with.
 pub struct Equipment {
@@ -56,6 +66,8 @@ pub struct Job<'a> {
     subject: &'a dyn Subject,
     ranks: usize,
     threaded: bool,
+    /// One bit for each of the first ranks.
+    devices: u64,
     configure: Box<Configure<'a>>,
 }
 
@@ -70,6 +82,8 @@ struct Gathering {
 struct World {
     ranks: usize,
     threaded: bool,
+    scheduler: Option<Arc<Scheduler>>,
+    start: Instant,
     deadline: Instant,
     has_failed: AtomicBool,
     /// By the name of the group.
@@ -82,6 +96,19 @@ struct World {
 /// Unwinds a rank without a message of its own.
 struct AnotherRankFailed;
 
+/// Sleeps on the scheduler's clock if this thread is scheduled, and else on the real one.
+fn sleep(duration: Duration) {
+    if !scheduler::try_sleep(duration, || false) {
+        thread::sleep(duration);
+    }
+}
+
+impl World {
+    fn add_thread(&self) -> Option<ScheduledThread> {
+        self.scheduler.as_ref().map(Scheduler::add_thread)
+    }
+}
+
 impl Runtime for World {
     fn progress(&self) {
         if self.has_failed.load(SeqCst) {
@@ -90,8 +117,8 @@ impl Runtime for World {
         assert!(Instant::now() < self.deadline, "the job hangs");
         // Thousands of threads that only yield would starve the few that have work.
         match self.ranks {
-            ..64 => thread::yield_now(),
-            ranks => thread::sleep(Duration::from_micros(50 * ranks as u64)),
+            ..64 => self.yield_now(),
+            ranks => sleep(Duration::from_micros(50 * ranks as u64)),
         }
     }
 
@@ -100,7 +127,19 @@ impl Runtime for World {
     }
 
     fn spawn_progress_thread(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
-        thread::Builder::new().name("helper".into()).spawn(work)
+        let scheduled = self.add_thread();
+        thread::Builder::new().name("progress".into()).spawn(move || {
+            let _entered = scheduled.map(ScheduledThread::enter);
+            work();
+        })
+    }
+
+    fn now(&self) -> Duration {
+        self.scheduler.as_ref().map_or_else(|| self.start.elapsed(), |scheduler| scheduler.now())
+    }
+
+    fn yield_now(&self) {
+        scheduler::yield_now();
     }
 
     fn warn(&self, message: &str) {
@@ -111,12 +150,17 @@ impl Runtime for World {
 impl<'a> Job<'a> {
     /// A job with the default configuration.
     pub fn new(subject: &'a dyn Subject, ranks: usize) -> Self {
-        Self { subject, ranks, threaded: false, configure: Box::new(|_, _| ()) }
+        Self { subject, ranks, threaded: false, devices: 0, configure: Box::new(|_, _| ()) }
     }
 
     /// Says whether the ranks' threads may be in a window at once.
     pub fn threaded(self, threaded: bool) -> Self {
         Self { threaded, ..self }
+    }
+
+    /// Gives a simulated device to each rank whose bit is set.
+    pub fn devices(self, devices: u64) -> Self {
+        Self { devices, ..self }
     }
 
     /// Changes the configuration of each rank.
@@ -129,10 +173,36 @@ impl<'a> Job<'a> {
     /// # Panics
     /// If a rank panics, hangs or returns an error, or an engine has warned and no rank has asked.
     pub fn run(self, main: impl Fn(&Rank) -> Result<(), Error> + Sync) {
+        self.run_ranks(None, Rng::new(), main);
+    }
+
+    /// As [`run`](Self::run), but one thread at a time and in simulated time. Returns what the simulated
+    /// BTLs and devices did, which is the same in each run with this seed on an equal simulation.
+    ///
+    /// `main` must start no thread, and wait only through its [`Rank`] and its windows.
+    pub fn run_seeded(
+        self,
+        seed: u64,
+        main: impl Fn(&Rank) -> Result<(), Error> + Sync,
+    ) -> Vec<TraceEvent> {
+        let mut rng = Rng::with_seed(seed);
+        let scheduler = Scheduler::new(rng.u64(..));
+        self.run_ranks(Some(scheduler.clone()), rng, main);
+        scheduler.take_trace()
+    }
+
+    fn run_ranks(
+        self,
+        scheduler: Option<Arc<Scheduler>>,
+        mut rng: Rng,
+        main: impl Fn(&Rank) -> Result<(), Error> + Sync,
+    ) {
         let _watchdog = Watchdog::start();
         let world = Arc::new(World {
             ranks: self.ranks,
             threaded: self.threaded,
+            scheduler,
+            start: Instant::now(),
             deadline: Instant::now() + time_limit(),
             has_failed: AtomicBool::new(false),
             gatherings: Mutex::default(),
@@ -140,12 +210,15 @@ impl<'a> Job<'a> {
             kept: Mutex::default(),
         });
         thread::scope(|scope| {
+            let mut prepare = || (world.add_thread(), Rng::with_seed(rng.u64(..)));
+            let first = prepare();
             for rank in 1..self.ranks {
+                let own = prepare();
                 let (job, world, main) = (&self, &world, &main);
                 let thread = thread::Builder::new().name(format!("rank {rank}"));
-                thread.spawn_scoped(scope, move || job.run_rank(world, rank, main)).unwrap();
+                thread.spawn_scoped(scope, move || job.run_rank(world, rank, own, main)).unwrap();
             }
-            self.run_rank(&world, 0, &main);
+            self.run_rank(&world, 0, first, &main);
         });
         assert!(!world.has_failed.load(SeqCst), "a rank has failed");
         assert_eq!(*world.warnings.lock().unwrap(), [""; 0], "unexpected warnings");
@@ -155,28 +228,34 @@ impl<'a> Job<'a> {
         &self,
         world: &Arc<World>,
         index: usize,
+        (scheduled, mut rng): (Option<ScheduledThread>, Rng),
         main: impl Fn(&Rank) -> Result<(), Error>,
     ) {
+        let _entered = scheduled.map(ScheduledThread::enter);
+        let device = (self.devices.unbounded_shr(index as u32) & 1 == 1)
+            .then(|| SimDevice::new(rng.u64(..)));
         let mut engine = None;
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
             let Equipment { drivers, shared_memory, .. } = self.subject.equip(index);
             let platform = Platform {
                 drivers,
                 shared_memory: shared_memory.clone(),
-                device: None,
+                device: device.clone().map(|device| Arc::new(device) as _),
                 runtime: world.clone(),
                 host: self.subject.host(index),
-                id: fastrand::u64(..),
-                secret: fastrand::u64(..),
+                id: rng.u64(..),
+                secret: rng.u64(..),
             };
             let mut config = Config { stall_after: time_limit(), ..Config::default() };
             (self.configure)(index, &mut config);
             let engine = engine.insert(Engine::new(platform, config)).clone();
-            let rank = Rank { index, engine, shared_memory, world: world.clone() };
+            let rank =
+                Rank { index, engine, device: device.clone(), shared_memory, world: world.clone() };
             main(&rank).unwrap_or_else(|error| panic!("{error}"));
             rank.barrier();
         }));
         world.has_failed.fetch_or(outcome.is_err(), SeqCst);
+        world.scheduler.as_ref().inspect(|scheduler| scheduler.stop());
         engine.inspect(|engine| engine.shutdown());
     }
 }
@@ -187,6 +266,8 @@ pub struct Rank {
     pub index: usize,
     /// Its engine.
     pub engine: Arc<Engine>,
+    /// Its device, if [`Job::devices`] gave it one.
+    pub device: Option<SimDevice>,
     pub(crate) shared_memory: Option<Arc<dyn SharedMemory>>,
     world: Arc<World>,
 }
@@ -232,6 +313,11 @@ impl Rank {
         }
     }
 
+    /// Stays outside the engine for a while.
+    pub fn compute_for(&self, duration: Duration) {
+        sleep(duration);
+    }
+
     /// Makes progress until `counter` has reached `value`.
     pub fn await_count(&self, counter: &AtomicUsize, value: usize) {
         self.poll_until(|| counter.load(SeqCst) >= value);
@@ -240,6 +326,22 @@ impl Rank {
     /// Takes the warnings that the job's engines have given.
     pub fn take_warnings(&self) -> Vec<String> {
         std::mem::take(&mut self.world.warnings.lock().unwrap())
+    }
+
+    /// Memory that holds `bytes` and lives as long as the job: on this rank's device, or else on the host.
+    pub fn lend(&self, bytes: &[u8], is_on_device: bool) -> Span {
+        if is_on_device {
+            return self.device.as_ref().expect("the rank has a device").upload(bytes);
+        }
+        let mut copy = bytes.to_vec();
+        let span = Span::new(copy.as_mut_ptr(), copy.len());
+        self.keep(copy);
+        span
+    }
+
+    /// Where a test may touch the bytes of `span`, whichever kind of memory it is.
+    pub fn view(&self, span: Span) -> Span {
+        self.device.as_ref().map_or(span, |device| device.view(span))
     }
 
     /// Keeps `value` until every engine has shut down.
@@ -276,7 +378,8 @@ impl Group<'_> {
         gathering.missing -= 1;
         let complete = (gathering.missing == 0).then(|| gatherings.remove(&self.name)).flatten();
         drop(gatherings);
-        if let Some(Gathering { parts, .. }) = complete {
+        // All of it is dropped here, or the last reference to `whole` might count as the engine's.
+        if let Some(Gathering { parts, whole, .. }) = complete {
             let parts: Vec<_> = parts.into_iter().flatten().collect();
             assert!(
                 parts.iter().all(|part| part.len() == mine.len()),

@@ -1,6 +1,7 @@
 //! Tests the window engine, and any BTL under it, with ranks as threads and no MPI.
 //!
-//! - A [`Job`] starts the ranks on a [`Subject`]: a way to give each its transports.
+//! - A [`Job`] starts the ranks on a [`Subject`]: a way to give each its transports. With
+//!   [`Job::run_seeded`], a seed fixes the order in which their threads run, and the time.
 //! - A [`sim::Simulation`] is the subject that takes every liberty the BTL contract allows, and panics at
 //!   every one that the engine takes.
 //! - [`conformance!`] makes one test of each check that every BTL must pass.
@@ -34,12 +35,13 @@ pub fn setting(name: &str) -> Option<u64> {
 thread_local!(static IN_SCAFFOLDING: Cell<bool> = const { Cell::new(false) });
 
 /// Marks the work of a simulated BTL or an all-gather, whose allocations are not the engine's.
-pub struct Scaffolding(());
+pub struct Scaffolding {
+    was_entered: bool,
+}
 
 impl Scaffolding {
     fn enter() -> Self {
-        IN_SCAFFOLDING.set(true);
-        Self(())
+        Self { was_entered: IN_SCAFFOLDING.replace(true) }
     }
 
     /// Whether this thread is at such work.
@@ -50,6 +52,6 @@ impl Scaffolding {
 
 impl Drop for Scaffolding {
     fn drop(&mut self) {
-        IN_SCAFFOLDING.set(false);
+        IN_SCAFFOLDING.set(self.was_entered);
     }
 }

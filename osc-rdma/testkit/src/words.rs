@@ -30,6 +30,10 @@ pub enum Flavor {
     Dynamic,
     /// `Win_allocate_shared`, which needs all ranks on one host.
     Shared,
+    /// `Win_create` on device memory. Other ranks may be [`Private`](Self::Private).
+    Device,
+    /// As [`Dynamic`](Self::Dynamic), which other ranks may be, with regions of device memory.
+    DynamicDevice,
 }
 
 impl Flavor {
@@ -90,6 +94,7 @@ impl<'a> Group<'a> {
         let rank = self.process;
         let given = match (flavor, &rank.shared_memory) {
             (Flavor::Allocated | Flavor::Shared, _) => Span::EMPTY,
+            (Flavor::Device | Flavor::DynamicDevice, _) => rank.lend(&vec![0; len], true),
             (Flavor::Shareable, Some(shared)) if len > 0 => {
                 let allocation = shared.allocate(len, 8).unwrap();
                 let span = allocation.span();
@@ -99,23 +104,23 @@ impl<'a> Group<'a> {
             _ => rank.words(&vec![0; len.div_ceil(8)]).span().slice(0, len).unwrap(),
         };
         let (memory, unit) = match flavor {
-            Flavor::Private | Flavor::Shareable => (Memory::Given(given), unit),
+            Flavor::Private | Flavor::Shareable | Flavor::Device => (Memory::Given(given), unit),
             Flavor::Allocated => (Memory::Allocate { len, align: 8 }, unit),
             Flavor::Shared => (Memory::Shared { len, align: 8, contiguous: true }, unit),
-            Flavor::Dynamic => (Memory::Dynamic, 1),
+            Flavor::Dynamic | Flavor::DynamicDevice => (Memory::Dynamic, 1),
         };
         // SAFETY: given memory lives as long as the job.
         let window = unsafe { Window::new(&rank.engine, &self, memory, unit, hints) }?;
-        let (span, start) = match flavor {
-            Flavor::Dynamic => (given, given.start().expose_provenance()),
+        let (span, start) = match memory {
+            Memory::Dynamic => (given, given.start().expose_provenance()),
             _ => (window.memory(), 0),
         };
         assert_eq!(span.len(), len);
         if len > 0 {
             // SAFETY: the window's own memory, which no peer uses before the gather below.
-            unsafe { span.start().write_bytes(0, len) };
+            unsafe { rank.view(span).start().write_bytes(0, len) };
         }
-        if flavor == Flavor::Dynamic {
+        if let Memory::Dynamic = memory {
             let halves = [span.slice(0, len / 2), span.slice(len / 2, len - len / 2)];
             for half in halves.into_iter().flatten().filter(|half| !half.is_empty()) {
                 // SAFETY: as for given memory.
@@ -125,7 +130,12 @@ impl<'a> Group<'a> {
         let gathered = self.gather([start, unit].map(usize::to_ne_bytes).as_flattened());
         let numbers: Vec<_> =
             gathered.as_chunks().0.iter().map(|&n| usize::from_ne_bytes(n)).collect();
-        Ok(TestWindow { window, rank, span, places: numbers.as_chunks().0.to_vec() })
+        Ok(TestWindow {
+            window,
+            rank,
+            span: rank.view(span),
+            places: numbers.as_chunks().0.to_vec(),
+        })
     }
 }
 
@@ -152,7 +162,7 @@ impl TestWindow<'_> {
         self.window.close()
     }
 
-    /// This rank's memory.
+    /// This rank's memory, where a test may touch it.
     pub fn span(&self) -> Span {
         self.span
     }

@@ -1,11 +1,12 @@
 //! Runs one rank's part of a program on its engine.
 
+use fastrand::Rng;
 use osc_rdma::{
     Call, CallOptions, Error, Hints, RequestId, Target, btl::Posted, layout::Buffer, memory::Span,
 };
 
 use super::{Access, Epoch, Local, Program, Step, Style, Verb};
-use crate::{Rank, TestWindow};
+use crate::{Flavor, Rank, TestWindow};
 
 /// An access that is not known to be locally complete, and its buffers.
 struct Open<'a> {
@@ -18,22 +19,30 @@ struct Runner<'a> {
     program: &'a Program,
     rank: &'a Rank,
     window: TestWindow<'a>,
+    /// Decides which buffers are in device memory.
+    rng: Rng,
     epoch: usize,
     open: Vec<Open<'a>>,
 }
 
 impl Program {
-    /// Runs this rank's part.
+    /// Runs this rank's part. If it has a device, its window and each of its buffers may be there.
     ///
     /// # Panics
     /// If a result or a window differs from the model's.
     pub fn run(&self, rank: &Rank) -> Result<(), Error> {
         let (unit, memory) = &self.windows[rank.index];
         let hints = Hints { single_intrinsic: self.single_intrinsic, ..Hints::default() };
-        let window = rank.world().window(self.flavor, memory.len(), *unit, hints)?;
+        let mut rng = Rng::with_seed(self.seed.rotate_left(8) ^ rank.index as u64);
+        let flavor = match (self.flavor, rank.device.is_some() && rng.u8(..4) > 0) {
+            (Flavor::Private | Flavor::Shareable, true) => Flavor::Device,
+            (Flavor::Dynamic, true) => Flavor::DynamicDevice,
+            (flavor, _) => flavor,
+        };
+        let window = rank.world().window(flavor, memory.len(), *unit, hints)?;
         // SAFETY: the window's own memory, before any epoch.
         unsafe { window.span().start().copy_from(memory.as_ptr(), memory.len()) };
-        let mut runner = Runner { program: self, rank, window, epoch: 0, open: Vec::new() };
+        let mut runner = Runner { program: self, rank, window, rng, epoch: 0, open: Vec::new() };
         let mut is_fenced = false;
         for epoch in &self.epochs {
             runner
@@ -108,17 +117,10 @@ impl<'a> Runner<'a> {
     }
 
     fn start(&mut self, access: &'a Access) -> Result<(), Error> {
-        let lend = |bytes: &[u8]| {
-            let mut copy = bytes.to_vec();
-            let span = Span::new(copy.as_mut_ptr(), copy.len());
-            self.rank.keep(copy);
-            span
-        };
-        let open = Open {
-            access,
-            origin: lend(&access.origin.memory),
-            result: lend(&access.result.memory),
-        };
+        let [origin, compare, result] =
+            [&access.origin.memory, &access.compare, &access.result.memory]
+                .map(|bytes| self.rank.lend(bytes, self.rank.device.is_some() && self.rng.bool()));
+        let open = Open { access, origin, result };
         let buffer = |span: Span, Local { datatype, .. }: &'a Local| Buffer {
             base: span.start().wrapping_add(datatype.base),
             count: datatype.count,
@@ -132,7 +134,7 @@ impl<'a> Runner<'a> {
             (rest > 0).then(|| access.target.layout.shifted(rest as isize)).transpose()?;
         let layout = shifted.as_ref().unwrap_or(&access.target.layout);
         let target = Target { rank: access.rank, displacement, count: access.target.count, layout };
-        let (window, compare) = (&self.window, lend(&access.compare).start());
+        let (window, compare) = (&self.window, compare.start());
         self.open.push(open);
         let is_like = |local: &Local| {
             let (ours, theirs) = (&local.datatype, target.layout.footprint(target.count));
@@ -189,6 +191,7 @@ impl<'a> Runner<'a> {
 
     fn take_back(&self, Open { access, origin, result }: Open) {
         let Access { verb, rank, offset, target, .. } = access;
+        let [origin, result] = [origin, result].map(|span| self.rank.view(span));
         let what = format!(
             "{verb:?} of {} {:?} at {offset} of rank {rank}",
             target.slots.len(),

@@ -1,4 +1,4 @@
-//! One process's end of a simulated BTL.
+//! One worker's end of a simulated BTL.
 
 use std::{ptr::NonNull, sync::Arc};
 
@@ -14,12 +14,13 @@ use osc_rdma::{
 };
 
 use super::{
-    Counts, Fault, Network,
-    network::{Item, Locked, Process, Region, State},
-    watch::Doorbell,
+    Fault, Network,
+    doorbell::Doorbell,
+    network::{Interface, Item, Locked, Region, State},
+    scheduler::record,
 };
 
-const OFFER: &str = "simulated";
+const OFFERS: [&str; 2] = ["first", "second"];
 
 /// What fills memory that nobody may count on.
 const SPOILED: u8 = 0xdb;
@@ -41,36 +42,37 @@ impl Driver for SimDriver {
 
     fn offers(&mut self) -> Offers {
         match self.network.lock().check(self.rank, Fault::NoOffer) {
-            Ok(()) => Offers { usable: vec![OFFER.into()], refused: Vec::new() },
+            Ok(()) => Offers { usable: OFFERS.map(String::from).into(), refused: Vec::new() },
             Err(cause) => Offers { usable: Vec::new(), refused: vec![cause.to_string()] },
         }
     }
 
     fn open(&mut self, choice: &str) -> Result<Box<dyn Btl>, BtlError> {
-        assert_eq!(choice, OFFER);
-        let (mut state, rank) = (self.network.lock(), self.rank);
+        let offer = OFFERS.into_iter().find(|&offer| offer == choice).expect("it was offered");
+        let (mut state, rank, host) = (self.network.lock(), self.rank, self.host);
         state.check(rank, Fault::Open)?;
-        let bell = Arc::new(Doorbell::new(state.behavior.wakeup));
+        if offer == OFFERS[0] {
+            state.check(rank, Fault::FirstOffer)?;
+        }
+        let (index, bell) =
+            (state.interfaces.len(), Arc::new(Doorbell::new(state.behavior.wakeup)));
         let (queue, known, connected, regions) = Default::default();
-        let counts = Counts { is_open: true, ..Counts::default() };
-        let process = Process {
-            host: self.host,
+        state.interfaces.push(Interface {
+            rank,
+            host,
+            offer,
+            is_open: true,
             bell: bell.clone(),
             queue,
             known,
             connected,
             regions,
-            counts,
-        };
-        let earlier = state.processes.insert(rank, process);
-        assert!(
-            earlier.is_none_or(|earlier| !earlier.counts.is_open),
-            "rank {rank} has two BTLs open"
-        );
+        });
         Ok(Box::new(SimBtl {
             network: self.network.clone(),
             rank,
-            address: format!("{}:{rank}", self.network.name),
+            index,
+            address: format!("{}:{index}", self.network.name),
             salt: state.rng.u32(..),
             bell,
             reserved: None,
@@ -82,8 +84,10 @@ impl Driver for SimDriver {
 struct SimBtl {
     network: Network,
     rank: usize,
+    /// Its place among the network's interfaces.
+    index: usize,
     address: String,
-    /// Makes this process's endpoint numbers useless to any other.
+    /// Makes its peer numbers useless to any other.
     salt: u32,
     bell: Arc<Doorbell>,
     reserved: Option<(usize, Vec<u8>)>,
@@ -107,9 +111,9 @@ impl Transfer {
     /// The memory behind the remote operand, or `None` if its owner has shut down.
     fn resolve(&self, state: &mut State) -> Option<Span> {
         let Self { owner, remote, .. } = *self;
-        let process = state.process(owner);
-        process.counts.is_open.then(|| {
-            let region = process.regions.get(&remote.key());
+        let Interface { rank: owner, is_open, regions, .. } = &state.interfaces[owner];
+        is_open.then(|| {
+            let region = regions.get(&remote.key());
             let region = region.unwrap_or_else(|| panic!("rank {owner} has no key for {remote:?}"));
             let memory = region
                 .memory
@@ -124,6 +128,7 @@ impl Transfer {
         let remote =
             self.resolve(state).ok_or_else(|| BtlError::Failed("the peer is gone".into()))?.start();
         let (local, len) = (self.local.start(), self.remote.len());
+        record("transfer", len);
         // The fabric knows nothing of a window's locks.
         let locks = RangeLocks::default();
         // SAFETY: the remote memory is registered, the local memory is lent until the transfer's event,
@@ -175,9 +180,13 @@ impl SimBtl {
 
     fn peer(&self, state: &mut State, endpoint: PeerId) -> usize {
         let (rank, peer) = (self.rank, (endpoint.0 ^ self.salt) as usize);
-        assert!(state.process(rank).knows(peer), "{endpoint:?} is not one of rank {rank}'s");
-        assert!(state.process(peer).knows(rank), "rank {peer} has not added rank {rank} yet");
-        state.process(rank).connected.insert(peer);
+        assert!(
+            state.interfaces[self.index].knows(peer),
+            "{endpoint:?} is not one of rank {rank}'s"
+        );
+        let other = &state.interfaces[peer];
+        assert!(other.knows(self.index), "rank {} has not added rank {rank} yet", other.rank);
+        state.interfaces[self.index].connected.insert(peer);
         peer
     }
 
@@ -197,26 +206,28 @@ impl SimBtl {
         };
         transfer.resolve(&mut state);
         let is_in_use = |(_, item): &(u16, Item)| matches!(item, Item::Start(t, _) | Item::End(t, _) if *t == token);
-        assert!(!state.process(self.rank).queue.iter().any(is_in_use), "{token:?} is in use");
+        assert!(!state.interfaces[self.index].queue.iter().any(is_in_use), "{token:?} is in use");
         if matches!(transfer.action, Action::Atomic { .. }) {
-            state.process(self.rank).counts.atomics += 1;
+            state.counts(self.rank).atomics += 1;
         } else {
             assert_eq!(local.len(), remote.len(), "the operands of a transfer differ in length");
             if state.refuses() {
                 return Err(BtlError::Failed("a simulated refusal".into()));
             }
-            state.process(self.rank).counts.transfers += 1;
+            let counts = state.counts(self.rank);
+            counts.transfers += 1;
+            counts.longest_transfer = counts.longest_transfer.max(local.len());
         }
-        if state.rng.u8(..8) == 0 && state.faults.is_empty() {
+        if state.rng.u8(..100) < state.behavior.immediate && state.faults.is_empty() {
             return transfer.carry_out(&mut state, self.rank).map(|()| Posted::Done);
         }
-        state.enqueue(self.rank, Item::Start(token, transfer));
+        state.enqueue(self.index, Item::Start(token, transfer));
         Ok(Posted::Pending)
     }
 }
 
 // SAFETY: `delivered` changes only in `poll` and `arm`. A transfer is carried out before its event, by
-// this process's own `poll`.
+// this interface's own `poll`.
 unsafe impl Btl for SimBtl {
     fn capabilities(&self) -> Capabilities {
         self.network.behavior.capabilities
@@ -232,15 +243,16 @@ unsafe impl Btl for SimBtl {
         let peer = peer.and_then(|rest| rest.strip_prefix(':')?.parse::<usize>().ok());
         let peer = peer.ok_or_else(|| BtlError::Failed("not an address of this BTL".into()))?;
         let mut state = self.enter();
-        let host = state.process(peer).host;
-        let process = state.process(self.rank);
+        let Interface { rank, host, offer, .. } = state.interfaces[peer];
+        let own = &mut state.interfaces[self.index];
         assert!(
-            self.network.reach == Reach::Anywhere || host == process.host,
-            "rank {peer} is out of reach"
+            self.network.reach == Reach::Anywhere || host == own.host,
+            "rank {rank} is out of reach"
         );
-        assert!(!process.knows(peer), "rank {peer} was added twice");
-        process.known.resize(process.known.len().max(peer / 64 + 1), 0);
-        process.known[peer / 64] |= 1 << (peer % 64);
+        assert_eq!(offer, own.offer, "rank {rank} has opened another provider");
+        assert!(!own.knows(peer), "rank {rank} was added twice");
+        own.known.resize(own.known.len().max(peer / 64 + 1), 0);
+        own.known[peer / 64] |= 1 << (peer % 64);
         Ok(PeerId(peer as u32 ^ self.salt))
     }
 
@@ -249,12 +261,12 @@ unsafe impl Btl for SimBtl {
         let mut state = self.enter();
         state.check(self.rank, Fault::Registration)?;
         let (base, key) = (state.rng.u64(..1 << 62), Key(state.rng.u128(..).to_le_bytes()));
-        state.process(self.rank).regions.insert(key, Region { base, memory });
+        state.interfaces[self.index].regions.insert(key, Region { base, memory });
         Ok(Registration { id: !base, base, len: memory.len() as u64, key })
     }
 
     fn deregister(&mut self, registration: Registration) {
-        let region = self.enter().process(self.rank).regions.remove(&registration.key);
+        let region = self.enter().interfaces[self.index].regions.remove(&registration.key);
         assert!(
             region.is_some_and(|region| registration.id == !region.base),
             "unknown {registration:?}"
@@ -265,11 +277,11 @@ unsafe impl Btl for SimBtl {
         assert!((1..=self.capabilities().max_message).contains(&len), "a message of {len} bytes");
         let mut state = self.enter();
         let to = self.peer(&mut state, to);
-        let count = |state: &mut State, rank, is: fn(&Item) -> bool| {
-            state.process(rank).queue.iter().filter(|(_, item)| is(item)).count()
+        let count = |interface: usize, is: fn(&Item) -> bool| {
+            state.interfaces[interface].queue.iter().filter(|(_, item)| is(item)).count()
         };
-        let waiting = count(&mut state, to, |item| matches!(item, Item::Arrive(_)))
-            + count(&mut state, self.rank, |item| matches!(item, Item::Depart { .. }));
+        let waiting = count(to, |item| matches!(item, Item::Arrive(_)))
+            + count(self.index, |item| matches!(item, Item::Depart { .. }));
         let buffer =
             (waiting < state.behavior.queue && !state.refuses()).then(|| vec![SPOILED; len]);
         drop(state);
@@ -284,16 +296,17 @@ unsafe impl Btl for SimBtl {
             self.peer(&mut state, endpoint),
             "the message was reserved for another peer"
         );
-        let counts = &mut state.process(self.rank).counts;
+        record("message sent", bytes.len());
+        let counts = state.counts(self.rank);
         counts.messages += 1;
         counts.bytes += bytes.len();
         if let Some(tamper) = state.tampers.get_mut(&self.rank) {
             tamper(&mut bytes);
         }
         if state.check(self.rank, Fault::Link).is_err() {
-            state.enqueue(self.rank, Item::Lost(to));
+            state.enqueue(self.index, Item::Lost(to));
         } else if state.behavior.delay > 0 && state.rng.bool() {
-            state.enqueue(self.rank, Item::Depart { to, bytes });
+            state.enqueue(self.index, Item::Depart { to, bytes });
         } else {
             state.enqueue(to, Item::Arrive(bytes));
         }
@@ -360,13 +373,14 @@ unsafe impl Btl for SimBtl {
         }
         let mut state = self.network.lock();
         loop {
-            match state.next_due(self.rank)? {
+            match state.next_due(self.index)? {
                 Item::Depart { to, bytes } => state.enqueue(to, Item::Arrive(bytes)),
                 Item::Start(token, transfer) => {
                     let outcome = transfer.carry_out(&mut state, self.rank);
-                    state.enqueue(self.rank, Item::End(token, outcome));
+                    state.enqueue(self.index, Item::End(token, outcome));
                 }
                 Item::Arrive(bytes) => {
+                    record("message received", bytes.len());
                     self.delivered = bytes;
                     return Some(Event::Message(Span::new(
                         self.delivered.as_mut_ptr(),
@@ -387,7 +401,7 @@ unsafe impl Btl for SimBtl {
     fn is_drained(&self) -> bool {
         let needs_polling =
             |(_, item): &(u16, Item)| matches!(item, Item::Depart { .. } | Item::Start(..));
-        !self.enter().process(self.rank).queue.iter().any(needs_polling)
+        !self.enter().interfaces[self.index].queue.iter().any(needs_polling)
     }
 
     fn retries(&self) -> u64 {
@@ -397,12 +411,22 @@ unsafe impl Btl for SimBtl {
     fn ring_doorbell(&mut self, peer: PeerId) {
         let mut state = self.enter();
         let peer = self.peer(&mut state, peer);
-        state.process(peer).bell.ring(Wakeup::Doorbell);
+        record("doorbell", 0);
+        state.interfaces[peer].bell.ring(Wakeup::Doorbell);
     }
 
     fn arm(&mut self) -> Armed {
         self.delivered.fill(SPOILED);
-        if self.bell.arm() { Armed::Yes } else { Armed::No }
+        let state = self.enter();
+        // Polling cannot end these, and a scheduled thread that only polls would keep its turn for ever.
+        let is_held_up = [Fault::Pause, Fault::Congestion]
+            .iter()
+            .any(|&fault| state.check(self.rank, fault).is_err());
+        match self.bell.arm() {
+            true => Armed::Yes,
+            false if is_held_up => Armed::Briefly,
+            false => Armed::No,
+        }
     }
 
     fn wait_object(&self) -> Arc<dyn WaitObject> {
@@ -412,6 +436,6 @@ unsafe impl Btl for SimBtl {
 
 impl Drop for SimBtl {
     fn drop(&mut self) {
-        self.network.lock().process(self.rank).counts.is_open = false;
+        self.network.lock().interfaces[self.index].is_open = false;
     }
 }

@@ -1,21 +1,25 @@
-//! Simulated hosts: two BTLs and shared memory, all within this process.
+//! Simulated hosts: two BTLs, shared memory and devices, all within this process.
 //!
 //! The BTLs are as unkind as their contract allows. They hold messages back at either end, reorder them,
 //! refuse them, read a transfer's source as late as they can, and spoil each buffer once it is no longer
-//! the engine's. Every process has its own endpoint numbers, and every registration its own base and key.
+//! the engine's. Every interface has its own peer numbers, and every registration its own base and key.
 //! Whatever the contract forbids is a panic.
 
 mod btl;
+mod device;
+mod doorbell;
 mod memory;
 mod network;
-mod watch;
+pub(crate) mod scheduler;
 
 use std::sync::Arc;
 
+pub use device::SimDevice;
 use fastrand::Rng;
 pub use memory::Heaps;
 pub use network::{Counts, Fault, Network};
 use osc_rdma::btl::{Capabilities, Driver, Reach, Wakeup};
+pub use scheduler::TraceEvent;
 
 use crate::{Equipment, Subject};
 
@@ -28,9 +32,11 @@ pub struct Behavior {
     pub delay: u8,
     /// How many in a hundred reservations and transfers it refuses for no reason.
     pub refusals: u8,
+    /// How many in a hundred transfers are over when their call returns.
+    pub immediate: u8,
     /// How many messages may wait for one process.
     pub queue: usize,
-    /// What wakes a helper thread.
+    /// What wakes a progress thread.
     pub wakeup: Wakeup,
     /// How many elements a fabric atomic may cover.
     pub atomic_limit: usize,
@@ -47,6 +53,7 @@ impl Behavior {
         },
         delay: 0,
         refusals: 0,
+        immediate: 12,
         queue: usize::MAX,
         wakeup: Wakeup::Traffic,
         atomic_limit: 0,
@@ -62,6 +69,7 @@ impl Behavior {
         },
         delay: 8,
         refusals: 20,
+        immediate: 12,
         queue: 6,
         wakeup: Wakeup::Doorbell,
         atomic_limit: 4,
@@ -81,6 +89,7 @@ impl Behavior {
             },
             delay: *pick(rng, &[0, 2, 8, 40]),
             refusals: *pick(rng, &[0, 5, 50]),
+            immediate: *pick(rng, &[0, 12, 12, 100]),
             queue: *pick(rng, &[1, 8, usize::MAX]),
             wakeup: *pick(rng, &[Wakeup::Doorbell, Wakeup::Traffic, Wakeup::Never]),
             atomic_limit: *pick(rng, &[0, 1, 16]),

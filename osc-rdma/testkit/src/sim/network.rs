@@ -1,4 +1,4 @@
-//! What the processes of one simulated BTL share, and the levers that tests pull.
+//! What the ranks of one simulated BTL share, and the levers that tests pull.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -12,7 +12,7 @@ use osc_rdma::{
     memory::Span,
 };
 
-use super::{Behavior, btl::Transfer, watch::Doorbell};
+use super::{Behavior, btl::Transfer, doorbell::Doorbell};
 use crate::Scaffolding;
 
 /// Something that goes wrong for one rank, from when it is injected until it is mended.
@@ -22,6 +22,8 @@ pub enum Fault {
     NoOffer,
     /// Its driver fails to open.
     Open,
+    /// Its driver fails to open the first of its two offers.
+    FirstOffer,
     /// Its registrations fail.
     Registration,
     /// Its transfers are accepted, and end in an error.
@@ -43,14 +45,18 @@ impl Fault {
 /// What one rank has done with a BTL.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
-    /// Whether it has opened it.
-    pub is_open: bool,
+    /// How many interfaces it has open: one for each worker.
+    pub interfaces: usize,
+    /// The offer that it opened last.
+    pub offer: &'static str,
     /// The messages that it has sent.
     pub messages: usize,
     /// Their bytes.
     pub bytes: usize,
     /// The writes and reads that it has started.
     pub transfers: usize,
+    /// The bytes of the longest.
+    pub longest_transfer: usize,
     /// The atomics that it has started.
     pub atomics: usize,
     /// The peers that it has sent anything to.
@@ -61,7 +67,7 @@ pub struct Counts {
     pub pending: usize,
 }
 
-/// A step that is taken when its process polls.
+/// A step that is taken when its interface is polled.
 pub(super) enum Item {
     Depart { to: usize, bytes: Vec<u8> },
     Arrive(Vec<u8>),
@@ -75,21 +81,24 @@ pub(super) struct Region {
     pub memory: Span,
 }
 
-pub(super) struct Process {
+/// One open BTL of a rank. Interfaces are numbered in the order in which all ranks have opened them.
+pub(super) struct Interface {
+    pub rank: usize,
     pub host: u64,
+    pub offer: &'static str,
+    pub is_open: bool,
     pub bell: Arc<Doorbell>,
     /// Each item with the polls that it still has to wait.
     pub queue: Vec<(u16, Item)>,
-    /// One bit for each rank that it has added.
+    /// One bit for each interface that it has added.
     pub known: Vec<u64>,
     pub connected: HashSet<usize>,
     pub regions: HashMap<Key, Region>,
-    pub counts: Counts,
 }
 
-impl Process {
-    pub fn knows(&self, rank: usize) -> bool {
-        self.known.get(rank / 64).is_some_and(|bits| bits >> (rank % 64) & 1 == 1)
+impl Interface {
+    pub fn knows(&self, peer: usize) -> bool {
+        self.known.get(peer / 64).is_some_and(|bits| bits >> (peer % 64) & 1 == 1)
     }
 }
 
@@ -98,16 +107,17 @@ type Tamper = Box<dyn FnMut(&mut Vec<u8>) + Send>;
 pub(super) struct State {
     pub rng: Rng,
     pub behavior: Behavior,
-    /// By rank.
-    pub processes: HashMap<usize, Process>,
+    pub interfaces: Vec<Interface>,
+    /// By rank. What its interfaces show by themselves is left at zero.
+    counts: HashMap<usize, Counts>,
     pub faults: HashSet<(usize, Fault)>,
     /// By sender.
     pub tampers: HashMap<usize, Tamper>,
 }
 
 impl State {
-    pub fn process(&mut self, rank: usize) -> &mut Process {
-        self.processes.get_mut(&rank).expect("the rank has opened its BTL")
+    pub fn counts(&mut self, rank: usize) -> &mut Counts {
+        self.counts.entry(rank).or_default()
     }
 
     pub fn check(&self, rank: usize, fault: Fault) -> Result<(), BtlError> {
@@ -118,25 +128,26 @@ impl State {
         self.rng.u8(..100) < self.behavior.refusals
     }
 
-    pub fn enqueue(&mut self, rank: usize, item: Item) {
+    pub fn enqueue(&mut self, interface: usize, item: Item) {
         // A straggler outlasts its sender's turn on the core, so that other ranks can overtake it.
         let odds = if matches!(item, Item::Start(..)) { 2 } else { 32 };
         let factor = if self.rng.u8(..odds) == 0 { 32 } else { 1 };
         let delay = factor * u16::from(self.rng.u8(..=self.behavior.delay));
-        let process = self.process(rank);
-        process.queue.push((delay, item));
-        process.bell.pending.store(process.queue.len(), SeqCst);
-        process.bell.ring(Wakeup::Traffic);
+        let Interface { queue, bell, .. } = &mut self.interfaces[interface];
+        queue.push((delay, item));
+        bell.pending.store(queue.len(), SeqCst);
+        bell.ring(Wakeup::Traffic);
     }
 
     /// Lets a poll go by, and takes an item whose time has come.
-    pub fn next_due(&mut self, rank: usize) -> Option<Item> {
+    pub fn next_due(&mut self, interface: usize) -> Option<Item> {
+        let rank = self.interfaces[interface].rank;
         self.check(rank, Fault::Pause).ok()?;
         let is_congested = self.check(rank, Fault::Congestion).is_err();
         let is_due = |(delay, item): &(u16, Item)| {
             *delay == 0 && !(is_congested && matches!(item, Item::Start(..)))
         };
-        let Process { queue, bell, .. } = self.process(rank);
+        let Interface { queue, bell, .. } = &mut self.interfaces[interface];
         let Some(due) = queue.iter().position(is_due) else {
             queue.iter_mut().for_each(|(delay, _)| *delay = delay.saturating_sub(1));
             return None;
@@ -176,8 +187,9 @@ pub struct Network {
 
 impl Network {
     pub(super) fn new(name: &'static str, reach: Reach, behavior: Behavior, seed: u64) -> Self {
-        let (processes, faults, tampers) = Default::default();
-        let state = State { rng: Rng::with_seed(seed), behavior, processes, faults, tampers };
+        let (interfaces, counts, faults, tampers) = Default::default();
+        let state =
+            State { rng: Rng::with_seed(seed), behavior, interfaces, counts, faults, tampers };
         Self { name, reach, behavior, state: Arc::new(Mutex::new(state)) }
     }
 
@@ -188,12 +200,16 @@ impl Network {
 
     /// What `rank` has done so far.
     pub fn counts(&self, rank: usize) -> Counts {
-        self.lock().processes.get(&rank).map_or_else(Counts::default, |process| Counts {
-            connections: process.connected.len(),
-            registrations: process.regions.len(),
-            pending: process.queue.len(),
-            ..process.counts
-        })
+        let mut state = self.lock();
+        let mut counts = *state.counts(rank);
+        for interface in state.interfaces.iter().filter(|interface| interface.rank == rank) {
+            counts.interfaces += usize::from(interface.is_open);
+            counts.offer = interface.offer;
+            counts.connections += interface.connected.len();
+            counts.registrations += interface.regions.len();
+            counts.pending += interface.queue.len();
+        }
+        counts
     }
 
     /// Makes something go wrong for `rank`.
@@ -211,8 +227,10 @@ impl Network {
         self.lock().tampers.insert(rank, Box::new(tamper));
     }
 
-    /// Delivers a message from nowhere.
+    /// Delivers a message from nowhere to the first interface of a rank.
     pub fn forge(&self, to: usize, bytes: Vec<u8>) {
-        self.lock().enqueue(to, Item::Arrive(bytes));
+        let mut state = self.lock();
+        let first = state.interfaces.iter().position(|interface| interface.rank == to);
+        state.enqueue(first.expect("the rank has opened its BTL"), Item::Arrive(bytes));
     }
 }

@@ -1,20 +1,23 @@
-//! What a helper thread sleeps on.
+//! What a progress thread sleeps on.
 
 use std::{
     sync::{
-        Condvar, Mutex,
+        Arc, Condvar, Mutex,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
+    thread,
     time::Duration,
 };
 
 use osc_rdma::btl::{WaitObject, Wakeup};
 
+use super::scheduler;
+
 pub(super) struct Doorbell {
     wakeup: Wakeup,
     /// The items in the process's queue.
     pub pending: AtomicUsize,
-    rung: Mutex<Rung>,
+    rung: Arc<Mutex<Rung>>,
     ringing: Condvar,
 }
 
@@ -26,7 +29,7 @@ struct Rung {
 
 impl Doorbell {
     pub fn new(wakeup: Wakeup) -> Self {
-        Self { wakeup, pending: 0.into(), rung: Mutex::default(), ringing: Condvar::new() }
+        Self { wakeup, pending: 0.into(), rung: Arc::default(), ringing: Condvar::new() }
     }
 
     /// Ends a sleep, if this is what wakes the BTL.
@@ -41,6 +44,14 @@ impl Doorbell {
         self.rung.lock().unwrap().by_peer = false;
         !self.may_have_events()
     }
+
+    /// As [`scheduler::try_sleep`].
+    fn try_sleep(&self, timeout: Duration, is_woken: fn(&Rung) -> bool) -> bool {
+        let rung = self.rung.clone();
+        let has_slept = scheduler::try_sleep(timeout, move || is_woken(&rung.lock().unwrap()));
+        self.rung.lock().unwrap().by_wake &= !has_slept;
+        has_slept
+    }
 }
 
 impl WaitObject for Doorbell {
@@ -53,9 +64,21 @@ impl WaitObject for Doorbell {
     }
 
     fn sleep(&self, timeout: Duration) {
-        let is_quiet = |rung: &mut Rung| !rung.by_peer && !rung.by_wake;
-        let rung = self.rung.lock().unwrap();
-        self.ringing.wait_timeout_while(rung, timeout, is_quiet).unwrap().0.by_wake = false;
+        let is_woken = |rung: &Rung| rung.by_peer || rung.by_wake;
+        if !self.try_sleep(timeout, is_woken) {
+            let rung = self.rung.lock().unwrap();
+            self.ringing
+                .wait_timeout_while(rung, timeout, |rung| !is_woken(rung))
+                .unwrap()
+                .0
+                .by_wake = false;
+        }
+    }
+
+    fn back_off(&self, timeout: Duration) {
+        if !self.try_sleep(timeout, |rung| rung.by_wake) {
+            thread::park_timeout(timeout);
+        }
     }
 
     fn wake(&self) {
