@@ -1,8 +1,15 @@
 //! When the machine fails, every rank learns why, and none hangs.
 
-use std::time::Duration;
+use std::{
+    panic::{self, AssertUnwindSafe},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
-use osc_rdma::{ErrorClass, Hints, LockKind, reduce::Op};
+use osc_rdma::{Error, ErrorClass, Hints, LockKind, RequestId, btl::Posted, reduce::Op};
 use osc_testkit::{Flavor, Job, sim::Fault};
 
 use crate::{hosts_of, refused};
@@ -20,6 +27,86 @@ fn one_ranks_failure_fails_the_constructor_on_all_with_its_cause() {
             rank.barrier();
             simulation.far.mend(2, fault);
             rank.window(Flavor::Allocated, 4)?.free()
+        });
+    }
+}
+
+#[test]
+fn a_provider_that_one_rank_cannot_open_moves_all_to_the_next_with_one_warning() {
+    for (is_faulty, offer) in [(false, "first"), (true, "second")] {
+        let simulation = hosts_of(1);
+        if is_faulty {
+            simulation.far.inject(2, Fault::FirstOffer);
+        }
+        Job::new(&simulation, 3).run_seeded(0, |rank| {
+            for _ in 0..2 {
+                let window = rank.window(Flavor::Private, 1)?;
+                window.active().fence(false)?;
+                window.write(rank.after(1), 0, &[7])?;
+                window.active().fence(true)?;
+                assert_eq!(window.local(), [7]);
+                window.free()?;
+            }
+            let counts = simulation.far.counts(rank.index);
+            assert_eq!((counts.offer, counts.interfaces), (offer, 1));
+            if rank.index == 0 && is_faulty {
+                let [warning] = rank.take_warnings().try_into().unwrap();
+                let parts = ["rank 2", "simulated FirstOffer fault", "trying the next"];
+                assert!(parts.iter().all(|part| warning.contains(part)), "{warning}");
+            }
+            Ok(())
+        });
+    }
+}
+
+/// The BTL panics under a worker's lock: on the application's thread, or as the progress thread replies.
+#[test]
+fn a_panic_inside_the_engine_fails_every_window_and_request_of_its_process() {
+    for is_on_progress_thread in [false, true] {
+        let (simulation, has_panicked) = (hosts_of(1), Arc::new(AtomicBool::new(false)));
+        let is_armed = AtomicBool::new(false);
+        Job::new(&simulation, 3).threaded(true).run(|rank| {
+            let windows = [rank.window(Flavor::Private, 1)?, rank.window(Flavor::Private, 1)?];
+            windows.iter().try_for_each(|window| window.passive().lock_all(true))?;
+            simulation.far.inject(2, Fault::Pause);
+            rank.barrier();
+            if rank.index == 0 {
+                let result = windows[1].read(2, 0, 1)?;
+                assert_eq!(windows[1].watch(2, Some(RequestId(7)))?, Posted::Pending);
+                rank.poll_until(|| simulation.far.counts(2).pending > 0);
+                let flag = has_panicked.clone();
+                simulation.far.tamper(0, move |_| {
+                    flag.store(true, SeqCst);
+                    panic!("a simulated bug");
+                });
+                is_armed.store(true, SeqCst);
+                if is_on_progress_thread {
+                    rank.compute_until(|| has_panicked.load(SeqCst));
+                } else {
+                    let flush = || windows[0].write(1, 0, &[1]).and_then(|_| windows[0].flush(1));
+                    assert!(panic::catch_unwind(AssertUnwindSafe(flush)).is_err());
+                }
+                for window in &windows {
+                    let outcome = window.write(1, 0, &[1]).and_then(|_| window.flush(1));
+                    assert!(matches!(outcome, Err(Error::Panicked)), "{outcome:?}");
+                }
+                let finished = rank.engine.finished_request();
+                assert!(
+                    matches!(finished, Some((RequestId(7), Err(Error::Panicked)))),
+                    "{finished:?}"
+                );
+                rank.engine.shutdown();
+                assert_eq!(rank.take_warnings().len(), usize::from(is_on_progress_thread));
+                assert_eq!(
+                    (simulation.far.counts(0).interfaces, result.read()),
+                    (0, vec![u64::MAX])
+                );
+            } else if rank.index == 1 && is_on_progress_thread {
+                rank.poll_until(|| is_armed.load(SeqCst));
+                windows[0].read(0, 0, 1)?;
+            }
+            rank.barrier();
+            Ok(())
         });
     }
 }

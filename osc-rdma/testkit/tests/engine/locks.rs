@@ -6,10 +6,10 @@ use std::{
     time::Duration,
 };
 
-use osc_rdma::{ErrorClass, LockKind, reduce::Op};
-use osc_testkit::{Flavor, Job};
+use osc_rdma::{Error, ErrorClass, LockKind, reduce::Op};
+use osc_testkit::{Flavor, Job, program::seeds};
 
-use crate::{each_path, hosts_of, refused};
+use crate::{each_path, each_seeded_path, hosts_of, refused};
 
 /// Two readers keep the lock between them for as long as they can: each lets go only once the other has
 /// it again, or has been kept out for a while.
@@ -191,6 +191,63 @@ fn a_lock_that_was_given_up_opens_no_epoch() {
     }
 }
 
+/// Rank 0 gives up on the lock that rank 1 holds, and then computes. Rank 2 comes behind it in the queue.
+#[test]
+fn a_lock_that_timed_out_leaves_no_ticket_behind() {
+    let kinds = [Some(LockKind::Exclusive), Some(LockKind::Shared), None];
+    // A lenient lock call waits for its grant, and any other leaves that to a later call if it can.
+    for (kind, lenient) in kinds.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
+        for (seed, simulation) in seeds(2).flat_map(each_seeded_path) {
+            let is_over = AtomicUsize::new(0);
+            let job = Job::new(&simulation, 3).configure(|rank, config| {
+                config.stall_after = Duration::from_millis(if rank == 0 { 20 } else { 1000 });
+                (config.stall_is_error, config.lenient) = (true, lenient);
+            });
+            job.run_seeded(seed, |rank| {
+                let window = rank.window(Flavor::Allocated, 1)?;
+                let passive = window.passive();
+                let add = || window.update(1, 0, Op::Sum, &[1]);
+                if rank.index == 1 {
+                    passive.lock(1, LockKind::Exclusive, false)?;
+                }
+                rank.barrier();
+                if rank.index == 0 {
+                    let read = || window.read(1, 0, 1);
+                    let epoch = match kind {
+                        Some(kind) => passive
+                            .lock(1, kind, false)
+                            .and_then(|()| read().and(passive.unlock(1))),
+                        None => {
+                            passive.lock_all(false).and_then(|()| read().and(passive.unlock_all()))
+                        }
+                    };
+                    assert!(matches!(epoch, Err(Error::Stalled { .. })), "{epoch:?}");
+                }
+                rank.barrier();
+                match rank.index {
+                    0 => rank.compute_until(|| is_over.load(SeqCst) == 1),
+                    1 => {
+                        rank.compute_for(Duration::from_millis(2));
+                        add().and(passive.unlock(1))?;
+                    }
+                    _ => {
+                        println!(
+                            "RSRDMA_TEST_SEED={seed}: {kind:?} on {}, lenient: {lenient}",
+                            window.path(1)?
+                        );
+                        passive.lock(1, LockKind::Exclusive, false)?;
+                        add().and(passive.unlock(1))?;
+                        is_over.store(1, SeqCst);
+                    }
+                }
+                rank.barrier();
+                assert!(rank.index != 1 || window.local() == [2]);
+                Ok(())
+            });
+        }
+    }
+}
+
 #[test]
 fn a_lock_on_oneself_is_held_when_the_call_returns() {
     for simulation in each_path() {
@@ -213,7 +270,7 @@ fn a_lock_on_oneself_is_held_when_the_call_returns() {
     }
 }
 
-/// With no helper thread, the flushes on one window are all that can serve the other.
+/// With no progress thread, the flushes on one window are all that can serve the other.
 #[test]
 fn a_rank_that_polls_its_own_window_starves_no_other() {
     for simulation in each_path() {
