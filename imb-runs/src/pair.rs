@@ -33,7 +33,7 @@ pub struct Arguments {
     #[arg(long, value_parser = clap::value_parser!(u8).range(1..=2))]
     hosts: Option<u8>,
     /// Rounds of every case. Those that then look slower get as many again
-    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Time to spend on each case in each round, in milliseconds
     #[arg(long, value_name = "MS", default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..))]
