@@ -2,7 +2,7 @@
 //!
 //! Each sample is one atomic addition at the rank that owns its bin, all in one fence epoch.
 
-use rsrdma::{Rank, Result, WindowBuilder, op::Sum};
+use rsrdma::{Result, prelude::*};
 
 const BINS_PER_RANK: usize = 256;
 const SAMPLES_PER_RANK: usize = 10_000;
@@ -13,7 +13,7 @@ fn main() -> Result<()> {
     let (rank, size) = (histogram.rank(), histogram.size());
 
     histogram.fence(|epoch| {
-        samples(rank, size).try_for_each(|(owner, bin)| epoch.accumulate(&1, owner, bin, Sum))
+        epoch.scatter_add(samples(rank, size).map(|(owner, bin)| (owner, bin, 1)))
     })?;
 
     let mut expected = [0; BINS_PER_RANK];

@@ -99,6 +99,9 @@ pub enum ErrorKind {
         /// The number of ranks.
         size: Rank,
     },
+    /// A `usize` that was given as a target is no [`Rank`].
+    #[error("there is no rank {0} in any window")]
+    RankTooLarge(usize),
     /// This rank is not among those that the epoch was opened to.
     #[error("rank {0} is not a target of this epoch")]
     NotInEpoch(Rank),

@@ -4,7 +4,7 @@
 //! and update it inside an [`Epoch`], which is a scope: when it ends, its operations are complete.
 //!
 //! ```no_run
-//! use rsrdma::{WindowBuilder, mpi::traits::Communicator, op::Sum};
+//! use rsrdma::prelude::*;
 //!
 //! fn main() -> rsrdma::Result<()> {
 //!     let mpi = rsrdma::initialize()?;
@@ -25,6 +25,7 @@
 //! | make a window of any [`flavor`], with hints | [`WindowBuilder`] |
 //! | open an epoch | [`Window::fence`], [`Window::pscw`], [`Window::lock`], [`Window::lock_all`] |
 //! | move data | [`Epoch`], [`op`], [`Layout`] |
+//! | move many single elements | [`Epoch::scatter_add`], [`Epoch::gather`] |
 //! | complete some operations early | [`Epoch::with_flush`], [`Request`] |
 //! | tell the target that data has come | [`Epoch::put_notify`] |
 //! | use window memory in place | [`Window::local`], [`Window::freeze`], [`Epoch::part`] |
@@ -67,6 +68,18 @@ pub use crate::{
     universe::{Universe, initialize, initialize_with_threading},
     window::{AccumulateOrdering, Lock, Region, RegionId, Window, WindowBuilder, flavor},
 };
+
+/// What most programs need: `use rsrdma::prelude::*;`.
+///
+/// It leaves out [`Result`] and [`Error`], which would hide a program's own.
+pub mod prelude {
+    pub use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Root, Source as _};
+
+    pub use crate::{
+        Active, Epoch, Layout, Lock, Passive, Rank, Threading, Window, WindowBuilder,
+        op::{self, Max, Min, NoOp, Replace, Sum},
+    };
+}
 
 /// Compiles the manual's examples.
 #[cfg(doctest)]

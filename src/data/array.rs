@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use ndarray::{ArrayBase, ArrayView, ArrayViewMut, Dimension, RawData};
 
 use super::{
-    Raw, Shape,
+    Origin, Raw, Shape,
     buffer::{Readable, Writable},
     shape,
 };
@@ -30,8 +30,8 @@ fn describe<T: Pod, D: Dimension>(
 macro_rules! views {
     ($($view:ident),*) => {$(
         impl<T: Pod, D: Dimension> Readable<T> for $view<'_, T, D> {
-            fn for_reading(&self, _: &Handle<'_>) -> Result<Raw> {
-                Ok(describe(self.as_ptr(), self))
+            fn for_reading(&self, _: &Handle<'_>) -> Result<Origin<'_, T>> {
+                Ok(Origin::Borrowed(describe(self.as_ptr(), self)))
             }
         }
     )*};

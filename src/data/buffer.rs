@@ -14,17 +14,25 @@ use crate::{Result, window::Handle};
 /// These are references to a `T`, `[T]`, `[T; N]`, `Vec<T>` or `Box<[T]>`, a [`View`](crate::View) of
 /// one, and with the feature `ndarray` an `ArrayView` or `ArrayViewMut` of any strides, in row-major order.
 ///
+/// A number or an array may also be passed by value. The epoch then keeps a copy, so it need not outlive
+/// the scope.
+///
 /// ```
 /// # fn demo(window: &mut rsrdma::Window<u32>) -> rsrdma::Result<()> {
 /// let many = vec![1, 2, 3, 4];
 /// window.fence(|epoch| {
-///     epoch.put(&7, 1, 0)?;
+///     epoch.put(many[0] + 6, 1, 0)?;
 ///     epoch.put(&many, 1, 1)?;
 ///     epoch.put(&many[2..], 1, 5)
 /// })
 /// # }
 /// ```
-pub trait Source<T>: Readable<T> {}
+pub trait Source<T>: Readable<T> {
+    /// Never called. Unless a bound has a method on `&mut self`, Clippy tells users to drop the `&` before
+    /// a number or an array, which would turn a borrow into a copy.
+    #[doc(hidden)]
+    fn borrows_are_not_needless(&mut self) {}
+}
 impl<T, B: Readable<T>> Source<T> for B {}
 
 /// Local elements that an operation writes: the mutable kinds of [`Source`].
@@ -65,14 +73,22 @@ impl Raw {
     }
 }
 
-/// Sealed. Implementors only borrow their elements, so those stay put when the value moves or drops.
+/// The elements of a [`Source`].
+pub enum Origin<'a, T> {
+    /// They stay put when the source moves or drops.
+    Borrowed(Raw),
+    /// They go with the source, so the epoch has to copy them.
+    ByValue(&'a [T]),
+}
+
+/// Sealed.
 ///
 /// The handle, which no user has, shows that this thread may call MPI.
 pub trait Readable<T> {
-    fn for_reading(&self, _: &Handle<'_>) -> Result<Raw>;
+    fn for_reading(&self, _: &Handle<'_>) -> Result<Origin<'_, T>>;
 }
 
-/// Sealed. As [`Readable`], but the borrow is unique and names no element twice.
+/// Sealed. As [`Readable`], but the elements are always borrowed, uniquely, and none is named twice.
 pub trait Writable<T> {
     fn for_writing(&mut self, _: &Handle<'_>) -> Result<Raw>;
 }
@@ -117,8 +133,8 @@ macro_rules! references {
     ($($reference:ty),*) => {$(
         impl<T: Pod, E: Elements<T> + ?Sized> Readable<T> for $reference {
             #[inline(always)]
-            fn for_reading(&self, _: &Handle<'_>) -> Result<Raw> {
-                Ok(Raw::contiguous(E::elements(self)))
+            fn for_reading(&self, _: &Handle<'_>) -> Result<Origin<'_, T>> {
+                Ok(Origin::Borrowed(Raw::contiguous(E::elements(self))))
             }
         }
 
@@ -131,6 +147,29 @@ macro_rules! references {
     )*};
 }
 references!(&E, &mut E);
+
+/// Elements that the epoch copies, although they are borrowed.
+pub struct Copied<'a, T>(pub &'a [T]);
+
+macro_rules! values {
+    ($([$($generics:tt)*] $element:ty, $source:ty, $elements:expr;)*) => {$(
+        impl<$($generics)*> Readable<$element> for $source {
+            #[inline(always)]
+            fn for_reading(&self, _: &Handle<'_>) -> Result<Origin<'_, $element>> {
+                let elements: fn(&Self) -> &[$element] = $elements;
+                Ok(Origin::ByValue(elements(self)))
+            }
+        }
+    )*};
+    ($($number:ty),*) => { values! { $([] $number, $number, slice::from_ref;)* } };
+}
+values! {
+    [T: Pod, const N: usize] T, [T; N], |array| array;
+    [T: Pod] T, Copied<'_, T>, |copied| copied.0;
+}
+values!(i8, i16, i32, i64, isize, u8, u16, u32, u64, usize, f32, f64);
+#[cfg(feature = "complex")]
+values!(num_complex::Complex32, num_complex::Complex64);
 
 impl<T: Pod, E: Elements<T> + ?Sized> Writable<T> for &mut E {
     #[inline(always)]

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use mpi::datatype::UserDatatype;
 
 use super::{
-    Raw, Shape,
+    Origin, Raw, Shape,
     buffer::{Contiguous, Elements, Readable, Writable},
     shape,
 };
@@ -220,8 +220,8 @@ impl<T, B> View<'_, T, B> {
 
 impl<T: Pod, B: Contiguous<T>> Readable<T> for View<'_, T, B> {
     #[inline(always)]
-    fn for_reading(&self, _: &Handle<'_>) -> Result<Raw> {
-        self.layout.within(self.buffer.slice())
+    fn for_reading(&self, _: &Handle<'_>) -> Result<Origin<'_, T>> {
+        self.layout.within(self.buffer.slice()).map(Origin::Borrowed)
     }
 }
 

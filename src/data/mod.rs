@@ -6,9 +6,12 @@ mod buffer;
 mod cell;
 mod layout;
 pub mod op;
-mod shape;
+pub mod shape;
 
-pub(crate) use self::{buffer::Raw, shape::Shape};
+pub(crate) use self::{
+    buffer::{Copied, Origin, Raw},
+    shape::Shape,
+};
 pub use self::{
     buffer::{Sink, Source},
     cell::SharedCell,

@@ -13,13 +13,18 @@
 //! # }
 //! ```
 
+use std::ops::Add;
+
 use bytemuck::Pod;
 use mpi_sys::MPI_Op;
 
 use crate::sys;
 
 mod sealed {
-    pub trait Number {}
+    pub trait Number {
+        /// The sum as MPI makes it: integers wrap.
+        fn plus(self, other: Self) -> Self;
+    }
 
     /// Generic, or another crate could add an operation on a type of its own.
     pub trait Operation<T> {
@@ -38,13 +43,23 @@ pub trait Real: Number {}
 pub trait Integer: Real {}
 
 macro_rules! implement {
-    ($($bound:path),+ => $types:tt) => { $(implement!(@each $bound, $types);)+ };
+    ($($bound:path),+ => $types:tt, $plus:expr) => {
+        implement!(@sealed $types, $plus);
+        $(implement!(@each $bound, $types);)+
+    };
     (@each $bound:path, [$($type:ty),*]) => { $(impl $bound for $type {})* };
+    (@sealed [$($type:ty),*], $plus:expr) => {$(
+        impl sealed::Number for $type {
+            fn plus(self, other: Self) -> Self {
+                $plus(self, other)
+            }
+        }
+    )*};
 }
-implement!(sealed::Number, Number, Real, Integer => [i8, i16, i32, i64, isize, u8, u16, u32, u64, usize]);
-implement!(sealed::Number, Number, Real => [f32, f64]);
+implement!(Number, Real, Integer => [i8, i16, i32, i64, isize, u8, u16, u32, u64, usize], Self::wrapping_add);
+implement!(Number, Real => [f32, f64], Add::add);
 #[cfg(feature = "complex")]
-implement!(sealed::Number, Number => [num_complex::Complex32, num_complex::Complex64]);
+implement!(Number => [num_complex::Complex32, num_complex::Complex64], Add::add);
 
 /// An operation that the fetching calls can apply to `T`: an [`Operation`], or [`NoOp`].
 #[diagnostic::on_unimplemented(message = "MPI does not define `{Self}` on `{T}`")]

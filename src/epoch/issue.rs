@@ -14,7 +14,7 @@ use mpi_sys::{MPI_Aint, MPI_Request};
 use super::{Epoch, Target};
 use crate::{
     ErrorKind, Rank, Result, Selection, Sink, Source,
-    data::{Raw, Shape},
+    data::{Origin, Raw, Shape},
     flavor::Flavor,
     op::{FetchOperation, Operation},
     sys::call,
@@ -68,8 +68,22 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         })
     }
 
+    /// The buffer for the next operation to read.
     #[inline(always)]
-    fn element(&self, target: impl Target<F>, index: usize, result: *mut T) -> Result<Remote> {
+    pub(super) fn origin(&self, source: &impl Source<T>) -> Result<Raw> {
+        match source.for_reading(&self.window.handle)? {
+            Origin::Borrowed(buffer) => Ok(buffer),
+            Origin::ByValue(values) => self.keep(values).map(Raw::contiguous),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn element(
+        &self,
+        target: impl Target<F>,
+        index: usize,
+        result: *mut T,
+    ) -> Result<Remote> {
         self.remote(target, index, &Raw::contiguous(ptr::slice_from_raw_parts(result, 1)))
     }
 
@@ -81,7 +95,7 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         at: impl Selection<T>,
         request: Option<&mut MPI_Request>,
     ) -> Result<()> {
-        let (origin, window) = (origin.for_reading(&self.window.handle)?, self.window.handle.raw);
+        let (origin, window) = (self.origin(origin)?, self.window.handle.raw);
         origin.lend(
             #[inline(always)]
             |origin| {
@@ -120,8 +134,7 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         op: impl Operation<T>,
         request: Option<&mut MPI_Request>,
     ) -> Result<()> {
-        let (origin, op, window) =
-            (origin.for_reading(&self.window.handle)?, op.raw(), self.window.handle.raw);
+        let (origin, op, window) = (self.origin(origin)?, op.raw(), self.window.handle.raw);
         origin.lend(
             #[inline(always)]
             |origin| {
@@ -154,7 +167,7 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
             (result.for_writing(&self.window.handle)?, op.raw(), self.window.handle.raw);
         let remote = self.remote(target, at, &result)?;
         let origin = if O::READS_ORIGIN {
-            origin.for_reading(&self.window.handle)?
+            self.origin(origin)?
         } else {
             Raw::contiguous::<T>(ptr::slice_from_raw_parts(ptr::null(), 0))
         };

@@ -1,7 +1,9 @@
 //! Epochs, and the operations that every kind of epoch has.
 
+mod indexed;
 mod issue;
 mod notify;
+mod operands;
 mod passive;
 mod request;
 
@@ -10,7 +12,7 @@ use std::{cell::Cell, marker::PhantomData};
 use bytemuck::Pod;
 
 pub(crate) use self::notify::Counters;
-use self::passive::Touched;
+use self::{operands::Operands, passive::Touched};
 pub use self::{passive::Threads, request::Request};
 use crate::{
     ErrorKind, Rank, Region, Result, Selection, Sink, Source, Window,
@@ -27,6 +29,19 @@ pub enum Active {}
 /// have flushes, requests and notifications.
 #[derive(Debug)]
 pub enum Passive {}
+
+/// What tells the two kinds of epoch apart.
+pub(crate) trait Mode {
+    const CAN_FLUSH: bool;
+}
+
+impl Mode for Active {
+    const CAN_FLUSH: bool = false;
+}
+
+impl Mode for Passive {
+    const CAN_FLUSH: bool = true;
+}
 
 /// The right to access a window's memory, for the length of a scope.
 ///
@@ -50,6 +65,8 @@ pub struct Epoch<'env, T: Pod, M, F: Flavor = Allocated> {
     window: &'env Window<'env, T, F>,
     reach: Reach<'env>,
     touched: Cell<Touched>,
+    can_flush: bool,
+    operands: Operands<T>,
     /// Invariant, or `'env` could shrink to fit a buffer that dies inside the scope.
     _scope: PhantomData<(&'env mut &'env (), M)>,
 }
@@ -80,7 +97,7 @@ impl Reach<'_> {
     }
 }
 
-/// Whose memory an operation touches: a [`Rank`], or in a dynamic window a reference to a [`Region`].
+/// Whose memory an operation touches: a [`Rank`] or a `usize`, or in a dynamic window a reference to a [`Region`].
 pub trait Target<F>: Locate<F> {}
 impl<F, L: Locate<F>> Target<F> for L {}
 
@@ -96,6 +113,14 @@ impl<F: Fixed> Locate<F> for Rank {
     }
 }
 
+impl<F: Fixed> Locate<F> for usize {
+    #[inline(always)]
+    fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)> {
+        let rank = Rank::try_from(self).map_err(|_| ErrorKind::RankTooLarge(self))?;
+        Locate::<F>::locate(rank, handle)
+    }
+}
+
 impl Locate<Dynamic> for &Region {
     #[inline(always)]
     fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)> {
@@ -104,10 +129,21 @@ impl Locate<Dynamic> for &Region {
 }
 
 impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
-    /// The caller has opened an epoch to `reach`, and completes its operations before `'env` ends.
+    /// The caller has opened an epoch to `reach`. It completes the operations before `'env` ends, and
+    /// before it drops the epoch.
     #[inline(always)]
-    pub(crate) fn new(window: &'env Window<'env, T, F>, reach: Reach<'env>) -> Self {
-        Self { window, reach, touched: Cell::new(Touched::NONE), _scope: PhantomData }
+    pub(crate) fn new(window: &'env Window<'env, T, F>, reach: Reach<'env>) -> Self
+    where
+        M: Mode,
+    {
+        Self {
+            window,
+            reach,
+            touched: Cell::new(Touched::NONE),
+            can_flush: M::CAN_FLUSH,
+            operands: Operands::new(),
+            _scope: PhantomData,
+        }
     }
 
     /// The window, for the calls that need no exclusive borrow.
@@ -245,5 +281,51 @@ impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
     {
         // SAFETY: the buffers are borrowed for `'env`.
         unsafe { self.issue_compare_and_swap(new, expected, result, target, index) }.map(drop)
+    }
+
+    /// [`fetch_and_op`](Self::fetch_and_op) with a `value` that need not outlive the scope.
+    #[inline(always)]
+    pub fn fetch_and_op_by_value(
+        &self,
+        value: T,
+        result: &'env mut T,
+        target: impl Target<F>,
+        index: usize,
+        op: impl FetchOperation<T>,
+    ) -> Result<()> {
+        let origin = self.keep(&[value])?.cast();
+        // SAFETY: the epoch keeps the value, and `result` is borrowed for `'env`.
+        unsafe { self.issue_fetch_and_op(origin, result, target, index, op) }
+    }
+
+    /// [`compare_and_swap`](Self::compare_and_swap) with values that need not outlive the scope. Here
+    /// too `expected` comes before `new`.
+    ///
+    /// ```
+    /// # fn demo(parents: &mut rsrdma::Window<i64>, edges: &[(i64, usize)]) -> rsrdma::Result<()> {
+    /// // Each edge tries to become the parent of a vertex of rank 1 that has none.
+    /// let mut earlier = vec![0; edges.len()];
+    /// parents.fence(|epoch| {
+    ///     edges.iter().zip(&mut earlier).try_for_each(|(&(from, to), earlier)| {
+    ///         epoch.compare_and_swap_by_value(-1, from, earlier, 1, to)
+    ///     })
+    /// })
+    /// # }
+    /// ```
+    #[inline(always)]
+    pub fn compare_and_swap_by_value(
+        &self,
+        expected: T,
+        new: T,
+        result: &'env mut T,
+        target: impl Target<F>,
+        index: usize,
+    ) -> Result<()>
+    where
+        T: Integer,
+    {
+        let new = self.keep(&[new, expected])?.cast::<T>();
+        // SAFETY: the epoch keeps both values, side by side, and `result` is borrowed for `'env`.
+        unsafe { self.issue_compare_and_swap(new, new.add(1), result, target, index) }.map(drop)
     }
 }

@@ -200,7 +200,7 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
         op: Option<MPI_Op>,
         counter: usize,
     ) -> Result<()> {
-        let local @ Raw { address, shape: ours, .. } = &origin.for_reading(&self.window.handle)?;
+        let local @ Raw { address, shape: ours, .. } = &self.origin(&origin)?;
         let Remote { rank, displacement, shape: theirs } = self.remote(target, at, local)?;
         macro_rules! call {
             ($function:ident $(, $op:ident)?) => {

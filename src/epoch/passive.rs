@@ -79,6 +79,21 @@ impl Completion {
     }
 }
 
+impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
+    /// A copy of `values` for the next operation to read.
+    ///
+    /// A passive epoch may last for a whole program, so it flushes now and then to use the memory again.
+    #[inline]
+    pub(super) fn keep(&self, values: &[T]) -> Result<*const [T]> {
+        self.operands.keep(values, || {
+            if self.can_flush {
+                Completion::Local.flush(&self.window.handle, self.touched.get())?;
+            }
+            Ok(self.can_flush)
+        })
+    }
+}
+
 impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
     /// Runs `body` as a shorter scope, at whose end its operations are complete at their targets.
     ///
@@ -185,6 +200,8 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
     }
 
     /// [`compare_and_swap`](Self::compare_and_swap) and a flush: returns the element's earlier value.
+    ///
+    /// `expected` comes before `new`, as in `std`'s atomics. `MPI_Compare_and_swap` has them the other way round.
     ///
     /// ```
     /// # fn demo(window: &mut rsrdma::Window<u32>) -> rsrdma::Result<()> {

@@ -205,7 +205,7 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
 
     /// [`compare_and_swap`](Self::compare_and_swap), with a request that gives `result` back.
     ///
-    /// MPI has no such call, so both waiting and testing flush the target locally.
+    /// `expected` comes before `new`. MPI has no such call, so both waiting and testing flush the target locally.
     #[inline(always)]
     pub fn rcompare_and_swap(
         &self,

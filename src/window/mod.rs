@@ -77,6 +77,16 @@ impl<'mpi, T: Pod, F: Flavor> Window<'mpi, T, F> {
         self.handle.size()
     }
 
+    /// [`rank`](Self::rank), for index arithmetic. Operations take a `usize` as their target too.
+    pub fn rank_usize(&self) -> usize {
+        self.rank() as usize
+    }
+
+    /// [`size`](Self::size), for index arithmetic.
+    pub fn size_usize(&self) -> usize {
+        self.size() as usize
+    }
+
     /// How this project's engine reaches `rank`: `"mapped"`, `"sm"` or `"ofi"`. It is `None` if the MPI
     /// library's own code serves the window, or if there is no such rank.
     ///

@@ -45,8 +45,9 @@ impl<T: Pod, F: Flavor> Window<'_, T, F> {
         let (window, raw) = (&*self, self.handle.raw);
         // SAFETY: `&mut self` shows that no epoch is open, so no operation precedes this fence.
         sys::or_abort(unsafe { call!(MPI_Win_fence(sys::MODE_NOPRECEDE, raw)) });
-        let result = abort_on_panic("a fence epoch", || body(&Epoch::new(window, Reach::All)));
-        // SAFETY: the epoch is gone, so no operation follows this one.
+        let epoch = Epoch::new(window, Reach::All);
+        let result = abort_on_panic("a fence epoch", || body(&epoch));
+        // SAFETY: `body` has returned, so no operation follows this one.
         sys::or_abort(unsafe { call!(MPI_Win_fence(sys::MODE_NOSUCCEED, raw)) });
         window.handle.noting(result)
     }

@@ -7,6 +7,7 @@ mod creation;
 mod dynamic;
 mod endings;
 mod examples;
+mod irregular;
 mod misuse;
 mod notified;
 mod operations;
@@ -121,8 +122,15 @@ fn start(level: Threading) -> Result<Universe> {
 }
 
 fn every_scenario(route: Route, level: Threading) {
-    let all =
-        [creation::ALL, operations::ALL, views::ALL, scopes::ALL, dynamic::ALL, notified::ALL];
+    let all = [
+        creation::ALL,
+        operations::ALL,
+        irregular::ALL,
+        views::ALL,
+        scopes::ALL,
+        dynamic::ALL,
+        notified::ALL,
+    ];
     let job = job(|on_engine| run(&Ranks::new(&*start(level)?, on_engine), &all));
     // Other MPIs' ranks never yield, so they crawl when there are more of them than cores.
     finishes(match route {
