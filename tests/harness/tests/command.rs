@@ -288,6 +288,17 @@ mod info {
         let outcome = host.start(&command).unwrap().wait().unwrap();
         assert!(outcome.succeeded() && outcome.stderr.is_empty(), "{outcome}");
         assert!(outcome.stdout.contains(&format!("Open MPI v{version}")), "{outcome}");
+        assert!(outcome.stdout.contains("private   memory  sm      ok"), "{outcome}");
+    }
+
+    #[test]
+    fn tries_sm_on_hosts_with_one_rank() {
+        let outcome = info().on(2, 1).succeeds();
+        for line in
+            ["h0 -> h0  private   memory  sm      ok", "h1 -> h1  private   memory  sm      ok"]
+        {
+            assert!(outcome.stdout.contains(line), "{line:?} is missing: {outcome}");
+        }
     }
 
     #[test]

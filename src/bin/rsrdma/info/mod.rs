@@ -2,6 +2,7 @@
 
 mod host;
 mod paths;
+mod second_job;
 mod text;
 
 use std::{
@@ -73,10 +74,16 @@ pub fn run(arguments: &Arguments) -> Outcome {
     let name = mpi::environment::processor_name()?;
     let names = all_gather(&world, &name);
     let ranks: Vec<_> = (0..world.size()).filter(|&rank| names[rank as usize] == name).collect();
-    let mine = (ranks[0] == world.rank()).then(|| component.survey(name, ranks));
+    let mut mine = (ranks[0] == world.rank()).then(|| component.survey(name, ranks));
+    let at_home = mine.as_mut().filter(|host| host.ranks.len() == 1).and_then(try_with_two_ranks);
     let hosts: Vec<_> = all_gather(&world, &mine).into_iter().flatten().collect();
 
-    let paths = all_gather(&world, &paths::try_all(&mpi, &hosts)).concat();
+    let mut trials = paths::try_all(&mpi, &hosts);
+    if let Some(at_home) = at_home {
+        trials.retain(|trial| trial.from != trial.to || trial.error.is_some());
+        trials.splice(..0, at_home);
+    }
+    let paths = all_gather(&world, &trials).concat();
     let ok = paths.iter().all(|trial| trial.error.is_none())
         && hosts.iter().all(|host| host.bad_settings.is_empty());
     let report = Report { version: env!("CARGO_PKG_VERSION"), hosts, paths, ok };
@@ -89,6 +96,20 @@ pub fn run(arguments: &Arguments) -> Outcome {
         false => write!(io::stdout(), "{report}")?,
     }
     Ok(if ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// A rank reaches itself by loads and stores, so alone it cannot try the paths within its host.
+fn try_with_two_ranks(host: &mut Host) -> Option<Vec<Trial>> {
+    let here = |trial| Trial { from: host.name.clone(), to: host.name.clone(), ..trial };
+    match second_job::try_paths() {
+        Ok(trials) => Some(trials.into_iter().map(here).collect()),
+        Err(why) => {
+            host.findings.advice.push(format!(
+                "The path sm was not tried: {why}. Start two ranks on this host to try it."
+            ));
+            None
+        }
+    }
 }
 
 /// Every rank's value, in the order of the ranks.
