@@ -47,6 +47,10 @@ test-mpich: test-packages
 	MPICC=$$mpich/bin/mpicc MPICH_CC=gcc RSRDMA_TEST_MPI=$$mpich RUSTFLAGS="-Clink-arg=-Wl,-rpath,$$mpich/lib" \
 		$(CARGO) test --target-dir $(TARGET)/mpich --package rsrdma --no-default-features $(API_FEATURES)
 
+.PHONY: test-vendor
+test-vendor: build-packages
+	CARGO=$(CARGO) tests/vendor $(TARGET)/vendor
+
 .PHONY: test-programs
 test-programs:
 	RSRDMA_TEST_PROGRAMS=$(or $(PROGRAMS),20000) $(CARGO) test --release -p osc-testkit -- random_hosts packets::

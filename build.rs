@@ -7,6 +7,7 @@ use std::{
     error::Error,
     fs,
     hash::{DefaultHasher, Hasher},
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -64,8 +65,13 @@ fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
         println!("cargo::rerun-if-changed={source}");
     }
     let target = env::var("TARGET")?;
-    let directory = shared_directory(out, Path::new(&env::var("CARGO_MANIFEST_DIR")?));
+    let sources = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?);
     let mut cargo = Command::new(env::var("CARGO")?);
+    let directory = if sources.join("shim").exists() {
+        shared_directory(out, &sources)
+    } else {
+        use_vendored_packages(&mut cargo, out, &sources)?
+    };
     // The component is optimised in every profile: a debug build of an application wants it fast too.
     cargo.args(["build", "--release", "--package", "rsrdma-shim", "--target", &target]);
     cargo.arg("--target-dir").arg(&directory).env("CARGO_BUILD_BUILD_DIR", &directory);
@@ -74,12 +80,47 @@ fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
     // Under `cargo clippy` these would lint the component, and so build it anew.
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER").env_remove("CLIPPY_ARGS");
     if !cargo.stdout(std::io::stderr()).status()?.success() {
-        return Err("the component did not build. It needs libfabric's headers and libclang \
-                    (libfabric-dev and libclang-dev on Debian); for the Rust API alone, turn off the \
-                    feature `engine`"
-            .into());
+        return Err(
+            "the component did not build, for the reason that cargo gives above. The Rust API \
+                    alone needs no component: turn off the feature `engine`"
+                .into(),
+        );
     }
     Ok(directory.join(target).join("release/libmca_osc_rsrdma.so"))
+}
+
+/// Points `cargo` at a new workspace that depends on the component, and returns its target folder.
+///
+/// `cargo vendor` takes our workspace apart, and puts each package beside `sources` with those from registries.
+fn use_vendored_packages(
+    cargo: &mut Command,
+    out: &Path,
+    sources: &Path,
+) -> Result<PathBuf, Box<dyn Error>> {
+    const MANIFEST: &str = r#"
+        package = { name = "rsrdma-component", edition = "2024" }
+        lib.path = "lib.rs"
+        dependencies.rsrdma-shim = "*"
+        profile.release.lto = "thin"
+        [workspace]
+    "#;
+    const CONFIG: &str = r#"
+        source.crates-io.replace-with = "rsrdma-vendor"
+        source.rsrdma-vendor.directory = "vendor"
+    "#;
+    // Made anew each time, since cargo takes vendored files never to change.
+    let workspace = out.join("component");
+    if workspace.exists() {
+        fs::remove_dir_all(&workspace)?;
+    }
+    fs::create_dir_all(workspace.join(".cargo"))?;
+    // Cargo refuses a second source with the folder that the user's own settings name.
+    symlink(sources.join(".."), workspace.join("vendor"))?;
+    for (file, text) in [("Cargo.toml", MANIFEST), (".cargo/config.toml", CONFIG), ("lib.rs", "")] {
+        fs::write(workspace.join(file), text)?;
+    }
+    cargo.current_dir(&workspace);
+    Ok(workspace.join("target"))
 }
 
 /// One folder for all profiles and commands: `out` is `TARGET/PROFILE/build/PACKAGE/out`.
