@@ -274,6 +274,19 @@ mod info {
     }
 
     #[test]
+    fn prints_each_table_of_protocols_once() {
+        let outcome = info().on(2, 2).succeeds();
+        let puts = |path: &str| {
+            let heading = format!("Protocols on the path {path},");
+            let tables = outcome.stdout.split("\n\n").filter(|text| text.starts_with(&heading));
+            let rules = tables.flat_map(str::lines).filter(|line| line.starts_with("  put, get"));
+            rules.filter_map(|rule| rule.rsplit(' ').next()).collect::<Vec<_>>()
+        };
+        assert_eq!(puts("mapped"), ["mapped"], "{outcome}");
+        assert_eq!(puts("ofi"), ["message", "rdma"], "{outcome}");
+    }
+
+    #[test]
     fn alone_it_finds_the_mpi_on_the_path() {
         let mpirun = Mpi::selected().tool("mpirun");
         let launcher = succeeds(Command::new(&mpirun).arg("--version"));

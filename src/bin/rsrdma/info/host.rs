@@ -3,10 +3,13 @@
 use std::{
     error::Error,
     ffi::{CStr, CString, c_char, c_void},
+    mem::transmute,
     os::unix::ffi::OsStringExt,
 };
 
-use rsrdma::{Rank, component};
+use mpi::traits::AsRaw;
+use mpi_sys::MPI_Win;
+use rsrdma::{Rank, Window, component, flavor::Fixed};
 use serde::{Deserialize, Serialize};
 
 #[derive(Deserialize, Serialize)]
@@ -37,9 +40,21 @@ pub struct Library {
     pub file: String,
 }
 
+/// A line of the table from which the engine chooses how to reach a peer.
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+pub struct Rule {
+    pub operations: String,
+    pub sizes: String,
+    pub protocol: String,
+}
+
+type Survey = extern "C" fn() -> *const c_char;
+type Protocols = unsafe extern "C" fn(MPI_Win, Rank) -> *const c_char;
+
 /// The component, loaded from the file that Open MPI will load too.
 pub struct Component {
-    survey: extern "C" fn() -> *const c_char,
+    survey: Survey,
+    protocols: Protocols,
 }
 
 impl Component {
@@ -48,25 +63,30 @@ impl Component {
         let file = CString::new(
             component::unpack()?.join(component::OSC_FILE).into_os_string().into_vec(),
         )?;
-        // SAFETY: the file is the component that this command carries, which declares the function so.
+        // SAFETY: the file is the component that this command carries, which declares the functions so.
         let component = unsafe {
-            let library = libc::dlopen(file.as_ptr(), libc::RTLD_NOW);
-            let survey = if library.is_null() {
-                library
-            } else {
-                libc::dlsym(library, c"rsrdma_survey".as_ptr())
-            };
-            if survey.is_null() {
-                let why = CStr::from_ptr(libc::dlerror()).to_string_lossy();
-                return Err(format!("cannot load the component: {why}").into());
-            }
+            let library = found(libc::dlopen(file.as_ptr(), libc::RTLD_NOW))?;
+            let function = |name: &CStr| found(libc::dlsym(library, name.as_ptr()));
             Self {
-                survey: std::mem::transmute::<*mut c_void, extern "C" fn() -> *const c_char>(
-                    survey,
-                ),
+                survey: transmute::<*mut c_void, Survey>(function(c"rsrdma_survey")?),
+                protocols: transmute::<*mut c_void, Protocols>(function(c"rsrdma_win_protocols")?),
             }
         };
         component.facts().one("unsupported").map_or(Ok(component), |why| Err(why.into()))
+    }
+
+    /// The table for `target`. It is empty if another component serves the window.
+    pub fn protocols(&self, window: &Window<'_, u64, impl Fixed>, target: Rank) -> Vec<Rule> {
+        // SAFETY: the window is live, and the answer is null or a string that is never freed.
+        let table = unsafe {
+            let table = (self.protocols)(window.as_raw(), target);
+            if table.is_null() { c"" } else { CStr::from_ptr(table) }
+        };
+        let rule = |line: &str| {
+            let mut cells = line.split('\t').map(String::from);
+            Some(Rule { operations: cells.next()?, sizes: cells.next()?, protocol: cells.next()? })
+        };
+        table.to_string_lossy().lines().filter_map(rule).collect()
     }
 
     fn facts(&self) -> Facts {
@@ -92,6 +112,16 @@ impl Component {
         };
         Host { name, ranks, findings, bad_settings: facts.all("bad_setting") }
     }
+}
+
+/// Checks what `dlopen` or `dlsym` has just returned.
+fn found(address: *mut c_void) -> Result<*mut c_void, String> {
+    if !address.is_null() {
+        return Ok(address);
+    }
+    // SAFETY: the failed call has left its message.
+    let why = unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy();
+    Err(format!("cannot load the component: {why}"))
 }
 
 /// Lines of a key, a tab and a value.

@@ -78,7 +78,7 @@ pub fn run(arguments: &Arguments) -> Outcome {
     let at_home = mine.as_mut().filter(|host| host.ranks.len() == 1).and_then(try_with_two_ranks);
     let hosts: Vec<_> = all_gather(&world, &mine).into_iter().flatten().collect();
 
-    let mut trials = paths::try_all(&mpi, &hosts);
+    let mut trials = paths::try_all(&mpi, &component, &hosts);
     if let Some(at_home) = at_home {
         trials.retain(|trial| trial.from != trial.to || trial.error.is_some());
         trials.splice(..0, at_home);

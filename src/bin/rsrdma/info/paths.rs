@@ -13,7 +13,7 @@ use mpi_sys as ffi;
 use rsrdma::{Rank, Universe, Window, WindowBuilder, flavor::Fixed};
 use serde::{Deserialize, Serialize};
 
-use super::host::Host;
+use super::host::{Component, Host, Rule};
 
 /// 1 MiB, which is enough for every transport to take its way for bulk data.
 const WORDS: usize = 1 << 17;
@@ -30,10 +30,11 @@ pub struct Trial {
     /// `None` if no window could be made.
     pub path: Option<String>,
     pub error: Option<String>,
+    pub protocols: Vec<Rule>,
 }
 
 /// Collective. Returns the trials of which this rank was the origin.
-pub fn try_all(mpi: &Universe, hosts: &[Host]) -> Vec<Trial> {
+pub fn try_all(mpi: &Universe, component: &Component, hosts: &[Host]) -> Vec<Trial> {
     let world = mpi.world();
     let words = if hosts.iter().any(|host| target_of(host) == world.rank()) { WORDS } else { 0 };
     let home = hosts.iter().position(|host| host.ranks[0] == world.rank());
@@ -44,8 +45,8 @@ pub fn try_all(mpi: &Universe, hosts: &[Host]) -> Vec<Trial> {
 
     let allocated = WindowBuilder::new(mpi, &world).allocate(words).ok();
     let private = WindowBuilder::new(mpi, &world).create(vec![0; words]).ok();
-    let mut trials = try_window(allocated.as_ref(), "allocated", &everywhere);
-    trials.extend(try_window(private.as_ref(), "private", at_home));
+    let mut trials = try_window(component, allocated.as_ref(), "allocated", &everywhere);
+    trials.extend(try_window(component, private.as_ref(), "private", at_home));
 
     let (has_failed, mut any_has_failed) =
         (trials.iter().any(|trial| trial.error.is_some()), false);
@@ -63,6 +64,7 @@ fn target_of(host: &Host) -> Rank {
 
 /// The first of `hosts` is this rank's own.
 fn try_window<F: Fixed>(
+    component: &Component,
     window: Option<&Window<'_, u64, F>>,
     memory: &str,
     hosts: &[&Host],
@@ -81,8 +83,10 @@ fn try_window<F: Fixed>(
                 Some(format!("{call} failed or got no answer. {UNREACHABLE}"))
             }),
         };
+        let protocols =
+            window.map_or(Vec::new(), |window| component.protocols(window, target_of(to)));
         let (from, to) = (hosts[0].name.clone(), to.name.clone());
-        Trial { from, to, memory: memory.into(), path: path.map(Into::into), error }
+        Trial { from, to, memory: memory.into(), path: path.map(Into::into), error, protocols }
     };
     hosts.iter().map(trial).collect()
 }

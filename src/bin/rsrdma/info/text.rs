@@ -6,7 +6,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{
     Report,
-    host::{Findings, Host, Library},
+    host::{Findings, Host, Library, Rule},
     paths::Trial,
 };
 
@@ -22,13 +22,29 @@ impl Display for Report {
         }
         writeln!(f, "\nPaths, each tried with a put, an accumulate and a get of 1 MiB:")?;
         let width = self.hosts.iter().map(|host| host.name.len()).max().unwrap_or(0);
-        for Trial { from, to, memory, path, error } in &self.paths {
+        for Trial { from, to, memory, path, error, .. } in &self.paths {
             let path = path.as_deref().unwrap_or("none");
             let verdict = error.as_ref().map_or("ok".into(), |error| format!("FAILED: {error}"));
             writeln!(f, "  {from:width$} -> {to:width$}  {memory:9} memory  {path:6}  {verdict}")?;
         }
+        let mut shown = Vec::new();
+        for Trial { from, to, path, protocols, .. } in &self.paths {
+            if let Some(path) = path.as_ref().filter(|&path| !shown.contains(&(path, protocols))) {
+                shown.push((path, protocols));
+                writeln!(f, "\nProtocols on the path {path}, as from {from} to {to}:")?;
+                write_rules(f, protocols)?;
+            }
+        }
         Ok(())
     }
+}
+
+fn write_rules(f: &mut Formatter<'_>, rules: &[Rule]) -> fmt::Result {
+    let first = rules.iter().map(|rule| rule.operations.len()).max().unwrap_or(0);
+    let second = rules.iter().map(|rule| rule.sizes.len()).max().unwrap_or(0);
+    rules.iter().try_for_each(|Rule { operations, sizes, protocol }| {
+        writeln!(f, "  {operations:first$}  {sizes:second$}  {protocol}")
+    })
 }
 
 impl Display for Findings {
