@@ -4,9 +4,7 @@ use std::path::PathBuf;
 
 use osc_rdma::btl::{Btl, BtlError, Driver, Offers, Reach};
 
-use crate::{
-    Config, fabric, in_context, select, transport::Transport, with_asynchronous_signals_blocked,
-};
+use crate::{Config, fabric, select, transport::Transport, with_asynchronous_signals_blocked};
 
 /// What libfabric has to offer to this process.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,9 +61,6 @@ impl Driver for OfiDriver {
             Transport::open(
                 select::plan(library, &self.config, choice).map_err(BtlError::Unsupported)?,
             )
-        });
-        let transport = transport.map_err(|error| {
-            in_context(format_args!("cannot open libfabric's provider {choice}"), error)
         })?;
         Ok(Box::new(transport))
     }

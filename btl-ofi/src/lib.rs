@@ -35,13 +35,4 @@ mod wait;
 
 pub use config::{Config, MrMode};
 pub use driver::{OfiDriver, Survey, survey};
-use osc_rdma::btl::BtlError;
 pub use signals::with_asynchronous_signals_blocked;
-
-/// Says what was being done when an error happened, and keeps its kind.
-fn in_context(context: std::fmt::Arguments<'_>, error: BtlError) -> BtlError {
-    match error {
-        BtlError::Unsupported(why) => BtlError::Unsupported(format!("{context}: {why}")),
-        BtlError::Failed(why) => BtlError::Failed(format!("{context}: {why}")),
-    }
-}

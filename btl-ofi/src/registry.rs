@@ -74,8 +74,8 @@ impl Registry {
     /// Opens memory to peers.
     ///
     /// # Safety
-    /// It must stay readable and writable until [`conceal`](Self::conceal).
-    pub unsafe fn expose(
+    /// It must stay readable and writable until [`deregister`](Self::deregister).
+    pub unsafe fn register(
         &mut self,
         rails: &[Rail],
         memory: Span,
@@ -87,7 +87,7 @@ impl Registry {
             None => {
                 let whole = Span::new(memory.start().with_addr(pages.start), pages.len());
                 // SAFETY: protection goes by pages, and peers name only the bytes that we publish.
-                unsafe { self.register(rails, whole, Access::Window) }?
+                unsafe { self.new_region(rails, whole, Access::Window) }?
             }
         };
         let region = &mut self.regions[id];
@@ -100,8 +100,8 @@ impl Registry {
         Ok(Registration { id: id as u64, base, len, key: region.key })
     }
 
-    /// Undoes [`expose`](Self::expose).
-    pub fn conceal(&mut self, registration: Registration) {
+    /// Undoes [`register`](Self::register).
+    pub fn deregister(&mut self, registration: Registration) {
         let id = registration.id as usize;
         let pages = self.pages(registration.base as usize, registration.len as usize);
         let region = &mut self.regions[id];
@@ -130,7 +130,7 @@ impl Registry {
         let pages = self.pages(span.start().addr(), span.len());
         let shared = if access == Access::Buffers { None } else { self.share(&pages) };
         // SAFETY: the caller vouches for the memory.
-        let id = shared.map_or_else(|| unsafe { self.register(rails, span, access) }, Ok)?;
+        let id = shared.map_or_else(|| unsafe { self.new_region(rails, span, access) }, Ok)?;
         Ok(Operand { span, region: Some(id) })
     }
 
@@ -150,7 +150,7 @@ impl Registry {
         start - start % self.page..(start + len).next_multiple_of(self.page)
     }
 
-    /// Joins the shareable region that starts nearest below, if that covers the pages.
+    /// Reuses the registration that starts nearest below the pages, if it covers them.
     fn share(&mut self, pages: &Range<usize>) -> Option<usize> {
         let (&(_, end), &id) = self.shareable.range(..=(pages.start, usize::MAX)).next_back()?;
         (end >= pages.end).then(|| self.regions[id].users += 1).map(|()| id)
@@ -158,7 +158,7 @@ impl Registry {
 
     /// # Safety
     /// As for [`Rail::register`].
-    unsafe fn register(
+    unsafe fn new_region(
         &mut self,
         rails: &[Rail],
         span: Span,

@@ -24,7 +24,12 @@ pub fn offers(library: &'static Library, config: &Config) -> Offers {
 
     let mut offers = Offers::default();
     for name in &names {
+        // Ranks keep the provider that they fall back to, and this one would cut off the other hosts.
+        let is_unwanted = quirks::of(name).host_only
+            && config.provider_include.is_empty()
+            && !offers.usable.is_empty();
         match forbidden(config, name).map_or_else(|| rails(&found, name, config), Err) {
+            Ok(_) if is_unwanted => offers.refused.push(format!("{name} (reaches only this host)")),
             Ok(_) => offers.usable.push(name.clone()),
             Err(why) => offers.refused.push(format!("{name} ({why})")),
         }
@@ -55,7 +60,7 @@ pub fn plan(library: &'static Library, config: &Config, provider: &str) -> Resul
         rails(&Info::query(library, Some(provider), demands), provider, config)
     };
     let (plain, quirks) = (query(false)?, *quirks::of(provider));
-    // Atomics are welcome only if they change nothing else.
+    // Atomics are asked for only if that changes nothing else about the endpoint.
     let outline = |info: &Info| (info.interface(), info.modes(), info.max_operation());
     let with_atomics = (quirks.atomics.then(|| query(true).ok()).flatten())
         .filter(|rails| rails.iter().map(outline).eq(plain.iter().map(outline)));
@@ -129,7 +134,7 @@ fn why_absent(library: &'static Library, built_in: &[String], provider: &str) ->
     }
 }
 
-/// Whether it only adds to other providers.
+/// Whether it is a utility provider, which only runs on top of others.
 fn is_layer(provider: &str) -> bool {
     provider.starts_with("ofi_") || provider.starts_with("off_")
 }

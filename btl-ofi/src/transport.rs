@@ -14,7 +14,6 @@ use osc_rdma::{
 use crate::{
     address::Address,
     fabric::{Info, Rail},
-    in_context,
     keys::KeyLayout,
     messages::{Inbox, Outbox},
     queue::{Ended, Owner, Queue},
@@ -169,11 +168,11 @@ unsafe impl Btl for Transport {
 
     unsafe fn register(&mut self, memory: Span) -> Result<Registration, BtlError> {
         // SAFETY: the contracts are the same.
-        unsafe { self.registry.expose(self.queue.rails(), memory) }
+        unsafe { self.registry.register(self.queue.rails(), memory) }
     }
 
     fn deregister(&mut self, registration: Registration) {
-        self.registry.conceal(registration);
+        self.registry.deregister(registration);
     }
 
     fn reserve(&mut self, to: PeerId, len: usize) -> Result<Option<&mut [u8]>, BtlError> {
@@ -278,5 +277,13 @@ impl Drop for Transport {
             // SAFETY: the rails are dropped next.
             unsafe { rail.shut_down() };
         }
+    }
+}
+
+/// Says what was being done when an error happened, and keeps its kind.
+fn in_context(context: std::fmt::Arguments<'_>, error: BtlError) -> BtlError {
+    match error {
+        BtlError::Unsupported(why) => BtlError::Unsupported(format!("{context}: {why}")),
+        BtlError::Failed(why) => BtlError::Failed(format!("{context}: {why}")),
     }
 }

@@ -139,19 +139,26 @@ static int refuse_attributes(struct fid *domain, const struct fi_mr_attr *attrib
     return refusals++, -FI_ENOMEM;
 }
 
-/* All domains of a provider share one table of registration calls, so a domain of our own leads to it. */
-static struct fi_ops_mr *registration_calls(const char *provider) {
-    void *library = dlopen("libfabric.so.1", RTLD_NOW | RTLD_NOLOAD);
+static struct fid_fabric *open_fabric_of(const char *provider, struct fi_info **found) {
+    void *library = dlopen("libfabric.so.1", RTLD_NOW);
     CHECK(library != NULL && provider != NULL);
     __typeof__(fi_getinfo) *get_info = dlsym(library, "fi_getinfo");
     __typeof__(fi_fabric) *open_fabric = dlsym(library, "fi_fabric");
     struct fi_info *info;
     struct fid_fabric *fabric;
-    struct fid_domain *domain;
     CHECK_EQUAL(get_info(FI_VERSION(1, 17), NULL, NULL, 0, NULL, &info), 0);
     while (info && strcmp(info->fabric_attr->prov_name, provider) != 0) info = info->next;
     CHECK(info != NULL);
     CHECK_EQUAL(open_fabric(info->fabric_attr, &fabric, NULL), 0);
+    *found = info;
+    return fabric;
+}
+
+/* All domains of a provider share one table of registration calls, so a domain of our own leads to it. */
+static struct fi_ops_mr *registration_calls(const char *provider) {
+    struct fi_info *info;
+    struct fid_fabric *fabric = open_fabric_of(provider, &info);
+    struct fid_domain *domain;
     CHECK_EQUAL(fi_domain(fabric, info, &domain, NULL), 0);
     struct fi_ops_mr *calls = domain->mr;
     fi_close(&domain->fid);
@@ -175,6 +182,25 @@ static void registration_fails(void) {
     }
     *calls = working;
     exercise_new_window(ALLOCATE, BULK);
+}
+
+/* ---- Providers ---- */
+
+static int refuse_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **domain, void *context) {
+    (void)fabric, (void)info, (void)domain, (void)context;
+    return refusals++, -FI_ENOMEM;
+}
+
+/* The victim's libfabric lists the provider "sockets" but cannot open it, as when a NIC is out of contexts. */
+static void provider_fails_to_open(void) {
+    if (world_rank == VICTIM) {
+        struct fi_info *info;
+        struct fid_fabric *fabric = open_fabric_of("sockets", &info);
+        fabric->ops->domain = refuse_domain;
+        fi_close(&fabric->fid);
+    }
+    exercise_every_flavor(MIB);
+    CHECK(world_rank != VICTIM || refusals > 0);
 }
 
 /* ---- Descriptions ---- */
@@ -247,6 +273,7 @@ int main(void) {
     RUN(little_address_space);
     RUN(small_files);
     RUN(registration_fails);
+    RUN(provider_fails_to_open);
     RUN(deep_datatypes);
     return finish();
 }

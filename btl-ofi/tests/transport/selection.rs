@@ -2,6 +2,7 @@
 
 use btl_ofi::{Config, MrMode, OfiDriver};
 use osc_rdma::btl::{BtlError, Driver, Event, Offers};
+use osc_testkit::Watchdog;
 
 use crate::support::{Group, config, defaults, open, plain_tcp};
 
@@ -18,15 +19,19 @@ fn assert_refused(offers: &Offers, start: &str) {
 }
 
 #[test]
-fn slow_and_host_only_providers_come_last() {
-    let expected = [plain_tcp(), "tcp;ofi_rxm", "sockets", "shm"];
-    let mut usable = offers(&[], &[], None).usable;
+fn slow_providers_come_last_and_a_host_only_one_is_no_fallback() {
+    let _watchdog = Watchdog::start();
+    let expected = [plain_tcp(), "tcp;ofi_rxm", "sockets"];
+    let all = offers(&[], &[], None);
+    assert_refused(&all, "shm (reaches only this host)");
+    let mut usable = all.usable;
     usable.retain(|name| expected.contains(&name.as_str()));
     assert_eq!(usable, expected);
 }
 
 #[test]
 fn the_include_list_restricts_and_orders() {
+    let _watchdog = Watchdog::start();
     let offers = offers(&["shm", "TCP;ofi_rxm", "sockets"], &[], None);
     assert_eq!(offers.usable, ["shm", "tcp;ofi_rxm", "sockets"]);
     assert_refused(&offers, &format!("{} (not in the include list", plain_tcp()));
@@ -34,6 +39,7 @@ fn the_include_list_restricts_and_orders() {
 
 #[test]
 fn the_exclude_list_wins_and_takes_layers() {
+    let _watchdog = Watchdog::start();
     let offers = offers(&["tcp;ofi_rxm", "sockets"], &["ofi_rxm"], None);
     assert_eq!(offers.usable, ["sockets"]);
     assert_refused(&offers, "tcp;ofi_rxm (in the exclude list");
@@ -41,6 +47,7 @@ fn the_exclude_list_wins_and_takes_layers() {
 
 #[test]
 fn each_refusal_has_its_cause() {
+    let _watchdog = Watchdog::start();
     let unknown = offers(&["pigeon"], &[], None);
     assert!(unknown.usable.is_empty());
     assert_refused(&unknown, "pigeon (not offered by /");
@@ -50,12 +57,13 @@ fn each_refusal_has_its_cause() {
     assert_refused(&elsewhere, "shm (has no interface nic9, only shm)");
 
     let error = OfiDriver::new(defaults()).open("pigeon").err().unwrap();
-    assert!(error.to_string().starts_with("cannot open libfabric's provider pigeon"), "{error}");
+    assert!(error.to_string().starts_with("has no interface"), "{error}");
     assert!(matches!(error, BtlError::Unsupported(_)));
 }
 
 #[test]
 fn a_peer_in_another_mode_is_refused() {
+    let _watchdog = Watchdog::start();
     let [mut auto, basic] =
         [MrMode::Auto, MrMode::Basic].map(|mode| open(&config(plain_tcp(), mode)));
     assert!(auto.add_peer(basic.address()).unwrap_err().to_string().contains("registration mode"));
@@ -65,6 +73,7 @@ fn a_peer_in_another_mode_is_refused() {
 /// As the engine does for its workers, and when another rank could not open the provider.
 #[test]
 fn a_driver_opens_many_transports_that_close_in_any_order() {
+    let _watchdog = Watchdog::start();
     let mut driver = OfiDriver::new(Config { interface: Some("lo".into()), ..defaults() });
     for provider in [plain_tcp(), "tcp;ofi_rxm", "sockets", plain_tcp()] {
         let mut all: Vec<_> = (0..3).map(|_| driver.open(provider).unwrap()).collect();

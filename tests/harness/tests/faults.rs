@@ -81,6 +81,14 @@ mod scarcity {
     }
 
     #[test]
+    fn all_ranks_leave_a_provider_that_one_cannot_open() {
+        let job = case("scarcity", "provider_fails_to_open").on(2, 2);
+        let outcome = job.param("ofi_provider_include", "sockets,tcp;ofi_rxm").succeeds();
+        outcome.assert_says(&["sockets", "Cannot allocate memory", "trying the next"]);
+        assert_eq!(outcome.stderr.matches("trying the next").count(), 1, "{outcome}");
+    }
+
+    #[test]
     fn too_deep_a_datatype_is_refused_and_writes_nothing() {
         case("scarcity", "deep_datatypes").succeeds();
     }
