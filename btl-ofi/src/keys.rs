@@ -4,8 +4,8 @@ use osc_rdma::btl::{BtlError, Key};
 
 use crate::fabric::Modes;
 
-/// Where each rail's key lies. A key that we choose serves on all rails; a provider's keys take a
-/// place each.
+/// Where each rail's key lies. A key that we choose is the same on all rails; with `FI_MR_PROV_KEY`,
+/// each rail has a slot of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct KeyLayout {
     size: usize,

@@ -20,10 +20,10 @@ const SHORT: usize = 4 << 10;
 /// The most bytes in send buffers: short ones, and long ones.
 const BUDGETS: [usize; 2] = [2 << 20, 8 << 20];
 
-/// One peer may hold this fraction of a budget, so that one that does not poll holds up no other.
+/// One peer may hold one part in this many of a budget, so a peer that does not poll cannot take it all.
 const SHARES: usize = 4;
 
-/// The buffers that wait for messages.
+/// The posted receive buffers.
 pub struct Inbox {
     /// Keeps the buffers, all of which are always in use.
     _pool: Pool,
@@ -117,7 +117,7 @@ impl Outbox {
         Ok(Self { classes, max_inject, reserved: None, refusals: 0 })
     }
 
-    /// Makes room for the accounts of one more peer.
+    /// Starts counting the buffers of one more peer.
     pub fn add_peer(&mut self) {
         self.classes.iter_mut().for_each(|class| class.by_peer.push(0));
     }
@@ -147,7 +147,7 @@ impl Outbox {
             return Ok(None);
         }
         let buffer = match class.pool.take(registry, queue.rails()) {
-            // Short of memory, make do with the buffers that will come back.
+            // If the pool cannot grow, the caller retries when a buffer in flight has come back.
             Err(_) if class.in_use > 0 => return Ok(None),
             taken => taken?,
         };

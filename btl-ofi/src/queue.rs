@@ -18,7 +18,7 @@ use crate::{
 /// `FI_ADDR_UNSPEC`: any source, or a rail that a peer lacks.
 const UNSPECIFIED: u64 = u64::MAX;
 
-/// The way that an operation takes.
+/// The peer and the rail of an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
     /// `None` for a receive.
@@ -48,7 +48,7 @@ pub struct Operation {
     pub owner: Owner,
 }
 
-/// An operation that is over, or a failure of no particular one, and the bytes received.
+/// A completion: the operation, unless the error belongs to none, and the bytes received.
 pub type Ended = (Option<Operation>, Result<usize, Fault>);
 
 /// The rails, the peers' addresses on them, and every operation that has not been reported yet.
@@ -185,7 +185,7 @@ impl Queue {
                 self.turns.push_back(route);
             }
         }
-        // Whoever was first may have taken all the room.
+        // The first route may have filled the transmit queue, so another one starts the next round.
         self.turns.rotate_left(self.turns.len().min(1));
     }
 

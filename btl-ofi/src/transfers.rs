@@ -23,7 +23,7 @@ use crate::{
 /// Up to this size, copying an operand is cheaper than registering it.
 const SCRATCH: usize = 6 << 10;
 
-/// A rail is worth using for this many bytes.
+/// The shortest stripe for which another rail is used.
 const MIN_STRIPE: usize = 64 << 10;
 
 /// Which way the bytes go.
@@ -201,7 +201,7 @@ impl Transfers {
             let last =
                 Remote { address: start.address + piece.local.span.len() as u64 - 1, ..start };
             let local = registry.on_rail(sink.part(0, 1), piece.route.rail);
-            // SAFETY: the sink is never given back, and nobody looks at it.
+            // SAFETY: the sink is never given back, and never read.
             unsafe { queue.submit(Operation { request: Request::Read(last), local, ..piece }) };
             return None;
         }
@@ -231,7 +231,7 @@ impl Transfers {
     }
 }
 
-/// The way over `rail` to the byte at `offset` in `target`.
+/// The route and the remote address, on `rail`, of the byte at `offset` in `target`.
 fn locate(registry: &Registry, target: RemoteSlice, rail: usize, offset: usize) -> (Route, Remote) {
     let key = registry.keys().unpack(target.key(), rail);
     (
@@ -240,7 +240,7 @@ fn locate(registry: &Registry, target: RemoteSlice, rail: usize, offset: usize) 
     )
 }
 
-/// Cuts `len` bytes into pieces of at most `max_piece`, and deals them to the rails that are worth it.
+/// Cuts `len` bytes into pieces of at most `max_piece`, and stripes them over the rails.
 fn pieces(
     len: usize,
     rails: usize,

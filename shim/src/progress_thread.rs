@@ -76,6 +76,7 @@ mod tests {
 
     #[test]
     fn only_the_progress_thread_blocks_signals_and_only_asynchronous_ones() {
+        let _watchdog = osc_testkit::Watchdog::start();
         let before = status("SigBlk:");
         let (sender, receiver) = mpsc::channel();
         let work = move || sender.send((status("Name:"), status("SigBlk:"))).unwrap();

@@ -26,6 +26,7 @@ type OscComponent = abi::OscComponent<c_int>;
 
 /// Has the C compiler check that each expression has its value, and returns its complaints.
 fn compile(claims: &[(String, i64)]) -> Result<(), String> {
+    let _watchdog = osc_testkit::Watchdog::start();
     let includes = HEADERS.iter().map(|header| format!("#include \"{header}\"\n"));
     let claims =
         claims.iter().map(|(c, value)| format!("_Static_assert(({c}) == {value}, \"{c}\");\n"));

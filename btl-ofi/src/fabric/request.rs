@@ -15,7 +15,7 @@ use osc_rdma::{
 
 use super::{Descriptor, Fault, Rail};
 
-/// What the provider knows an operation by. It never moves, and has the room of `FI_CONTEXT2`.
+/// An operation's libfabric context. It never moves, and is large enough for `FI_CONTEXT2`.
 pub struct Context(NonNull<Record>);
 
 #[repr(C)]

@@ -19,6 +19,7 @@ macro_rules! on_providers {
         #[test]
         $(#[$attribute])?
         fn $case() {
+            let _watchdog = osc_testkit::Watchdog::start();
             for mode in [btl_ofi::MrMode::Auto, btl_ofi::MrMode::Basic] {
                 println!("in mode {mode:?}");
                 crate::$module::$case(&crate::support::config($provider, mode));

@@ -6,6 +6,7 @@ use std::{
 };
 
 use osc_rdma::reduce::Element;
+use osc_testkit::Watchdog;
 use proptest::{collection::vec, prelude::*};
 
 use super::{predefined::named, *};
@@ -33,9 +34,10 @@ macro_rules! construct {
 }
 
 /// Starts MPI, and keeps other tests from reusing the addresses of this one's types.
-fn start() -> MutexGuard<'static, ()> {
+fn start() -> (MutexGuard<'static, ()>, Watchdog) {
     static STARTED: Once = Once::new();
     static TURN: Mutex<()> = Mutex::new(());
+    let turn = (TURN.lock().unwrap_or_else(PoisonError::into_inner), Watchdog::start());
     STARTED.call_once(|| {
         // SAFETY: loads a library, and sets variables that only it reads, before it reads them.
         unsafe {
@@ -48,7 +50,7 @@ fn start() -> MutexGuard<'static, ()> {
         let (none, multiple, mut provided) = (std::ptr::null_mut::<c_void>(), 3, 0);
         call!(PMPI_Init_thread(none, none, multiple, &raw mut provided));
     });
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+    turn
 }
 
 fn compiled(handle: Datatype) -> Layout {

@@ -69,7 +69,7 @@ impl Info {
         }
     }
 
-    /// Ends the time in which hints can shape the window.
+    /// Returns the hints to create the window with. Later values cannot change them.
     pub fn fix(&mut self) -> Chosen {
         self.is_fixed = true;
         self.chosen.no_locks = self.no_locks;
