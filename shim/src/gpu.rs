@@ -3,7 +3,7 @@
 //! It uses the driver only if the application has loaded it, and never initialises it.
 
 use std::{
-    ffi::{CString, c_int, c_uint, c_void},
+    ffi::{c_int, c_uint, c_void},
     mem,
     sync::{
         OnceLock,
@@ -59,10 +59,7 @@ fn driver() -> Option<GetAttributes> {
 }
 
 fn find_driver() -> Option<GetAttributes> {
-    let path: CString = loader::find_map(|object| {
-        let name = object.path().to_bytes().rsplit(|&byte| byte == b'/').next()?;
-        name.starts_with(b"libcuda.so").then(|| object.path().into())
-    })?;
+    let path = loader::find_library("libcuda.so")?;
     // SAFETY: `RTLD_NOLOAD` loads nothing. The handle is never closed, so the function stays valid, and
     // its type is that of `cuda.h`.
     unsafe {

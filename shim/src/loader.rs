@@ -1,7 +1,7 @@
 //! Asks the dynamic loader what the process has loaded.
 
 use std::{
-    ffi::{CStr, c_int, c_void},
+    ffi::{CStr, CString, c_int, c_void},
     slice,
 };
 
@@ -10,7 +10,7 @@ pub struct Object<'a>(&'a libc::dl_phdr_info);
 
 impl Object<'_> {
     /// The path that it was loaded from. The executable's is empty.
-    pub fn path(&self) -> &CStr {
+    fn path(&self) -> &CStr {
         // SAFETY: the loader names every object, and keeps it loaded while it is visited.
         unsafe { CStr::from_ptr(self.0.dlpi_name) }
     }
@@ -28,6 +28,14 @@ impl Object<'_> {
 /// How often the process has loaded an object. While this stays the same, there is no new one.
 pub fn load_count() -> u64 {
     find_map(|object| Some(object.0.dlpi_adds)).unwrap_or_default()
+}
+
+/// The path of a loaded library whose file name starts with `prefix`.
+pub fn find_library(prefix: &str) -> Option<CString> {
+    find_map(|object| {
+        let name = object.path().to_bytes().rsplit(|&byte| byte == b'/').next()?;
+        name.starts_with(prefix.as_bytes()).then(|| object.path().into())
+    })
 }
 
 /// Visits the loaded objects until `visit` has an answer. It must not call the loader.

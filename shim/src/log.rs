@@ -24,6 +24,11 @@ static RANK: LazyLock<String> = LazyLock::new(|| {
         .unwrap_or_else(|| "0".into())
 });
 
+/// Whether this is the rank to print what all ranks would.
+pub fn is_first_rank() -> bool {
+    *RANK == "0"
+}
+
 /// Prints a message with one write, so that the lines of several ranks do not mix.
 pub fn say(message: impl fmt::Display) {
     let tagged = |line| format!("rsrdma: rank {}: {line}\n", *RANK);

@@ -2,6 +2,7 @@
 
 use std::{
     cell::Cell,
+    env,
     ffi::c_int,
     sync::{
         Once,
@@ -11,14 +12,14 @@ use std::{
 
 use crate::{
     fault::{Fault, check, contain},
-    log, mpool,
+    loader, log, mpool,
     ompi::{
         self, CreateArguments, Library, Series,
         abi::{self, Header, Hints, Narrow, OscComponent, Versioned, Wide, Widths},
         library,
         mpi::{self, Comm, Group, Win},
     },
-    parameters::{Parameter, Setting, Settings, kind::words},
+    parameters::{self, Parameter, Setting, Settings, kind::words},
     process::{self, settings},
     report,
     window::{self, Refusal},
@@ -53,8 +54,13 @@ extern "C" fn register() -> c_int {
         }
         let header = (&raw const COMPONENT).cast();
         // SAFETY: this is the component's registration.
-        let read = Settings::read(|parameter| unsafe { declare(library, header, parameter) });
-        log::start(process::SETTINGS.get_or_init(|| read).verbose);
+        let mut read = Settings::read(|parameter| unsafe { declare(library, header, parameter) });
+        // Valgrind's Memcheck cannot see another process write, and would take that data for unset.
+        read.sm_cma &= loader::find_library("vgpreload_memcheck").is_none();
+        if process::SETTINGS.set(read).is_ok() {
+            log::start(settings().verbose);
+            warn_of_unknown_parameters();
+        }
         // SAFETY: as above.
         unsafe { report::declare_counters(library, header) };
         Ok(())
@@ -80,6 +86,18 @@ unsafe fn declare(
         None => stock.iter().find_map(|&name| {
             Some(Setting { name: name.into(), text: library.foreign_parameter(name)? })
         }),
+    }
+}
+
+/// Open MPI ignores a setting that names no parameter. Those of `mpirun --mca` reach us as variables.
+fn warn_of_unknown_parameters() {
+    for (variable, _) in env::vars_os().filter(|_| log::is_first_rank()) {
+        let name = variable.to_str().and_then(|name| name.strip_prefix("OMPI_MCA_osc_rsrdma_"));
+        if let Some((name, nearest)) = name.zip(name.and_then(parameters::correction)) {
+            log::say(format_args!(
+                "there is no parameter osc_rsrdma_{name}; did you mean osc_rsrdma_{nearest}?"
+            ));
+        }
     }
 }
 

@@ -1,14 +1,18 @@
 //! MCA parameters and MPI_T performance variables.
 
 use std::{
-    ffi::{CStr, CString, c_int, c_void},
+    collections::LinkedList,
+    ffi::{CStr, CString, c_char, c_int, c_void},
     ptr::{self, NonNull},
+    sync::{Mutex, atomic::AtomicPtr},
 };
 
 use super::{
     Library,
     abi::{self, Header},
+    internals::Text,
 };
+use crate::process::lock;
 
 /// Writes a performance variable's value to its second argument.
 pub type Reader = unsafe extern "C" fn(*const c_void, *mut c_void, *mut c_void) -> c_int;
@@ -43,7 +47,7 @@ impl Library {
                 0,
                 LEVEL_1,
                 abi::VAR_SCOPE_READONLY,
-                Box::into_raw(Box::new(default.as_ptr())),
+                storage(default.as_ptr()),
             )
         };
         self.string_variable(index)
@@ -69,7 +73,7 @@ impl Library {
                 abi::VAR_FLAG_INTERNAL,
                 LEVEL_1 + 8,
                 abi::VAR_SCOPE_READONLY,
-                Box::into_raw(Box::new(ptr::null())),
+                storage(ptr::null()),
             )
         };
         self.string_variable(index)
@@ -124,6 +128,14 @@ impl Library {
             )
         };
     }
+}
+
+/// A place for Open MPI to keep a string variable in. It stays reachable, so that no checker calls it a leak.
+fn storage(initial: Text) -> *mut Text {
+    static PLACES: Mutex<LinkedList<AtomicPtr<c_char>>> = Mutex::new(LinkedList::new());
+    let mut places = lock(&PLACES);
+    places.push_back(AtomicPtr::new(initial.cast_mut()));
+    places.back().expect("one was just added").as_ptr().cast()
 }
 
 fn text(ours: &str) -> CString {

@@ -35,6 +35,8 @@ macro_rules! parameters {
             pub faults: Vec<String>,
         }
 
+        const NAMES: &[&str] = &[$(stringify!($name)),*];
+
         impl Settings {
             /// Asks `setting` about every parameter, in the order of the table.
             pub fn read(mut setting: impl FnMut(&Parameter) -> Option<Setting>) -> Self {
@@ -144,11 +146,35 @@ impl Settings {
     }
 }
 
+/// The parameter whose name is nearest to `name`, unless `name` is a parameter's.
+pub fn correction(name: &str) -> Option<&'static str> {
+    let typed = name.to_lowercase();
+    let likeness = |known: &str| strsim::sorensen_dice(&typed, known);
+    let nearest = NAMES.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    nearest.filter(|_| !NAMES.contains(&name))
+}
+
 #[cfg(test)]
 mod tests {
     use std::{env, fmt::Write, fs};
 
     use super::*;
+
+    #[test]
+    fn a_misspelt_name_gets_the_nearest_one() {
+        for (typed, meant) in [
+            ("verbos", "verbose"),
+            ("VERBOSE", "verbose"),
+            ("btl", "btls"),
+            ("provider_include", "ofi_provider_include"),
+            ("ofi_provider_exlcude", "ofi_provider_exclude"),
+            ("rails", "ofi_rails"),
+            ("progress_thread", "helper_thread"),
+        ] {
+            assert_eq!(correction(typed), Some(meant), "{typed}");
+        }
+        assert_eq!(correction("verbose"), None);
+    }
 
     #[test]
     fn a_bad_setting_is_named_with_what_it_takes() {

@@ -126,6 +126,16 @@ pub fn install(Install { prefix }: Install) -> Outcome {
             Content::File(include_bytes!("../../../include/rsrdma.h").into()),
             0o644,
         ),
+        (
+            "share/rsrdma/valgrind.supp".into(),
+            Content::File(include_bytes!("../../../share/valgrind.supp").into()),
+            0o644,
+        ),
+        (
+            "share/rsrdma/lsan.supp".into(),
+            Content::File(include_bytes!("../../../share/lsan.supp").into()),
+            0o644,
+        ),
         (Path::new(MODULES).join("rsrdma"), Content::File(module_file(&prefix)?.into()), 0o644),
     ];
 

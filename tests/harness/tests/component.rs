@@ -79,6 +79,14 @@ fn one_ranks_bad_or_different_setting_fails_every_rank() {
 }
 
 #[test]
+fn a_misspelt_parameter_gets_one_warning() {
+    let outcome = case("who_serves").param("verbos", 1).param("max_attach", 9).succeeds();
+    says(&outcome, "no parameter osc_rsrdma_verbos; did you mean osc_rsrdma_verbose?");
+    assert_eq!(outcome.stderr.matches("rsrdma: ").count(), 1, "{outcome}");
+    assert!(outcome.stdout.contains("our window"), "{outcome}");
+}
+
+#[test]
 fn an_installed_component_serves_only_jobs_that_ask_for_it() {
     let prefix = TempDir::new().unwrap();
     output_of(Command::new(rsrdma_binary()).args(["install", "--prefix"]).arg(prefix.path()));

@@ -1,6 +1,9 @@
 //! rsrdma as a guest in the application's process, and among Open MPI's other components.
 
-use rsrdma_harness::{Job, Mpi};
+use std::fs;
+
+use rsrdma_harness::{Job, Mpi, source_root};
+use tempfile::TempDir;
 
 /// Makes a module that runs a check on two ranks: on one host, and on two.
 macro_rules! on_one_host_and_two {
@@ -24,6 +27,8 @@ on_one_host_and_two!(
     a_target_without_descriptors_does_not_spin,
     gpu_memory_is_refused,
     another_component_serves_what_we_cannot,
+    valgrind_finds_nothing_of_ours,
+    leak_sanitizer_finds_nothing_of_ours,
 );
 
 fn thread_locals_fault_handlers_and_the_environment(hosts: usize) {
@@ -65,4 +70,40 @@ fn another_component_serves_what_we_cannot(hosts: usize) {
     let outcome = job.wrapper(["env", &format!("OMPI_MCA_osc=rsrdma,{other}")]).succeeds();
     outcome.assert_says(&[cause, "another osc component serves it"]);
     assert_eq!(outcome.stderr.matches("rsrdma: ").count(), 1, "{outcome}");
+}
+
+/// Runs `tidy.c` under a checker. `wrapper` takes the start of its logs' paths.
+///
+/// Open MPI has faults of its own, so only the reports that name the component or the program's data count.
+fn assert_tidy(hosts: usize, wrapper: impl Fn(&str) -> Vec<String>) {
+    let folder = TempDir::new().unwrap();
+    let words = wrapper(&format!("{}/log", folder.path().display()));
+    let job = Job::program("tidy").spread(2, hosts).wrapper(words);
+    job.directory(source_root().join("share")).succeeds();
+
+    let logs: Vec<_> = fs::read_dir(&folder).unwrap().map(|log| log.unwrap().path()).collect();
+    assert_eq!(logs.len(), 2);
+    for log in logs {
+        let log = fs::read_to_string(log).unwrap();
+        assert!(log.contains("leak_on_purpose"), "{log}");
+        for ours in ["_rsrdma.so", "mca_osc_rsrdma::", "osc_rdma::", "check_bytes"] {
+            assert!(!log.contains(ours), "{ours} is in {log}");
+        }
+    }
+}
+
+fn valgrind_finds_nothing_of_ours(hosts: usize) {
+    // Without its fair scheduler, a thread that polls keeps its turn.
+    let command = "valgrind -q --fair-sched=yes --leak-check=full --num-callers=30";
+    assert_tidy(hosts, |log| {
+        let files = ["--suppressions=valgrind.supp".into(), format!("--log-file={log}.%p")];
+        command.split(' ').map(String::from).chain(files).collect()
+    });
+}
+
+fn leak_sanitizer_finds_nothing_of_ours(hosts: usize) {
+    let options = "LSAN_OPTIONS=suppressions=lsan.supp:fast_unwind_on_malloc=0:exitcode=0";
+    assert_tidy(hosts, |log| {
+        vec!["env".into(), "LD_PRELOAD=liblsan.so.0".into(), format!("{options}:log_path={log}")]
+    });
 }
