@@ -203,26 +203,31 @@ mod rails {
         }
     }
 
-    #[test]
-    fn one_takes_the_named_interface() {
-        assert_carried(&job().param("ofi_interface", "eth1").succeeds(), [0, 32]);
+    /// Each link in turn, since either may be the one that libfabric lists first.
+    fn assert_takes_each_link(choose: impl Fn(usize, usize) -> Job) {
+        assert_carried(&choose(0, 1).succeeds(), [32, 0]);
+        assert_carried(&choose(1, 0).succeeds(), [0, 32]);
     }
 
     #[test]
-    fn open_mpis_tcp_interfaces_are_ours_too() {
-        for (list, value) in [
-            ("btl_tcp_if_include", "eth1"),
-            ("btl_tcp_if_include", "192.168.7.0/24,10.213.1.9/24"),
-            ("btl_tcp_if_exclude", "lo,eth0"),
-            ("btl_tcp_if_exclude", "127.0.0.1/8,10.213.0.0/24"),
-        ] {
-            assert_carried(&job().mca(list, value).succeeds(), [0, 32]);
-        }
+    fn one_takes_the_named_interface_whatever_open_mpi_takes() {
+        assert_takes_each_link(|link, other| {
+            let job = job().mca("btl_tcp_if_include", format!("eth{other}"));
+            job.param("ofi_interface", format!("eth{link}"))
+        });
     }
 
     #[test]
-    fn our_own_interface_wins_over_open_mpis() {
-        let job = job().mca("btl_tcp_if_include", "eth0").param("ofi_interface", "eth1");
-        assert_carried(&job.succeeds(), [0, 32]);
+    fn open_mpis_include_list_is_ours_too() {
+        let include = |list| job().mca("btl_tcp_if_include", list);
+        assert_takes_each_link(|link, _| include(format!("eth{link}")));
+        assert_takes_each_link(|link, _| include(format!("192.168.7.0/24,10.213.{link}.9/24")));
+    }
+
+    #[test]
+    fn open_mpis_exclude_list_is_ours_too() {
+        let exclude = |list| job().mca("btl_tcp_if_exclude", list);
+        assert_takes_each_link(|_, other| exclude(format!("lo,eth{other}")));
+        assert_takes_each_link(|_, other| exclude(format!("127.0.0.1/8,10.213.{other}.0/24")));
     }
 }
