@@ -5,35 +5,38 @@
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <time.h>
 
 #include "process.h"
-
-enum { DONE = 0, DATA = 4096, DATA_BYTES = 400 * 1000 };
-
-/* Collective. Rank 0 works on rank 1, which makes no MPI call meanwhile, so its progress thread serves. */
-static void work_on_a_sleeping_target(const struct window *w) {
-    MPI_Barrier(w->comm);
-    if (w->rank == 0) {
-        usleep(20 * 1000); /* The target leaves the barrier. */
-        MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, w->win);
-        write_and_read_back(w->win, 1, at(w, 1, DATA), DATA_BYTES);
-        MPI_Put(&(char){1}, 1, MPI_CHAR, 1, at(w, 1, DONE), 1, MPI_CHAR, w->win);
-        MPI_Win_unlock(1, w->win);
-    }
-    while (w->rank == 1 && !((volatile char *)w->base)[DONE]) usleep(1000);
-    MPI_Barrier(w->comm);
-}
 
 /* ---- Thread-local data ---- */
 
 /* As an OpenMP code has. glibc takes each thread's copy out of that thread's stack. */
 static _Thread_local volatile char scratch[6 * MIB];
 
+/* Rank 1 makes no MPI call, so its progress thread serves. A derived type takes that to its deepest. */
 static void much_thread_local_data(void) {
+    enum { COUNT = 50 * 1000 };
     scratch[sizeof scratch - 1] = 1;
-    struct window w = open_window(CREATE_MALLOC, DATA + DATA_BYTES);
-    work_on_a_sleeping_target(&w);
+    struct window w = open_window(CREATE_MALLOC, 2 * COUNT * sizeof(long));
+    volatile long *done = (long *)w.base + 1;
+    if (w.rank == 0) {
+        long *data = new_pattern(COUNT * sizeof(long), 1), *found = zeroed(COUNT * sizeof(long));
+        MPI_Datatype every_other;
+        MPI_Type_vector(COUNT, 1, 2, MPI_LONG, &every_other);
+        MPI_Type_commit(&every_other);
+        usleep(100 * 1000); /* The target leaves MPI. */
+        MPI_Win_lock(MPI_LOCK_SHARED, 1, 0, w.win);
+        MPI_Accumulate(data, COUNT, MPI_LONG, 1, 0, 1, every_other, MPI_SUM, w.win);
+        MPI_Get_accumulate(data, COUNT, MPI_LONG, found, COUNT, MPI_LONG, 1, 0, 1, every_other, MPI_BXOR, w.win);
+        MPI_Win_flush(1, w.win);
+        MPI_Put(&(long){1}, 1, MPI_LONG, 1, sizeof(long), 1, MPI_LONG, w.win);
+        MPI_Win_unlock(1, w.win);
+        CHECK_BYTES(found, data, COUNT * sizeof(long));
+        MPI_Type_free(&every_other);
+        free(data);
+        free(found);
+    }
+    while (w.rank == 1 && !*done) usleep(1000);
     close_window(&w);
 }
 
@@ -94,14 +97,21 @@ static void the_environment_never_changes(void) {
 
 /* ---- Descriptors ---- */
 
-static double cpu_seconds(void) {
-    struct timespec used;
-    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
-    return used.tv_sec + used.tv_nsec / 1e9;
+static double seconds(struct timeval time) { return time.tv_sec + time.tv_usec / 1e6; }
+
+/* On a busy machine a thread that spins gets little time too, but it still never goes to sleep. */
+static void check_sleeps_for(int microseconds) {
+    struct rusage start, end;
+    getrusage(RUSAGE_SELF, &start);
+    usleep(microseconds);
+    getrusage(RUSAGE_SELF, &end);
+    double used = seconds(end.ru_utime) + seconds(end.ru_stime) - seconds(start.ru_utime) - seconds(start.ru_stime);
+    long sleeps = end.ru_nvcsw - start.ru_nvcsw;
+    printf("the target used %.3f s of CPU, and slept %ld times\n", used, sleeps);
+    CHECK(used < 0.25 * microseconds / 1e6 && used < 0.02 + sleeps * 200e-6);
 }
 
-/* The target cannot accept the origin's first connection. It counts time on a core, which a busy machine
- * does not lengthen, and the operation must arrive once there are descriptors again. */
+/* The target cannot accept the origin's first connection. The operation must arrive once it can. */
 static void a_target_without_descriptors_does_not_spin(void) {
     struct window w = open_window(CREATE_MALLOC, sizeof(long));
     struct rlimit before;
@@ -118,11 +128,7 @@ static void a_target_without_descriptors_does_not_spin(void) {
         MPI_Accumulate(&(long){7}, 1, MPI_LONG, 1, 0, 1, MPI_LONG, MPI_SUM, w.win);
         MPI_Win_unlock(1, w.win);
     } else if (w.rank == 1) {
-        double start = cpu_seconds();
-        sleep(2);
-        double used = cpu_seconds() - start;
-        printf("the target used %.3f s of CPU in 2 s\n", used);
-        CHECK(used < 0.3);
+        check_sleeps_for(2000 * 1000);
         CHECK_EQUAL(*(volatile long *)w.base, on_several_hosts() ? 0 : 7);
         setrlimit(RLIMIT_NOFILE, &before);
         while (*(volatile long *)w.base != 7) usleep(1000);
