@@ -24,6 +24,8 @@ pub struct Engine {
     pub(crate) host: u64,
     pub(crate) shared_memory: Option<Arc<dyn SharedMemory>>,
     pub(crate) device: Option<Arc<dyn Device>>,
+    /// What all ranks must have in common, each as "name = value".
+    pub(crate) agreed: Vec<String>,
     next_window: AtomicU32,
 }
 
@@ -31,7 +33,11 @@ impl Engine {
     /// Makes an engine. It opens no BTL and starts no thread before a window needs them.
     pub fn new(platform: Platform, config: Config) -> Arc<Self> {
         let Platform { drivers, shared_memory, device, runtime, host, id, secret } = platform;
+        let transports: Vec<_> = drivers.iter().map(|driver| driver.name()).collect();
+        let agreed = config.agreed.iter().map(|(name, value)| format!("{name} = {value}"));
+        let agreed = agreed.chain([format!("transports = {}", transports.join(","))]).collect();
         Arc::new(Self {
+            agreed,
             pool: Arc::new(Pool::new(runtime, config, WorkerAddress { id, secret }, drivers.len())),
             threads: Arc::new(Threads::new()),
             drivers: Drivers::new(drivers),
@@ -53,6 +59,11 @@ impl Engine {
     /// A watched request that has completed since the last call, with its outcome.
     #[inline]
     pub fn finished_request(&self) -> Option<(RequestId, Result<()>)> {
+        self.pool.may_have_finished_requests().then(|| self.take_finished_request())?
+    }
+
+    #[inline(never)]
+    fn take_finished_request(&self) -> Option<(RequestId, Result<()>)> {
         let mut workers = self.pool.workers().filter(|worker| worker.has_finished_requests());
         workers.find_map(|worker| worker.inspect(|locked| locked.handler.finished_request()))
     }
@@ -64,7 +75,7 @@ impl Engine {
         for worker in self.pool.workers() {
             worker.inspect(|locked| {
                 locked.network.add_to(&mut statistics);
-                statistics.private_operations += locked.handler.private_operations;
+                statistics.private_operations += locked.handler.private_operations();
             });
         }
         statistics

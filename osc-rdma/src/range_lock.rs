@@ -63,7 +63,7 @@ impl RangeLocks {
     }
 
     /// Locks at least the elements of that granule that start in the `len` bytes from `offset`.
-    #[inline]
+    #[inline(always)]
     pub fn lock_bytes(&self, offset: usize, len: usize) -> RangeGuard<'_> {
         let granule = &self.granules[offset / GRANULE % GRANULE_LOCKS];
         if granule.change(FREE, HELD) {

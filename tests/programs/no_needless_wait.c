@@ -33,7 +33,8 @@ static void puts_arrive(enum flavor flavor, int count) {
             }
         }
         if (w.rank == 0) compute_until(stage, stages);
-        if (w.rank == 1) await_value(&w, count - 1, round), ++*stage;
+        if (w.rank == 1) await_value(&w, count - 1, round);
+        if (w.rank == 1) ++*stage;
         settle(&w);
     }
     MPI_Win_unlock_all(w.win);
@@ -58,7 +59,8 @@ static void request_calls_return_while_the_target_is_away(enum flavor flavor) {
     MPI_Win_lock_all(0, w.win);
     settle(&w);
     stages += 2;
-    if (w.rank == 1) ++*stage, compute_until(stage, stages);
+    if (w.rank == 1) ++*stage;
+    if (w.rank == 1) compute_until(stage, stages);
     if (w.rank == 0) {
         MPI_Request requests[5];
 #define PART(index) at(&w, 1, (index) * sizeof parts[0])

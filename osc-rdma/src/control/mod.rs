@@ -43,15 +43,12 @@ impl Control {
     /// Sets up a block, which must precede any peer's learning of it.
     ///
     /// # Safety
-    /// `start` must be aligned to [`Self::ALIGN`], with [`Self::len`] bytes that are used for nothing
+    /// `start` must be aligned to [`Self::ALIGN`], with [`Self::len`] bytes of zeros that are used for nothing
     /// else and outlive every copy of the result.
     pub(crate) unsafe fn initialize(start: NonNull<u8>, ranks: usize) -> Self {
         let block = start.cast::<Block>();
         // SAFETY: the caller gives us these bytes, and zero is a valid value of every field.
-        unsafe {
-            start.write_bytes(0, Self::len(ranks));
-            (*block.as_ptr()).post_words = ranks.div_ceil(64);
-        }
+        unsafe { (*block.as_ptr()).post_words = ranks.div_ceil(64) };
         Self(block)
     }
 
@@ -83,7 +80,7 @@ impl Control {
 
     #[inline]
     pub(crate) fn signals(&self) -> Signals<'_> {
-        // SAFETY: `len` makes room for `post_words` words behind the block, and `initialize` zeroed them.
+        // SAFETY: `len` makes room for `post_words` words behind the block.
         let posts = unsafe {
             slice::from_raw_parts(self.0.add(1).cast().as_ptr(), self.block().post_words)
         };

@@ -36,7 +36,6 @@ use crate::{
     worker::{
         endpoint::{EndpointId, EndpointMut},
         interface::InterfaceId,
-        network::Network,
     },
 };
 
@@ -171,6 +170,13 @@ pub(super) struct WindowState {
     pub(super) failure: Option<Error>,
 }
 
+impl WindowState {
+    #[inline]
+    pub(super) fn check(&self) -> Result<()> {
+        self.failure.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    }
+}
+
 /// What a window has going on with one rank, in both directions. It is made on first use.
 pub(super) struct PeerState {
     pub(super) key: u32,
@@ -284,6 +290,8 @@ pub(super) struct Queues {
     /// The peers whose queue, lock request or device operations progress has to go on with.
     pub(super) pending: VecDeque<u32>,
     pub(super) finished: Finished,
+    /// The operations that would have been mapped, had their target's memory been shareable.
+    pub(super) private_operations: u64,
 }
 
 /// One peer of one window, with all that can be done about it.
@@ -292,42 +300,33 @@ pub(super) struct Context<'a> {
     pub(super) peer: &'a mut PeerState,
     pub(super) queues: &'a mut Queues,
     pub(super) datatypes: &'a mut DatatypeCaches,
-    pub(super) network: &'a mut Network,
+    pub(super) endpoint: EndpointMut<'a>,
 }
 
 /// Records, in both roles.
 impl Context<'_> {
-    /// The endpoint to the peer, on which the next commands and replies will be taken as this window's.
-    #[inline(always)]
-    pub(super) fn select<'n>(
-        network: &'n mut Network,
-        window: &WindowState,
-        peer: &PeerState,
-    ) -> EndpointMut<'n> {
-        #[inline(never)]
-        fn switch(network: &mut Network, table: &PeerTable, peer: &PeerState) {
-            let mut endpoint = network.endpoint(peer.endpoint);
-            endpoint.state.selected_out = Some(peer.key);
-            endpoint.append(Record::Select {
-                window: table.peers[peer.rank].window,
-                rank: table.rank as u32,
-            });
+    /// Has the peer take the next commands and replies as this window's.
+    #[inline]
+    pub(super) fn select(&mut self) {
+        if self.endpoint.state.selected_out != Some(self.peer.key) {
+            self.append_select();
         }
-        if network.endpoint(peer.endpoint).state.selected_out != Some(peer.key) {
-            switch(network, &window.table, peer);
-        }
-        network.endpoint(peer.endpoint)
     }
 
-    #[inline]
-    pub(super) fn endpoint(&mut self) -> EndpointMut<'_> {
-        self.network.endpoint(self.peer.endpoint)
+    #[cold]
+    fn append_select(&mut self) {
+        let table = &self.window.table;
+        self.endpoint.state.selected_out = Some(self.peer.key);
+        self.endpoint.append(Record::Select {
+            window: table.peers[self.peer.rank].window,
+            rank: table.rank as u32,
+        });
     }
 
     #[inline(never)]
     pub(super) fn append(&mut self, record: Record, payload: &[u8]) {
-        let mut endpoint = Self::select(self.network, self.window, self.peer);
-        endpoint.append_with(record, |space| space.copy_from_slice(payload));
+        self.select();
+        self.endpoint.append_with(record, |space| space.copy_from_slice(payload));
     }
 
     /// Has progress come back to this peer until it has nothing pending.
@@ -340,7 +339,7 @@ impl Context<'_> {
 
 /// As an origin.
 impl Context<'_> {
-    /// Has flushes look at this peer.
+    /// Tells flushes that this peer has something to wait for.
     #[inline]
     pub(super) fn mark_busy(&mut self) {
         self.window.table.peers[self.peer.rank].is_busy.store(true, Relaxed);
@@ -362,10 +361,10 @@ impl Context<'_> {
     #[inline]
     pub(super) fn confirm(&mut self) {
         if self.peer.outstanding.is_unconfirmed {
-            let mut endpoint = Self::select(self.network, self.window, self.peer);
-            endpoint.append(Record::Command(Command::Flush));
-            endpoint.push();
-            endpoint.await_reply();
+            self.select();
+            self.endpoint.append(Record::Command(Command::Flush));
+            self.endpoint.push();
+            self.endpoint.await_reply();
             self.peer.outstanding.expect_flushed();
         }
     }
@@ -387,7 +386,7 @@ impl Context<'_> {
                 self.peer.grant = Grant::Granted;
             }
             self.peer.outstanding.finish_requests(&mut self.queues.finished);
-            self.endpoint().forget_replies(1);
+            self.endpoint.forget_replies(1);
         }
     }
 
@@ -399,20 +398,20 @@ impl Context<'_> {
         len: usize,
         post: impl FnOnce(&mut dyn Btl, Token) -> Result<Posted, BtlError>,
     ) -> Option<Result<Posted, BtlError>> {
-        let most = MAX_STEPS * self.network.interface(interface).capabilities.rdma_step;
+        let most = MAX_STEPS * self.endpoint.interfaces[interface].capabilities.rdma_step;
         if !self.is_granted()
             || self.queues.transfers.len() >= MAX_TRANSFERS
-            || self.endpoint().state.transferring + len > most.max(len)
+            || self.endpoint.state.transferring + len > most.max(len)
         {
             return None;
         }
-        self.network.note_use(interface);
+        self.endpoint.note_use(interface);
         let token = Token(self.queues.transfers.vacant_key() as u64);
-        let posted = post(&mut *self.network.interface(interface).btl, token);
+        let posted = post(&mut *self.endpoint.interfaces[interface].btl, token);
         if posted == Ok(Posted::Pending) {
             let peer = Some((self.peer.key, self.peer.outstanding.start_transfer()));
             self.queues.transfers.insert(Transfer { peer, endpoint: self.peer.endpoint, len });
-            self.endpoint().state.transferring += len;
+            self.endpoint.state.transferring += len;
         }
         Some(posted)
     }
@@ -423,14 +422,18 @@ impl Context<'_> {
         self.peer.ordered == 0
     }
 
-    /// Leaves an operation to progress. Returns how many will have left the queue once it has.
-    #[inline(never)]
-    pub(super) fn enqueue(&mut self, operation: &Checked<'_>, task: Task) -> u64 {
+    /// Starts an operation. If it has to be left to progress, returns how many will have left the queue
+    /// once it has.
+    #[cold]
+    pub(super) fn start(&mut self, checked: &Checked<'_>, mut task: Task) -> Result<Option<u64>> {
+        if self.may_start() && (task.protocol.advance)(self, checked, &mut task)? {
+            return Ok(None);
+        }
         self.peer.ordered += usize::from(task.protocol.is_ordered);
-        let operation = OwnedChecked::new(operation);
+        let operation = OwnedChecked::new(checked);
         self.peer.queue.push_back(Queued { operation, task, requests: Vec::new() });
         self.schedule();
-        self.peer.dequeued + self.peer.queue.len() as u64
+        Ok(Some(self.peer.dequeued + self.peer.queue.len() as u64))
     }
 
     pub(super) fn has_dequeued(&self, count: u64) -> bool {
@@ -504,15 +507,14 @@ impl Context<'_> {
     /// follow. While that is unanswered, more are part of a burst: they share messages, and a timer
     /// sends the last.
     pub(super) fn send_soon(&mut self) {
-        if !self.endpoint().has_unsent() {
+        if !self.endpoint.has_unsent() {
             return;
         }
         if !self.peer.outstanding.awaits_reply() {
             self.confirm();
         }
-        let mut endpoint = self.endpoint();
-        if endpoint.has_unsent() {
-            endpoint.start_send_timer();
+        if self.endpoint.has_unsent() {
+            self.endpoint.start_send_timer();
         }
     }
 
@@ -527,7 +529,7 @@ impl Context<'_> {
         match self.peer.queue.back_mut() {
             Some(last) => {
                 last.requests.push(request);
-                self.endpoint().start_send_timer();
+                self.endpoint.start_send_timer();
             }
             None => self.peer.outstanding.add_request(request, Ok(())),
         }
@@ -543,7 +545,7 @@ impl Context<'_> {
         }
         if !self.peer.has_effects() {
             // The operands wait in this process, so the peer must not be free to send ever more.
-            self.endpoint().state.hold_credit();
+            self.endpoint.state.hold_credit();
             self.schedule();
         }
         self.peer.effects.push_back(effect);
@@ -554,7 +556,8 @@ impl Context<'_> {
         if self.peer.has_effects() {
             return self.emit(Effect::Reply(Reply::Flushed, Vec::new()));
         }
-        Self::select(self.network, self.window, self.peer).append(Record::Reply(Reply::Flushed));
+        self.select();
+        self.endpoint.append(Record::Reply(Reply::Flushed));
     }
 
     #[cold]
@@ -602,7 +605,7 @@ impl Context<'_> {
             }
         }
         if waiting > 0 && !self.peer.has_effects() {
-            self.endpoint().release_credit();
+            self.endpoint.release_credit();
         }
         self.peer.effects.len() < waiting
     }

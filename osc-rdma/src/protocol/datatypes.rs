@@ -27,7 +27,7 @@ impl DatatypeCaches {
     /// The slot in which the peer holds `layout`, which is described to it if need be.
     pub(super) fn describe(
         &mut self,
-        mut endpoint: EndpointMut<'_>,
+        endpoint: &mut EndpointMut<'_>,
         layout: &Layout,
     ) -> Result<u8> {
         let cache = self.0.entry(endpoint.id).or_default();
@@ -38,7 +38,7 @@ impl DatatypeCaches {
         let slot = cache.next_slot;
         cache.next_slot = (slot + 1) % LAYOUT_SLOTS;
         cache.described[slot] = layout.id();
-        let mut pieces = description.chunks(endpoint.max_payload()).peekable();
+        let mut pieces = description.chunks(endpoint.state.max_payload).peekable();
         while let Some(piece) = pieces.next() {
             let (last, len) = (pieces.peek().is_none(), piece.len() as u32);
             let record = Record::Describe { slot: slot as u8, last, len };

@@ -22,7 +22,7 @@ use crate::{
     control::{Control, LockMode, Ticket},
     error::{Error, Result},
     layout::Layout,
-    wire::{Command, Reader, Record, WindowId},
+    wire::{Command, Fragment, Reader, Record, RecordKind, Reply, WindowId},
     worker::{Handler, endpoint::EndpointId, network::Network, policy::Policy},
 };
 
@@ -47,8 +47,6 @@ pub(crate) struct Dispatcher {
     datatypes: DatatypeCaches,
     /// The tickets that their callers have stopped waiting for. Each is released when its turn comes.
     pub(super) abandoned: Vec<LockTicket>,
-    /// The operations that would have been mapped, had their target's memory been shareable.
-    pub(crate) private_operations: u64,
 }
 
 impl Dispatcher {
@@ -70,7 +68,7 @@ impl Dispatcher {
             let mut context = self.context(network, key);
             rendezvous::withdraw_keys(&mut context, true);
             let holds_credit = context.peer.has_effects();
-            let mut endpoint = context.endpoint();
+            let mut endpoint = context.endpoint;
             endpoint.state.selected_in.take_if(|selected| *selected == key);
             endpoint.state.selected_out.take_if(|selected| *selected == key);
             if holds_credit {
@@ -101,7 +99,7 @@ impl Dispatcher {
     /// Fails if the window has.
     #[inline]
     pub(super) fn check(&self, window: usize) -> Result<()> {
-        self.windows[window].failure.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+        self.windows[window].check()
     }
 
     /// The key of a peer's state, which is made if it has none.
@@ -123,11 +121,12 @@ impl Dispatcher {
         key
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn context<'a>(&'a mut self, network: &'a mut Network, key: u32) -> Context<'a> {
         let peer = &mut self.peers[key as usize];
         let (window, queues) = (&mut self.windows[peer.window], &mut self.queues);
-        Context { window, peer, queues, datatypes: &mut self.datatypes, network }
+        let endpoint = network.endpoint(peer.endpoint);
+        Context { window, peer, queues, datatypes: &mut self.datatypes, endpoint }
     }
 
     /// Ends a flush of all peers of a window: reports an error that has come back, and lets the next
@@ -159,6 +158,10 @@ impl Dispatcher {
         self.queues.finished.pop_front()
     }
 
+    pub(crate) fn private_operations(&self) -> u64 {
+        self.queues.private_operations
+    }
+
     /// The peer that a [`Record::Select`] names, if the window is alive and that rank is the sender's.
     fn select(&mut self, from: EndpointId, window: WindowId, rank: usize) -> Option<u32> {
         let window = self.find_window(window)?;
@@ -175,8 +178,7 @@ impl Dispatcher {
         from: EndpointId,
         mut records: Reader<'a>,
     ) -> Option<Reader<'a>> {
-        let (record, payload) = decode(&mut records)?;
-        record.trace("receives", from.index());
+        let (record, payload) = Record::decode(&mut records)?;
         let mut endpoint = network.endpoint(from);
         match record {
             Record::Select { window, rank } => {
@@ -191,12 +193,6 @@ impl Dispatcher {
     }
 }
 
-/// [`Record::decode`] for the rarer callers, who share one copy of it.
-#[inline(never)]
-fn decode<'a>(records: &mut Reader<'a>) -> Option<(Record, &'a [u8])> {
-    Record::decode(records)
-}
-
 impl Handler for Dispatcher {
     #[inline]
     fn handle_packet(
@@ -205,30 +201,12 @@ impl Handler for Dispatcher {
         from: EndpointId,
         mut records: Reader<'_>,
     ) -> Option<()> {
-        while !records.0.is_empty() {
+        while let Some(kind) = Record::peek(records) {
             let selected = network.endpoint(from).state.selected_in;
-            let Some(key) = selected.filter(|_| Record::is_for_window(records)) else {
-                records = self.handle_other_record(network, from, records)?;
-                continue;
+            records = match selected.filter(|_| kind != RecordKind::ForEndpoint) {
+                Some(key) => handle_records(&mut self.context(network, key), records)?,
+                None => self.handle_other_record(network, from, records)?,
             };
-            let mut context = self.context(network, key);
-            while Record::is_for_window(records) {
-                let (record, payload) = Record::decode(&mut records)?;
-                record.trace("receives", from.index());
-                match record {
-                    Record::Reply(reply) => context.handle_reply(reply, payload),
-                    Record::Command(Command::Flush) if !context.peer.defers() => {
-                        context.reply_flushed()
-                    }
-                    Record::Command(Command::Fragment(fragment))
-                        if fragment.part.is_none() && !context.peer.defers() =>
-                    {
-                        message::serve(&mut context, &fragment, None, payload);
-                    }
-                    Record::Command(command) => handle_command(&mut context, command, payload),
-                    _ => return None,
-                }
-            }
         }
         Some(())
     }
@@ -258,12 +236,12 @@ impl Handler for Dispatcher {
     }
 
     fn handle_stop(&mut self, error: &Error) {
-        let Self { peers, queues: Queues { mut finished, .. }, private_operations, .. } =
+        let Self { peers, queues: Queues { mut finished, private_operations, .. }, .. } =
             std::mem::take(self);
         for (_, mut peer) in peers {
             peer.abandon(error, &mut finished);
         }
-        (self.queues.finished, self.private_operations) = (finished, private_operations);
+        self.queues = Queues { finished, private_operations, ..Queues::default() };
     }
 
     #[inline]
@@ -310,15 +288,46 @@ impl Handler for Dispatcher {
     }
 }
 
-/// Takes in a command, with the datatype that its slot holds now.
+/// Takes in commands and replies up to the next record of another kind, and returns the rest.
+#[inline]
+fn handle_records<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Option<Reader<'a>> {
+    loop {
+        let mut rest = records;
+        match Record::peek(records) {
+            None | Some(RecordKind::ForEndpoint) => return Some(records),
+            Some(RecordKind::Reply) => {
+                let (reply, payload) = Reply::decode(&mut rest)?;
+                context.handle_reply(reply, payload);
+            }
+            Some(RecordKind::Fragment) if !context.peer.defers() => {
+                match Fragment::decode(&mut rest)? {
+                    (fragment @ Fragment { part: None, .. }, payload) => {
+                        message::serve(context, &fragment, None, payload)
+                    }
+                    _ => rest = handle_command(context, records)?,
+                }
+            }
+            Some(RecordKind::Flush) if !context.peer.defers() => {
+                rest.u8()?;
+                context.reply_flushed();
+            }
+            Some(_) => rest = handle_command(context, records)?,
+        }
+        records = rest;
+    }
+}
+
+/// Takes in any command, with the datatype that its slot holds now.
 #[inline(never)]
-fn handle_command(context: &mut Context<'_>, command: Command, payload: &[u8]) {
+fn handle_command<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Option<Reader<'a>> {
+    let (Record::Command(command), payload) = Record::decode(&mut records)? else { return None };
     let slot = match command {
         Command::Fragment(fragment) => fragment.part.and_then(|part| part.layout),
         _ => None,
     };
     let layout = slot.and_then(|slot| context.datatypes.layout(context.peer.endpoint, slot));
     serve_or_defer(context, command, layout, payload);
+    Some(records)
 }
 
 fn serve_or_defer(
@@ -356,7 +365,7 @@ fn serve_deferred(context: &mut Context<'_>) {
         payloads.clear();
         context.peer.deferred = (commands, payloads);
     }
-    context.endpoint().push();
+    context.endpoint.push();
 }
 
 /// Opens an exposure epoch to an origin that sends [`Command::Start`].

@@ -35,7 +35,7 @@ pub(super) fn advance(
     task: &mut Task,
 ) -> Result<bool> {
     let Operation { action, len: total, .. } = checked.operation;
-    let room = context.endpoint().max_payload();
+    let room = context.endpoint.state.max_payload;
     while task.done < total {
         let mut len = total - task.done;
         if len > room {
@@ -51,8 +51,7 @@ pub(super) fn advance(
             None if len == total => None,
             None => Some(Partial { layout: None, count: total as u64, position }),
             Some((layout, count)) => {
-                let endpoint = context.network.endpoint(context.peer.endpoint);
-                let layout = Some(context.datatypes.describe(endpoint, layout)?);
+                let layout = Some(context.datatypes.describe(&mut context.endpoint, layout)?);
                 Some(Partial { layout, count: count as u64, position })
             }
         };
@@ -62,16 +61,26 @@ pub(super) fn advance(
     Ok(true)
 }
 
-/// Appends an operation as one fragment, if it is one run at the target and nothing stands in its way.
+/// Appends an operation as one fragment, if it is one run everywhere and nothing stands in its way.
 ///
-/// It does what [`advance`] would, but with the operation in registers, which a burst depends on.
-#[inline(always)]
+/// It does what [`advance`] would, in half the instructions, which a burst depends on.
+#[inline]
 pub(super) fn try_send_whole(context: &mut Context<'_>, checked: &Checked<'_>) -> bool {
-    let len = checked.operation.len;
-    let is_whole = checked.place.shape.is_none() && len <= context.endpoint().max_payload();
+    let Operation {
+        action,
+        origin: Operand::Run(origin),
+        compare,
+        result: Operand::Run(result),
+        len,
+    } = checked.operation
+    else {
+        return false;
+    };
+    let is_whole = checked.place.shape.is_none() && len <= context.endpoint.state.max_payload;
     let is_sent = is_whole && has_credit(context, len);
     if is_sent {
-        send(context, checked, checked.operation, None);
+        let (origin, result) = (Operand::Run(origin), Operand::Run(result));
+        send(context, checked, Operation { action, origin, compare, result, len }, None);
     }
     is_sent
 }
@@ -79,13 +88,12 @@ pub(super) fn try_send_whole(context: &mut Context<'_>, checked: &Checked<'_>) -
 /// Whether a fragment of `len` bytes may be appended now. If not, what it waits for has been asked for.
 #[inline(always)]
 fn has_credit(context: &mut Context<'_>, len: usize) -> bool {
-    let (cost, mut endpoint) =
-        (len + FRAGMENT_COST, context.network.endpoint(context.peer.endpoint));
+    let (cost, endpoint) = (len + FRAGMENT_COST, &mut context.endpoint);
     match &mut context.peer.grant {
         _ if !endpoint.has_credit(cost) => false,
         Grant::NotRequested | Grant::Granted => true,
         Grant::Requested { bytes_behind }
-            if *bytes_behind + cost <= endpoint.interface.credit / UNGRANTED_SHARE =>
+            if *bytes_behind + cost <= endpoint.interface().credit / UNGRANTED_SHARE =>
         {
             *bytes_behind += cost;
             true
@@ -103,14 +111,14 @@ fn send(
     part: Option<Partial>,
 ) {
     let (Operation { action, result, len, .. }, total) = (slice, checked.operation.len);
-    let mut endpoint = Context::select(context.network, context.window, context.peer);
-    let outstanding = &mut context.peer.outstanding;
+    context.select();
+    let (endpoint, outstanding) = (&mut context.endpoint, &mut context.peer.outstanding);
     let is_last = part.is_none_or(|part| part.position as usize + len == total);
     let piggyback = match checked.notify {
         Some(counter) if is_last => Piggyback::Notify { counter },
         // An operation too large for a batch is likely to be flushed next, unless it is one of many.
         None if is_last
-            && total >= endpoint.interface.batch_len
+            && total >= endpoint.state.batch_len
             && !action.fetches()
             && !outstanding.awaits_reply()
             && (part.is_some() || outstanding.is_idle()) =>
@@ -121,12 +129,15 @@ fn send(
     };
     let fragment =
         Fragment { action, offset: checked.place.offset, len: len as u32, part, piggyback };
-    // SAFETY: the payload has the action's operand length, and checked buffers are readable.
-    let pack = |payload: &mut [u8]| unsafe { slice.pack(payload.as_mut_ptr()) };
-    endpoint.append_with(Record::Command(Command::Fragment(fragment)), pack);
+    endpoint.append_with(
+        Record::Command(Command::Fragment(fragment)),
+        #[inline(always)]
+        // SAFETY: the payload has the action's operand length, and checked buffers are readable.
+        move |payload| unsafe { slice.pack(payload.as_mut_ptr()) },
+    );
     if action.fetches() {
         // A lone fetch is likely to be awaited next. Where sending is cheap, it need not wait for that.
-        if endpoint.interface.has_doorbells && outstanding.is_idle() {
+        if outstanding.is_idle() && endpoint.interface().has_doorbells {
             endpoint.push();
         }
         // SAFETY: a checked result stays writable until the operation is locally complete.
@@ -153,7 +164,7 @@ pub(super) fn serve(
     payload: &[u8],
 ) {
     let (action, len) = (fragment.action, fragment.len as usize);
-    let located = if action.fetches() && len > context.endpoint().max_payload() {
+    let located = if action.fetches() && len > context.endpoint.state.max_payload {
         Err(Refusal::Malformed)
     } else {
         context.window.regions.locate(fragment, layout, &mut context.peer.refused)
@@ -165,28 +176,22 @@ pub(super) fn serve(
     match located {
         Ok((target, MemoryKind::Host)) if !context.peer.has_effects() => {
             let (start, control) = (context.window.regions.start(), context.window.control);
-            let operation = |result| Operation::packed(action, payload.as_ptr(), result, len);
+            let operation = Operation::packed(action, payload.as_ptr(), std::ptr::null_mut(), len);
             if action.fetches() {
-                let reply = Record::Reply(Reply::Data { len: fragment.len });
-                Context::select(context.network, context.window, context.peer).append_with(
-                    reply,
-                    |data| {
+                context.select();
+                context.endpoint.append_with(
+                    Record::Reply(Reply::Data { len: fragment.len }),
+                    #[inline(always)]
+                    move |data| {
+                        let operation =
+                            Operation { result: Operand::Run(data.as_mut_ptr()), ..operation };
                         // SAFETY: `locate` checked the target and the length, for which payload and reply are sized.
-                        unsafe {
-                            region::apply(
-                                operation(data.as_mut_ptr()),
-                                target,
-                                start,
-                                control.ranges(),
-                            )
-                        }
+                        unsafe { region::apply(operation, target, start, control.ranges()) }
                     },
                 );
             } else {
                 // SAFETY: as above, with no result.
-                unsafe {
-                    region::apply(operation(std::ptr::null_mut()), target, start, control.ranges())
-                }
+                unsafe { region::apply(operation, target, start, control.ranges()) }
             }
             if let Some(counter) = notify {
                 control.signals().raise(Signal::Notify { counter }, context.peer.rank);

@@ -106,7 +106,7 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
                 Some(Err(cause)) => {
                     // The pieces under way may yet write to it.
                     std::mem::forget(task.state.take_if(|_| is_scattered));
-                    return Err(context.network.interface(interface).error(cause));
+                    return Err(context.endpoint.interfaces[interface].error(cause));
                 }
             }
         }
@@ -122,7 +122,7 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
     }
     if let Some(counter) = checked.notify {
         synchronisation::signal(context, Signal::Notify { counter });
-        context.endpoint().push();
+        context.endpoint.push();
     }
     Ok(true)
 }

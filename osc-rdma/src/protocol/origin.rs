@@ -18,7 +18,7 @@ use std::{
 use smallvec::SmallVec;
 
 use super::{
-    context::{Class, Context, Task, WindowState},
+    context::{Class, Context, Protocol, Task, WindowState},
     dispatch::{self, Dispatcher, LockTicket},
     mapped,
     message::{self, MESSAGE},
@@ -43,7 +43,6 @@ use crate::{
     worker::{
         Locked, Worker,
         interface::InterfaceSet,
-        network::Network,
         policy::Policy,
         pool::Assignment,
         wait::{Turn, Waiter},
@@ -160,10 +159,11 @@ impl Origin {
 
     #[inline]
     fn thread(&self) -> &ThreadState {
-        self.threads.as_ref().map_or(&self.serial, |threads| threads.current())
+        let Some(threads) = &self.threads else { return &self.serial };
+        threads.current()
     }
 
-    #[inline]
+    #[inline(always)]
     fn context<'a>(&self, locked: &'a mut Locked<Dispatcher>, rank: usize) -> Context<'a> {
         let key = locked.handler.key(self.key, rank, &self.table.peers[rank]);
         locked.handler.context(&mut locked.network, key)
@@ -187,11 +187,12 @@ impl Origin {
         mode: impl FnOnce() -> Mode,
     ) -> Result<()> {
         let class = classify(&checked, self.table.nic_atomics);
-        if peer.mapped_classes >> class as u8 & 1 == 1 && self.device.is_none() {
+        if peer.mapped_classes >> class as u8 & 1 == 1 {
             self.apply_mapped(peer, &checked);
             return Ok(());
         }
-        self.start_by_table(rank, class, checked, mode())
+        // A copy, so that only this branch stores it.
+        self.start_by_table(rank, peer, class, &{ checked }, mode())
     }
 
     #[inline(always)]
@@ -208,59 +209,82 @@ impl Origin {
     fn start_by_table(
         &self,
         rank: usize,
+        peer: &Peer,
         class: Class,
-        checked: Checked<'_>,
+        checked: &Checked<'_>,
         mode: Mode,
     ) -> Result<()> {
-        let (peer, len) = (&self.table.peers[rank], checked.operation.len);
-        let mut task = Task::new(self.protocols(peer).select(class, len));
+        let len = checked.operation.len;
+        let mut protocol = self.protocols(peer).select(class, len);
+        let host_protocol = protocol;
         if let Some(device) = &self.device {
-            if checked.operation.buffers().into_iter().flatten().any(|address| device.owns(address))
-            {
-                task.protocol = self.protocols(peer).select(Class::DeviceBuffer, len);
-            } else if ptr::eq(task.protocol, &mapped::MAPPED) && !peer.is_busy.load(Acquire) {
-                self.apply_mapped(peer, &checked);
-                return Ok(());
+            match self.select_with_device(&**device, peer, checked, protocol) {
+                Some(selected) => protocol = selected,
+                None => return Ok(()),
             }
         }
-        let queued = self.worker.with(|locked| {
-            let mut context = self.context(locked, rank);
-            if let Some(error) = &context.window.failure {
-                return Err(error.clone());
-            }
-            context.mark_busy();
-            if mode.locks_all && peer.control.is_none() {
-                synchronisation::request_lock(&mut context, LockMode::All);
-            }
-            let is_over = context.may_start()
-                && (ptr::eq(task.protocol, &MESSAGE)
-                    && message::try_send_whole(&mut context, &checked)
-                    || (task.protocol.advance)(&mut context, &checked, &mut task)?);
-            if class == Class::NicAccumulate || peer.memory.is_some() {
-                self.count_elsewhere(context.network, class, len);
-            } else {
-                context.endpoint().interface.counts.add(len);
-            }
-            let queued = (!is_over).then(|| context.enqueue(&checked, task));
-            let is_private = peer.control.is_some() && peer.memory.is_none() && !self.is_dynamic;
-            locked.handler.private_operations +=
-                u64::from(is_private && class != Class::NicAccumulate);
-            Ok(queued)
-        })?;
+        let queued = self.worker.with(
+            #[inline(always)]
+            |locked| {
+                let key = locked.handler.key(self.key, rank, peer);
+                let mut context = locked.handler.context(&mut locked.network, key);
+                context.window.check()?;
+                context.mark_busy();
+                if mode.locks_all && peer.control.is_none() {
+                    synchronisation::request_lock(&mut context, LockMode::All);
+                }
+                if class == Class::NicAccumulate || peer.memory.is_some() {
+                    self.count_elsewhere(&mut context, class, len);
+                } else {
+                    context.endpoint.interface().counts.add(len);
+                    context.queues.private_operations +=
+                        u64::from(peer.control.is_some() & !self.is_dynamic);
+                }
+                if ptr::eq(protocol, &MESSAGE)
+                    && context.may_start()
+                    && message::try_send_whole(&mut context, checked)
+                {
+                    return Ok(None);
+                }
+                context.start(checked, Task { host_protocol, ..Task::new(protocol) })
+            },
+        )?;
         match queued {
-            Some(count) if !mode.is_request => {
-                self.wait_on(rank, Awaited::Credit(rank), |context| Ok(context.has_dequeued(count)))
-            }
+            Some(count) if !mode.is_request => self.await_dequeue(rank, count),
             _ => Ok(()),
         }
     }
 
+    /// The protocol in a process with a device, or `None` if the operation was mapped and is over.
+    #[cold]
+    fn select_with_device(
+        &self,
+        device: &dyn Device,
+        peer: &Peer,
+        checked: &Checked<'_>,
+        host_protocol: &'static Protocol,
+    ) -> Option<&'static Protocol> {
+        if checked.operation.buffers().into_iter().flatten().any(|address| device.owns(address)) {
+            return Some(self.protocols(peer).select(Class::DeviceBuffer, checked.operation.len));
+        }
+        let is_mapped = ptr::eq(host_protocol, &mapped::MAPPED) && !peer.is_busy.load(Acquire);
+        if is_mapped {
+            self.apply_mapped(peer, checked);
+        }
+        (!is_mapped).then_some(host_protocol)
+    }
+
+    #[inline(never)]
+    fn await_dequeue(&self, rank: usize, count: u64) -> Result<()> {
+        self.wait_on(rank, Awaited::Credit(rank), |context| Ok(context.has_dequeued(count)))
+    }
+
     /// Counts an operation under the path that it takes, where that is not its peer's BTL.
     #[cold]
-    fn count_elsewhere(&self, network: &mut Network, class: Class, len: usize) {
+    fn count_elsewhere(&self, context: &mut Context<'_>, class: Class, len: usize) {
         match self.table.keys.last() {
             Some(keys) if class == Class::NicAccumulate => {
-                network.interface(keys.interface).counts.add(len)
+                context.endpoint.interfaces[keys.interface].counts.add(len)
             }
             _ => self.thread().count_mapped(len),
         }
@@ -301,19 +325,27 @@ impl Origin {
 /// Flushes.
 impl Origin {
     /// Completes the operations on one rank, and reports an error that has come back from one.
-    #[inline]
-    pub(crate) fn flush(&self, rank: usize, level: FlushLevel) -> Result<()> {
-        let outcome = self.await_operations(rank, level);
+    #[inline(always)]
+    pub(crate) fn flush(&self, rank: usize, peer: &Peer, level: FlushLevel) -> Result<()> {
+        if peer.is_busy.load(Acquire) {
+            self.flush_busy(rank, level).inspect_err(|_| self.after_failed_flush(level))?;
+        }
         self.after_flush(level);
-        outcome
+        Ok(())
     }
 
     /// As [`Self::flush`], for all ranks.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn flush_all(&self, level: FlushLevel) -> Result<()> {
-        let outcome = self.await_all_operations(level);
+        self.await_all_operations(level).inspect_err(|_| self.after_failed_flush(level))?;
         self.after_flush(level);
-        outcome
+        Ok(())
+    }
+
+    /// One operation's error leaves the others complete.
+    #[cold]
+    fn after_failed_flush(&self, level: FlushLevel) {
+        self.after_flush(level);
     }
 
     /// As [`Self::flush`], but without the memory fence, for a caller that releases a lock or signal next.
@@ -430,7 +462,7 @@ impl Origin {
         self.step(rank, |context| {
             synchronisation::signal(context, signal);
             if pushes {
-                context.endpoint().push();
+                context.endpoint.push();
             }
         })
     }
@@ -544,7 +576,7 @@ impl Origin {
             // The tickets behind this one could never have their turn.
             _ = self.worker.with(|locked| {
                 locked.handler.abandoned.push(queued);
-                self.context(locked, rank).endpoint().start_send_timer();
+                self.context(locked, rank).endpoint.start_send_timer();
                 Ok(())
             });
         })
@@ -584,15 +616,13 @@ impl Origin {
             let has_ended = self.worker.with(|locked| {
                 locked.poll_once(polled, runtime);
                 let mut context = self.context(locked, rank);
-                if let Some(error) = &context.window.failure {
-                    return Err(error.clone());
-                }
+                context.window.check()?;
                 let has_ended = is_over(&mut context)?;
                 if !has_ended {
                     if std::mem::replace(&mut advances, context.peer.advances) != advances {
                         waiter.restart();
                     }
-                    context.network.push_all();
+                    locked.network.push_all();
                 }
                 Ok(has_ended)
             })?;
@@ -633,7 +663,7 @@ impl Origin {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn turn(&self, waiter: &mut Waiter<'_, Dispatcher>) -> Result<()> {
         match waiter.turn() {
             Turn::Spin => Ok(()),

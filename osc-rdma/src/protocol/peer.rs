@@ -75,7 +75,7 @@ pub(crate) struct Peer {
     pub(crate) keys: u8,
     pub(crate) region: u32,
     /// Which of the window's protocol tables is for it, and the classes that this gives to the mapped
-    /// protocol, one bit each.
+    /// protocol whatever their buffers, one bit each.
     pub(crate) table: u8,
     pub(crate) mapped_classes: u8,
     /// Its control block and its memory, as far as they are mapped here.

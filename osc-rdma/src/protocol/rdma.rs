@@ -43,8 +43,8 @@ pub(super) fn copy(
     done: &mut usize,
 ) -> Option<bool> {
     let Operation { action, origin, result, len: total, .. } = checked.operation;
-    let interface = context.endpoint().interface.id;
-    let step = context.network.interface(interface).capabilities.rdma_step;
+    let interface = context.endpoint.state.interface;
+    let step = context.endpoint.interfaces[interface].capabilities.rdma_step;
     while *done < total {
         let (len, is_put) = (step.min(total - *done), action == Action::Put);
         let local = (if is_put { origin } else { result }).skip(*done).run(len)?;

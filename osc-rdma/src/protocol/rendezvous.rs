@@ -58,14 +58,14 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
                 // SAFETY: the task, whose state does not move, lasts until the reply has come.
                 unsafe { outstanding.expect_data(Operand::Run(key), published.len()) };
                 *phase = Phase::AwaitsKey(outstanding.counters(FlushLevel::Local));
-                context.endpoint().await_reply();
-                context.endpoint().push();
+                context.endpoint.await_reply();
+                context.endpoint.push();
             }
             Phase::AwaitsKey(reply) if context.peer.outstanding.has_reached(reply) => {
                 *phase = Phase::Copies;
             }
             Phase::Copies => {
-                let region = RemoteRegion::parse(context.endpoint().state.peer, published);
+                let region = RemoteRegion::parse(context.endpoint.state.peer, published);
                 let remote = region.and_then(|region| region.slice(0, len));
                 let has_more = rdma::copy(context, checked, remote, &mut done) == Some(false);
                 if !has_more {
@@ -97,7 +97,7 @@ pub(super) fn serve_key_request(context: &mut Context<'_>, offset: u64, len: u64
         .is_ok_and(|len| len > 0 && regions.check(offset, 0, len) == Ok(MemoryKind::Host));
     let span = Place { offset, shape: None }.within(regions.start()).run(len as usize);
     // SAFETY: the memory is exposed, and `withdraw_keys` deregisters it when it no longer is.
-    let register = |span| unsafe { context.endpoint().interface.btl.register(span) }.ok();
+    let register = |span| unsafe { context.endpoint.interface().btl.register(span) }.ok();
     let registration = span.filter(|_| is_exposed).and_then(register);
     let published = registration.as_ref().map_or(Registration::NOTHING, Registration::publish);
     context.peer.registrations.extend(registration.map(|registration| (offset, registration)));
@@ -108,7 +108,7 @@ pub(super) fn serve_key_release(context: &mut Context<'_>, published: &[u8]) {
     let registrations = &mut context.peer.registrations;
     if let Some(index) = registrations.iter().position(|(_, key)| key.publish() == published) {
         let (_, registration) = registrations.swap_remove(index);
-        context.endpoint().interface.btl.deregister(registration);
+        context.endpoint.interface().btl.deregister(registration);
     }
 }
 
@@ -119,6 +119,6 @@ pub(super) fn withdraw_keys(context: &mut Context<'_>, withdraws_all: bool) {
         withdraws_all || regions.check(*offset, 0, registration.len as isize).is_err()
     };
     for (_, registration) in context.peer.registrations.extract_if(.., is_withdrawn) {
-        context.network.endpoint(context.peer.endpoint).interface.btl.deregister(registration);
+        context.endpoint.interface().btl.deregister(registration);
     }
 }

@@ -96,7 +96,7 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
                     std::mem::forget(task.state.take_if(|_| outcome.is_err() && task.done > 0));
                     return outcome;
                 };
-                context.endpoint().push();
+                context.endpoint.push();
                 Phase::AwaitsCompletion(context.peer.outstanding.counters(FlushLevel::Local))
             }
             Phase::AwaitsCompletion(counters) => {

@@ -34,8 +34,8 @@ pub(super) fn close_epoch(context: &mut Context<'_>, command: Command) {
     context.command(command, &[]);
     if context.window.failure.is_some() {
         // No flush will send it, and other ranks may be waiting for the lock.
-        context.endpoint().push();
-        context.endpoint().start_send_timer();
+        context.endpoint.push();
+        context.endpoint.start_send_timer();
     }
 }
 
@@ -47,7 +47,7 @@ pub(super) fn signal(context: &mut Context<'_>, signal: Signal) {
 /// Sends a signal at once, for which only its receiver waits.
 pub(super) fn announce(context: &mut Context<'_>, signal: Signal) {
     context.append(Record::Command(Command::Signal(signal)), &[]);
-    context.endpoint().push();
+    context.endpoint.push();
 }
 
 /// The target's side of `Lock`, `Unlock` and `Start`.

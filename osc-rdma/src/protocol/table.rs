@@ -5,8 +5,6 @@
 
 use std::{fmt, ptr};
 
-use smallvec::SmallVec;
-
 use super::{
     context::{Class, PeerKind, Protocol},
     mapped::MAPPED,
@@ -33,7 +31,7 @@ const CLASSES: [(Class, &str); 6] = [
 ];
 
 /// For each class, protocols with the least size that each serves, in falling order of that size.
-pub(crate) struct Table([SmallVec<[(usize, &'static Protocol); 2]>; CLASSES.len()]);
+pub(crate) struct Table([Vec<(usize, &'static Protocol)>; CLASSES.len()]);
 
 /// The class of an operation on host buffers.
 #[inline]
@@ -53,7 +51,7 @@ pub(super) fn classify(outgoing: &Outgoing<'_>, nic_atomics: NicAtomics) -> Clas
 impl Table {
     pub(crate) fn new(peer: &PeerKind) -> Self {
         Self(CLASSES.map(|(class, _)| {
-            let mut rules = SmallVec::<[(usize, _); 2]>::new();
+            let mut rules = Vec::<(usize, _)>::new();
             for protocol in PROTOCOLS {
                 let least = (protocol.probe)(peer, class);
                 let serves_some =

@@ -27,13 +27,13 @@ macro_rules! native {
         impl Packed for $type {
             const SIZE: usize = size_of::<Self>();
 
-            #[inline(always)]
+            #[inline]
             unsafe fn read(from: *const u8) -> Self {
                 // SAFETY: the caller's promise.
                 unsafe { from.cast::<Self>().read_unaligned() }
             }
 
-            #[inline(always)]
+            #[inline]
             unsafe fn write(self, to: *mut u8) {
                 // SAFETY: the caller's promise.
                 unsafe { to.cast::<Self>().write_unaligned(self) }
@@ -41,17 +41,17 @@ macro_rules! native {
         }
 
         impl Number for $type {
-            #[inline(always)]
+            #[inline]
             fn plus(self, other: Self) -> Self {
                 self.$plus(other)
             }
 
-            #[inline(always)]
+            #[inline]
             fn minus(self, other: Self) -> Self {
                 self.$minus(other)
             }
 
-            #[inline(always)]
+            #[inline]
             fn times(self, other: Self) -> Self {
                 self.$times(other)
             }
@@ -66,13 +66,13 @@ native!(f32, f64: add sub mul);
 impl<A: Packed, B: Packed> Packed for (A, B) {
     const SIZE: usize = A::SIZE + B::SIZE;
 
-    #[inline(always)]
+    #[inline]
     unsafe fn read(from: *const u8) -> Self {
         // SAFETY: both parts lie within `SIZE` bytes.
         unsafe { (A::read(from), B::read(from.add(A::SIZE))) }
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn write(self, to: *mut u8) {
         // SAFETY: as in `read`.
         unsafe {
@@ -98,7 +98,7 @@ macro_rules! operations {
     )*};
 }
 
-#[inline(always)]
+#[inline]
 fn truth<T: PartialEq + From<bool>>(value: T) -> bool {
     value != false.into()
 }

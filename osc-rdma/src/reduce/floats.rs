@@ -19,7 +19,7 @@ macro_rules! number {
         }
     };
     ($name:ident, $a:ident, $b:ident, $body:expr) => {
-        #[inline(always)]
+        #[inline]
         fn $name(self, $b: Self) -> Self {
             let $a = self;
             $body
@@ -58,7 +58,7 @@ impl Half {
     const INFINITY: u32 = 0x7c00;
     const MIN_NORMAL: u32 = 0x0400;
 
-    #[inline(always)]
+    #[inline]
     fn from_bits(bits: u16) -> Self {
         let (sign, magnitude) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
         let wide = match magnitude {
@@ -70,7 +70,7 @@ impl Half {
     }
 
     /// Rounds to nearest, ties to even.
-    #[inline(always)]
+    #[inline]
     fn to_bits(self) -> u16 {
         let (sign, wide) = (self.0.to_bits() >> 16 & 0x8000, self.0.abs().to_bits());
         let magnitude = if self.0.is_nan() {
@@ -89,13 +89,13 @@ impl Half {
 impl Packed for Half {
     const SIZE: usize = 2;
 
-    #[inline(always)]
+    #[inline]
     unsafe fn read(from: *const u8) -> Self {
         // SAFETY: the caller's promise.
         Self::from_bits(unsafe { u16::read(from) })
     }
 
-    #[inline(always)]
+    #[inline]
     unsafe fn write(self, to: *mut u8) {
         // SAFETY: the caller's promise.
         unsafe { self.to_bits().write(to) }
@@ -145,7 +145,7 @@ mod x87 {
     );
 
     impl PartialOrd for LongDouble {
-        #[inline(always)]
+        #[inline]
         fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
             let (less, greater, unordered): (u8, u8, u8);
             with_operands!(self, other, "fucomip st, st(1)", "fstp st(0)", "seta {l}", "setb {g}", "setp {u}";
@@ -155,7 +155,7 @@ mod x87 {
     }
 
     impl PartialEq for LongDouble {
-        #[inline(always)]
+        #[inline]
         fn eq(&self, other: &Self) -> bool {
             self.partial_cmp(other) == Some(Ordering::Equal)
         }
@@ -164,14 +164,14 @@ mod x87 {
     impl Packed for LongDouble {
         const SIZE: usize = 16;
 
-        #[inline(always)]
+        #[inline]
         unsafe fn read(from: *const u8) -> Self {
             // SAFETY: the caller's promise.
             let (significand, sign_and_exponent) = unsafe { Packed::read(from) };
             Self { significand, sign_and_exponent }
         }
 
-        #[inline(always)]
+        #[inline]
         unsafe fn write(self, to: *mut u8) {
             // SAFETY: the caller's promise.
             unsafe { (self.significand, self.sign_and_exponent).write(to) }

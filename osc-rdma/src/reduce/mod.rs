@@ -6,7 +6,7 @@ mod floats;
 mod kernel;
 mod table;
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 pub use element::Element;
 use kernel::{Kernel, Level};
@@ -90,19 +90,29 @@ impl Eq for Reduction {}
 /// A row for each element, and a last one for mixed types.
 type Table = [[Option<Entry>; Op::ALL.len()]; Element::ALL.len() + 1];
 
-static REDUCTIONS: LazyLock<Table> = LazyLock::new(|| {
-    let level = Level::best();
-    std::array::from_fn(|row| {
-        Op::ALL.map(|op| Entry::new(level, op, Element::ALL.get(row).copied()))
+/// Not a `LazyLock`, whose check LLVM leaves out of line in an operation's path.
+static REDUCTIONS: OnceLock<Table> = OnceLock::new();
+
+#[cold]
+fn build_table() -> &'static Table {
+    REDUCTIONS.get_or_init(|| {
+        let level = Level::best();
+        std::array::from_fn(|row| {
+            Op::ALL.map(|op| Entry::new(level, op, Element::ALL.get(row).copied()))
+        })
     })
-});
+}
 
 impl Reduction {
     /// `None` if MPI does not allow it. No element stands for a mixed type, which is taken as bytes and
     /// admits only [`Op::Replace`] and [`Op::NoOp`].
-    #[inline]
+    #[inline(always)]
     pub fn new(op: Op, element: Option<Element>) -> Option<Self> {
-        REDUCTIONS[element.map_or(Element::ALL.len(), |element| element as usize)][op as usize]
+        let table = match REDUCTIONS.get() {
+            Some(table) => table,
+            None => build_table(),
+        };
+        table[element.map_or(Element::ALL.len(), |element| element as usize)][op as usize]
             .as_ref()
             .map(Self)
     }

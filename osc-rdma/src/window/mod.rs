@@ -228,7 +228,7 @@ impl Window {
         if self.epochs.admit(target.rank) {
             Ok(())
         } else {
-            self.origin.flush(target.rank, FlushLevel::Remote)
+            self.origin.flush(target.rank, peer, FlushLevel::Remote)
         }
     }
 
@@ -280,17 +280,16 @@ impl Window {
         }
 
         let Footprint { len: size, low, high, contiguous } = measure(layout, count)?;
-        let offset =
-            (displacement as u64).checked_mul(peer.disp_unit.into()).filter(|_| displacement >= 0);
-        let is_inside = offset.is_some_and(|offset| {
-            offset.checked_add_signed(low as i64).is_some()
-                && offset.checked_add_signed(high as i64).is_some_and(|end| end <= peer.size)
-        });
+        let (offset, overflows) = displacement.overflowing_mul(peer.disp_unit as isize);
+        let is_inside = !overflows
+            && offset >= 0
+            && offset.checked_add(low).is_some_and(|start| start >= 0)
+            && (offset.cast_unsigned().wrapping_add_signed(high) as u64) <= peer.size;
         // The owner of a dynamic window does the checking.
         if !is_inside && !self.origin.is_dynamic() && size > 0 {
             return Err(out_of_range(rank, peer, displacement, low, high));
         }
-        let offset = (displacement as u64).wrapping_mul(peer.disp_unit.into());
+        let offset = offset as u64;
         let place = match contiguous {
             true => Place { offset: offset.wrapping_add_signed(low as i64), shape: None },
             false => Place { offset, shape: Some((layout, count)) },
@@ -323,25 +322,13 @@ impl Window {
             }
         }
 
-        // The same bits as an unsigned integer, unless the NIC and a CPU would then both work on them.
-        let reinterpreted = || {
-            let (element, by_nic) =
-                (element.filter(|_| is_lenient)?, self.origin.table.nic_atomics);
-            element.as_unsigned().filter(|&unsigned| by_nic.has(unsigned) == by_nic.has(element))
-        };
+        let taken_as = if is_lenient { self.reinterpret(call, element) } else { element };
         let action = match call {
             Call::Put { .. } => Action::Put,
             Call::Get { .. } => Action::Get,
             Call::Accumulate { op, .. } | Call::GetAccumulate { op, .. } => {
                 let given = source.map_or(element, |buffer| buffer.layout.element());
-                let common = element.filter(|_| given == element);
-                let on_bytes = || {
-                    Reduction::new(
-                        op,
-                        Some(reinterpreted().filter(|_| common == Some(Element::Byte))?),
-                    )
-                };
-                match (Reduction::new(op, common).or_else(on_bytes), call) {
+                match (Reduction::new(op, taken_as.filter(|_| given == element)), call) {
                     (Some(reduction), Call::Accumulate { .. }) => Action::Accumulate(reduction),
                     (Some(reduction), _) => Action::GetAccumulate(reduction),
                     // With no data it does not matter what would be done.
@@ -359,9 +346,9 @@ impl Window {
             Call::CompareSwap { origin: new, compare: expected, result: old } => {
                 (origin, compare, result) =
                     (Operand::Run(new.cast_mut()), expected, Operand::Run(old));
-                let comparable =
-                    element.filter(|element| element.is_comparable()).or_else(reinterpreted);
-                match comparable.filter(|element| contiguous && element.size() == size) {
+                match taken_as.filter(|element| {
+                    element.is_comparable() && contiguous && element.size() == size
+                }) {
                     Some(element) => Action::CompareSwap(element),
                     None => return Err(Error::NotComparable { target: rank, element }),
                 }
@@ -370,6 +357,22 @@ impl Window {
         let operation = Operation { action, origin, compare, result, len };
         // SAFETY: the place is in range, the operands have room for `len` bytes, and the caller keeps them.
         Ok((peer, unsafe { Checked::new(Outgoing { operation, place, notify }) }))
+    }
+
+    /// What a lenient window takes an element for: bytes to compute with and floats to compare are unsigned
+    /// integers, unless the NIC and a CPU would then both work on them.
+    fn reinterpret(&self, call: Call<'_>, element: Option<Element>) -> Option<Element> {
+        let (element, by_nic) = (element?, self.origin.table.nic_atomics);
+        let is_refused = match call {
+            Call::Accumulate { op, .. } | Call::GetAccumulate { op, .. } => {
+                element == Element::Byte && Reduction::new(op, Some(element)).is_none()
+            }
+            _ => !element.is_comparable(),
+        };
+        let unsigned = element
+            .as_unsigned()
+            .filter(|&unsigned| is_refused && by_nic.has(unsigned) == by_nic.has(element));
+        unsigned.or(Some(element))
     }
 
     fn start(
@@ -439,11 +442,11 @@ impl Window {
 
     #[inline(always)]
     fn flush_one(&self, rank: usize, level: FlushLevel) -> Result<()> {
-        self.origin.table.peer(rank)?;
+        let peer = self.origin.table.peer(rank)?;
         if !self.epochs.is_locked(rank) {
             self.epochs.tolerate(Error::NotLocked { target: rank })?;
         }
-        self.origin.flush(rank, level)
+        self.origin.flush(rank, peer, level)
     }
 
     #[inline(always)]

@@ -76,10 +76,10 @@ impl Passive<'_> {
                 origin.count_polling_call();
                 outcome
             }
-            (Some(_), None) => {
-                origin.request_unlock(rank).and_then(|()| origin.flush(rank, FlushLevel::Remote))
-            }
-            (None, _) => origin.flush(rank, FlushLevel::Remote),
+            (Some(_), None) => origin
+                .request_unlock(rank)
+                .and_then(|()| origin.flush(rank, peer, FlushLevel::Remote)),
+            (None, _) => origin.flush(rank, peer, FlushLevel::Remote),
         };
         epochs.close_lock(rank);
         outcome

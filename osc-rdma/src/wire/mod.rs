@@ -8,8 +8,7 @@ mod bytes;
 mod trace;
 
 pub(crate) use bytes::{Measure, Reader, Writer};
-
-use tracing::level_filters::LevelFilter;
+pub(crate) use trace::trace;
 
 use crate::{
     btl::Registration,
@@ -150,7 +149,17 @@ pub(crate) enum Piggyback {
     Notify { counter: u8 },
 }
 
-/// The first byte of a record.
+/// The answer to [`Record::peek`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum RecordKind {
+    Fragment,
+    Flush,
+    OtherCommand,
+    Reply,
+    ForEndpoint,
+}
+
+/// The first byte of a record. Those of one [`RecordKind`] are consecutive where [`Record::peek`] needs it.
 mod tag {
     pub const SELECT: u8 = 1;
     pub const DESCRIBE: u8 = 2;
@@ -169,15 +178,15 @@ mod tag {
     pub const FLUSHED: u8 = 15;
     pub const NOT_EXPOSED: u8 = 16;
     pub const MALFORMED: u8 = 17;
-    pub const PUT: u8 = 18;
-    pub const GET: u8 = 19;
-    pub const ACCUMULATE: u8 = 20;
-    pub const GET_ACCUMULATE: u8 = 21;
-    pub const COMPARE_SWAP: u8 = 22;
-    pub const KEY_REQUEST: u8 = 23;
-    pub const KEY_RELEASE: u8 = 24;
-    pub const START: u8 = 25;
-    pub const DEVICE_FAILED: u8 = 26;
+    pub const DEVICE_FAILED: u8 = 18;
+    pub const PUT: u8 = 19;
+    pub const GET: u8 = 20;
+    pub const ACCUMULATE: u8 = 21;
+    pub const GET_ACCUMULATE: u8 = 22;
+    pub const COMPARE_SWAP: u8 = 23;
+    pub const KEY_REQUEST: u8 = 24;
+    pub const KEY_RELEASE: u8 = 25;
+    pub const START: u8 = 26;
 }
 
 /// Stands for an absent element, slot or counter.
@@ -189,7 +198,7 @@ const WHOLE: u8 = 0xfe;
 
 impl Record {
     /// The bytes that follow the record's head.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn payload_len(&self) -> usize {
         match *self {
             Self::Describe { len, .. } | Self::Reply(Reply::Data { len }) => len as usize,
@@ -209,23 +218,16 @@ impl Record {
         head.0 + self.payload_len()
     }
 
-    /// Logs the record if `verbose` is 3. Otherwise it costs one load.
+    /// What comes next, so that a receiver can call just the decoder that it needs.
     #[inline]
-    pub(crate) fn trace(self, verb: &'static str, endpoint: u32) {
-        #[cold]
-        #[inline(never)]
-        fn log(record: Record, verb: &str, endpoint: u32) {
-            tracing::trace!("endpoint {endpoint} {verb} {record}");
-        }
-        if LevelFilter::current() == LevelFilter::TRACE {
-            log(self, verb, endpoint);
-        }
-    }
-
-    /// Whether a record follows, and is a command or a reply.
-    #[inline]
-    pub(crate) fn is_for_window(reader: Reader<'_>) -> bool {
-        reader.0.first().is_some_and(|&tag| tag > tag::CREDIT_RETURN)
+    pub(crate) fn peek(reader: Reader<'_>) -> Option<RecordKind> {
+        Some(match *reader.0.first()? {
+            tag::PUT..=tag::COMPARE_SWAP => RecordKind::Fragment,
+            tag::FLUSH => RecordKind::Flush,
+            tag::DATA..=tag::DEVICE_FAILED => RecordKind::Reply,
+            ..=tag::CREDIT_RETURN => RecordKind::ForEndpoint,
+            _ => RecordKind::OtherCommand,
+        })
     }
 
     /// Writes the head.
@@ -294,9 +296,18 @@ impl Record {
     }
 
     /// Parses a record and its payload. Slots, rounds and counters in it are within their arrays.
-    #[inline(always)]
     pub(crate) fn decode<'a>(reader: &mut Reader<'a>) -> Option<(Self, &'a [u8])> {
         let signal = |signal| Self::Command(Command::Signal(signal));
+        match Self::peek(*reader)? {
+            RecordKind::Fragment => {
+                let (fragment, payload) = Fragment::decode(reader)?;
+                return Some((Self::Command(Command::Fragment(fragment)), payload));
+            }
+            RecordKind::Reply => {
+                return Reply::decode(reader).map(|(reply, payload)| (Self::Reply(reply), payload));
+            }
+            RecordKind::Flush | RecordKind::OtherCommand | RecordKind::ForEndpoint => {}
+        }
         let record = match reader.u8()? {
             tag::SELECT => Self::Select { window: WindowId(reader.u32()?), rank: reader.u32()? },
             tag::DESCRIBE => Self::Describe {
@@ -325,21 +336,29 @@ impl Record {
                 Self::Command(Command::KeyRequest { offset: reader.u64()?, len: reader.u64()? })
             }
             tag::KEY_RELEASE => Self::Command(Command::KeyRelease),
-            tag::DATA => Self::Reply(Reply::Data { len: reader.u32()? }),
-            tag::FLUSHED => Self::Reply(Reply::Flushed),
-            tag::NOT_EXPOSED => Self::Reply(Reply::Refused {
-                fetches: flag(reader)?,
-                refusal: Refusal::NotExposed { start: reader.u64()?, end: reader.u64()? },
-            }),
-            tag::MALFORMED => {
-                Self::Reply(Reply::Refused { fetches: flag(reader)?, refusal: Refusal::Malformed })
-            }
-            tag::DEVICE_FAILED => {
-                Self::Reply(Reply::Refused { fetches: flag(reader)?, refusal: Refusal::Device })
-            }
-            other => Self::Command(Command::Fragment(Fragment::decode(other, reader)?)),
+            _ => return None,
         };
         Some((record, reader.bytes(record.payload_len())?))
+    }
+}
+
+impl Reply {
+    #[inline]
+    pub(crate) fn decode<'a>(reader: &mut Reader<'a>) -> Option<(Self, &'a [u8])> {
+        let (fetches, refusal) = match reader.u8()? {
+            tag::DATA => {
+                let len = reader.u32()?;
+                return Some((Self::Data { len }, reader.bytes(len as usize)?));
+            }
+            tag::FLUSHED => return Some((Self::Flushed, &[])),
+            tag::NOT_EXPOSED => {
+                (flag(reader)?, Refusal::NotExposed { start: reader.u64()?, end: reader.u64()? })
+            }
+            tag::MALFORMED => (flag(reader)?, Refusal::Malformed),
+            tag::DEVICE_FAILED => (flag(reader)?, Refusal::Device),
+            _ => return None,
+        };
+        Some((Self::Refused { fetches, refusal }, &[]))
     }
 }
 
@@ -377,8 +396,8 @@ impl Fragment {
     }
 
     #[inline(always)]
-    fn decode(tag: u8, reader: &mut Reader<'_>) -> Option<Self> {
-        let [op, element, piggyback, slot] = reader.array()?;
+    pub(crate) fn decode<'a>(reader: &mut Reader<'a>) -> Option<(Self, &'a [u8])> {
+        let [tag, op, element, piggyback, slot] = reader.array()?;
         let element = if element == NONE { None } else { Some(Element::from_code(element)?) };
         let reduction = || Reduction::new(Op::from_code(op)?, element);
         let action = match tag {
@@ -403,7 +422,8 @@ impl Fragment {
             let layout = if slot == NONE { None } else { Some(below(slot, LAYOUT_SLOTS)?) };
             Some(Partial { layout, count: reader.u64()?, position: reader.u64()? })
         };
-        Some(Self { action, offset, len, part, piggyback })
+        let payload = reader.bytes(action.operand_len(len as usize))?;
+        Some((Self { action, offset, len, part, piggyback }, payload))
     }
 }
 

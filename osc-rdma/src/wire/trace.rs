@@ -2,11 +2,27 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Command, Fragment, Piggyback, Record, Refusal, Reply};
+use tracing::level_filters::LevelFilter;
+
+use super::{Command, Fragment, Piggyback, Reader, Record, Refusal, Reply};
 use crate::{
     control::{LockMode, Signal},
     operation::Action,
 };
+
+/// Logs the records of a packet if `verbose` is 3. Otherwise it costs one load.
+#[inline]
+pub(crate) fn trace(verb: &'static str, endpoint: u32, records: Reader<'_>) {
+    #[cold]
+    fn log(verb: &str, endpoint: u32, mut records: Reader<'_>) {
+        while let Some((record, _)) = Record::decode(&mut records) {
+            tracing::trace!("endpoint {endpoint} {verb} {record}");
+        }
+    }
+    if LevelFilter::current() == LevelFilter::TRACE {
+        log(verb, endpoint, records);
+    }
+}
 
 impl Display for Record {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {

@@ -12,15 +12,18 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use super::interface::{Interface, InterfaceSet};
+use super::interface::{Interface, InterfaceId, InterfaceSet, Interfaces};
 use crate::{
     btl::{Btl, BtlError, PeerId},
     error::Error,
-    wire::{Header, MAX_OVERHEAD, Record, Writer},
+    wire::{self, Header, MAX_OVERHEAD, Reader, Record, Writer},
 };
 
 /// A packet further ahead than this cannot be one of ours, since credit bounds what is under way.
 const MAX_SEQUENCE_GAP: u32 = 1 << 20;
+
+/// A batch leaves at this fraction of the longest message, so that origin and target work at once.
+const BATCHES_PER_MESSAGE: usize = 8;
 
 /// An endpoint's place in its worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,14 +50,28 @@ pub(crate) struct Activity {
     /// progress thread has to send what the application leaves behind.
     pub(super) used: InterfaceSet,
     pub(super) timed: InterfaceSet,
+    /// The interfaces whose use matters, since any traffic wakes their progress thread.
+    pub(super) wake_on_traffic: InterfaceSet,
     pub(super) messages: u64,
     pub(super) backlogged: u64,
 }
 
+impl Activity {
+    #[inline]
+    pub(super) fn note_use(&mut self, interface: InterfaceId) {
+        self.used = self.used.with(interface).intersection(self.wake_on_traffic);
+    }
+}
+
 pub(crate) struct Endpoint {
     pub(crate) peer: PeerId,
+    pub(crate) interface: InterfaceId,
     job_key: u64,
     is_broken: bool,
+    /// The size at which a batch leaves, and from which a record is not worth batching.
+    pub(crate) batch_len: usize,
+    /// The longest payload that fits a message.
+    pub(crate) max_payload: usize,
 
     batch: Box<[u8]>,
     batched: usize,
@@ -88,12 +105,22 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     #[cold]
-    pub(super) fn boxed(peer: PeerId, job_key: u64, interface: &Interface) -> Box<Self> {
-        Box::new(Self {
+    pub(super) fn create<'a>(
+        slot: &'a mut Option<Box<Self>>,
+        peer: PeerId,
+        job_key: u64,
+        interface: &Interface,
+    ) -> &'a mut Box<Self> {
+        let max_message = interface.capabilities.max_message;
+        let batch_len = max_message / BATCHES_PER_MESSAGE;
+        slot.insert(Box::new(Self {
             peer,
+            interface: interface.id,
+            batch_len,
+            max_payload: max_message - MAX_OVERHEAD,
             job_key,
             is_broken: false,
-            batch: vec![0; 2 * interface.batch_len].into(),
+            batch: vec![0; 2 * batch_len].into(),
             batched: 0,
             backlog: VecDeque::new(),
             next_out: 0,
@@ -110,7 +137,7 @@ impl Endpoint {
             transferring: 0,
             selected_out: None,
             selected_in: None,
-        })
+        }))
     }
 
     pub(super) fn is_broken(&self) -> bool {
@@ -162,20 +189,25 @@ impl Endpoint {
     }
 }
 
-/// An endpoint, borrowed together with the interface that carries it.
+/// An endpoint, borrowed together with its worker's interfaces.
 pub(crate) struct EndpointMut<'a> {
     pub(crate) id: EndpointId,
     pub(crate) state: &'a mut Endpoint,
-    pub(crate) interface: &'a mut Interface,
+    pub(crate) interfaces: &'a mut Interfaces,
     pub(super) activity: &'a mut Activity,
 }
 
 impl EndpointMut<'_> {
-    /// A copy to pass to a function that is not inlined, which would keep this one out of registers.
+    /// The interface that carries it.
     #[inline]
-    fn reborrow(&mut self) -> EndpointMut<'_> {
-        let Self { id, state, interface, activity } = self;
-        EndpointMut { id: *id, state, interface, activity }
+    pub(crate) fn interface(&mut self) -> &mut Interface {
+        &mut self.interfaces[self.state.interface]
+    }
+
+    /// Notes that an interface has carried something, which keeps its progress thread out of the way.
+    #[inline]
+    pub(crate) fn note_use(&mut self, interface: InterfaceId) {
+        self.activity.note_use(interface);
     }
 
     /// Appends a record that has no payload.
@@ -187,16 +219,15 @@ impl EndpointMut<'_> {
     /// Appends a record, whose payload `fill` writes at once.
     #[inline(always)]
     pub(crate) fn append_with(&mut self, record: Record, fill: impl FnOnce(&mut [u8])) {
-        record.trace("sends", self.id.0);
         let len = record.len();
-        if len >= self.interface.batch_len {
-            return self.reborrow().append_large(record, fill);
+        if len >= self.state.batch_len {
+            return self.append_large(record, fill);
         }
         let mut space = &mut self.state.batch[self.state.batched..][..len];
         record.encode(&mut space);
         fill(space);
         self.state.batched += len;
-        if self.state.batched >= self.interface.batch_len {
+        if self.state.batched >= self.state.batch_len {
             self.push();
         } else {
             self.list();
@@ -205,7 +236,8 @@ impl EndpointMut<'_> {
 
     #[inline(never)]
     fn append_large(&mut self, record: Record, fill: impl FnOnce(&mut [u8])) {
-        if Header::LEN + self.state.batched + record.len() > self.interface.capabilities.max_message
+        if Header::LEN + self.state.batched + record.len()
+            > self.interface().capabilities.max_message
         {
             self.push();
         }
@@ -219,14 +251,14 @@ impl EndpointMut<'_> {
     #[inline]
     pub(crate) fn push(&mut self) {
         if self.state.batched > 0 {
-            self.reborrow().emit(0, |_| ());
+            self.emit(0, |_| ());
         }
     }
 
     /// Has the progress thread go on soon, should the application not come back.
     #[inline]
     pub(crate) fn start_send_timer(&mut self) {
-        self.activity.timed = self.activity.timed.with(self.interface.id);
+        self.activity.timed = self.activity.timed.with(self.state.interface);
     }
 
     /// Sends what there is room for, once the endpoint has been taken out of [`Activity::unsent`].
@@ -238,12 +270,6 @@ impl EndpointMut<'_> {
         }
         // Behind a backlog the batch may as well go on filling.
         if self.is_congested() { self.list() } else { self.push() }
-    }
-
-    /// The longest payload that fits a message.
-    #[inline]
-    pub(crate) fn max_payload(&self) -> usize {
-        self.interface.capabilities.max_message - MAX_OVERHEAD
     }
 
     #[inline]
@@ -259,19 +285,24 @@ impl EndpointMut<'_> {
     /// Makes a packet of the batch and `len` more bytes.
     #[inline(never)]
     fn emit(&mut self, len: usize, write: impl FnOnce(&mut [u8])) {
-        let state = &mut *self.state;
+        let (id, state) = (self.id, &mut *self.state);
         let header = Header { job_key: state.job_key, sequence: state.next_out };
         state.next_out = state.next_out.wrapping_add(1);
         let batch = &state.batch[..std::mem::take(&mut state.batched)];
         let total = Header::LEN + batch.len() + len;
         let assemble = |mut packet: &mut [u8]| {
             header.encode(&mut packet);
-            packet.bytes(batch);
-            write(packet);
+            let mut rest = &mut *packet;
+            rest.bytes(batch);
+            write(rest);
+            wire::trace("sends", id.0, Reader(packet));
         };
         let is_next = state.backlog.is_empty() && !state.is_broken;
-        let reserved =
-            if is_next { self.interface.btl.reserve(state.peer, total) } else { Ok(None) };
+        let reserved = if is_next {
+            self.interfaces[state.interface].btl.reserve(state.peer, total)
+        } else {
+            Ok(None)
+        };
         if let Ok(Some(packet)) = reserved {
             assemble(packet);
             return self.send_reserved();
@@ -281,7 +312,7 @@ impl EndpointMut<'_> {
         assemble(&mut packet);
         state.backlog.push_back(packet);
         self.activity.backlogged += 1;
-        self.activity.used = self.activity.used.with(self.interface.id);
+        self.note_use(self.state.interface);
         self.list();
     }
 
@@ -290,7 +321,7 @@ impl EndpointMut<'_> {
         while let Some(packet) = self.state.backlog.front()
             && !self.state.is_broken
         {
-            match self.interface.btl.reserve(self.state.peer, packet.len()) {
+            match self.interfaces[self.state.interface].btl.reserve(self.state.peer, packet.len()) {
                 Ok(Some(buffer)) => {
                     buffer.copy_from_slice(packet);
                     self.state.backlog.pop_front();
@@ -306,8 +337,8 @@ impl EndpointMut<'_> {
     #[inline]
     fn send_reserved(&mut self) {
         self.activity.messages += 1;
-        self.activity.used = self.activity.used.with(self.interface.id);
-        if let Err(cause) = self.interface.btl.send(self.state.peer) {
+        self.note_use(self.state.interface);
+        if let Err(cause) = self.interfaces[self.state.interface].btl.send(self.state.peer) {
             self.fail(cause);
         }
     }
@@ -323,7 +354,8 @@ impl EndpointMut<'_> {
     #[cold]
     pub(super) fn fail(&mut self, cause: BtlError) {
         self.state.is_broken = true;
-        self.activity.failures.push((self.id, self.interface.error(cause)));
+        let error = self.interface().error(cause);
+        self.activity.failures.push((self.id, error));
     }
 
     /// Whether `cost` more bytes may be sent. If credit is what they lack, it has been asked back.
@@ -333,9 +365,9 @@ impl EndpointMut<'_> {
             return false;
         }
         let enough =
-            (self.state.spent - self.state.returned) as usize + cost <= self.interface.credit;
+            (self.state.spent - self.state.returned) as usize + cost <= self.interface().credit;
         if !enough && self.state.asked == self.state.returned {
-            self.reborrow().request_credit();
+            self.request_credit();
         }
         enough
     }
@@ -344,8 +376,8 @@ impl EndpointMut<'_> {
     #[inline]
     pub(crate) fn spend(&mut self, cost: usize) {
         self.state.spent += cost as u64;
-        if (self.state.spent - self.state.asked) as usize >= self.interface.credit / 4 {
-            self.reborrow().request_credit();
+        if (self.state.spent - self.state.asked) as usize >= self.interface().credit / 4 {
+            self.request_credit();
         }
     }
 

@@ -1,5 +1,7 @@
 //! An interface: one open BTL of a worker.
 
+use std::ops::{Index, IndexMut};
+
 use crate::{
     btl::{Btl, BtlError, Capabilities, Wakeup},
     error::Error,
@@ -26,6 +28,11 @@ impl InterfaceSet {
     }
 
     #[inline]
+    pub(super) fn intersection(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
+    #[inline]
     pub(crate) fn is_empty(self) -> bool {
         self.0 == 0
     }
@@ -49,12 +56,30 @@ impl FromIterator<InterfaceId> for InterfaceSet {
     }
 }
 
+/// The interfaces of one worker.
+#[derive(Default)]
+pub(crate) struct Interfaces(pub(super) Vec<Interface>);
+
+impl Index<InterfaceId> for Interfaces {
+    type Output = Interface;
+
+    #[inline]
+    fn index(&self, id: InterfaceId) -> &Interface {
+        &self.0[usize::from(id.0)]
+    }
+}
+
+impl IndexMut<InterfaceId> for Interfaces {
+    #[inline]
+    fn index_mut(&mut self, id: InterfaceId) -> &mut Interface {
+        &mut self.0[usize::from(id.0)]
+    }
+}
+
 pub(crate) struct Interface {
     pub(crate) id: InterfaceId,
     pub(crate) btl: Box<dyn Btl>,
     pub(crate) capabilities: Capabilities,
-    /// The size at which a batch leaves, and from which a record is not worth batching.
-    pub(crate) batch_len: usize,
     /// The bytes that may be under way on each endpoint.
     pub(crate) credit: usize,
     /// Whether peers are woken by a doorbell. Sending then costs no system call.
@@ -72,7 +97,6 @@ impl Interface {
         Self {
             id,
             capabilities,
-            batch_len: capabilities.max_message / 8,
             credit: 0,
             has_doorbells: btl.wait_object().wakeup() == Wakeup::Doorbell,
             counts: PathStatistics::new(name),

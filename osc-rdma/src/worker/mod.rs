@@ -28,7 +28,7 @@ use crossbeam_utils::atomic::AtomicCell;
 use spin::{Yield, mutex::SpinMutex};
 
 use self::{
-    endpoint::EndpointId,
+    endpoint::{Activity, EndpointId},
     interface::{InterfaceId, InterfaceSet},
     monitor::{Heartbeat, Monitor},
     network::{Network, WorkerAddress},
@@ -38,7 +38,7 @@ use crate::{
     btl::{Btl, BtlError, Event, Token},
     error::{Error, Result},
     platform::Runtime,
-    wire::{Header, Reader},
+    wire::{self, Header, Reader},
 };
 
 /// The layer above a worker. It is called under the worker's lock, and must not wait.
@@ -183,8 +183,17 @@ impl<H: Handler> Worker<H> {
             return Err(self.stop(locked));
         }
         let guard = PanicGuard(&self.environment);
-        let outcome = step(locked);
-        self.publish(locked, is_application);
+        // Taken apart, so that success does not copy the room for an error.
+        let outcome = match step(locked) {
+            Ok(value) => {
+                self.publish(locked, is_application);
+                Ok(value)
+            }
+            Err(error) => {
+                self.publish(locked, is_application);
+                Err(error)
+            }
+        };
         std::mem::forget(guard);
         outcome
     }
@@ -208,8 +217,15 @@ impl<H: Handler> Worker<H> {
             network.is_waiting() | handler.has_pending() | handler.has_transfers();
         self.needs_attention.store(needs_attention, Relaxed);
         self.has_finished_requests.store(handler.has_finished_requests(), Relaxed);
-        let used = std::mem::take(&mut network.activity.used);
-        let timed = std::mem::take(&mut network.activity.timed);
+        if !(network.activity.used.is_empty() & network.activity.timed.is_empty()) {
+            self.tell_monitors(&mut network.activity, is_application);
+        }
+    }
+
+    #[inline(never)]
+    fn tell_monitors(&self, activity: &mut Activity, is_application: bool) {
+        let (used, timed) =
+            (std::mem::take(&mut activity.used), std::mem::take(&mut activity.timed));
         if is_application {
             used.for_each(|interface| self.monitor(interface).note_traffic());
             timed.for_each(|interface| self.monitor(interface).renew_send_timer());
@@ -304,7 +320,7 @@ impl<H: Handler> Locked<H> {
 
     #[inline(never)]
     fn handle(&mut self, interface: InterfaceId, event: Event) {
-        self.network.note_use(interface);
+        self.network.activity.note_use(interface);
         match event {
             Event::Message(span) if span.is_empty() => {}
             Event::Message(span) => {
@@ -335,6 +351,7 @@ impl<H: Handler> Locked<H> {
         let mut early;
         let mut records = Reader(records.0);
         loop {
+            wire::trace("receives", from.index(), records);
             let is_sound = handler.handle_packet(network, from, records).is_some();
             let mut endpoint = network.endpoint(from);
             if !is_sound {

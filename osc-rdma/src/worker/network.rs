@@ -6,11 +6,11 @@ use rustc_hash::FxHashMap;
 
 use super::{
     endpoint::{Activity, Endpoint, EndpointId, EndpointMut},
-    interface::{Interface, InterfaceId, InterfaceSet},
+    interface::{Interface, InterfaceId, InterfaceSet, Interfaces},
     policy::Policy,
 };
 use crate::{
-    btl::{Btl, BtlError, PeerId},
+    btl::{Btl, BtlError, PeerId, Wakeup},
     statistics::Statistics,
 };
 
@@ -32,7 +32,7 @@ struct EndpointSlot {
 
 pub(crate) struct Network {
     address: WorkerAddress,
-    interfaces: Vec<Interface>,
+    interfaces: Interfaces,
     slots: Vec<EndpointSlot>,
     /// For each interface, its endpoints by the id of the worker at their other end.
     by_worker: Vec<FxHashMap<u64, EndpointId>>,
@@ -48,8 +48,11 @@ impl Network {
     }
 
     pub(super) fn add_interface(&mut self, name: &'static str, btl: Box<dyn Btl>) -> InterfaceId {
-        let id = InterfaceId(self.interfaces.len() as u8);
-        self.interfaces.push(Interface::new(id, name, btl));
+        let id = InterfaceId(self.interfaces.0.len() as u8);
+        if btl.wait_object().wakeup() == Wakeup::Traffic {
+            self.activity.wake_on_traffic = self.activity.wake_on_traffic.with(id);
+        }
+        self.interfaces.0.push(Interface::new(id, name, btl));
         self.by_worker.push(FxHashMap::default());
         id
     }
@@ -61,7 +64,7 @@ impl Network {
 
     /// Whether all that was appended is on its way.
     pub(super) fn is_drained(&self) -> bool {
-        !self.has_unsent() && self.interfaces.iter().all(|interface| interface.btl.is_drained())
+        !self.has_unsent() && self.interfaces.0.iter().all(|interface| interface.btl.is_drained())
     }
 
     #[inline]
@@ -76,18 +79,12 @@ impl Network {
     }
 
     pub(super) fn all_interfaces(&self) -> InterfaceSet {
-        self.interfaces.iter().map(|interface| interface.id).collect()
+        self.interfaces.0.iter().map(|interface| interface.id).collect()
     }
 
     #[inline]
     pub(crate) fn interface(&mut self, id: InterfaceId) -> &mut Interface {
-        &mut self.interfaces[usize::from(id.0)]
-    }
-
-    /// Notes that an interface has carried something, which keeps its progress thread out of the way.
-    #[inline]
-    pub(crate) fn note_use(&mut self, id: InterfaceId) {
-        self.activity.used = self.activity.used.with(id);
+        &mut self.interfaces[id]
     }
 
     /// The endpoint to a worker, which is added to the interface's BTL if it is new.
@@ -105,11 +102,11 @@ impl Network {
             }
             return Ok((known, slot.peer));
         }
-        let peer = self.interfaces[index].btl.add_peer(btl_address)?;
+        let peer = self.interfaces[interface].btl.add_peer(btl_address)?;
         let (id, job_key) = (EndpointId(self.slots.len() as u32), worker.secret ^ self.address.id);
         self.slots.push(EndpointSlot { interface, peer, job_key, endpoint: None });
         self.by_worker[index].insert(worker.id, id);
-        self.interfaces[index].share_credit(self.by_worker[index].len());
+        self.interfaces[interface].share_credit(self.by_worker[index].len());
         Ok((id, peer))
     }
 
@@ -124,14 +121,15 @@ impl Network {
         self.last_sender.map(|(.., endpoint)| endpoint)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn endpoint(&mut self, id: EndpointId) -> EndpointMut<'_> {
-        let slot = &mut self.slots[id.0 as usize];
-        let interface = &mut self.interfaces[usize::from(slot.interface.0)];
-        let state = slot
-            .endpoint
-            .get_or_insert_with(|| Endpoint::boxed(slot.peer, slot.job_key, interface));
-        EndpointMut { id, state, interface, activity: &mut self.activity }
+        let Self { slots, interfaces, activity, .. } = self;
+        let EndpointSlot { interface, peer, job_key, endpoint } = &mut slots[id.0 as usize];
+        let state = match endpoint {
+            Some(state) => state,
+            None => Endpoint::create(endpoint, *peer, *job_key, &interfaces[*interface]),
+        };
+        EndpointMut { id, state, interfaces, activity }
     }
 
     /// Sends what every endpoint has gathered, as far as there is room.
@@ -167,7 +165,7 @@ impl Network {
             return;
         }
         self.last_doorbell = now;
-        let interfaces = self.interfaces.iter_mut().zip(&self.by_worker);
+        let interfaces = self.interfaces.0.iter_mut().zip(&self.by_worker);
         for (interface, endpoints) in interfaces.filter(|(interface, _)| interface.has_doorbells) {
             for id in endpoints.values() {
                 if let Some(endpoint) = &mut self.slots[id.0 as usize].endpoint {
@@ -180,7 +178,7 @@ impl Network {
     pub(crate) fn add_to(&self, statistics: &mut Statistics) {
         statistics.messages += self.activity.messages;
         statistics.retries += self.activity.backlogged;
-        for interface in &self.interfaces {
+        for interface in &self.interfaces.0 {
             statistics.add(interface.counts);
             statistics.retries += interface.btl.retries();
         }

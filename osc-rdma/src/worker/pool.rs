@@ -8,7 +8,7 @@ use std::{
     ops::Deref,
     sync::{
         Arc, Mutex, OnceLock, PoisonError,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     thread::JoinHandle,
     time::Duration,
@@ -25,13 +25,14 @@ use crate::{
 };
 
 pub(crate) struct Pool<H> {
-    /// Filled in order. Each has the number of its windows.
-    workers: Box<[(OnceLock<Arc<Worker<H>>>, AtomicUsize)]>,
+    first: Arc<Worker<H>>,
+    /// Filled in order. The flag spares a program with one worker the look at them.
+    further: Box<[OnceLock<Arc<Worker<H>>>]>,
+    has_further: AtomicBool,
+    /// The number of each worker's windows.
+    loads: Box<[AtomicUsize]>,
     /// How many of them windows may be assigned to.
     limit: AtomicUsize,
-    first_address: WorkerAddress,
-    most_interfaces: usize,
-    environment: Arc<Environment>,
     progress_threads: Mutex<Vec<JoinHandle<()>>>,
     pub(super) waited_nanos: AtomicU64,
     pub(crate) config: Config,
@@ -45,12 +46,13 @@ impl<H: Handler> Pool<H> {
         most_interfaces: usize,
     ) -> Self {
         let (policy, limit) = (Policy::new(config.helper_thread), config.workers.max(1));
+        let environment = Arc::new(Environment { runtime, policy, status: Status::Running.into() });
         Self {
-            workers: (0..limit).map(|_| Default::default()).collect(),
+            first: Arc::new(Worker::new(first_address, most_interfaces, environment)),
+            further: (1..limit).map(|_| OnceLock::new()).collect(),
+            has_further: false.into(),
+            loads: (0..limit).map(|_| 0.into()).collect(),
             limit: limit.into(),
-            first_address,
-            most_interfaces,
-            environment: Arc::new(Environment { runtime, policy, status: Status::Running.into() }),
             progress_threads: Mutex::default(),
             waited_nanos: 0.into(),
             config,
@@ -59,34 +61,34 @@ impl<H: Handler> Pool<H> {
 
     #[inline]
     pub(crate) fn runtime(&self) -> &dyn Runtime {
-        &*self.environment.runtime
+        &*self.first.environment.runtime
     }
 
     #[inline]
     pub(crate) fn workers(&self) -> impl Iterator<Item = &Arc<Worker<H>>> {
-        self.workers.iter().map_while(|(worker, _)| worker.get())
+        std::iter::once(&self.first).chain(self.further.iter().map_while(OnceLock::get))
     }
 
     /// The worker for a new window: the first, or among threads the one with the fewest windows.
     pub(crate) fn assign(self: &Arc<Self>, is_threaded: bool) -> Assignment<H> {
         let candidates = if is_threaded { self.limit.load(Relaxed) } else { 1 };
         loop {
-            let loads = self.workers[..candidates].iter().map(|(_, windows)| windows.load(Relaxed));
+            let loads = self.loads[..candidates].iter().map(|load| load.load(Relaxed));
             let (load, index) = loads.zip(0..).min().expect("there is a worker");
             // Another thread may be making a window too.
-            if self.workers[index].1.compare_exchange(load, load + 1, Relaxed, Relaxed).is_ok() {
-                let worker =
-                    (0..=index).map(|index| self.open(index)).last().expect("it counts from 0");
-                return Assignment { worker: worker.clone(), pool: self.clone(), index };
+            if self.loads[index].compare_exchange(load, load + 1, Relaxed, Relaxed).is_ok() {
+                return Assignment { worker: self.open(index).clone(), pool: self.clone(), index };
             }
         }
     }
 
     fn open(&self, index: usize) -> &Arc<Worker<H>> {
-        self.workers[index].0.get_or_init(|| {
-            let id = self.first_address.id.wrapping_add(index as u64);
-            let address = WorkerAddress { id, ..self.first_address };
-            Arc::new(Worker::new(address, self.most_interfaces, self.environment.clone()))
+        let Some(before) = index.checked_sub(1) else { return &self.first };
+        let Worker { address, monitors, environment, .. } = &**self.open(before);
+        self.has_further.store(true, Relaxed);
+        self.further[before].get_or_init(|| {
+            let address = WorkerAddress { id: address.id.wrapping_add(1), ..*address };
+            Arc::new(Worker::new(address, monitors.len(), environment.clone()))
         })
     }
 
@@ -118,11 +120,22 @@ impl<H: Handler> Pool<H> {
     /// Makes progress on every worker, and returns the number of events.
     #[inline]
     pub(crate) fn progress(&self) -> usize {
+        if self.has_further.load(Relaxed) { self.progress_all() } else { self.first.progress() }
+    }
+
+    #[inline(never)]
+    fn progress_all(&self) -> usize {
         self.workers().map(|worker| worker.progress()).sum()
     }
 
+    /// False if no worker has a finished request.
+    #[inline]
+    pub(crate) fn may_have_finished_requests(&self) -> bool {
+        self.first.has_finished_requests() | self.has_further.load(Relaxed)
+    }
+
     /// Gives everything else in the process a turn.
-    #[inline(never)]
+    #[cold]
     pub(crate) fn take_break(&self) {
         self.progress();
         self.runtime().progress();
@@ -148,7 +161,7 @@ impl<H: Handler> Pool<H> {
                 runtime.yield_now();
             }
         }
-        _ = self.environment.status.compare_exchange(Status::Running, Status::ShutDown);
+        _ = self.first.environment.status.compare_exchange(Status::Running, Status::ShutDown);
         self.workers().flat_map(|worker| worker.monitors()).for_each(|(_, monitor)| monitor.wake());
         for thread in self.progress_threads.lock().unwrap_or_else(PoisonError::into_inner).drain(..)
         {
@@ -194,6 +207,6 @@ impl<H> Deref for Assignment<H> {
 
 impl<H> Drop for Assignment<H> {
     fn drop(&mut self) {
-        self.pool.workers[self.index].1.fetch_sub(1, Relaxed);
+        self.pool.loads[self.index].fetch_sub(1, Relaxed);
     }
 }

@@ -3,7 +3,6 @@
 #![allow(clippy::too_many_arguments, reason = "these are MPI's arguments")]
 
 use std::{
-    collections::BTreeSet,
     ffi::{CString, c_char, c_int},
     ptr,
     sync::{Mutex, atomic::Ordering::Relaxed},
@@ -65,14 +64,20 @@ fn notifying(index: c_int) -> Result<CallOptions, Fault> {
 }
 
 /// What `describe` says of a window of ours, as a C string that stays for good. Otherwise null.
-unsafe fn text_of(win: Win, describe: impl FnOnce(&Window) -> Option<String>) -> *const c_char {
-    static TEXTS: Mutex<BTreeSet<CString>> = Mutex::new(BTreeSet::new());
+unsafe fn text_of<T: AsRef<str>>(
+    win: Win,
+    describe: impl FnOnce(&Window) -> Option<T>,
+) -> *const c_char {
+    static TEXTS: Mutex<Vec<CString>> = Mutex::new(Vec::new());
     let intern = || {
         // SAFETY: the application passes a window.
-        let text = CString::new(describe(&unsafe { ours(win) }?.window)?).ok()?;
+        let text = describe(&unsafe { ours(win) }?.window)?;
         let mut texts = lock(&TEXTS);
-        texts.insert(text.clone());
-        texts.get(&text).map(|kept| kept.as_ptr())
+        if let Some(kept) = texts.iter().find(|kept| kept.as_bytes() == text.as_ref().as_bytes()) {
+            return Some(kept.as_ptr());
+        }
+        texts.push(CString::new(text.as_ref()).ok()?);
+        Some(texts.last()?.as_ptr())
     };
     contain(|| Ok(intern())).ok().flatten().unwrap_or(ptr::null())
 }
@@ -80,7 +85,7 @@ unsafe fn text_of(win: Win, describe: impl FnOnce(&Window) -> Option<String>) ->
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rsrdma_win_path(win: Win, rank: c_int) -> *const c_char {
     // SAFETY: the application passes a window.
-    unsafe { text_of(win, |window| window.path(peer(rank)).ok().map(String::from)) }
+    unsafe { text_of(win, |window| window.path(peer(rank)).ok()) }
 }
 
 /// For `rsrdma info`. It is not in the header.

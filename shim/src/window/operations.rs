@@ -159,6 +159,8 @@ macro_rules! operation {
         ) -> c_int {
             const IS_REQUEST: bool = !stringify!($($request)?).is_empty();
 
+            // Cold, or LLVM takes the end of the usual call's row of checks for unlikely, and stops inlining.
+            #[cold]
             #[inline(never)]
             unsafe extern "C" fn general$(<$widths: Widths>)?(
                 $($argument: $type,)* win: Win $(, $request: *mut Request)?
@@ -240,8 +242,10 @@ with_request_form! {
 operation! {
     "MPI_Fetch_and_op" fetch_and_op(
         origin: *mut u8, result: *mut u8, datatype: Datatype, rank: c_int, displacement: Aint, op: mpi::Op
-    ) on (rank, displacement, 1_usize, datatype) |handles|
-        Call::GetAccumulate { origin: handles.element(origin)?, result: handles.element(result)?, op: handles.op(op)? }
+    ) on (rank, displacement, 1_usize, datatype) |handles| {
+        let origin = handles.element(origin)?;
+        Call::GetAccumulate { origin, result: Buffer { base: result, ..origin }, op: handles.op(op)? }
+    }
 }
 
 operation! {

@@ -96,7 +96,7 @@ fn prepare(
         kind: MemoryKind::of(storage.memory.start(), device),
         contiguous,
         single_intrinsic: hints.single_intrinsic,
-        settings: digest(modex::settings(engine)),
+        settings: digest(&engine.agreed),
         choices: engine.drivers.iter().map(|driver| driver.choice().map_or(0, digest)).collect(),
         control,
         memory: shared,

@@ -24,7 +24,7 @@ pub(super) struct RankInfo {
     pub(super) kind: MemoryKind,
     pub(super) contiguous: bool,
     pub(super) single_intrinsic: bool,
-    /// A digest of [`settings`].
+    /// A digest of [`Engine::agreed`].
     pub(super) settings: u64,
     /// For each driver, a digest of the offer that it is open with, or zero.
     pub(super) choices: SmallVec<[u64; 2]>,
@@ -90,13 +90,6 @@ pub(super) fn digest(value: impl Hash) -> u64 {
     FxBuildHasher.hash_one(value) | 1
 }
 
-/// What all ranks must have in common, each as "name = value".
-pub(super) fn settings(engine: &Engine) -> Vec<String> {
-    let transports: Vec<_> = engine.drivers.iter().map(|driver| driver.name).collect();
-    let agreed = engine.pool.config.agreed.iter().map(|(name, value)| format!("{name} = {value}"));
-    agreed.chain([format!("transports = {}", transports.join(","))]).collect()
-}
-
 /// Fails if the ranks called different constructors or have different settings.
 pub(super) fn check_agreement(
     engine: &Engine,
@@ -112,7 +105,7 @@ pub(super) fn check_agreement(
     let Some(rank) = infos.iter().position(|info| info.settings != infos[0].settings) else {
         return Ok(());
     };
-    let mine = settings(engine).join("\n").into_bytes();
+    let mine = engine.agreed.join("\n").into_bytes();
     let all =
         gather(ranks, 0, Ok(mine), |reader| Some(String::from_utf8_lossy(reader.0).into_owned()))?;
     let (first, other) = all[0]

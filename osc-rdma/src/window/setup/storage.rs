@@ -36,7 +36,7 @@ impl Storage {
         let block = allocate(engine, Control::len(ranks), Control::ALIGN)?;
         let start =
             NonNull::new(block.span().start()).expect("an allocation is not at address zero");
-        // SAFETY: the block was allocated to fit, and the window drops its storage last.
+        // SAFETY: the block is new zeros that fit, and the window drops its storage last.
         let control = unsafe { Control::initialize(start, ranks) };
         let mut storage = Self {
             memory: Span::EMPTY,

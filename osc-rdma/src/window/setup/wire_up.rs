@@ -199,7 +199,7 @@ impl WireUp<'_> {
                 keys: btl as u8,
                 region: region as u32,
                 table: table as u8,
-                mapped_classes: tables[table].mapped_classes(),
+                mapped_classes: if kind.has_device { 0 } else { tables[table].mapped_classes() },
                 control,
                 memory,
                 state: 0.into(),
