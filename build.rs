@@ -67,10 +67,9 @@ fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
     let target = env::var("TARGET")?;
     let sources = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?);
     let mut cargo = Command::new(env::var("CARGO")?);
-    let directory = if sources.join("shim").exists() {
-        shared_directory(out, &sources)
-    } else {
-        use_vendored_packages(&mut cargo, out, &sources)?
+    let directory = match is_vendored_by_dependent(out, &sources) {
+        true => use_vendored_packages(&mut cargo, out, &sources)?,
+        false => shared_directory(out, &sources),
     };
     // The component is optimised in every profile: a debug build of an application wants it fast too.
     cargo.args(["build", "--release", "--package", "rsrdma-shim", "--target", &target]);
@@ -89,9 +88,17 @@ fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
     Ok(directory.join(target).join("release/libmca_osc_rsrdma.so"))
 }
 
+/// Whether a crate that depends on this one has run `cargo vendor`. Our own workspace cannot be built then:
+/// it has been taken apart, or its lock file names packages that were not vendored.
+fn is_vendored_by_dependent(out: &Path, sources: &Path) -> bool {
+    let uses_vendor = |folder: &Path| {
+        let config = fs::read_to_string(folder.join(".cargo/config.toml"));
+        config.is_ok_and(|text| text.contains("[source.vendored-sources]"))
+    };
+    !sources.join("shim").exists() || (!uses_vendor(sources) && out.ancestors().any(uses_vendor))
+}
+
 /// Points `cargo` at a new workspace that depends on the component, and returns its target folder.
-///
-/// `cargo vendor` takes our workspace apart, and puts each package beside `sources` with those from registries.
 fn use_vendored_packages(
     cargo: &mut Command,
     out: &Path,
@@ -100,25 +107,29 @@ fn use_vendored_packages(
     const MANIFEST: &str = r#"
         package = { name = "rsrdma-component", edition = "2024" }
         lib.path = "lib.rs"
-        dependencies.rsrdma-shim = "*"
         profile.release.lto = "thin"
-        [workspace]
-    "#;
-    const CONFIG: &str = r#"
-        source.crates-io.replace-with = "rsrdma-vendor"
-        source.rsrdma-vendor.directory = "vendor"
+        workspace = {}
     "#;
     // Made anew each time, since cargo takes vendored files never to change.
     let workspace = out.join("component");
     if workspace.exists() {
         fs::remove_dir_all(&workspace)?;
     }
-    fs::create_dir_all(workspace.join(".cargo"))?;
-    // Cargo refuses a second source with the folder that the user's own settings name.
-    symlink(sources.join(".."), workspace.join("vendor"))?;
-    for (file, text) in [("Cargo.toml", MANIFEST), (".cargo/config.toml", CONFIG), ("lib.rs", "")] {
-        fs::write(workspace.join(file), text)?;
-    }
+    fs::create_dir_all(&workspace)?;
+    let shim = sources.join("shim");
+    let dependency = if shim.exists() {
+        // A dependency by path stays where it is. Cargo finds the dependent's settings above `out`.
+        format!("{{ path = {shim:?} }}")
+    } else {
+        // Our packages lie among the others. Cargo refuses a second source with the same path, hence the link.
+        symlink(sources.join(".."), workspace.join("vendor"))?;
+        cargo.args(["--config", "source.crates-io.replace-with = 'rsrdma-vendor'"]);
+        cargo.args(["--config", "source.rsrdma-vendor.directory = 'vendor'"]);
+        "'*'".into()
+    };
+    let manifest = format!("{MANIFEST}dependencies.rsrdma-shim = {dependency}");
+    fs::write(workspace.join("Cargo.toml"), manifest)?;
+    fs::write(workspace.join("lib.rs"), "")?;
     cargo.current_dir(&workspace);
     Ok(workspace.join("target"))
 }
