@@ -27,8 +27,9 @@ impl Action {
         !matches!(self, Self::Put | Self::Accumulate(_))
     }
 
+    /// Whether the origin supplies data.
     #[inline]
-    pub(crate) fn writes(self) -> bool {
+    pub fn writes(self) -> bool {
         match self {
             Self::Get => false,
             Self::Accumulate(reduction) | Self::GetAccumulate(reduction) => {
@@ -50,7 +51,7 @@ impl Action {
 
     /// The size of the pieces that must stay whole.
     #[inline]
-    pub(crate) fn unit(self) -> usize {
+    pub fn unit(self) -> usize {
         match self {
             Self::Put | Self::Get => 1,
             Self::Accumulate(reduction) | Self::GetAccumulate(reduction) => reduction.unit(),
@@ -104,7 +105,7 @@ impl<'a> Operand<'a> {
 
     /// The data after the next `bytes`.
     #[inline]
-    pub(crate) fn skip(self, bytes: usize) -> Self {
+    pub fn skip(self, bytes: usize) -> Self {
         match self {
             Self::Run(start) => Self::Run(start.wrapping_add(bytes)),
             Self::Scattered { buffer, position } => {
@@ -279,14 +280,6 @@ impl<'a> Checked<'a> {
     #[inline]
     pub(crate) unsafe fn new(outgoing: Outgoing<'a>) -> Self {
         Self(outgoing)
-    }
-
-    /// The same operation on copies of its buffers.
-    ///
-    /// # Safety
-    /// As for [`Self::new`], for the operands of `operation`, which must keep its action and length.
-    pub(crate) unsafe fn with_operands<'b>(&'b self, operation: Operation<'b>) -> Checked<'b> {
-        Checked(Outgoing { operation, ..self.0 })
     }
 }
 

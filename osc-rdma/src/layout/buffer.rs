@@ -63,7 +63,7 @@ impl<'a> Cursor<'a> {
 
     /// The evenly spaced blocks that start here, within the next `len > 0` bytes of data.
     #[inline]
-    pub(crate) fn strip(self, len: usize) -> Strip {
+    pub fn strip(self, len: usize) -> Strip {
         self.buffer.layout.strip(self.position, len)
     }
 

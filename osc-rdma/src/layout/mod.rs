@@ -18,8 +18,8 @@ use std::sync::{
 pub use buffer::{Buffer, Cursor};
 pub use join::Join;
 use shape::{Part, Shape};
-pub use walk::Blocks;
-pub(crate) use walk::{Strip, Visitor};
+pub(crate) use walk::Visitor;
+pub use walk::{Blocks, Strip};
 
 use crate::reduce::Element;
 

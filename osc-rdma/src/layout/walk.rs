@@ -14,7 +14,8 @@ const FEW_BLOCKS: usize = 4;
 
 /// `count` blocks of `len` bytes, `stride` bytes apart.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Strip {
+#[allow(missing_docs)]
+pub struct Strip {
     pub offset: isize,
     pub len: usize,
     pub count: usize,

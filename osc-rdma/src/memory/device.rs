@@ -1,37 +1,58 @@
 //! Memory that the CPU may not touch, and the queue of operations that its device has yet to finish.
 
-use std::{collections::VecDeque, sync::Arc};
-
-use rustc_hash::FxHashMap;
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use crate::{
     error::DeviceError,
     operation::{Action, Operand, Operation},
+    span::{Allocation, Span},
 };
 
 /// Who may touch some memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum MemoryKind {
+#[allow(missing_docs)]
+pub enum MemoryKind {
     Host,
     Device,
 }
 
 impl MemoryKind {
-    pub(crate) fn of(address: *const u8, device: Option<&dyn Device>) -> Self {
-        if device.is_some_and(|device| device.owns(address)) { Self::Device } else { Self::Host }
+    pub(crate) fn of(memory: Span, device: Option<&dyn Device>) -> Result<Self, DeviceError> {
+        let device = device.filter(|_| !memory.is_empty());
+        device.map_or(Ok(Self::Host), |device| device.kind(memory.start()))
     }
 }
 
 /// An accelerator with memory of its own in this process's address space.
+///
+/// Only [`open_stream`](Self::open_stream) and [`allocate_pinned`](Self::allocate_pinned) are called under
+/// a worker's lock, and so must not block.
 pub trait Device: Send + Sync {
-    /// Whether `address` is in its memory. A buffer is all in device memory or not at all.
-    fn owns(&self, address: *const u8) -> bool;
+    /// Who may touch the buffer at `address`, all of which is of one kind. It fails for device memory that
+    /// streams cannot work on.
+    fn kind(&self, address: *const u8) -> Result<MemoryKind, DeviceError>;
 
     /// A new stream. Each window that meets device memory opens one.
     fn open_stream(&self) -> Result<Box<dyn Stream>, DeviceError>;
+
+    /// At least `len` bytes of host memory that streams can reach, aligned to 16.
+    fn allocate_pinned(&self, len: usize) -> Result<Allocation, DeviceError>;
+
+    /// `len > 0` bytes of zeros in device memory, aligned to the power of two `align`.
+    fn allocate(&self, len: usize, align: usize) -> Result<Allocation, DeviceError>;
+
+    /// Describes device memory to the other processes of this host, or says why they cannot map it.
+    fn export(&self, span: Span) -> Result<Vec<u8>, DeviceError>;
+
+    /// Maps the `len` bytes that another process exported, as device memory.
+    fn attach(&self, share: &[u8], len: usize) -> Result<Allocation, DeviceError>;
+
+    /// Whether this accumulate would be atomic against the streams of other processes too.
+    fn is_atomic(&self, action: Action, target: Operand<'_>, len: usize) -> bool;
 }
 
-/// Applies operations to device memory one after the other, which makes accumulates atomic and ordered.
+/// Applies operations to device memory. Its accumulates are atomic against each other, and those on one
+/// element take effect in order. Other operations need keep no order.
 ///
 /// It is called under a worker's lock, and so must not block.
 ///
@@ -39,77 +60,192 @@ pub trait Device: Send + Sync {
 /// An operation must touch no memory but its operands, and none after its outcome is polled or the
 /// stream is dropped.
 pub unsafe trait Stream: Send {
-    /// Queues `operation` on `target`. The target's datatype is valid only during the call.
+    /// Queues `operation` on `target`. It need not start before the next poll. The datatypes are valid only
+    /// during the call.
     ///
     /// # Safety
-    /// `target` must be device memory, and the other operands runs of host memory. All must stay valid
-    /// until the outcome is polled.
+    /// `target` must be device memory, and each other operand device memory or a run of pinned memory: the
+    /// latter, for an accumulate that [is not atomic](Device::is_atomic). All must stay valid until the
+    /// outcome is polled.
     unsafe fn submit(&mut self, operation: Operation<'_>, target: Operand<'_>);
 
     /// The outcome of the oldest operation, once that is over.
     fn poll(&mut self) -> Option<Result<(), DeviceError>>;
 }
 
-/// The number of an operation in a [`DeviceQueue`].
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Submission(u64);
+/// Which of an operation's buffers are in device memory.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct OnDevice {
+    pub(crate) origin: bool,
+    pub(crate) compare: bool,
+    pub(crate) result: bool,
+}
 
-/// A stream, with the host buffers of its operations.
+impl OnDevice {
+    pub(crate) const NONE: Self = Self { origin: false, compare: false, result: false };
+
+    #[inline]
+    pub(crate) fn of(operation: Operation<'_>, device: &dyn Device) -> Result<Self, DeviceError> {
+        let is_on_device = |buffer: Option<_>| {
+            buffer.map_or(Ok(false), |address| Ok(device.kind(address)? == MemoryKind::Device))
+        };
+        let [origin, compare, result] = operation.buffers();
+        let (origin, compare) = (is_on_device(origin)?, is_on_device(compare)?);
+        Ok(Self { origin, compare, result: is_on_device(result)? })
+    }
+
+    /// Whether the action uses a buffer in host memory.
+    pub(crate) fn leaves_out_any(self, action: Action) -> bool {
+        action.writes() && !self.origin
+            || action.fetches() && !self.result
+            || matches!(action, Action::CompareSwap(_)) && !self.compare
+    }
+}
+
+/// A part of a block of pinned memory.
+#[derive(Clone)]
+pub(crate) struct Pinned {
+    pub(crate) span: Span,
+    _block: Arc<Allocation>,
+}
+
+/// An operation in a [`DeviceQueue`].
+pub(crate) struct Submission {
+    number: u64,
+    /// Where its result goes, if that is for the host.
+    pub(crate) fetched: Option<Pinned>,
+}
+
+/// A stream, with the pinned memory through which host data passes.
 pub(crate) struct DeviceQueue {
     device: Arc<dyn Device>,
-    /// Opened on first use. It is declared, and so dropped, before the buffers that it works on.
+    /// Opened on first use. It is declared, and so dropped, before the memory that it works on.
     stream: Option<Box<dyn Stream>>,
-    /// The operands and the result of each operation in the stream.
-    running: VecDeque<(Submission, Vec<u8>, Vec<u8>)>,
-    finished: FxHashMap<Submission, Result<Vec<u8>, DeviceError>>,
-    submitted: u64,
+    /// The pinned memory of each operation in the stream.
+    running: VecDeque<Option<Pinned>>,
+    /// How many operations are over, and which of those have failed.
+    finished: u64,
+    failures: Vec<(Range<u64>, DeviceError)>,
+    /// The block that is being handed out, and how much of it has been.
+    block: Option<Arc<Allocation>>,
+    used: usize,
 }
 
 impl DeviceQueue {
+    /// The usual length of a block of pinned memory.
+    pub(crate) const BLOCK_LEN: usize = 1 << 20;
+    const ALIGN: usize = 16;
+
     pub(crate) fn new(device: Arc<dyn Device>) -> Self {
-        let (running, finished) = Default::default();
-        Self { device, stream: None, running, finished, submitted: 0 }
+        let (running, failures) = Default::default();
+        Self { device, stream: None, running, finished: 0, failures, block: None, used: 0 }
     }
 
-    pub(crate) fn owns(&self, address: *const u8) -> bool {
-        self.device.owns(address)
+    pub(crate) fn pinned(&mut self, len: usize) -> Result<Pinned, DeviceError> {
+        // A block that nothing uses any more is still in the cache.
+        if self.block.as_mut().is_some_and(|block| Arc::get_mut(block).is_some()) {
+            self.used = 0;
+        }
+        loop {
+            if let Some(block) = &self.block
+                && let Some(span) = block.span().slice(self.used, len)
+            {
+                self.used += len.next_multiple_of(Self::ALIGN);
+                return Ok(Pinned { span, _block: block.clone() });
+            }
+            self.block = Some(self.device.allocate_pinned(len.max(Self::BLOCK_LEN))?.into());
+            self.used = 0;
+        }
     }
 
-    /// Starts `action` on `len` bytes of `target`, with operands as [`Operation::packed`] takes them.
+    /// Starts `operation` on `target`. Its buffers in host memory are free at once: the operands are
+    /// copied, and such a result is left in [`Submission::fetched`].
     ///
     /// # Safety
-    /// `target` must be `len` bytes of device memory that stay valid until the outcome is taken.
-    pub(crate) unsafe fn submit(
+    /// `target` must be device memory, and `on_device` be true of the buffers, which must all be the host's
+    /// for an accumulate that is not atomic. The device memory must stay valid until the operation is over.
+    pub(crate) unsafe fn apply(
         &mut self,
-        action: Action,
-        operands: Vec<u8>,
+        mut operation: Operation<'_>,
+        on_device: OnDevice,
         target: Operand<'_>,
-        len: usize,
-    ) -> Submission {
-        assert_eq!(operands.len(), action.operand_len(len));
-        self.submitted += 1;
-        let submission = Submission(self.submitted);
-        match self.stream.take().map_or_else(|| self.device.open_stream(), Ok) {
-            Ok(stream) => {
-                let mut result = vec![0; if action.fetches() { len } else { 0 }];
-                let operation =
-                    Operation::packed(action, operands.as_ptr(), result.as_mut_ptr(), len);
-                // SAFETY: `running` keeps both buffers until the stream reports the outcome.
-                unsafe { self.stream.insert(stream).submit(operation, target) };
-                self.running.push_back((submission, operands, result));
+    ) -> Result<Submission, DeviceError> {
+        let Operation { action, origin, compare, len, .. } = operation;
+        let uses_host = [
+            action.writes() && !on_device.origin,
+            matches!(action, Action::CompareSwap(_)) && !on_device.compare,
+            action.fetches() && !on_device.result,
+        ];
+        let (pitch, copies) =
+            (len.next_multiple_of(Self::ALIGN), uses_host.iter().filter(|&&uses| uses).count());
+        let pinned = (copies > 0).then(|| self.pinned(copies * pitch)).transpose()?;
+        let mut places = (0..copies).filter_map(|n| pinned.as_ref()?.span.slice(n * pitch, len));
+        let [to_origin, to_compare, to_result] =
+            uses_host.map(|uses| uses.then(|| places.next()).flatten());
+        // SAFETY: each place has `len` bytes, as has the host's buffer that it stands in for.
+        unsafe {
+            if let Some(place) = to_origin {
+                operation.origin = Operand::Run(place.start());
+                operation.origin.copy_from(origin, len);
             }
-            Err(error) => drop(self.finished.insert(submission, Err(error))),
+            if let Some(place) = to_compare {
+                operation.compare = place.start();
+                place.start().copy_from_nonoverlapping(compare, len);
+            }
         }
-        submission
+        let fetched = to_result.and_then(|span| Some(Pinned { span, ..pinned.clone()? }));
+        operation.result = to_result.map_or(operation.result, |place| Operand::Run(place.start()));
+        // SAFETY: the caller's promise.
+        Ok(Submission { fetched, ..unsafe { self.submit(operation, target, pinned) }? })
     }
 
-    /// The bytes that an operation fetched, or its error, once it is over.
-    pub(crate) fn take(&mut self, submission: Submission) -> Option<Result<Vec<u8>, DeviceError>> {
-        while let Some(outcome) = self.stream.as_mut().and_then(|stream| stream.poll()) {
-            let (oldest, _, result) =
-                self.running.pop_front().expect("a stream ends what it began");
-            self.finished.insert(oldest, outcome.map(|()| result));
+    /// Starts to copy `data` to `target`.
+    ///
+    /// # Safety
+    /// `target` must be as many bytes of device memory, which stay valid until the operation is over.
+    pub(crate) unsafe fn write(
+        &mut self,
+        data: Pinned,
+        target: Operand<'_>,
+    ) -> Result<Submission, DeviceError> {
+        let (start, len) = (data.span.start(), data.span.len());
+        let put = Operation::packed(Action::Put, start, std::ptr::null_mut(), len);
+        // SAFETY: the caller's promise.
+        unsafe { self.submit(put, target, Some(data)) }
+    }
+
+    /// # Safety
+    /// As for [`Stream::submit`], except that `pinned` is kept for as long as need be.
+    unsafe fn submit(
+        &mut self,
+        operation: Operation<'_>,
+        target: Operand<'_>,
+        pinned: Option<Pinned>,
+    ) -> Result<Submission, DeviceError> {
+        let stream = match &mut self.stream {
+            Some(stream) => stream,
+            none => none.insert(self.device.open_stream()?),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { stream.submit(operation, target) };
+        let number = self.finished + self.running.len() as u64;
+        self.running.push_back(pinned);
+        Ok(Submission { number, fetched: None })
+    }
+
+    /// The outcome of an operation, once it is over.
+    pub(crate) fn outcome(&mut self, submission: &Submission) -> Option<Result<(), DeviceError>> {
+        while self.finished <= submission.number {
+            let (outcome, number) = (self.stream.as_mut()?.poll()?, self.finished);
+            self.running.pop_front();
+            self.finished += 1;
+            match (outcome, self.failures.last_mut()) {
+                (Ok(()), _) => {}
+                (Err(_), Some((failed, _))) if failed.end == number => failed.end += 1,
+                (Err(error), _) => self.failures.push((number..number + 1, error)),
+            }
         }
-        self.finished.remove(&submission)
+        let failure = self.failures.iter().find(|(failed, _)| failed.contains(&submission.number));
+        Some(failure.map_or(Ok(()), |(_, error)| Err(error.clone())))
     }
 }

@@ -9,7 +9,8 @@ pub(crate) mod region;
 mod shared;
 
 pub use self::{
-    device::{Device, Stream},
+    device::{Device, MemoryKind, Stream},
+    region::apply,
     shared::{Share, SharedMemory},
 };
 pub use crate::{

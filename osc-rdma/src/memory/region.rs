@@ -188,7 +188,7 @@ impl Regions {
 /// `target` must have `len` bytes of window memory, and the operands must be host memory that is valid
 /// for the action. For a compare-and-swap all of them must be runs.
 #[inline(always)]
-pub(crate) unsafe fn apply(
+pub unsafe fn apply(
     operation: Operation<'_>,
     target: Operand<'_>,
     window_start: *mut u8,

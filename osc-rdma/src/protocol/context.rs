@@ -19,16 +19,17 @@ use slab::Slab;
 
 use super::{
     datatypes::DatatypeCaches,
+    device_transfers::DeviceTransfers,
     outstanding::{Counters, Finished, FlushLevel, Outstanding, RequestId},
     peer::{NicAtomics, PeerTable},
 };
 use crate::{
     btl::{Btl, BtlError, Posted, Registration, Token},
     control::{Control, LockMode, Signal, Ticket},
-    error::{Error, Result},
+    error::{DeviceError, Error, Result},
     layout::Layout,
     memory::{
-        device::{DeviceQueue, Submission},
+        device::{DeviceQueue, OnDevice, Submission},
         region::{RefusedOperations, Regions},
     },
     operation::{Checked, OwnedChecked},
@@ -74,6 +75,8 @@ pub(super) enum Class {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct PeerKind {
     pub(crate) is_mapped: bool,
+    /// Whether its memory is a device's, and this rank's device can reach it.
+    pub(crate) is_device_mapped: bool,
     /// Whether its memory is attached later, so that no key for it is known here.
     pub(crate) is_dynamic: bool,
     /// The size from which its BTL's RDMA beats messages, if RDMA can reach its memory.
@@ -86,8 +89,7 @@ pub(crate) struct PeerKind {
 /// How far an operation has got.
 pub(super) struct Task {
     pub(super) protocol: &'static Protocol,
-    /// The protocol that would serve it if its buffers were host memory.
-    pub(super) host_protocol: &'static Protocol,
+    pub(super) on_device: OnDevice,
     /// The bytes that have been sent or posted.
     pub(super) done: usize,
     /// Whatever else the protocol has to remember. It does not move.
@@ -97,7 +99,7 @@ pub(super) struct Task {
 impl Task {
     #[inline]
     pub(super) fn new(protocol: &'static Protocol) -> Self {
-        Self { protocol, host_protocol: protocol, done: 0, state: None }
+        Self { protocol, on_device: OnDevice::NONE, done: 0, state: None }
     }
 
     pub(super) fn state<T: Any + Send>(&mut self, first: impl FnOnce() -> T) -> &mut T {
@@ -147,7 +149,7 @@ pub(super) enum Exposure {
 pub(super) enum Effect {
     /// An operation on device memory, to be answered when it is over.
     Applying {
-        submission: Submission,
+        submission: Result<Submission, DeviceError>,
         fetches: bool,
         notify: Option<u8>,
     },
@@ -197,6 +199,7 @@ pub(super) struct PeerState {
     dequeued: u64,
     /// Changes whenever a queued operation moves.
     pub(super) advances: u32,
+    pub(super) device_transfers: Option<Box<DeviceTransfers>>,
 
     pub(super) exposure: Exposure,
     /// Whether this rank has posted and the peer's start has not come. The peer may lock meanwhile.
@@ -233,12 +236,17 @@ impl PeerState {
             ordered: 0,
             dequeued: 0,
             advances: 0,
+            device_transfers: None,
         }
     }
 
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.outstanding.is_idle() && self.queue.is_empty()
+    }
+
+    pub(super) fn queue_len(&self) -> usize {
+        self.queue.len()
     }
 
     #[inline]
@@ -248,7 +256,10 @@ impl PeerState {
 
     /// Whether it has work that no event will announce.
     pub(super) fn has_pending(&self) -> bool {
-        self.has_queue() || self.has_effects() || matches!(self.exposure, Exposure::AwaitsLock(..))
+        self.has_queue()
+            || self.has_effects()
+            || matches!(self.exposure, Exposure::AwaitsLock(..))
+            || self.device_transfers.as_ref().is_some_and(|transfers| !transfers.is_empty())
     }
 
     /// Whether its commands have to wait, for a lock or a post.
@@ -270,6 +281,7 @@ impl PeerState {
             // A transfer that nobody waits for any more may yet write to a buffer in the task's state.
             std::mem::forget(task);
         }
+        std::mem::forget(self.device_transfers.take());
         self.ordered = 0;
         self.outstanding.abandon(error, finished)
     }
@@ -574,34 +586,51 @@ impl Context<'_> {
         }
     }
 
+    /// Answers an operation on device memory if it is over, and returns whether it is.
+    fn answer(
+        &mut self,
+        submission: &Result<Submission, DeviceError>,
+        fetches: bool,
+        notify: Option<u8>,
+    ) -> bool {
+        let outcome = match submission {
+            Ok(submission) => match self.device().outcome(submission) {
+                Some(outcome) => outcome.map(|()| submission.fetched.as_ref()),
+                None => return false,
+            },
+            Err(error) => Err(error.clone()),
+        };
+        match outcome {
+            Ok(fetched) => {
+                if let Some(span) = fetched.map(|fetched| fetched.span) {
+                    // SAFETY: the submission keeps the memory, which the device has done with.
+                    let data = unsafe { std::slice::from_raw_parts(span.start(), span.len()) };
+                    self.append(Record::Reply(Reply::Data { len: data.len() as u32 }), data);
+                }
+                if let Some(counter) = notify {
+                    self.show(Effect::Signal(Signal::Notify { counter }));
+                }
+            }
+            Err(error) => {
+                tracing::info!(origin = self.peer.rank, "the device failed: {error}");
+                let refused = Reply::Refused { fetches, refusal: Refusal::Device };
+                self.append(Record::Reply(refused), &[]);
+            }
+        }
+        true
+    }
+
     /// Shows the effects that the device no longer holds up. Returns whether there were any.
     pub(super) fn show_applied(&mut self) -> bool {
         let waiting = self.peer.effects.len();
         while let Some(effect) = self.peer.effects.pop_front() {
-            let Effect::Applying { submission, fetches, notify } = effect else {
+            let Effect::Applying { ref submission, fetches, notify } = effect else {
                 self.show(effect);
                 continue;
             };
-            match self.window.device.as_mut().and_then(|device| device.take(submission)) {
-                None => {
-                    self.peer.effects.push_front(effect);
-                    break;
-                }
-                Some(Ok(data)) => {
-                    if fetches {
-                        self.show(Effect::Reply(Reply::Data { len: data.len() as u32 }, data));
-                    }
-                    if let Some(counter) = notify {
-                        self.show(Effect::Signal(Signal::Notify { counter }));
-                    }
-                }
-                Some(Err(error)) => {
-                    tracing::info!(origin = self.peer.rank, "the device failed: {error}");
-                    self.show(Effect::Reply(
-                        Reply::Refused { fetches, refusal: Refusal::Device },
-                        Vec::new(),
-                    ));
-                }
+            if !self.answer(submission, fetches, notify) {
+                self.peer.effects.push_front(effect);
+                break;
             }
         }
         if waiting > 0 && !self.peer.has_effects() {

@@ -268,13 +268,21 @@ impl Handler for Dispatcher {
                 context.peer.exposure = Exposure::Holds(*mode);
                 serve_deferred(&mut context);
             }
-            moved += usize::from(context.show_applied() | context.advance_queue());
+            moved += usize::from(
+                context.show_applied()
+                    | context.advance_device_transfers()
+                    | context.advance_queue(),
+            );
             context.peer.is_pending = false;
             if context.peer.has_pending() {
                 context.schedule();
             }
         }
         moved
+    }
+
+    fn awaits_device(&self) -> bool {
+        self.queues.pending.iter().any(|&key| self.peers[key as usize].has_effects())
     }
 
     #[inline]

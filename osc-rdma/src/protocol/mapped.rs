@@ -1,6 +1,9 @@
 //! The mapped protocol: the origin's CPU works on the target's memory in place. The target does nothing.
 
-use std::sync::atomic::{Ordering::SeqCst, fence};
+use std::{
+    ops::Range,
+    sync::atomic::{Ordering::SeqCst, fence},
+};
 
 use super::{
     context::{Class, Context, PeerKind, Protocol, Task},
@@ -26,16 +29,22 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, _: &mut Task) -> Re
 /// Carries an operation of `origin` out. It takes no lock of this process.
 #[inline(always)]
 pub(super) fn apply(peer: &Peer, origin: usize, checked: &Checked<'_>) {
+    apply_part(peer, origin, checked, 0..checked.operation.len);
+}
+
+/// As [`apply`], for some of its bytes. The notification follows the last.
+#[inline(always)]
+pub(super) fn apply_part(peer: &Peer, origin: usize, checked: &Checked<'_>, part: Range<usize>) {
     let (Some(control), Some(start)) = (peer.control, peer.memory) else {
         unreachable!("the table gives this protocol only mapped peers")
     };
     let start = start.as_ptr();
+    let operation = checked.operation.slice(part.start, part.end - part.start);
+    let target = checked.place.within(start).skip(part.start);
     // SAFETY: the checked place lies in the peer's window, all of which is mapped. The buffers of an
     // operation that is not of the class `DeviceBuffer` are host memory.
-    unsafe {
-        region::apply(checked.operation, checked.place.within(start), start, control.ranges())
-    };
-    if let Some(counter) = checked.notify {
+    unsafe { region::apply(operation, target, start, control.ranges()) };
+    if let Some(counter) = checked.notify.filter(|_| part.end == checked.operation.len) {
         control.signals().raise(Signal::Notify { counter }, origin);
     }
 }

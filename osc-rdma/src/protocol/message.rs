@@ -7,7 +7,10 @@ use crate::{
     control::Signal,
     error::Result,
     layout::Layout,
-    memory::{device::MemoryKind, region},
+    memory::{
+        device::{MemoryKind, OnDevice},
+        region,
+    },
     operation::{Checked, Operand, Operation},
     wire::{Command, Fragment, Partial, Piggyback, Record, Refusal, Reply},
 };
@@ -34,10 +37,21 @@ pub(super) fn advance(
     checked: &Checked<'_>,
     task: &mut Task,
 ) -> Result<bool> {
+    advance_to(context, checked, task, checked.operation.len)
+}
+
+/// As [`advance`], but no further than byte `end`. Each caller gets a copy, so that `advance` pays nothing.
+#[inline(always)]
+pub(super) fn advance_to(
+    context: &mut Context<'_>,
+    checked: &Checked<'_>,
+    task: &mut Task,
+    end: usize,
+) -> Result<bool> {
     let Operation { action, len: total, .. } = checked.operation;
     let room = context.endpoint.state.max_payload;
-    while task.done < total {
-        let mut len = total - task.done;
+    while task.done < end {
+        let mut len = end - task.done;
         if len > room {
             // Whole elements, and whole cache lines if possible.
             let step = Some(CACHE_LINE * action.unit()).filter(|&step| step <= room);
@@ -218,13 +232,13 @@ fn serve_behind_device(
 ) {
     let (action, len, fetches) =
         (fragment.action, fragment.len as usize, fragment.action.fetches());
-    let window = &mut *context.window;
     if kind == MemoryKind::Device {
-        let device = window.device.as_mut().expect("only a window with a device has its memory");
+        let operation = Operation::packed(action, payload.as_ptr(), std::ptr::null_mut(), len);
         // SAFETY: `locate` checked the target, and the queue goes before the window's memory does.
-        let submission = unsafe { device.submit(action, payload.into(), target, len) };
+        let submission = unsafe { context.device().apply(operation, OnDevice::NONE, target) };
         return context.emit(Effect::Applying { submission, fetches, notify });
     }
+    let window = &mut *context.window;
     let mut data = vec![0; if fetches { len } else { 0 }];
     let operation = Operation::packed(action, payload.as_ptr(), data.as_mut_ptr(), len);
     // SAFETY: `locate` checked the target and the length, for which the payload and `data` are sized.

@@ -5,13 +5,15 @@
 //! | `origin` | The way in from a window: starts operations, and waits |
 //! | `dispatch` | The way in from a worker: gives records to their window and protocol |
 //! | `table` | Which protocol serves what |
-//! | `mapped`, `message`, `rdma`, `rendezvous`, `nic_atomic`, `staged` | One protocol each, with both its sides |
+//! | `mapped`, `device_mapped`, `message`, `rdma`, `rendezvous`, `nic_atomic`, `staged` | One protocol each, with both its sides |
 //! | `synchronisation` | Locks, starts and signals by messages |
-//! | `context`, `outstanding`, `datatypes` | The state that protocols share, under the worker's lock |
+//! | `context`, `outstanding`, `device_transfers`, `datatypes` | The state that protocols share, under the worker's lock |
 //! | `peer`, `thread` | The state that needs no lock |
 
 mod context;
 mod datatypes;
+mod device_mapped;
+mod device_transfers;
 mod dispatch;
 mod mapped;
 mod message;

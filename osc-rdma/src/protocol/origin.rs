@@ -18,13 +18,16 @@ use std::{
 use smallvec::SmallVec;
 
 use super::{
-    context::{Class, Context, Protocol, Task, WindowState},
+    context::{Class, Context, Task, WindowState},
+    device_mapped::{self, DEVICE_MAPPED},
     dispatch::{self, Dispatcher, LockTicket},
     mapped,
     message::{self, MESSAGE},
     outstanding::{FlushLevel, RequestId},
     peer::{Peer, PeerTable},
-    rendezvous, synchronisation,
+    rendezvous,
+    staged::{self, STAGED},
+    synchronisation,
     table::{Table, classify},
     thread::{PendingLock, ThreadState, Threads},
 };
@@ -34,7 +37,7 @@ use crate::{
     error::{Awaited, Result},
     memory::{
         Device,
-        device::{DeviceQueue, MemoryKind},
+        device::{DeviceQueue, MemoryKind, OnDevice},
         region::Regions,
     },
     operation::Checked,
@@ -142,7 +145,7 @@ impl Origin {
     }
 
     pub(crate) fn attach(&self, memory: Span) -> Result<()> {
-        let kind = MemoryKind::of(memory.start(), self.device.as_deref());
+        let kind = MemoryKind::of(memory, self.device.as_deref())?;
         self.worker.with(|locked| locked.handler.windows[self.key].regions.attach(memory, kind))
     }
 
@@ -215,13 +218,11 @@ impl Origin {
         mode: Mode,
     ) -> Result<()> {
         let len = checked.operation.len;
-        let mut protocol = self.protocols(peer).select(class, len);
-        let host_protocol = protocol;
-        if let Some(device) = &self.device {
-            match self.select_with_device(&**device, peer, checked, protocol) {
-                Some(selected) => protocol = selected,
-                None => return Ok(()),
-            }
+        let protocol = self.protocols(peer).select(class, len);
+        if let Some(device) = &self.device
+            && self.start_with_device(&**device, (rank, peer), class, checked, mode)?
+        {
+            return Ok(());
         }
         let queued = self.worker.with(
             #[inline(always)]
@@ -246,7 +247,7 @@ impl Origin {
                 {
                     return Ok(None);
                 }
-                context.start(checked, Task { host_protocol, ..Task::new(protocol) })
+                context.start(checked, Task::new(protocol))
             },
         )?;
         match queued {
@@ -255,23 +256,56 @@ impl Origin {
         }
     }
 
-    /// The protocol in a process with a device, or `None` if the operation was mapped and is over.
+    /// In a process with a device, starts an operation that needs it or is mapped. Returns whether it has.
     #[cold]
-    fn select_with_device(
+    fn start_with_device(
         &self,
         device: &dyn Device,
-        peer: &Peer,
+        (rank, peer): (usize, &Peer),
+        class: Class,
         checked: &Checked<'_>,
-        host_protocol: &'static Protocol,
-    ) -> Option<&'static Protocol> {
-        if checked.operation.buffers().into_iter().flatten().any(|address| device.owns(address)) {
-            return Some(self.protocols(peer).select(Class::DeviceBuffer, checked.operation.len));
-        }
-        let is_mapped = ptr::eq(host_protocol, &mapped::MAPPED) && !peer.is_busy.load(Acquire);
-        if is_mapped {
+        mode: Mode,
+    ) -> Result<bool> {
+        let (on_device, len) = (OnDevice::of(checked.operation, device)?, checked.operation.len);
+        let with_buffers = if on_device == OnDevice::NONE { class } else { Class::DeviceBuffer };
+        let mut protocol = self.protocols(peer).select(with_buffers, len);
+        if ptr::eq(protocol, &mapped::MAPPED) && !peer.is_busy.load(Acquire) {
             self.apply_mapped(peer, checked);
+            return Ok(true);
         }
-        (!is_mapped).then_some(host_protocol)
+        let is_in_place = ptr::eq(protocol, &DEVICE_MAPPED);
+        if is_in_place && !device_mapped::accepts(device, &self.table, rank, checked) {
+            protocol = &STAGED;
+        } else if !is_in_place && on_device == OnDevice::NONE {
+            return Ok(false);
+        }
+        let may_wait_in_queue = ptr::eq(protocol, &STAGED) && len <= staged::BURST_LEN;
+        let awaited = self.step(rank, |context| -> Result<_> {
+            context.window.check()?;
+            context.mark_busy();
+            if mode.locks_all && peer.control.is_none() {
+                synchronisation::request_lock(context, LockMode::All);
+            }
+            if class == Class::NicAccumulate || peer.memory.is_some() || is_in_place {
+                self.count_elsewhere(context, class, len);
+            } else {
+                context.endpoint.interface().counts.add(len);
+            }
+            let mut task = Task { on_device, ..Task::new(protocol) };
+            if may_wait_in_queue && context.peer.queue_len() < staged::BURST {
+                staged::read_ahead(context, checked, &mut task)?;
+                return context.start(checked, task).map(|_| None);
+            }
+            context.start(checked, task)
+        })??;
+        match awaited {
+            _ if mode.is_request => {}
+            // It must arrive even if the application now waits outside MPI.
+            _ if checked.notify.is_some() => self.await_operations(rank, FlushLevel::Ordered)?,
+            Some(count) => self.await_dequeue(rank, count)?,
+            None => {}
+        }
+        Ok(true)
     }
 
     #[inline(never)]

@@ -4,7 +4,7 @@
 //! but only a reply to it or to a later command shows that the target has applied it. Replies come in
 //! order, so counting them is enough. Transfers end in any order, and are counted up to the first gap.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ops::Range};
 
 use crate::{
     error::{Error, Result},
@@ -38,6 +38,13 @@ pub(super) struct Counters {
     transfers: u64,
 }
 
+impl Counters {
+    /// The same replies, and any transfers.
+    pub(super) fn only_replies(self) -> Self {
+        Self { transfers: 0, ..self }
+    }
+}
+
 /// A reply that is due.
 #[derive(Clone, Copy)]
 enum Expected {
@@ -66,8 +73,8 @@ pub(super) struct Outstanding {
     transfers: VecDeque<bool>,
     /// The first error that no synchronisation has reported yet.
     unreported: Option<Box<Error>>,
-    /// The latest error, with the number of all so far.
-    latest_error: Option<Box<(u64, Error)>>,
+    /// The numbers of the replies that were refusals, once somebody watches for those.
+    refused: Option<Vec<u64>>,
     requests: VecDeque<PendingRequest>,
 }
 
@@ -139,6 +146,9 @@ impl Outstanding {
             _ => Refusal::Malformed,
         };
         let number = self.reached.replies;
+        if let Some(refused) = &mut self.refused {
+            refused.push(number);
+        }
         self.note_error(refused(target, refusal), |done_at| done_at.replies > number);
     }
 
@@ -197,19 +207,20 @@ impl Outstanding {
         {
             request.outcome = Err(error.clone());
         }
-        self.latest_error = Some((self.errors() + 1, error.clone()).into());
         self.unreported.get_or_insert_with(|| error.into());
     }
 
-    /// How many errors there have been.
-    pub(super) fn errors(&self) -> u64 {
-        self.latest_error.as_ref().map_or(0, |latest| latest.0)
+    /// The number that the next expected reply will have. Refusals are remembered from now on.
+    pub(super) fn watch_replies(&mut self) -> u64 {
+        self.refused.get_or_insert_default();
+        self.counters(FlushLevel::Remote).replies
     }
 
-    /// Fails if there have been more than `errors`.
-    pub(super) fn check_errors_since(&self, errors: u64) -> Result<()> {
-        let newer = self.latest_error.as_ref().filter(|latest| latest.0 > errors);
-        newer.map_or(Ok(()), |latest| Err(latest.1.clone()))
+    /// Whether any of these replies, which have come, was a refusal. It forgets them and all before them.
+    pub(super) fn take_refused(&mut self, replies: Range<u64>) -> bool {
+        let refused = self.refused.get_or_insert_default();
+        let over = refused.partition_point(|&number| number < replies.end);
+        refused.drain(..over).any(|number| number >= replies.start)
     }
 
     #[inline]

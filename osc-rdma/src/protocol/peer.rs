@@ -13,6 +13,7 @@ use crate::{
     error::{Error, Result},
     operation::Action,
     reduce::{Element, Op, Reduction},
+    span::Span,
     wire::WindowId,
     worker::{endpoint::EndpointId, interface::InterfaceId},
 };
@@ -29,6 +30,8 @@ pub(crate) struct PeerTable {
     /// For this host's BTL, and then for the BTL to other hosts if that is another.
     pub(crate) keys: SmallVec<[RemoteKeys; 2]>,
     pub(crate) nic_atomics: NicAtomics,
+    /// By rank, the device memory that this rank's device can reach. It is empty if no rank has any.
+    pub(crate) device_memory: Box<[Option<Span>]>,
     /// False only if no peer is busy.
     pub(crate) is_busy: AtomicBool,
 }
@@ -55,6 +58,11 @@ impl PeerTable {
     #[inline]
     pub(crate) fn is_addressable(&self, rank: usize) -> bool {
         rank == self.rank || self.is_shared
+    }
+
+    #[inline]
+    pub(crate) fn device_memory(&self, rank: usize) -> Option<Span> {
+        *self.device_memory.get(rank)?
     }
 
     /// The keys of the BTL that serves `peer`.

@@ -1,118 +1,160 @@
-//! The staged protocol, for buffers in device memory: the operation runs on copies in host memory.
+//! The staged protocol, for buffers in device memory: the operation runs on copies in pinned memory.
 //!
-//! The copies take whichever protocol host buffers would, so the target's side is that protocol's.
+//! It goes a chunk at a time, and the device reads one chunk ahead. The copies are applied to a mapped
+//! target, given to the NIC's atomics, or else sent as messages, so the target's side is that protocol's.
+
+use std::sync::atomic::{Ordering::SeqCst, fence};
+
+use smallvec::SmallVec;
 
 use super::{
     context::{Class, Context, PeerKind, Protocol, Task},
-    outstanding::{Counters, FlushLevel},
+    device_transfers::Arriving,
+    mapped::{self, MAPPED},
+    message::{self, MESSAGE},
+    nic_atomic::NIC_ATOMIC,
+    outstanding::FlushLevel,
 };
 use crate::{
     error::Result,
-    memory::device::{DeviceQueue, Submission},
-    operation::{Action, Checked, Operand, Operation},
+    memory::device::{DeviceQueue, OnDevice, Pinned, Submission},
+    operation::{Action, Checked, Operand, Operation, Outgoing, OwnedOperand},
 };
 
 pub(super) static STAGED: Protocol = Protocol { name: "staged", probe, advance, is_ordered: true };
+
+/// So many operations of up to so many bytes may wait in the queue for the device to read their buffers,
+/// which it then does for all of them at once.
+pub(super) const BURST: usize = 1024;
+pub(super) const BURST_LEN: usize = 16 << 10;
 
 fn probe(peer: &PeerKind, class: Class) -> Option<usize> {
     (class == Class::DeviceBuffer && peer.has_device).then_some(0)
 }
 
 struct Staging {
-    phase: Phase,
-    /// The host copies of the origin's data, the value to compare with and the result. That of a buffer
-    /// in host memory stays empty.
-    copies: [Vec<u8>; 3],
+    /// The chunk that is being sent, and the next.
+    chunks: SmallVec<[Chunk; 1]>,
+    /// The bytes that have had chunks.
+    prepared: usize,
     inner: Task,
-    /// How many errors the peer had had before.
-    errors: u64,
 }
 
-#[derive(Clone, Copy)]
-enum Phase {
-    /// Copies the buffer with this index from the device.
-    Reads(usize, Option<Submission>),
-    Runs,
-    AwaitsCompletion(Counters),
-    Writes(Submission),
+struct Chunk {
+    start: usize,
+    len: usize,
+    /// The reads of those operands that are on the device.
+    origin: Option<Submission>,
+    compare: Option<Submission>,
+    /// What stands in for a result on the device, with the number of the first reply that may fill it.
+    result: Option<(Pinned, u64)>,
 }
 
-const RESULT: usize = 2;
-
-fn device<'a>(context: &'a mut Context<'_>) -> &'a mut DeviceQueue {
-    context.window.device.as_mut().expect("the table has this protocol only with a device")
+/// Has the device start to read an operation's buffers, which it may do before the operation's turn.
+pub(super) fn read_ahead(
+    context: &mut Context<'_>,
+    checked: &Checked<'_>,
+    task: &mut Task,
+) -> Result<()> {
+    let (on_device, Operation { action, origin, compare, len: total, .. }) =
+        (task.on_device, checked.operation);
+    let staging = task.state(|| {
+        let table = &context.window.table;
+        let inner = match table.peers[context.peer.rank].memory {
+            _ if table.nic_atomics.serve(action) => &NIC_ATOMIC,
+            Some(_) => &MAPPED,
+            None => &MESSAGE,
+        };
+        Staging { chunks: SmallVec::new(), prepared: 0, inner: Task::new(inner) }
+    });
+    let most = match std::ptr::eq(staging.inner.protocol, &NIC_ATOMIC) {
+        true => total,
+        false => DeviceQueue::BLOCK_LEN / action.unit() * action.unit(),
+    };
+    while staging.chunks.len() < 2 && staging.prepared < total {
+        let (start, len) = (staging.prepared, most.min(total - staging.prepared));
+        let get = Operation::packed(Action::Get, std::ptr::null(), std::ptr::null_mut(), len);
+        // SAFETY: it is a checked buffer in device memory, which stays while its operation is queued.
+        let mut read = |buffer| unsafe { context.device().apply(get, OnDevice::NONE, buffer) };
+        let origin = on_device.origin.then(|| read(origin.skip(start))).transpose()?;
+        let compare = on_device.compare.then(|| read(Operand::Run(compare.cast_mut())));
+        let compare = compare.transpose()?;
+        staging.chunks.push(Chunk { start, len, origin, compare, result: None });
+        staging.prepared += len;
+    }
+    Ok(())
 }
 
 fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) -> Result<bool> {
-    let Operation { action, origin, compare, result, len } = checked.operation;
-    let (inner, errors) = (Task::new(task.host_protocol), context.peer.outstanding.errors());
-    let staging = task.state(|| Staging {
-        phase: Phase::Reads(0, None),
-        copies: Default::default(),
-        inner,
-        errors,
-    });
-    let buffers = [origin, Operand::Run(compare.cast_mut()), result];
-    loop {
-        staging.phase = match staging.phase {
-            Phase::Reads(index, None) => {
-                let address = checked.operation.buffers()[index];
-                let is_on_device = address.is_some_and(|address| device(context).owns(address));
-                match index {
-                    RESULT => {
-                        staging.copies[RESULT] = vec![0; if is_on_device { len } else { 0 }];
-                        Phase::Runs
-                    }
-                    _ if is_on_device => {
-                        // SAFETY: it is a checked buffer of `len` bytes in device memory.
-                        let read = unsafe {
-                            device(context).submit(Action::Get, Vec::new(), buffers[index], len)
-                        };
-                        Phase::Reads(index, Some(read))
-                    }
-                    _ => Phase::Reads(index + 1, None),
-                }
+    let is_device_mapped = context.window.table.device_memory(context.peer.rank).is_some();
+    if is_device_mapped && context.device_transfers().is_running() {
+        return Ok(false);
+    }
+    let on_device = task.on_device;
+    while task.done < checked.operation.len {
+        read_ahead(context, checked, task)?;
+        let Staging { chunks, inner, .. } = task.state(|| unreachable!("`read_ahead` made it"));
+        let chunk = &mut chunks[0];
+        for read in [&chunk.origin, &chunk.compare].into_iter().flatten() {
+            let Some(outcome) = context.device().outcome(read) else { return Ok(false) };
+            outcome?;
+        }
+        if on_device.result && chunk.result.is_none() {
+            let first_reply = context.peer.outstanding.watch_replies();
+            chunk.result = Some((context.device().pinned(chunk.len)?, first_reply));
+        }
+        match send(context, checked, chunk, inner) {
+            Ok(true) => {}
+            Ok(false) => return Ok(false),
+            Err(error) => {
+                // What is under way may yet write to it.
+                std::mem::forget(chunk.result.take_if(|_| inner.done > chunk.start));
+                return Err(error);
             }
-            Phase::Reads(index, Some(read)) => {
-                let Some(data) = device(context).take(read) else { return Ok(false) };
-                staging.copies[index] = data?;
-                Phase::Reads(index + 1, None)
-            }
-            Phase::Runs => {
-                let [origin, compare, result] =
-                    [0, 1, RESULT].map(|index| match &mut staging.copies[index] {
-                        copy if copy.is_empty() => buffers[index],
-                        copy => Operand::Run(copy.as_mut_ptr()),
-                    });
-                let operation =
-                    Operation { action, origin, compare: compare.address(), result, len };
-                // SAFETY: each copy is as long as its buffer, and stays until the next phase is over.
-                let on_host = unsafe { checked.with_operands(operation) };
-                let outcome =
-                    (staging.inner.protocol.advance)(context, &on_host, &mut staging.inner);
-                let Ok(true) = outcome else {
-                    task.done = staging.inner.done;
-                    // After an error, transfers that are under way may yet use the copies.
-                    std::mem::forget(task.state.take_if(|_| outcome.is_err() && task.done > 0));
-                    return outcome;
-                };
-                context.endpoint.push();
-                Phase::AwaitsCompletion(context.peer.outstanding.counters(FlushLevel::Local))
-            }
-            Phase::AwaitsCompletion(counters) => {
-                if !context.peer.outstanding.has_reached(counters) {
-                    return Ok(false);
-                }
-                let data = std::mem::take(&mut staging.copies[RESULT]);
-                if data.is_empty() {
-                    return Ok(true);
-                }
-                // A refused fetch must write nothing.
-                context.peer.outstanding.check_errors_since(staging.errors)?;
-                // SAFETY: it is a checked result of `len` bytes in device memory.
-                Phase::Writes(unsafe { device(context).submit(Action::Put, data, result, len) })
-            }
-            Phase::Writes(write) => return Ok(device(context).take(write).transpose()?.is_some()),
-        };
+        }
+        let Chunk { start, len, result, .. } = chunks.remove(0);
+        if let Some((data, first_reply)) = result {
+            let outstanding = &mut context.peer.outstanding;
+            let (local, replies) =
+                (outstanding.counters(FlushLevel::Local), first_reply..outstanding.watch_replies());
+            // The transfers would include the writes of earlier results, which need not be over first.
+            let is_transfer = std::ptr::eq(inner.protocol, &NIC_ATOMIC);
+            let arrived_at = if is_transfer { local } else { local.only_replies() };
+            let result = OwnedOperand::new(checked.operation.result.skip(start));
+            context.add_arriving(Arriving { data, result, arrived_at, replies });
+        }
+        task.done = start + len;
+    }
+    Ok(true)
+}
+
+/// Goes on with a chunk whose operands have been read. Returns whether they are no longer needed.
+fn send(
+    context: &mut Context<'_>,
+    checked: &Checked<'_>,
+    chunk: &Chunk,
+    inner: &mut Task,
+) -> Result<bool> {
+    let mut operation = checked.operation;
+    // Where a copy of the whole buffer would start.
+    let whole = |copy: &Pinned| copy.span.start().wrapping_sub(chunk.start);
+    let read = |read: &Option<Submission>| read.as_ref()?.fetched.as_ref().map(whole);
+    operation.origin = read(&chunk.origin).map_or(operation.origin, Operand::Run);
+    operation.compare = read(&chunk.compare).map_or(operation.compare, <*mut u8>::cast_const);
+    if let Some((copy, _)) = &chunk.result {
+        operation.result = Operand::Run(whole(copy));
+    }
+    // SAFETY: only the chunk's bytes are used, for which the copies are valid until they are dropped.
+    let on_host = unsafe { Checked::new(Outgoing { operation, ..**checked }) };
+    let (table, end) = (&context.window.table, chunk.start + chunk.len);
+    if std::ptr::eq(inner.protocol, &MAPPED) {
+        mapped::apply_part(&table.peers[context.peer.rank], table.rank, &on_host, chunk.start..end);
+        // The thread that flushes may be another, whose fence would do nothing for this core.
+        fence(SeqCst);
+        Ok(true)
+    } else if std::ptr::eq(inner.protocol, &MESSAGE) {
+        message::advance_to(context, &on_host, inner, end)
+    } else {
+        (inner.protocol.advance)(context, &on_host, inner)
     }
 }

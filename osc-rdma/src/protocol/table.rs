@@ -7,6 +7,7 @@ use std::{fmt, ptr};
 
 use super::{
     context::{Class, PeerKind, Protocol},
+    device_mapped::DEVICE_MAPPED,
     mapped::MAPPED,
     message::MESSAGE,
     nic_atomic::NIC_ATOMIC,
@@ -18,7 +19,8 @@ use super::{
 use crate::operation::{Action, Operand, Outgoing};
 
 /// Best first. Each serves the sizes from its own threshold up to that of any before it.
-static PROTOCOLS: [&Protocol; 6] = [&STAGED, &NIC_ATOMIC, &MAPPED, &RDMA, &RENDEZVOUS, &MESSAGE];
+static PROTOCOLS: [&Protocol; 7] =
+    [&DEVICE_MAPPED, &STAGED, &NIC_ATOMIC, &MAPPED, &RDMA, &RENDEZVOUS, &MESSAGE];
 
 /// In the order of their values.
 const CLASSES: [(Class, &str); 6] = [
@@ -100,6 +102,7 @@ mod tests {
 
     const REMOTE: PeerKind = PeerKind {
         is_mapped: false,
+        is_device_mapped: false,
         is_dynamic: false,
         rdma_threshold: Some(1024),
         nic_atomics: NicAtomics::NONE,

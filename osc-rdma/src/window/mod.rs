@@ -100,7 +100,7 @@ pub struct Window {
     no_locks: bool,
     // The order of these three is the order of teardown: stop serving, deregister and unmap, free.
     origin: Origin,
-    _bindings: Bindings,
+    bindings: Bindings,
     storage: Storage,
 }
 
@@ -119,14 +119,14 @@ impl Window {
         hints: Hints,
     ) -> Result<Self> {
         // SAFETY: the caller keeps the memory for as long as the window, which drops these in order.
-        let (origin, _bindings, storage) =
+        let (origin, bindings, storage) =
             unsafe { setup::create(engine, ranks, memory, disp_unit, hints) }?;
         Ok(Self {
             epochs: Epochs::new(ranks.size(), origin.is_threaded(), engine.pool.config.lenient),
             active: ActiveState::new(storage.control, ranks.size()),
             no_locks: hints.no_locks,
             origin,
-            _bindings,
+            bindings,
             storage,
         })
     }
@@ -143,6 +143,7 @@ impl Window {
             self.passive().unlock_any()?;
         }
         self.origin.await_all_operations(FlushLevel::Remote)?;
+        self.bindings.unmap_devices();
         self.active().barrier(0)
     }
 
@@ -185,9 +186,9 @@ impl Window {
     /// How operations reach a rank: `"mapped"`, or the name of a BTL.
     pub fn path(&self, rank: usize) -> Result<&'static str> {
         let table = &self.origin.table;
-        table
-            .peer(rank)
-            .map(|peer| if peer.memory.is_some() { MAPPED } else { table.keys(peer).btl })
+        let peer = table.peer(rank)?;
+        let is_mapped = peer.memory.is_some() || table.device_memory(rank).is_some();
+        Ok(if is_mapped { MAPPED } else { table.keys(peer).btl })
     }
 
     /// The protocol table for a rank: a line for each rule, with tabs between operations, sizes and protocol.

@@ -10,6 +10,8 @@ pub enum Memory {
     Given(Span),
     /// New zeros, aligned to a power of two.
     Allocate { len: usize, align: usize },
+    /// As `Allocate`, which other ranks may ask for, in device memory.
+    AllocateOnDevice { len: usize, align: usize },
     /// New zeros that all ranks map. The parts follow each other if any rank wants them to.
     Shared { len: usize, align: usize, contiguous: bool },
     /// Whatever is attached later.
@@ -28,7 +30,7 @@ impl Memory {
     pub(super) fn flavor(self) -> Flavor {
         match self {
             Self::Given(_) => Flavor::Created,
-            Self::Allocate { .. } => Flavor::Allocated,
+            Self::Allocate { .. } | Self::AllocateOnDevice { .. } => Flavor::Allocated,
             Self::Shared { .. } => Flavor::Shared,
             Self::Dynamic => Flavor::Dynamic,
         }
@@ -42,12 +44,14 @@ pub struct Hints {
     pub no_locks: bool,
     /// Accumulates cover one element each, so the NIC may serve them if all ranks say so.
     pub single_intrinsic: bool,
+    /// Neither this rank's memory nor its buffers will be a device's, so no address need be looked up.
+    pub host_only: bool,
     /// The most regions that may be attached at once.
     pub max_attach: usize,
 }
 
 impl Default for Hints {
     fn default() -> Self {
-        Self { no_locks: false, single_intrinsic: false, max_attach: usize::MAX }
+        Self { no_locks: false, single_intrinsic: false, host_only: false, max_attach: usize::MAX }
     }
 }

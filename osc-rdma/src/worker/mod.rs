@@ -65,6 +65,9 @@ pub(crate) trait Handler: Default + Send + 'static {
     /// Goes on with that work, and returns how much of it has moved.
     fn resume(&mut self, network: &mut Network, now: Duration) -> usize;
 
+    /// Whether some of that work is to answer a peer as soon as a device has finished.
+    fn awaits_device(&self) -> bool;
+
     fn has_transfers(&self) -> bool;
 
     fn has_finished_requests(&self) -> bool;

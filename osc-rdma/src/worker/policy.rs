@@ -20,6 +20,7 @@ pub(super) struct Observation {
     /// Whether it comes from a sleep on the wait object.
     pub(super) was_asleep: bool,
     pub(super) has_events: bool,
+    pub(super) awaits_device: bool,
     pub(super) since_last_event: Duration,
     /// Whether the application has made progress, and whether it has used this interface.
     pub(super) application_polls: bool,
@@ -61,6 +62,8 @@ impl Policy {
     const LONG_SLEEP: Duration = Duration::from_millis(250);
     /// How long a progress thread polls for more events, since another doorbell would take as long.
     const LINGER: Duration = Duration::from_micros(30);
+    /// How long it polls for a device, which may first have to finish another process's time slice.
+    const DEVICE_LINGER: Duration = Duration::from_millis(3);
     const ALERT_POLLS: u32 = 1 << 12;
     /// Beyond the alert polls, one idle call in so many polls. The rest leave the time to other messages.
     const IDLE_PERIOD: u32 = 16;
@@ -92,7 +95,11 @@ impl Policy {
         let is_in_the_way = seen.application_communicates
             || seen.application_polls && (seen.was_asleep || seen.has_events);
         let lingers = !seen.application_polls && seen.since_last_event < Self::LINGER;
+        let polls_device = seen.awaits_device
+            && !(seen.application_polls || seen.application_communicates)
+            && seen.since_last_event < Self::DEVICE_LINGER;
         match seen.wakeup {
+            _ if polls_device => Some(Next::Poll),
             Wakeup::Traffic => is_in_the_way.then_some(Self::back_off()),
             Wakeup::Doorbell | Wakeup::Never if lingers => Some(Next::Poll),
             Wakeup::Doorbell => None,

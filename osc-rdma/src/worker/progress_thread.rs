@@ -65,6 +65,7 @@ impl<'a, H: Handler> ProgressThread<'a, H> {
             wakeup: monitor.wait_object.wakeup(),
             was_asleep: self.was_asleep,
             has_events,
+            awaits_device: locked.handler.awaits_device(),
             since_last_event: now.saturating_sub(self.last_event),
             application_polls: worker.polls.has_changed(&mut self.polls),
             application_communicates: monitor.traffic.has_changed(&mut self.traffic),

@@ -164,6 +164,7 @@ pub unsafe fn create<W: Widths>(
     let hints = osc_rdma::Hints {
         no_locks: chosen.no_locks,
         single_intrinsic: chosen.single_intrinsic && settings().acc_use_amo,
+        host_only: true,
         max_attach: Some(settings().max_attach).filter(|&most| most > 0).unwrap_or(usize::MAX),
     };
     let faults = &settings().faults;

@@ -1,8 +1,8 @@
 //! Creating a window, which succeeds on all ranks or on none.
 //!
-//! It takes three all-gathers: who the ranks are, how they are reached, and that all are ready. Each
-//! step that can fail on one rank alone is followed by a round, and every decision is drawn from what
-//! the rounds said, so that no rank waits in a round that another has skipped.
+//! It takes three all-gathers: who the ranks are, how they are reached, and that all are ready. Device
+//! memory adds one. Each step that can fail on one rank alone is followed by a round, and every decision
+//! is drawn from what the rounds said, so that no rank waits in a round that another has skipped.
 
 mod modex;
 mod negotiate;
@@ -10,6 +10,8 @@ mod registration;
 mod round;
 mod storage;
 mod wire_up;
+
+use std::sync::Arc;
 
 use self::{
     modex::{RankInfo, digest},
@@ -22,7 +24,7 @@ use crate::{
     btl::Reach,
     engine::Engine,
     error::{Error, ErrorClass, Result},
-    memory::device::MemoryKind,
+    memory::{Device, MemoryKind},
     platform::Collective,
     protocol::Origin,
 };
@@ -66,6 +68,11 @@ pub(super) unsafe fn create(
     Ok((origin, bindings, storage))
 }
 
+/// The device whose memory a window may meet.
+fn device(engine: &Engine, hints: Hints) -> Option<&Arc<dyn Device>> {
+    engine.device.as_ref().filter(|_| !hints.host_only)
+}
+
 /// Makes this rank's storage, and what it tells the others.
 fn prepare(
     engine: &Engine,
@@ -86,14 +93,15 @@ fn prepare(
         _ => (storage.memory.len(), false),
     };
     let (control, shared) = storage.export(engine);
-    let device = engine.device.as_deref().filter(|_| !storage.memory.is_empty());
+    let kind = MemoryKind::of(storage.memory, device(engine, hints).map(Arc::as_ref))
+        .map_err(|cause| Failure::new(ErrorClass::Win, cause))?;
     let info = RankInfo {
         host: engine.host,
         window: engine.next_window_id(),
         size: size as u64,
         disp_unit,
         flavor: memory.flavor() as u8,
-        kind: MemoryKind::of(storage.memory.start(), device),
+        kind,
         contiguous,
         single_intrinsic: hints.single_intrinsic,
         settings: digest(&engine.agreed),

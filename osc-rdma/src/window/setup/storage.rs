@@ -50,7 +50,13 @@ impl Storage {
             Memory::Allocate { len: len @ 1.., align } => {
                 storage.memory = storage.keep(allocate(engine, len, align)?)
             }
-            Memory::Allocate { .. } | Memory::Shared { .. } | Memory::Dynamic => {}
+            Memory::AllocateOnDevice { len: len @ 1.., align } => {
+                storage.memory = storage.keep(allocate_on_device(engine, len, align)?)
+            }
+            Memory::Allocate { .. }
+            | Memory::AllocateOnDevice { .. }
+            | Memory::Shared { .. }
+            | Memory::Dynamic => {}
         }
         Ok(storage)
     }
@@ -130,6 +136,17 @@ impl Storage {
 
 fn export(engine: &Engine, span: Span) -> Option<Share> {
     engine.shared_memory.as_ref().filter(|_| !span.is_empty())?.export(span)
+}
+
+fn allocate_on_device(engine: &Engine, len: usize, align: usize) -> Result<Allocation, Failure> {
+    let failure = |cause: &dyn std::fmt::Display| {
+        Failure::new(
+            ErrorClass::NoMem,
+            format!("cannot allocate {len} bytes on the device: {cause}"),
+        )
+    };
+    let device = engine.device.as_ref().ok_or_else(|| failure(&"there is none"))?;
+    device.allocate(len, align.max(LEAST_ALIGN)).map_err(|cause| failure(&cause))
 }
 
 /// For memory that peers must map.

@@ -1,7 +1,7 @@
 //! Connecting a window's ranks: an endpoint, keys and a protocol table for each, and a mapping where
 //! there can be one.
 
-use std::ptr::NonNull;
+use std::{ptr::NonNull, sync::Mutex};
 
 use smallvec::SmallVec;
 
@@ -9,7 +9,7 @@ use super::{
     modex::RankInfo,
     negotiate,
     registration::{LocalKey, Published},
-    round::{Failure, agree, agreed_failure, gather_keeping},
+    round::{Failure, agree, agreed_failure, gather, gather_keeping},
     storage::Storage,
 };
 use crate::{
@@ -35,6 +35,14 @@ type PerBtl<T> = SmallVec<[T; 2]>;
 pub(in crate::window) struct Bindings {
     keys: PerBtl<LocalKey>,
     mappings: Vec<Allocation>,
+    device_mappings: Mutex<Vec<Allocation>>,
+}
+
+impl Bindings {
+    /// Device memory has to be unmapped before its owner frees it. No operation may follow.
+    pub(in crate::window) fn unmap_devices(&self) {
+        _ = self.device_mappings.lock().map(|mut mappings| mappings.clear());
+    }
 }
 
 /// All that is known before any BTL is involved.
@@ -65,10 +73,14 @@ impl WireUp<'_> {
             |reader: &mut Reader<'_>| chosen.iter().map(|_| Published::decode(reader)).collect();
         let ((worker, keys), published) =
             gather_keeping(self.ranks, Published::USUAL_LEN * chosen.len(), registered, decode)?;
+        let shares = self.share_device_memory()?;
 
         // No rank sends before this last round, by which every rank serves the window.
         // SAFETY: the caller's promise.
-        agree(self.ranks, unsafe { self.serve(worker, &chosen, keys, &published) }.map_err(failure))
+        agree(
+            self.ranks,
+            unsafe { self.serve(worker, &chosen, keys, &published, &shares) }.map_err(failure),
+        )
     }
 
     /// The drivers in use, each with its index.
@@ -130,6 +142,20 @@ impl WireUp<'_> {
         Ok(((worker, keys), record))
     }
 
+    /// How each rank's device memory can be mapped, if it can. Nothing, if no rank has any.
+    fn share_device_memory(&self) -> Result<Vec<Vec<u8>>> {
+        const USUAL_LEN: usize = 90;
+        if self.infos.iter().all(|info| info.kind == MemoryKind::Host) {
+            return Ok(Vec::new());
+        }
+        let device = self.engine.device.as_ref().filter(|_| self.own().kind == MemoryKind::Device);
+        let share = device.and_then(|device| {
+            let share = device.export(self.storage.memory);
+            share.inspect_err(|cause| tracing::info!(%cause, "cannot share device memory")).ok()
+        });
+        gather(self.ranks, USUAL_LEN, Ok(share.unwrap_or_default()), |reader| Some(reader.0.into()))
+    }
+
     /// Describes every peer, and starts to serve them.
     unsafe fn serve(
         &self,
@@ -137,9 +163,13 @@ impl WireUp<'_> {
         chosen: &[(&Candidate, String)],
         keys: PerBtl<LocalKey>,
         published: &[PerBtl<Published>],
+        shares: &[Vec<u8>],
     ) -> Result<(Origin, Bindings)> {
         let Self { engine, infos, storage, flavor, .. } = *self;
-        let mut bindings = Bindings { keys, mappings: Vec::new() };
+        let mut bindings =
+            Bindings { keys, mappings: Vec::new(), device_mappings: Mutex::default() };
+        let device = super::device(engine, self.hints);
+        let (mut device_memory, mut device_mappings) = (vec![None; shares.len()], Vec::new());
         let is_neighbour = |rank: usize| infos[rank].host == engine.host;
         let neighbours: Box<[u32]> =
             (0..infos.len() as u32).filter(|&rank| is_neighbour(rank as usize)).collect();
@@ -165,8 +195,12 @@ impl WireUp<'_> {
             let (btl, region) = local.map_or((last, rank), |index| (0, index));
             let control = local.and_then(|_| self.map_control(rank, &mut bindings.mappings));
             let memory = control.and_then(|_| self.map_memory(rank, &mut bindings.mappings));
+            if let (Some(_), Some(share)) = (control, shares.get(rank)) {
+                device_memory[rank] = self.map_device_memory(rank, share, &mut device_mappings);
+            }
+            let is_device_mapped = device_memory.get(rank).is_some_and(Option::is_some);
             let why = match local {
-                _ if memory.is_some() => "its memory is mapped",
+                _ if memory.is_some() || is_device_mapped => "its memory is mapped",
                 Some(_) if control.is_some() && flavor == Flavor::Dynamic => {
                     "the window is dynamic"
                 }
@@ -174,17 +208,18 @@ impl WireUp<'_> {
                 None if is_neighbour(rank) => "no shared-memory BTL is in use",
                 None => "it is on another host",
             };
-            let path = if memory.is_some() { MAPPED } else { keys[btl].btl };
+            let path = if memory.is_some() || is_device_mapped { MAPPED } else { keys[btl].btl };
             tracing::info!(window = self.own().window.0, peer = rank, path, why);
 
             let has_rdma =
                 |&threshold: &usize| threshold < usize::MAX && info.kind == MemoryKind::Host;
             let kind = PeerKind {
                 is_mapped: memory.is_some(),
+                is_device_mapped,
                 is_dynamic: flavor == Flavor::Dynamic,
                 rdma_threshold: Some(bindings.keys[btl].rdma_threshold).filter(has_rdma),
                 nic_atomics,
-                has_device: engine.device.is_some(),
+                has_device: device.is_some(),
             };
             let table = kinds.iter().position(|&known| known == kind).unwrap_or_else(|| {
                 kinds.push(kind);
@@ -215,14 +250,16 @@ impl WireUp<'_> {
             is_shared,
             keys,
             nic_atomics,
+            device_memory: device_memory.into(),
             is_busy: false.into(),
         };
+        bindings.device_mappings = device_mappings.into();
 
         let regions = match flavor {
             Flavor::Dynamic => Regions::dynamic(self.hints.max_attach),
             _ => Regions::fixed(storage.memory, self.own().kind),
         };
-        let exposed = Exposed { regions, control: storage.control, device: engine.device.clone() };
+        let exposed = Exposed { regions, control: storage.control, device: device.cloned() };
         // SAFETY: the caller has the storage and the bindings outlive the origin.
         let origin =
             unsafe { Origin::new(worker, (table, tables.into()), exposed, &engine.threads) }?;
@@ -250,6 +287,23 @@ impl WireUp<'_> {
             _ if rank == self.ranks.rank() => NonNull::new(self.storage.memory.start()),
             _ => self.map(rank, info.memory?, info.size as usize, mappings),
         }
+    }
+
+    fn map_device_memory(
+        &self,
+        rank: usize,
+        share: &[u8],
+        mappings: &mut Vec<Allocation>,
+    ) -> Option<Span> {
+        let (info, device) = (&self.infos[rank], super::device(self.engine, self.hints)?);
+        if rank == self.ranks.rank() {
+            return (info.kind == MemoryKind::Device).then_some(self.storage.memory);
+        }
+        let mapping = (!share.is_empty()).then(|| device.attach(share, info.size as usize))?;
+        mappings.push(
+            mapping.inspect_err(|cause| tracing::info!(peer = rank, %cause, "cannot map")).ok()?,
+        );
+        mappings.last().map(Allocation::span)
     }
 
     fn map(

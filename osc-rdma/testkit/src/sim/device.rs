@@ -3,18 +3,20 @@
 //! The addresses of its memory are mapped without any access, so a touch by the CPU ends the test with
 //! `SIGSEGV`. The bytes lie in a second range, which only its streams and the tests know of. A stream reads
 //! an operation's operands some polls after it was submitted, and reports the outcome later still.
+//! Other ranks of the host can map three quarters of the memory, and then apply all but narrow accumulates.
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError},
 };
 
 use fastrand::Rng;
 use memmap2::{MmapMut, MmapRaw};
 use osc_rdma::{
-    cpu::{self, Guarded},
     layout::{Buffer, Layout},
-    memory::{Action, Device, DeviceError, Operand, Operation, Span, Stream},
+    memory::{
+        self, Action, Allocation, Device, DeviceError, MemoryKind, Operand, Operation, Span, Stream,
+    },
     range_lock::RangeLocks,
 };
 
@@ -29,6 +31,15 @@ struct State {
     allocated: usize,
     applied: usize,
     is_failing: bool,
+    /// Whether its memory can be mapped, unless that is left to chance.
+    shares: Option<bool>,
+    /// The memory of other devices that it has mapped, and the pinned memory.
+    attached: Vec<Span>,
+    pinned: Vec<Span>,
+}
+
+fn covers(spans: &[Span], address: *const u8) -> bool {
+    spans.iter().any(|span| address.addr().wrapping_sub(span.start().addr()) < span.len())
 }
 
 /// The device of one rank.
@@ -45,13 +56,24 @@ impl SimDevice {
         let outcome =
             unsafe { libc::mprotect(mapping.as_mut_ptr().cast(), CAPACITY, libc::PROT_NONE) };
         assert_eq!(outcome, 0, "cannot protect the device's addresses");
-        let state =
-            State { rng: Rng::with_seed(seed), allocated: 0, applied: 0, is_failing: false };
+        let state = State {
+            rng: Rng::with_seed(seed),
+            allocated: 0,
+            applied: 0,
+            is_failing: false,
+            shares: None,
+            attached: Vec::new(),
+            pinned: Vec::new(),
+        };
         Self { mapping: mapping.into(), state: Arc::new(state.into()) }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn owns(&self, address: *const u8) -> bool {
+        address.addr().wrapping_sub(self.mapping.as_ptr().addr()) < CAPACITY
     }
 
     /// Device memory that holds `bytes`, and lives as long as the device.
@@ -82,6 +104,11 @@ impl SimDevice {
         self.lock().is_failing = is_failing;
     }
 
+    /// Says whether other ranks can map the memory of its next windows.
+    pub fn set_sharing(&self, shares: bool) {
+        self.lock().shares = Some(shares);
+    }
+
     /// A number of polls: usually few, and now and then enough for a round trip.
     fn delay(&self) -> u16 {
         let rng = &mut self.lock().rng;
@@ -91,58 +118,104 @@ impl SimDevice {
 }
 
 impl Device for SimDevice {
-    fn owns(&self, address: *const u8) -> bool {
-        address.addr().wrapping_sub(self.mapping.as_ptr().addr()) < CAPACITY
+    fn kind(&self, address: *const u8) -> Result<MemoryKind, DeviceError> {
+        Ok(if self.owns(address) { MemoryKind::Device } else { MemoryKind::Host })
     }
 
     fn open_stream(&self) -> Result<Box<dyn Stream>, DeviceError> {
         let (queue, outcome) = Default::default();
         Ok(Box::new(SimStream { device: self.clone(), queue, outcome, delay: self.delay() }))
     }
+
+    fn allocate_pinned(&self, len: usize) -> Result<Allocation, DeviceError> {
+        let mapping = MmapRaw::from(MmapMut::map_anon(len).unwrap());
+        let span = Span::new(mapping.as_mut_ptr(), len);
+        self.lock().pinned.push(span);
+        // SAFETY: the mapping is the memory.
+        Ok(unsafe { Allocation::new(span, mapping) })
+    }
+
+    fn allocate(&self, len: usize, align: usize) -> Result<Allocation, DeviceError> {
+        let padded = self.upload(&vec![0; len + align]);
+        let span = padded.slice(padded.start().align_offset(align), len).unwrap();
+        // SAFETY: device memory lives as long as the device.
+        Ok(unsafe { Allocation::new(span, self.clone()) })
+    }
+
+    fn export(&self, span: Span) -> Result<Vec<u8>, DeviceError> {
+        let mut state = self.lock();
+        match state.shares.unwrap_or_else(|| state.rng.u8(..4) > 0) {
+            false => Err(DeviceError("the simulator keeps this memory private".into())),
+            true => Ok(span.start().expose_provenance().to_ne_bytes().into()),
+        }
+    }
+
+    fn attach(&self, share: &[u8], len: usize) -> Result<Allocation, DeviceError> {
+        let start = usize::from_ne_bytes(share.try_into().unwrap());
+        let span = Span::new(std::ptr::with_exposed_provenance_mut(start), len);
+        self.lock().attached.push(span);
+        // SAFETY: the devices of a job live as long as it does.
+        Ok(unsafe { Allocation::new(span, ()) })
+    }
+
+    fn is_atomic(&self, action: Action, _: Operand<'_>, _: usize) -> bool {
+        action.unit() >= 4
+    }
 }
 
-/// An operation in a stream. Its target is in the second range.
+/// An operand of an operation in a stream, at the addresses where its bytes are.
+struct Kept {
+    base: Span,
+    shape: Option<(usize, Layout, usize)>,
+}
+
+impl Kept {
+    /// Checks that the device can reach `len` bytes of `operand`, and says whether they are device memory.
+    fn new(device: &SimDevice, operand: Operand<'_>, len: usize) -> (Self, bool) {
+        let (buffer, position) = match operand {
+            Operand::Run(start) => (Buffer::bytes(start, len), 0),
+            Operand::Scattered { buffer, position } => (buffer, position),
+        };
+        let (state, mut is_on_device) = (device.lock(), false);
+        for (offset, len) in buffer.layout.blocks(buffer.count, position, len) {
+            for end in [offset, offset + len as isize - 1].map(|offset| buffer.address(offset)) {
+                is_on_device = device.owns(end) || covers(&state.attached, end);
+                assert!(is_on_device || covers(&state.pinned, end), "a stream cannot reach that");
+            }
+        }
+        let base = Span::new(buffer.base.wrapping_add(if is_on_device { CAPACITY } else { 0 }), 0);
+        let is_scattered = matches!(operand, Operand::Scattered { .. });
+        let shape = is_scattered.then(|| (buffer.count, buffer.layout.clone(), position));
+        (Self { base, shape }, is_on_device)
+    }
+
+    fn get(&self) -> Operand<'_> {
+        let base = self.base.start();
+        self.shape.as_ref().map_or(Operand::Run(base), |&(count, ref layout, position)| {
+            Operand::Scattered { buffer: Buffer { base, count, layout }, position }
+        })
+    }
+}
+
 struct Queued {
     action: Action,
-    origin: Span,
-    compare: Span,
-    result: Span,
-    base: Span,
-    count: usize,
-    layout: Layout,
-    position: usize,
+    len: usize,
+    /// The target, the origin, the value to compare with and the result.
+    operands: [Kept; 4],
 }
 
 impl Queued {
     /// # Safety
     /// As for [`Stream::submit`].
-    unsafe fn apply(self, memory_start: *const u8) {
-        let Self { action, origin, compare, result, count, position, .. } = self;
-        let (len, locks) = (origin.len(), &RangeLocks::default());
-        let run = |span: Span| Buffer::bytes(span.start(), len).at(0);
-        let target = Buffer { base: self.base.start(), count, layout: &self.layout }.at(position);
-        // SAFETY: the caller's promise. The target of a compare-and-swap is a run.
-        unsafe {
-            match action {
-                Action::Put => cpu::copy(target, run(origin), len),
-                Action::Get => cpu::copy(run(result), target, len),
-                Action::Accumulate(reduction) | Action::GetAccumulate(reduction) => {
-                    let target = Guarded { cursor: target, window_start: memory_start, locks };
-                    cpu::accumulate(
-                        target,
-                        run(origin),
-                        action.fetches().then(|| run(result)),
-                        len,
-                        reduction,
-                    );
-                }
-                Action::CompareSwap(_) => {
-                    let [at, origin, compare, result] =
-                        [self.base, origin, compare, result].map(Span::start);
-                    cpu::compare_and_swap(at, 0, locks, origin, compare, result, len);
-                }
-            }
-        }
+    unsafe fn apply(self) {
+        /// For all devices, which share one address space.
+        static LOCKS: LazyLock<RangeLocks> = LazyLock::new(RangeLocks::default);
+        let Self { action, len, ref operands } = self;
+        let [target, origin, _, result] = operands.each_ref().map(Kept::get);
+        let operation =
+            Operation { action, origin, compare: operands[2].base.start(), result, len };
+        // SAFETY: the caller's promise.
+        unsafe { memory::apply(operation, target, std::ptr::null_mut(), &LOCKS) };
     }
 }
 
@@ -159,34 +232,27 @@ struct SimStream {
 unsafe impl Stream for SimStream {
     unsafe fn submit(&mut self, operation: Operation<'_>, target: Operand<'_>) {
         let Operation { action, origin, compare, result, len } = operation;
-        let (Operand::Run(origin), Operand::Run(result)) = (origin, result) else {
-            panic!("a stream was given scattered host memory")
-        };
-        let (buffer, position) = match target {
-            Operand::Run(start) => (Buffer::bytes(start, len), 0),
-            Operand::Scattered { buffer, position } => (buffer, position),
-        };
-        for (offset, len) in buffer.layout.blocks(buffer.count, position, len) {
-            let ends = [offset, offset + len as isize - 1].map(|offset| buffer.address(offset));
-            assert!(
-                ends.iter().all(|&end| self.device.owns(end)),
-                "a stream's target is not its device's"
-            );
-        }
-        let [origin, compare, result] =
-            [origin, compare.cast_mut(), result].map(|start| Span::new(start, len));
-        let base = Span::new(buffer.base.wrapping_add(CAPACITY), 0);
-        let (count, layout) = (buffer.count, buffer.layout.clone());
-        self.queue.push_back(Queued {
-            action,
-            origin,
-            compare,
-            result,
-            base,
-            count,
-            layout,
-            position,
+        let is_swap = matches!(action, Action::CompareSwap(_));
+        let operands = [
+            (target, true),
+            (origin, action.writes()),
+            (Operand::Run(compare.cast_mut()), is_swap),
+            (result, action.fetches()),
+        ];
+        let kept = operands.map(|(operand, is_used)| match is_used {
+            true => Kept::new(&self.device, operand, len),
+            false => (Kept { base: Span::EMPTY, shape: None }, false),
         });
+        assert!(kept[0].1, "a stream's target is not device memory");
+        if !matches!(action, Action::Put | Action::Get)
+            && !self.device.is_atomic(action, target, len)
+        {
+            let is_own = self.device.owns(kept[0].0.base.start().wrapping_sub(CAPACITY))
+                || kept[0].0.shape.is_some();
+            let is_pinned = kept[1..].iter().all(|(_, is_on_device)| !is_on_device);
+            assert!(is_own && is_pinned, "only the owner may apply this, from pinned memory");
+        }
+        self.queue.push_back(Queued { action, len, operands: kept.map(|(operand, _)| operand) });
     }
 
     fn poll(&mut self) -> Option<Result<(), DeviceError>> {
@@ -196,7 +262,7 @@ unsafe impl Stream for SimStream {
                 return Some(outcome);
             }
             let oldest = self.queue.pop_front()?;
-            record("device operation", oldest.origin.len());
+            record("device operation", oldest.len);
             self.delay = self.device.delay();
             let mut state = self.device.lock();
             self.outcome = Some(if state.is_failing {
@@ -204,7 +270,7 @@ unsafe impl Stream for SimStream {
             } else {
                 state.applied += 1;
                 // SAFETY: its submitter's promise, since its outcome has not been polled.
-                unsafe { oldest.apply(self.device.mapping.as_ptr()) };
+                unsafe { oldest.apply() };
                 Ok(())
             });
         }

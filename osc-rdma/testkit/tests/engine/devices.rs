@@ -86,6 +86,7 @@ fn a_dynamic_window_may_hold_both_kinds_of_memory() {
 fn a_failure_of_either_device_is_reported_and_the_window_goes_on() {
     for (seed, simulation) in seeds(4).flat_map(each_seeded_path) {
         Job::new(&simulation, 2).devices(0b11).run_seeded(seed, |rank| {
+            rank.device.as_ref().unwrap().set_sharing(false);
             let window = rank.window(Flavor::Device, 1)?;
             let origin = Buffer {
                 base: rank.lend(&5u64.to_ne_bytes(), true).start(),

@@ -1,0 +1,145 @@
+//! What this rank's device has yet to do for operations that have left the queue to one peer.
+//!
+//! Each counts as a transfer, so flushes and requests wait for it, and later operations need not.
+
+use std::{collections::VecDeque, ops::Range};
+
+use super::{context::Context, outstanding::Counters};
+use crate::{
+    control::Signal,
+    error::{DeviceError, Result},
+    memory::device::{DeviceQueue, Pinned, Submission},
+    operation::{Operand, OwnedOperand},
+};
+
+/// A fetch on its way to pinned memory, from where it goes to a result buffer on the device.
+pub(super) struct Arriving {
+    pub(super) data: Pinned,
+    pub(super) result: OwnedOperand,
+    /// The point at which the data is there, and the numbers of the replies that bring it.
+    pub(super) arrived_at: Counters,
+    pub(super) replies: Range<u64>,
+}
+
+/// An operation on the device, and what follows it.
+pub(super) struct Running {
+    pub(super) submission: Submission,
+    /// The result buffer, if it is in host memory.
+    pub(super) result: Option<OwnedOperand>,
+    /// The counter to raise in the peer's mapped control block.
+    pub(super) notify: Option<u8>,
+    /// The bytes of pinned memory that it holds.
+    pub(super) pinned: usize,
+}
+
+/// Each with the number of its transfer.
+#[derive(Default)]
+pub(super) struct DeviceTransfers {
+    arriving: VecDeque<(u64, Arriving)>,
+    running: VecDeque<(u64, Running)>,
+    pinned: usize,
+}
+
+impl DeviceTransfers {
+    const MAX_RUNNING: usize = 4096;
+    const MAX_PINNED: usize = 4 * DeviceQueue::BLOCK_LEN;
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.arriving.is_empty() && self.running.is_empty()
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        !self.running.is_empty()
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.running.len() >= Self::MAX_RUNNING || self.pinned >= Self::MAX_PINNED
+    }
+}
+
+impl Context<'_> {
+    pub(super) fn device(&mut self) -> &mut DeviceQueue {
+        self.window.device.as_mut().expect("only a window with a device meets its memory")
+    }
+
+    pub(super) fn device_transfers(&mut self) -> &mut DeviceTransfers {
+        self.peer.device_transfers.get_or_insert_default()
+    }
+
+    pub(super) fn add_arriving(&mut self, arriving: Arriving) {
+        let transfer = self.peer.outstanding.start_transfer();
+        self.device_transfers().arriving.push_back((transfer, arriving));
+        self.schedule();
+    }
+
+    pub(super) fn add_running(&mut self, running: Running) {
+        let (transfer, transfers) =
+            (self.peer.outstanding.start_transfer(), self.device_transfers());
+        transfers.pinned += running.pinned;
+        transfers.running.push_back((transfer, running));
+        self.schedule();
+    }
+
+    /// Goes on with the device's transfers, and returns whether any has ended.
+    #[inline]
+    pub(super) fn advance_device_transfers(&mut self) -> bool {
+        let Some(mut transfers) = self.peer.device_transfers.take() else { return false };
+        self.write_arrived(&mut transfers);
+        let has_moved = self.finish_applied(&mut transfers);
+        self.peer.device_transfers = Some(transfers);
+        self.peer.outstanding.finish_requests(&mut self.queues.finished);
+        self.peer.advances = self.peer.advances.wrapping_add(has_moved.into());
+        has_moved
+    }
+
+    #[inline(never)]
+    fn write_arrived(&mut self, transfers: &mut DeviceTransfers) {
+        while let Some((_, next)) = transfers.arriving.front()
+            && self.peer.outstanding.has_reached(next.arrived_at)
+            && let Some((transfer, next)) = transfers.arriving.pop_front()
+        {
+            // A refused fetch must write nothing. Its error has been noted.
+            if self.peer.outstanding.take_refused(next.replies) {
+                self.peer.outstanding.finish_transfer(transfer, Ok(()));
+                continue;
+            }
+            // SAFETY: it is a checked result in device memory, which stays until the transfer is over.
+            match unsafe { self.device().write(next.data, next.result.get()) } {
+                Ok(submission) => {
+                    let running = Running { submission, result: None, notify: None, pinned: 0 };
+                    transfers.running.push_back((transfer, running));
+                }
+                Err(error) => self.peer.outstanding.finish_transfer(transfer, Err(error.into())),
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn finish_applied(&mut self, transfers: &mut DeviceTransfers) -> bool {
+        let before = transfers.running.len();
+        while let Some((_, next)) = transfers.running.front()
+            && let Some(outcome) = self.device().outcome(&next.submission)
+            && let Some((transfer, next)) = transfers.running.pop_front()
+        {
+            transfers.pinned -= next.pinned;
+            let outcome = self.deliver(outcome, next);
+            self.peer.outstanding.finish_transfer(transfer, outcome);
+        }
+        transfers.running.len() < before
+    }
+
+    fn deliver(&self, outcome: Result<(), DeviceError>, applied: Running) -> Result<()> {
+        outcome?;
+        if let (Some(result), Some(data)) = (applied.result, applied.submission.fetched) {
+            // SAFETY: it is a checked result in host memory, which stays until the transfer is over.
+            unsafe { result.get().copy_from(Operand::Run(data.span.start()), data.span.len()) };
+        }
+        let table = &self.window.table;
+        if let (Some(counter), Some(control)) =
+            (applied.notify, table.peers[self.peer.rank].control)
+        {
+            control.signals().raise(Signal::Notify { counter }, table.rank);
+        }
+        Ok(())
+    }
+}
