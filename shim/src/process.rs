@@ -20,6 +20,7 @@ use btl_sm::{Heap, HeapConfig, SmDriver};
 use osc_rdma::{Engine, Platform, Runtime, Statistics, btl::Driver};
 
 use crate::{
+    datatype,
     fault::{Fault, contain},
     log,
     ompi::{library, mpi},
@@ -80,6 +81,7 @@ pub fn stop() {
         log::say(report::summary(&engine.statistics(), settings()));
     }
     engine.shutdown();
+    datatype::forget_all();
 }
 
 extern "C" fn progress() -> c_int {

@@ -2,7 +2,7 @@
 
 use super::{
     Layout, LayoutError,
-    shape::{Kind, Part, Shape, Summary},
+    shape::{Kind, Part, Shape, Summary, bounds},
 };
 use crate::reduce::Element;
 
@@ -31,11 +31,16 @@ impl Join {
         if count == 0 || layout.size == 0 {
             return Ok(());
         }
-        let array = match self.last.take() {
-            Some((key, array)) if key == (layout.id, count) => array,
-            _ => layout.repeated(count, layout.extent)?,
+        let array = match &self.last {
+            _ if count <= layout.contiguous_count => {
+                Part::run(layout.data.offset, count * layout.size)
+            }
+            Some((key, array)) if *key == (layout.id, count) => array.clone(),
+            _ => {
+                let array = layout.repeated(count, layout.extent)?;
+                self.last.insert(((layout.id, count), array)).1.clone()
+            }
         };
-        self.last = Some(((layout.id, count), array.clone()));
         let alike = self.element.is_none_or(|element| element == layout.element);
         self.element = Some(layout.element.filter(|_| alike));
         append(&mut self.parts, array.shifted(offset)?)
@@ -51,6 +56,29 @@ impl Join {
         let parts = self.parts.into_iter().map(|part| part.shifted(back));
         let shape = simplest(parts.collect::<Result<_, _>>()?)?;
         Ok(Layout::new(Part { offset, shape }, extent, element))
+    }
+}
+
+impl Layout {
+    /// An instance at each of `offsets`, which count in `unit` bytes. The extent is zero.
+    ///
+    /// It gives what a [`Join`] would, several times as fast for the scattered blocks of a gather.
+    pub fn indexed(&self, offsets: &[isize], unit: isize) -> Result<Self, LayoutError> {
+        let in_bytes = |offset: isize| offset.checked_mul(unit).ok_or(LayoutError::Overflow);
+        if let (&Shape::Run(len @ 1..), &[first, second, ..]) = (&self.data.shape, offsets) {
+            let steps = || offsets.windows(2).map(|pair| pair[1].wrapping_sub(pair[0]));
+            let touching = steps().filter(|step| step.wrapping_mul(unit) == len as isize).count();
+            let is_regular = steps().all(|step| step == second.wrapping_sub(first));
+            if !is_regular && touching <= offsets.len() / 5 {
+                let (least, most) = bounds(offsets);
+                in_bytes(least).and(in_bytes(most))?;
+                let shape = Shape::indexed(len, offsets.iter().map(|at| at * unit).collect())?;
+                return Ok(Self::new(Part { offset: self.data.offset, shape }, 0, self.element));
+            }
+        }
+        let mut join = Join::default();
+        offsets.iter().try_for_each(|&offset| join.push(in_bytes(offset)?, 1, self))?;
+        join.finish(0)
     }
 }
 

@@ -78,7 +78,7 @@ impl Summary {
             size: self.size.checked_add(next.size)?,
             low: self.low.min(next.low),
             high: self.high.max(next.high),
-            grain: gcd(self.grain, next.grain),
+            grain: gcd(next.grain, self.grain),
             depth: self.depth.max(next.depth),
         };
         joined.checked()
@@ -92,7 +92,14 @@ impl Summary {
 }
 
 fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
+    if b == 0 || a == b { a } else { gcd(b, a % b) }
+}
+
+/// The least and the greatest of one or more offsets.
+pub(super) fn bounds(offsets: &[isize]) -> (isize, isize) {
+    offsets
+        .iter()
+        .fold((isize::MAX, isize::MIN), |(least, most), &at| (least.min(at), most.max(at)))
 }
 
 impl Shape {
@@ -128,6 +135,17 @@ impl Shape {
             (Self::Run(a), Self::Run(b)) => a == b,
             (Self::Nest(a), Self::Nest(b)) => Arc::ptr_eq(a, b),
             _ => false,
+        }
+    }
+
+    /// As [`is_same`](Self::is_same), but it also compares the parts of two lists.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let is_same = |(a, b): (&Part, &Part)| a.offset == b.offset && a.shape.is_same(&b.shape);
+        match (self.kind(), other.kind()) {
+            (Some(Kind::List { parts: a, .. }), Some(Kind::List { parts: b, .. })) => {
+                a.len() == b.len() && a.iter().zip(b).all(is_same)
+            }
+            _ => self.is_same(other),
         }
     }
 
@@ -182,7 +200,10 @@ impl Shape {
     /// Runs of `len > 0` bytes at one or more offsets, as given.
     pub fn indexed(len: usize, offsets: Vec<isize>) -> Result<Self, LayoutError> {
         let run = Self::run(len)?.summary();
-        let summary = Summary::of_all(offsets.iter().map(|&offset| run.shifted(offset)));
+        let (least, most) = bounds(&offsets);
+        let summary = run.shifted(most).zip(len.checked_mul(offsets.len()));
+        let summary =
+            summary.and_then(|(last, size)| Summary { size, low: least, ..last }.checked());
         Self::nest(summary, Kind::Indexed { len, offsets: offsets.into() })
     }
 

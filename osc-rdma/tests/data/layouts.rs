@@ -40,6 +40,17 @@ proptest! {
     }
 
     #[test]
+    fn an_indexed_layout_has_the_bytes_of_its_blocks_joined(
+        typed in wild(), offsets in vec(-20..20isize, 0..30), unit in -9..9isize,
+    ) {
+        let blocks: Vec<_> = offsets.iter().map(|offset| (offset * unit, &typed.layout)).collect();
+        let (indexed, joined) = (typed.layout.indexed(&offsets, unit).unwrap(), join(&blocks).unwrap());
+        let (ours, theirs) = (indexed.footprint(1).unwrap(), joined.footprint(1).unwrap());
+        prop_assert_eq!((ours.len, ours.low, ours.high), (theirs.len, theirs.low, theirs.high));
+        prop_assert_eq!(bytes_of(&indexed, 1, 0, ours.len), bytes_of(&joined, 1, 0, ours.len));
+    }
+
+    #[test]
     fn a_damaged_description_is_refused_or_keeps_to_its_footprint(
         typed in wild(), damage in vec(any::<(Index, u8, bool)>(), 1..4), cut: Index,
     ) {

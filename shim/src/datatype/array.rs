@@ -5,6 +5,7 @@
 use std::ffi::c_int;
 
 use osc_rdma::layout::{Join, Layout, LayoutError};
+use smallvec::SmallVec;
 
 use crate::ompi::mpi;
 
@@ -44,7 +45,10 @@ fn select(
 }
 
 /// Cuts `numbers` into `N` arrays with one entry for each dimension.
-fn per_dimension<const N: usize>(numbers: &[isize], dimensions: isize) -> Option<Vec<[isize; N]>> {
+fn per_dimension<const N: usize>(
+    numbers: &[isize],
+    dimensions: isize,
+) -> Option<SmallVec<[[isize; N]; 4]>> {
     let dimensions = usize::try_from(dimensions).ok()?;
     let row = |index| std::array::from_fn(|array| numbers[array * dimensions + index]);
     (numbers.len() == N * dimensions).then(|| (0..dimensions).map(row).collect())
@@ -52,10 +56,21 @@ fn per_dimension<const N: usize>(numbers: &[isize], dimensions: isize) -> Option
 
 pub(super) fn subarray(numbers: &[isize], item: &Layout) -> Option<Result<Layout, LayoutError>> {
     let [dimensions, arrays @ .., order] = numbers else { return None };
-    let selection =
-        |[size, len, start]: [isize; 3]| Selection { size, start, len, period: size.max(1) };
-    let dimensions = per_dimension(arrays, *dimensions)?.into_iter().map(selection);
-    Some(select(dimensions.collect(), *order, item))
+    let mut dimensions = per_dimension(arrays, *dimensions)?;
+    if *order == mpi::ORDER_C as isize {
+        dimensions.reverse();
+    }
+    let patch = || {
+        let (mut patch, mut offset, mut stride) = (item.clone(), 0, item.extent());
+        for [size, len, start] in dimensions {
+            patch = patch.repeat(len as usize, stride)?;
+            // The patch lies within the array, so its offset overflows no sooner than the array's size.
+            offset = start.wrapping_mul(stride).wrapping_add(offset);
+            stride = stride.checked_mul(size).ok_or(LayoutError::Overflow)?;
+        }
+        patch.shifted(offset)
+    };
+    Some(patch())
 }
 
 pub(super) fn darray(numbers: &[isize], item: &Layout) -> Option<Result<Layout, LayoutError>> {

@@ -2,11 +2,14 @@
 //!
 //! Extents come from MPI at each level, so alignment padding and explicit bounds are as it has them.
 
+use std::collections::hash_map::Entry;
+
 use osc_rdma::layout::{Join, Layout, LayoutError};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{
-    DatatypeError, array,
+    DatatypeError, LAYOUTS, array,
     contents::{self, Contents},
     predefined,
 };
@@ -15,12 +18,21 @@ use crate::ompi::mpi::{self, Datatype};
 /// Bounds the recursion, which has to fit the stack of any application thread.
 pub(super) const MAX_NESTING: usize = 256;
 
+/// The layout of a derived type, and how many arguments its constructors had.
+///
 /// # Safety
 /// `handle` must be a live datatype, or null.
-pub(super) unsafe fn compile(handle: Datatype, nesting: usize) -> Result<Layout, DatatypeError> {
-    if let Some(layout) = predefined::layouts().get(&handle) {
-        return Ok(layout.clone());
-    }
+pub(super) unsafe fn compile(handle: Datatype) -> Result<(Layout, usize), DatatypeError> {
+    let mut arguments = 0;
+    // SAFETY: the caller's promise.
+    unsafe { compile_nested(handle, 0, &mut arguments) }.map(|layout| (layout, arguments))
+}
+
+unsafe fn compile_nested(
+    handle: Datatype,
+    nesting: usize,
+    arguments: &mut usize,
+) -> Result<Layout, DatatypeError> {
     if predefined::is_null(handle) {
         return Err(DatatypeError::Null);
     }
@@ -30,10 +42,25 @@ pub(super) unsafe fn compile(handle: Datatype, nesting: usize) -> Result<Layout,
     // SAFETY: the caller's promise.
     let (contents, size, extent) =
         unsafe { (Contents::of(handle)?, contents::size(handle)?, contents::extent(handle)?) };
-    // SAFETY: `contents` keeps its types alive.
-    let inner = contents.types.iter().map(|&inner| unsafe { compile(inner, nesting + 1) });
-    let inner: SmallVec<[Layout; 2]> = inner.collect::<Result<_, _>>()?;
-    let layout = construct(contents.combiner, &contents.numbers, &inner, size)
+    *arguments += contents.numbers.len() + contents.types.len();
+
+    // SAFETY: `contents` keeps its types alive, and so their remembered layouts.
+    let known = |member: &Datatype| unsafe {
+        let cached = LAYOUTS.get(member.0).map(|layout| layout.as_ref());
+        cached.or_else(|| predefined::layouts().get(member))
+    };
+    // A member that is repeated is compiled once.
+    let mut compiled = FxHashMap::default();
+    for member in contents.types.iter().filter(|member| known(member).is_none()) {
+        if let Entry::Vacant(entry) = compiled.entry(member) {
+            // SAFETY: as above.
+            entry.insert(unsafe { compile_nested(*member, nesting + 1, arguments) }?);
+        }
+    }
+    let members = contents.types.iter().filter_map(|member| compiled.get(member).or(known(member)));
+    let members: SmallVec<[&Layout; 2]> = members.collect();
+
+    let layout = construct(contents.combiner, &contents.numbers, &members, size)
         .ok_or(DatatypeError::Constructor(contents.combiner))??;
     if layout.size() != size {
         return Err(DatatypeError::Size { stated: size, found: layout.size() });
@@ -45,40 +72,45 @@ pub(super) unsafe fn compile(handle: Datatype, nesting: usize) -> Result<Layout,
 fn construct(
     combiner: std::ffi::c_int,
     numbers: &[isize],
-    types: &[Layout],
+    types: &[&Layout],
     size: usize,
 ) -> Option<Result<Layout, LayoutError>> {
     let vector = |old: &Layout, count: isize, len: isize, stride: Option<isize>| {
         old.array(len as usize)?.repeat(count as usize, stride.ok_or(LayoutError::Overflow)?)
     };
     Some(match (combiner, numbers, types) {
-        (mpi::COMBINER_DUP | mpi::COMBINER_RESIZED, _, [old]) => Ok(old.clone()),
-        (mpi::COMBINER_CONTIGUOUS, &[count], [old]) => old.array(count as usize),
-        (mpi::COMBINER_VECTOR, &[count, len, stride], [old]) => {
+        (mpi::COMBINER_DUP | mpi::COMBINER_RESIZED, _, &[old]) => Ok(old.clone()),
+        (mpi::COMBINER_CONTIGUOUS, &[count], &[old]) => old.array(count as usize),
+        (mpi::COMBINER_VECTOR, &[count, len, stride], &[old]) => {
             vector(old, count, len, stride.checked_mul(old.extent()))
         }
-        (mpi::COMBINER_HVECTOR, &[count, len, stride], [old]) => {
+        (mpi::COMBINER_HVECTOR, &[count, len, stride], &[old]) => {
             vector(old, count, len, Some(stride))
         }
-        (mpi::COMBINER_INDEXED | mpi::COMBINER_HINDEXED, [count, rest @ ..], [old]) => {
+        (mpi::COMBINER_INDEXED | mpi::COMBINER_HINDEXED, [count, rest @ ..], &[old]) => {
             let (lens, offsets) = rest.split_at_checked(*count as usize)?;
             let unit = if combiner == mpi::COMBINER_INDEXED { old.extent() } else { 1 };
-            join(offsets, unit, lens.iter().map(|&len| (len, old)))
+            match lens {
+                &[len, ref rest @ ..] if rest.iter().all(|&other| other == len) => {
+                    old.array(len as usize).and_then(|block| block.indexed(offsets, unit))
+                }
+                _ => join(offsets, unit, lens.iter().map(|&len| (len, old))),
+            }
         }
         (
             mpi::COMBINER_INDEXED_BLOCK | mpi::COMBINER_HINDEXED_BLOCK,
             [_, len, offsets @ ..],
-            [old],
+            &[old],
         ) => {
             let unit = if combiner == mpi::COMBINER_INDEXED_BLOCK { old.extent() } else { 1 };
-            join(offsets, unit, std::iter::repeat((*len, old)))
+            old.array(*len as usize).and_then(|block| block.indexed(offsets, unit))
         }
         (mpi::COMBINER_STRUCT, [count, rest @ ..], _) => {
             let (lens, offsets) = rest.split_at_checked(*count as usize)?;
-            join(offsets, 1, lens.iter().copied().zip(types))
+            join(offsets, 1, lens.iter().copied().zip(types.iter().copied()))
         }
-        (mpi::COMBINER_SUBARRAY, _, [old]) => array::subarray(numbers, old)?,
-        (mpi::COMBINER_DARRAY, _, [old]) => array::darray(numbers, old)?,
+        (mpi::COMBINER_SUBARRAY, _, &[old]) => array::subarray(numbers, old)?,
+        (mpi::COMBINER_DARRAY, _, &[old]) => array::darray(numbers, old)?,
         // Open MPI makes these from C's types.
         (mpi::COMBINER_F90_INTEGER, ..) => Ok(predefined::member(predefined::SIGNED, size)?),
         (mpi::COMBINER_F90_REAL, ..) => Ok(predefined::member(predefined::C_REAL, size)?),

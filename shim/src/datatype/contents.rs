@@ -89,16 +89,15 @@ impl Contents {
         let mut addresses: Few<mpi::Aint> = smallvec![0; lens.addresses];
         let mut counts: Few<mpi::Count> = smallvec![0; lens.counts];
         let mut types: Few<Datatype> = smallvec![Datatype::UNSET; lens.types];
-        let (i, a, t) = (ints.as_mut_ptr(), addresses.as_mut_ptr(), types.as_mut_ptr());
         // SAFETY: the caller's promise; each array is as long as the envelope says.
         check(unsafe {
             if let Some(calls) = &library().large_count_calls {
                 let [ni, na, nc, nt] = [lens.ints, lens.addresses, lens.counts, lens.types]
                     .map(|len| len as mpi::Count);
+                let (i, a, t) = (ints.as_mut_ptr(), addresses.as_mut_ptr(), types.as_mut_ptr());
                 (calls.type_get_contents)(handle, ni, na, nc, nt, i, a, counts.as_mut_ptr(), t)
             } else {
-                let [ni, na, nt] = [lens.ints, lens.addresses, lens.types].map(|len| len as c_int);
-                (library().calls.type_get_contents)(handle, ni, na, nt, i, a, t)
+                library().type_arguments(handle, &mut ints, &mut addresses, &mut types)
             }
         })?;
         // A large-count constructor has no addresses, and only the array ones have any integers.
@@ -107,16 +106,24 @@ impl Contents {
             mpi::COMBINER_DARRAY => 3,
             _ => 0,
         };
-        let mut numbers: Few<isize> =
-            ints.iter().map(|&int| int as isize).chain(addresses).collect();
-        numbers.insert_many(ints_before_counts.min(ints.len()), counts.iter().map(|&n| n as isize));
+        let (before, after) = ints.split_at(ints_before_counts.min(ints.len()));
+        let mut numbers: Few<isize> = smallvec![0; ints.len() + counts.len() + addresses.len()];
+        let wide = |int: &c_int| *int as isize;
+        let all = before.iter().map(wide).chain(counts.iter().map(|&count| count as isize));
+        let mut slots = numbers.iter_mut();
+        all.chain(after.iter().map(wide)).chain(addresses).for_each(|number| {
+            slots.next().into_iter().for_each(|slot| *slot = number);
+        });
         Ok(Self { combiner, numbers, types })
     }
 }
 
 impl Drop for Contents {
-    /// MPI hands out new handles for derived types, and the old ones for predefined types.
+    /// MPI's own call hands out new handles for derived types, and the old ones for predefined types.
     fn drop(&mut self) {
+        if library().large_count_calls.is_none() {
+            return;
+        }
         const PREDEFINED: [c_int; 4] = [
             mpi::COMBINER_NAMED,
             mpi::COMBINER_F90_REAL,

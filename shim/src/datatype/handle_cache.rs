@@ -13,11 +13,17 @@ use std::{
     },
 };
 
-const HOMES: usize = 1024;
+pub(super) const HOMES: usize = 1024;
 const PROBES: usize = 4;
 
 /// Open MPI's predefined objects lie side by side, padded to multiples of this, so they seldom collide.
 const OBJECT_SIZE: usize = 512;
+
+/// The first slot that a handle may have.
+#[inline(always)]
+pub(super) fn home(handle: *mut c_void) -> usize {
+    handle.addr() / OBJECT_SIZE % HOMES
+}
 
 pub(super) struct HandleCache<T> {
     slots: [Slot<T>; HOMES + PROBES - 1],
@@ -40,7 +46,7 @@ impl<T> HandleCache<T> {
     /// The first of `handle`'s slots that holds `holder`.
     #[inline]
     fn find(&self, handle: *mut c_void, holder: *mut c_void) -> Option<&Slot<T>> {
-        let slots = &self.slots[handle.addr() / OBJECT_SIZE % HOMES..][..PROBES];
+        let slots = &self.slots[home(handle)..][..PROBES];
         slots.iter().find(|slot| slot.handle.load(Ordering::Acquire) == holder)
     }
 
@@ -52,7 +58,7 @@ impl<T> HandleCache<T> {
     /// As [`get`](Self::get), but looks only where a handle nearly always is.
     #[inline(always)]
     pub fn get_at_home(&self, handle: *mut c_void) -> Option<NonNull<T>> {
-        let slot = &self.slots[handle.addr() / OBJECT_SIZE % HOMES];
+        let slot = &self.slots[home(handle)];
         (slot.handle.load(Ordering::Acquire) == handle)
             .then(|| NonNull::new(slot.value.load(Ordering::Relaxed)))?
     }

@@ -11,7 +11,7 @@ use osc_rdma::{
 };
 use rustc_hash::FxHashMap;
 
-use super::contents;
+use super::{LAYOUTS, contents};
 use crate::ompi::{
     library,
     mpi::{self, Datatype},
@@ -85,7 +85,7 @@ pub(super) fn member(family: Family, size: usize) -> Option<Layout> {
 
 /// Every predefined datatype that has data in this build of Open MPI.
 pub(super) fn layouts() -> &'static FxHashMap<Datatype, Layout> {
-    static LAYOUTS: LazyLock<FxHashMap<Datatype, Layout>> = LazyLock::new(|| {
+    static PREDEFINED: LazyLock<FxHashMap<Datatype, Layout>> = LazyLock::new(|| {
         let find = |family, name, members| {
             let handle = named(name)?;
             // SAFETY: the handle is that of a predefined datatype.
@@ -97,9 +97,12 @@ pub(super) fn layouts() -> &'static FxHashMap<Datatype, Layout> {
             .flat_map(|&(family, names)| names.split(' ').map(move |name| find(family, name, 1)));
         // Complex numbers have no order, so these two are not pairs for MINLOC, but arrays.
         let double = ["2cplex", "2dblcplex"].map(|name| find(FORTRAN_COMPLEX, name, 2));
-        single.chain(double).flatten().collect()
+        let layouts: FxHashMap<_, _> = single.chain(double).flatten().collect();
+        // They take their slots before any derived type can. Moving the map does not move its values.
+        layouts.iter().for_each(|(handle, layout)| LAYOUTS.offer(handle.0, layout));
+        layouts
     });
-    &LAYOUTS
+    &PREDEFINED
 }
 
 /// Whether `handle` names no datatype.

@@ -10,6 +10,7 @@ use osc_testkit::Watchdog;
 use proptest::{collection::vec, prelude::*};
 
 use super::{predefined::named, *};
+use crate::ompi::library;
 
 /// Calls an MPI function that takes integers and pointers, and expects success.
 macro_rules! call {
@@ -55,7 +56,14 @@ fn start() -> (MutexGuard<'static, ()>, Watchdog) {
 
 fn compiled(handle: Datatype) -> Layout {
     // SAFETY: the tests pass live types, and the layout is cloned.
-    unsafe { layout(handle) }.unwrap().clone()
+    unsafe { layout(handle, &Uncached::default()).unwrap().clone() }
+}
+
+/// Uses a type until it is remembered, which is when its layout stays the same.
+fn remember(handle: Datatype) -> u64 {
+    let mut ids = (0..1000).map(|_| compiled(handle).id());
+    let mut last = None;
+    ids.find(|&id| last.replace(id) == Some(id)).expect("a type in use is remembered")
 }
 
 fn free(mut handle: Datatype) {
@@ -65,6 +73,7 @@ fn free(mut handle: Datatype) {
 /// Asserts that `count` instances gather the same bytes as `MPI_Pack` does.
 fn assert_packs_as_mpi_does(mut handle: Datatype, count: usize) {
     call!(PMPI_Type_commit(&raw mut handle));
+    remember(handle);
     let layout = compiled(handle);
     let all = layout.footprint(count).unwrap();
     let byte = |offset: isize| (offset.wrapping_mul(0x9e37_79b9) >> 16) as u8;
@@ -254,8 +263,9 @@ fn predefined_types_have_their_elements_and_extents() {
     assert_eq!(element(construct!(PMPI_Type_create_f90_complex(6, 30))), Element::ComplexF32);
     let real = construct!(PMPI_Type_create_f90_real(12, 100));
     assert_eq!(element(construct!(PMPI_Type_contiguous(3, real))), Element::F64);
+    let (null, uncached) = (named("datatype_null").unwrap(), Uncached::default());
     // SAFETY: the null handle is allowed.
-    assert_eq!(unsafe { layout(named("datatype_null").unwrap()) }.err(), Some(DatatypeError::Null));
+    assert_eq!(unsafe { layout(null, &uncached) }.err(), Some(DatatypeError::Null));
 }
 
 #[test]
@@ -273,17 +283,45 @@ fn operations_are_known_by_their_handles() {
 #[test]
 fn threads_share_one_layout_for_each_of_more_types_than_the_cache_holds() {
     let _turn = start();
-    let (int, before) = (named("int").unwrap(), derived().len());
+    let (int, before) = (named("int").unwrap(), remembered::count());
     let types: Vec<_> =
         (1..3000).map(|n: c_int| construct!(PMPI_Type_vector(n, 1, 2, int))).collect();
-    let ids = || types.iter().map(|&handle| compiled(handle).id()).collect::<Vec<_>>();
+    let ids = || types.iter().map(|&handle| remember(handle)).collect::<Vec<_>>();
     std::thread::scope(|scope| {
         let other = scope.spawn(ids);
         assert_eq!(ids(), other.join().unwrap());
     });
     assert!(types.iter().zip(1..).all(|(&handle, n)| compiled(handle).size() == 4 * n));
     types.into_iter().for_each(free);
-    assert_eq!(derived().len(), before);
+    assert_eq!(remembered::count(), before);
+}
+
+#[test]
+fn few_of_the_small_types_that_are_used_once_are_remembered() {
+    let _turn = start();
+    let (int, before) = (named("int").unwrap(), remembered::count());
+    let mut remembered = 0;
+    for stride in 2..1002 {
+        let handle = construct!(PMPI_Type_vector(2, 1, stride as c_int, int));
+        assert_eq!(compiled(handle).footprint(1).unwrap().high, 4 * stride + 4);
+        remembered += remembered::count() - before;
+        free(handle);
+    }
+    assert!(remembered < 100, "{remembered}");
+}
+
+#[test]
+fn types_are_still_forgotten_after_all_others_were() {
+    let _turn = start();
+    forget_all();
+    let int = named("int").unwrap();
+    for round in 2..6 {
+        let handles = [round, 2 * round].map(|n: c_int| construct!(PMPI_Type_vector(n, 1, 2, int)));
+        assert_ne!(remember(handles[0]), remember(handles[1]));
+        assert_eq!((compiled(handles[0]).size(), remembered::count()), (4 * round as usize, 2));
+        handles.into_iter().for_each(free);
+        assert_eq!(remembered::count(), 0);
+    }
 }
 
 #[test]

@@ -11,7 +11,7 @@ use super::{
     Unsupported,
     abi::{self, Class, Header, Object},
     library::Symbols,
-    mpi::{Request, Win},
+    mpi::{Aint, Datatype, Request, Win},
     objects::InfoSubscriber,
     runtime::ProgressHook,
     variables::Reader,
@@ -24,6 +24,7 @@ functions! {
     Functions {
         progress_register = opal_progress_register(ProgressHook);
         progress_unregister = opal_progress_unregister(ProgressHook);
+        type_arguments = ompi_datatype_get_args(Datatype, c_int, *mut c_int, *mut c_int, *mut c_int, *mut Aint, *mut c_int, *mut Datatype, *mut c_int);
         subscribe = opal_infosubscribe_subscribe(Win, Text, Text, InfoSubscriber);
         register = mca_base_var_register(Text, Text, Text, Text, Text, c_int, Unused, c_int, c_int, c_int, c_int, *mut Text);
         register_own = mca_base_component_var_register(*const Header, Text, Text, c_int, Unused, c_int, c_int, c_int, c_int, *mut Text);

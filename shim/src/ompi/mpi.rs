@@ -130,7 +130,6 @@ functions! {
         grequest_start = PMPI_Grequest_start(GrequestQuery, GrequestFree, GrequestCancel, *mut c_void, *mut Request);
         grequest_complete = PMPI_Grequest_complete(Request);
         type_get_envelope = PMPI_Type_get_envelope(Datatype, *mut c_int, *mut c_int, *mut c_int, *mut c_int);
-        type_get_contents = PMPI_Type_get_contents(Datatype, c_int, c_int, c_int, *mut c_int, *mut Aint, *mut Datatype);
         type_get_extent = PMPI_Type_get_extent(Datatype, *mut Aint, *mut Aint);
         type_size_x = PMPI_Type_size_x(Datatype, *mut Count);
         type_free = PMPI_Type_free(*mut Datatype);

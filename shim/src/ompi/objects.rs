@@ -1,4 +1,4 @@
-//! The private side of Open MPI's windows, groups and requests.
+//! The private side of Open MPI's windows, groups, datatypes and requests.
 
 use std::{
     ffi::{CStr, c_char, c_int},
@@ -9,7 +9,7 @@ use super::{
     Library, Series,
     abi::{self, Object},
     internals::Text,
-    mpi::{Group, Request, Win},
+    mpi::{Aint, Datatype, Group, Request, Win},
 };
 
 /// Is offered a value for a window's info key, and returns the one that is in effect.
@@ -30,6 +30,25 @@ impl Library {
         unsafe {
             win.0.byte_add(self.module_offset() - abi::GROUP_BEFORE_MODULE).cast::<Group>().read()
         }
+    }
+
+    /// As `MPI_Type_get_contents`, but it lends the member types, where that call would copy each.
+    ///
+    /// # Safety
+    /// `derived` must be a derived datatype, and the library one without large counts.
+    pub unsafe fn type_arguments(
+        &self,
+        derived: Datatype,
+        ints: &mut [c_int],
+        addresses: &mut [Aint],
+        types: &mut [Datatype],
+    ) -> c_int {
+        const CONTENTS: c_int = 1;
+        let [ni, na, nt] = &mut [ints.len(), addresses.len(), types.len()].map(|len| len as c_int);
+        let (i, a, t) = (ints.as_mut_ptr(), addresses.as_mut_ptr(), types.as_mut_ptr());
+        let get = self.internals.functions.type_arguments;
+        // SAFETY: the caller's promise. It checks the lengths.
+        unsafe { get(derived, CONTENTS, ni, i, na, a, nt, t, &mut 0) }
     }
 
     /// Has `subscriber` decide the value of `key`, now and in each `MPI_Win_set_info`. If the

@@ -16,6 +16,7 @@ use super::{
     our_head, peer, serve,
 };
 use crate::{
+    datatype::Uncached,
     fault::{Fault, contain},
     ompi::{
         library,
@@ -111,7 +112,8 @@ unsafe extern "C" fn rsrdma_put_notify(
     unsafe {
         extend(win, "RSRDMA_Put_notify", |module| {
             if rank != mpi::PROC_NULL {
-                let handles = General::new(rank, displacement, count, datatype)?;
+                let uncached = Uncached::default();
+                let handles = General::new(&uncached, (rank, displacement, count, datatype))?;
                 let call = Call::Put { origin: handles.buffer(origin, origin_count, origin_type)? };
                 module.window.issue(call, handles.target, notifying(index)?)?;
             }
@@ -141,7 +143,8 @@ unsafe extern "C" fn rsrdma_accumulate_notify(
                 return Err(Fault::new(mpi::ERR_OP, "MPI_NO_OP is only for the calls that fetch"));
             }
             if rank != mpi::PROC_NULL {
-                let handles = General::new(rank, displacement, count, datatype)?;
+                let uncached = Uncached::default();
+                let handles = General::new(&uncached, (rank, displacement, count, datatype))?;
                 let origin = handles.buffer(origin, origin_count, origin_type)?;
                 module.window.issue(
                     Call::Accumulate { origin, op },

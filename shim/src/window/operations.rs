@@ -16,7 +16,7 @@ use osc_rdma::{
 
 use super::{calls, module, peer, serve};
 use crate::{
-    datatype,
+    datatype::{self, Uncached},
     fault::Fault,
     ompi::{
         abi::Widths,
@@ -31,6 +31,7 @@ pub(super) struct General<'a> {
     pub target: Target<'a>,
     /// The target's, which the buffers mostly share.
     datatype: Datatype,
+    uncached: &'a Uncached,
 }
 
 /// # Safety
@@ -39,15 +40,18 @@ pub(super) struct General<'a> {
 impl<'a> General<'a> {
     #[inline]
     pub unsafe fn new(
-        rank: c_int,
-        displacement: Aint,
-        count: impl Copy + Display + TryInto<usize>,
-        datatype: Datatype,
+        uncached: &'a Uncached,
+        (rank, displacement, count, datatype): (
+            c_int,
+            Aint,
+            impl Copy + Display + TryInto<usize>,
+            Datatype,
+        ),
     ) -> Result<Self, Fault> {
         // SAFETY: the caller's promise.
-        let layout = unsafe { layout(datatype) }?;
+        let layout = unsafe { layout(datatype, uncached) }?;
         let target = Target { rank: peer(rank), displacement, count: elements(count)?, layout };
-        Ok(Self { target, datatype })
+        Ok(Self { target, datatype, uncached })
     }
 
     #[inline]
@@ -60,7 +64,7 @@ impl<'a> General<'a> {
         let layout = match datatype == self.datatype {
             true => self.target.layout,
             // SAFETY: the caller's promise.
-            false => unsafe { layout(datatype) }?,
+            false => unsafe { layout(datatype, self.uncached) }?,
         };
         Ok(Buffer { base, count: elements(count)?, layout })
     }
@@ -120,9 +124,9 @@ impl<'a, C: Copy + PartialEq + TryInto<usize>> Usual<'a, C> {
 }
 
 #[inline]
-unsafe fn layout<'a>(handle: Datatype) -> Result<&'a Layout, Fault> {
+unsafe fn layout(handle: Datatype, uncached: &Uncached) -> Result<&Layout, Fault> {
     // SAFETY: the caller's promise.
-    unsafe { datatype::layout(handle) }.map_err(|error| Fault::new(mpi::ERR_TYPE, error))
+    unsafe { datatype::layout(handle, uncached) }.map_err(|error| Fault::new(mpi::ERR_TYPE, error))
 }
 
 #[inline]
@@ -168,7 +172,8 @@ macro_rules! operation {
                 // SAFETY: as below.
                 unsafe {
                     serve(win, $mpi_name, |module| {
-                        let $handles = General::new$target?;
+                        let uncached = Uncached::default();
+                        let $handles = General::new(&uncached, $target)?;
                         let options = CallOptions { notify: None, is_request: IS_REQUEST };
                         module.window.issue($call, $handles.target, options)?;
                         $($request.write(request::watch(win, &module.window, $handles.target.rank)?);)?
