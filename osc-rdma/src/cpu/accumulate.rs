@@ -2,7 +2,7 @@
 
 use super::{
     Stage,
-    copy::{pack, spaced, unpack},
+    copy::{copy, pack, spaced, unpack},
     guarded::{Operands, Updater},
     pair_off,
 };
@@ -37,6 +37,10 @@ pub unsafe fn accumulate(
     reduction: Reduction,
 ) {
     let mut updater = Updater::new(target.window_start, target.locks, reduction);
+    // SAFETY: the caller's promise.
+    if unsafe { accumulate_pairs(&mut updater, target.cursor, origin, result, len) }.is_some() {
+        return;
+    }
     let flat_origin = match reduction.op() {
         Op::NoOp => Some(std::ptr::null_mut()),
         _ => origin.contiguous(),
@@ -79,6 +83,39 @@ pub unsafe fn accumulate(
             }
         };
     }
+}
+
+/// As [`accumulate`], for `MINLOC` and `MAXLOC` on C arrays of pairs with padding. For anything else it
+/// does nothing, and gives `None`.
+unsafe fn accumulate_pairs(
+    updater: &mut Updater<'_>,
+    target: Cursor,
+    origin: Cursor,
+    result: Option<Cursor>,
+    len: usize,
+) -> Option<()> {
+    let (pairs, packed) = (target.padded_pairs()?, origin.contiguous());
+    let kernel = updater.reduction.padded_kernel(packed.is_none())?;
+    let element = updater.reduction.element()?;
+    let (size, extent) = (element.size(), element.extent());
+    let (operands, origin_extent) = match packed {
+        Some(packed) => (packed, size),
+        None => (origin.padded_pairs()?, extent),
+    };
+    let mut index = 0;
+    while index * size < len {
+        let (first, done) = (pairs.wrapping_add(index * extent), index * size);
+        let count = updater.enter(first).div_ceil(extent).min((len - done) / size);
+        // SAFETY: the caller's promise; all these elements start in the locked granule.
+        unsafe {
+            if let Some(result) = result {
+                copy(result.advanced(done), target.advanced(done), count * size);
+            }
+            kernel(first, operands.add(index * origin_extent), count * size);
+        }
+        index += count;
+    }
+    Some(())
 }
 
 /// Replaces the element of `len` bytes at `target` by `origin`'s if it equals `compare`'s, and leaves

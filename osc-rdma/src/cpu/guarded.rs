@@ -109,7 +109,7 @@ unsafe fn accumulate_across_granules(
 pub(super) struct Updater<'a> {
     window_start: usize,
     locks: &'a RangeLocks,
-    reduction: Reduction,
+    pub reduction: Reduction,
     /// The granule that `guard` is for; before the first, a number that no granule has.
     granule: usize,
     guard: Option<RangeGuard<'a>>,
@@ -129,7 +129,7 @@ impl<'a> Updater<'a> {
 
     /// Holds the lock of the element at `address`, and returns the bytes from there to the granule's end.
     #[inline(always)]
-    fn enter(&mut self, address: *mut u8) -> usize {
+    pub fn enter(&mut self, address: *mut u8) -> usize {
         let offset = address.addr().wrapping_sub(self.window_start);
         if offset / GRANULE != self.granule {
             self.guard = None;

@@ -61,6 +61,18 @@ impl<'a> Cursor<'a> {
             .then(|| self.buffer.address(layout.data.offset).wrapping_add(self.position))
     }
 
+    /// This place's address, if the whole buffer is a C array of pairs with padding.
+    #[inline]
+    pub(crate) fn padded_pairs(self) -> Option<*mut u8> {
+        let layout = self.buffer.layout;
+        let pair = layout.element.filter(|element| element.size() != element.extent())?;
+        let (body, _, stride) = layout.data.shape.as_loop(layout.extent);
+        let is_array =
+            stride == pair.extent() as isize && body.is_like(&Layout::of(pair).data.shape);
+        let before = self.position / pair.size() * pair.extent();
+        is_array.then(|| self.buffer.address(layout.data.offset).wrapping_add(before))
+    }
+
     /// The evenly spaced blocks that start here, within the next `len > 0` bytes of data.
     #[inline]
     pub fn strip(self, len: usize) -> Strip {

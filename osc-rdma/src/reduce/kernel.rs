@@ -97,3 +97,29 @@ pub(super) unsafe fn portable<C: Combine<T>, T: Packed>(
         }
     }
 }
+
+/// The loop for a C array of pairs with padding, whose location is an `int`. The origin is another such
+/// array, or packed. `len` counts packed bytes.
+///
+/// # Safety
+/// As for a [`Kernel`], with those layouts. Padding is not touched.
+pub(super) unsafe fn padded<C: Combine<(V, i32)>, V: Packed, const IS_ORIGIN_PADDED: bool>(
+    target: *mut u8,
+    origin: *const u8,
+    len: usize,
+) {
+    let (size, location) = (V::SIZE + i32::SIZE, V::SIZE.next_multiple_of(i32::SIZE));
+    let extent = size.next_power_of_two();
+    let (origin_extent, origin_location) =
+        if IS_ORIGIN_PADDED { (extent, location) } else { (size, V::SIZE) };
+    for index in 0..len / size {
+        // SAFETY: every field lies within its side's array.
+        unsafe {
+            let (target, origin) = (target.add(index * extent), origin.add(index * origin_extent));
+            let old = (V::read(target), i32::read(target.add(location)));
+            let new = C::combine(old, (V::read(origin), i32::read(origin.add(origin_location))));
+            new.0.write(target);
+            new.1.write(target.add(location));
+        }
+    }
+}

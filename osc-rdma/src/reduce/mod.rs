@@ -144,6 +144,15 @@ impl Reduction {
     pub(crate) fn kernel(self) -> Kernel {
         self.0.kernel
     }
+
+    /// As [`kernel`](Self::kernel), for a target that is a C array of pairs with padding. The origin is
+    /// another, or packed. `None` for any other element or operation than `MINLOC` and `MAXLOC`.
+    pub(crate) fn padded_kernel(self, is_origin_padded: bool) -> Option<Kernel> {
+        match is_origin_padded {
+            true => table::padded_kernel::<true>(self.op(), self.element()?),
+            false => table::padded_kernel::<false>(self.op(), self.element()?),
+        }
+    }
 }
 
 /// The vector instructions that reductions use here: `avx512`, `avx2` or `portable`.

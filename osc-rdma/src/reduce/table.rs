@@ -4,7 +4,7 @@ use super::{
     Element, Op,
     arithmetic::*,
     floats::{Half, LongDouble, Quad},
-    kernel::{Kernel, Level, portable},
+    kernel::{Kernel, Level, padded, portable},
 };
 use crate::cpu::copy_contiguous;
 
@@ -100,5 +100,28 @@ pub(super) fn kernel(level: Level, op: Op, element: Option<Element>) -> Option<K
         Element::PairLongDoubleI32 => pair!((LongDouble, i32)),
         Element::PairF32F32 => pair!((f32, f32)),
         Element::PairF64F64 => pair!((f64, f64)),
+    }
+}
+
+/// The kernel of `MINLOC` or `MAXLOC` whose target is a C array of pairs with padding.
+pub(super) fn padded_kernel<const IS_ORIGIN_PADDED: bool>(
+    op: Op,
+    element: Element,
+) -> Option<Kernel> {
+    macro_rules! pair {
+        ($value:ty) => {
+            match op {
+                Op::MinLoc => Some(padded::<MinLoc, $value, IS_ORIGIN_PADDED>),
+                Op::MaxLoc => Some(padded::<MaxLoc, $value, IS_ORIGIN_PADDED>),
+                _ => None,
+            }
+        };
+    }
+    match element {
+        Element::PairI16I32 => pair!(i16),
+        Element::PairI64I32 => pair!(i64),
+        Element::PairF64I32 => pair!(f64),
+        Element::PairLongDoubleI32 => pair!(LongDouble),
+        _ => None,
     }
 }
