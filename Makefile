@@ -83,6 +83,7 @@ test-long: build-tests
 	$(CARGO) test --workspace --test mpi --test api -- --ignored
 	$(CARGO) test --workspace --test faults -- --ignored --test-threads 1 --nocapture scale::
 	$(CARGO) test --workspace --test transport -- --ignored 4_gib
+	$(CARGO) test --workspace --test heap -- --ignored huge_pages
 
 # ONLY=text runs the cases whose names contain it.
 .PHONY: test-outside

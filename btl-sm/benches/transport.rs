@@ -8,7 +8,7 @@ use std::{
     time::Instant,
 };
 
-use btl_sm::{Config, Heap, HeapConfig, SmDriver};
+use btl_sm::{Config, Heap, HeapConfig, Sharing, SmDriver};
 use nix::{
     sched::{CpuSet, sched_getaffinity, sched_setaffinity},
     unistd::Pid,
@@ -122,7 +122,7 @@ fn main() {
     let wait_object = origin.wait_object();
     println!("idle look {:.4}", time(100_000, || _ = black_box(wait_object.may_have_events())));
     let cycle = || {
-        let block = heaps[0].alloc(4096, 8).unwrap();
+        let block = heaps[0].alloc(4096, 8, Sharing::Shared).unwrap();
         // SAFETY: nobody uses the block.
         assert!(unsafe { heaps[0].free(block) });
     };

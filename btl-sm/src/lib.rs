@@ -15,8 +15,8 @@ mod sync;
 mod transport;
 
 pub use cma::probe_cma;
-pub use heap::{Heap, HeapConfig, Spawn};
-pub use host::host_id;
+pub use heap::{Heap, HeapConfig, Sharing, Spawn};
+pub use host::{host_id, is_alone_on_host};
 pub use transport::{Config, SmDriver};
 
 use std::{fmt::Display, io};

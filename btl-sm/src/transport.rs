@@ -21,7 +21,7 @@ use osc_rdma::{
 };
 
 use crate::{
-    Heap,
+    Heap, Sharing,
     cma::{self, Probe, ProbeTarget, Process},
     doorbell::Doorbell,
     ring::{CELL, Claim, MAX_MESSAGE, Receiver, Ring, Sender},
@@ -137,7 +137,7 @@ unsafe impl Sync for MappedMailbox {}
 impl MappedMailbox {
     /// The memory is never freed: a late message from a peer must not land in its next user's data.
     fn create(heap: &Arc<Heap>) -> Result<(Self, Share), BtlError> {
-        let start = heap.alloc(size_of::<Mailbox>(), align_of::<Mailbox>())?;
+        let start = heap.alloc(size_of::<Mailbox>(), align_of::<Mailbox>(), Sharing::Shared)?;
         let mailbox = start.cast::<Mailbox>();
         // SAFETY: the memory is new, and has a mailbox's size and alignment.
         unsafe {

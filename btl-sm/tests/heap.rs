@@ -3,11 +3,18 @@
 mod support;
 
 use std::{
-    env, fs, os::unix::fs::MetadataExt, path::PathBuf, process::Command, ptr::NonNull, slice,
+    env, fs,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
+    path::PathBuf,
+    process::Command,
+    ptr::NonNull,
+    slice,
     sync::Arc,
+    thread,
+    time::{Duration, Instant},
 };
 
-use btl_sm::{Heap, HeapConfig, host_id};
+use btl_sm::{Heap, HeapConfig, Sharing, host_id};
 use nix::{
     sys::{
         resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit},
@@ -40,16 +47,35 @@ fn descriptors() -> Vec<PathBuf> {
     fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path()).collect()
 }
 
-/// The file of this process's only heap.
-fn heap_file(name: &str) -> fs::Metadata {
+/// The descriptor of this process's only heap.
+fn heap_descriptor(name: &str) -> PathBuf {
     let is_heap = |path: &PathBuf| {
         fs::read_link(path).is_ok_and(|target| target.to_string_lossy().contains(name))
     };
-    fs::metadata(descriptors().into_iter().find(is_heap).unwrap()).unwrap()
+    descriptors().into_iter().find(is_heap).unwrap()
+}
+
+fn heap_file(name: &str) -> fs::Metadata {
+    fs::metadata(heap_descriptor(name)).unwrap()
 }
 
 fn bytes_in_use() -> usize {
     heap_file("memfd:rsrdma").blocks() as usize * 512
+}
+
+/// The bytes of one kind that this process has in memory.
+fn resident(kind: &str) -> usize {
+    let summary = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+    let mut words = summary.split_whitespace().skip_while(|&word| word != kind);
+    words.nth(1).unwrap().parse::<usize>().unwrap() << 10
+}
+
+fn wait_until(condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it did not happen");
+        thread::sleep(Duration::from_millis(20));
+    }
 }
 
 fn with_limit<T>(resource: Resource, limit: u64, work: impl FnOnce() -> T) -> T {
@@ -107,7 +133,7 @@ fn only_the_heaps_own_memory_is_exported_attached_or_freed() {
     assert!(peer.attach(&share, 1 << 30).is_err());
     assert!(peer.attach(&Share([0; 48]), 1).is_err());
 
-    let once = owner.alloc(0, 1).unwrap();
+    let once = owner.alloc(0, 1, Sharing::Shared).unwrap();
     // SAFETY: nobody uses the block, and a heap ignores the other pointers.
     let freed = unsafe { [NonNull::from(&mut private[0]), once, once].map(|at| owner.free(at)) };
     assert_eq!(freed, [false, true, false]);
@@ -175,17 +201,110 @@ fn cycles_take_no_page_fault_mapping_or_descriptor() {
     });
 }
 
+/// Fills and frees one large block, and then many small ones. `check` runs after each.
+fn fill_and_free(heap: &Heap, check: impl Fn()) {
+    for (count, len) in [(1, 48 * MIB), (50_000, 1000)] {
+        let blocks: Vec<_> = (0..count).map(|_| heap.allocate(len, 1).unwrap()).collect();
+        blocks.iter().for_each(|block| fill(block.span(), 1));
+        assert!(bytes_in_use() >= count * len);
+        drop(blocks);
+        check();
+    }
+}
+
 #[test]
-fn freed_memory_beyond_the_cache_goes_back_to_the_system() {
+fn freed_memory_goes_back_to_the_system_with_no_further_call() {
+    alone(|| fill_and_free(&heap(), || wait_until(|| bytes_in_use() <= 34 * MIB)));
+}
+
+#[test]
+fn freed_memory_goes_back_at_once_without_the_thread_or_under_an_address_limit() {
+    alone(|| {
+        let check = || assert!(bytes_in_use() <= 34 * MIB, "{} bytes stay", bytes_in_use());
+        fill_and_free(
+            &Heap::new(HeapConfig { background_thread: false, ..Default::default() }),
+            check,
+        );
+        with_limit(Resource::RLIMIT_AS, 4 << 30, || fill_and_free(&heap(), check));
+    });
+}
+
+#[test]
+fn a_large_block_is_reused_as_zeros_with_its_pages() {
     alone(|| {
         let heap = heap();
-        for (count, len) in [(1, 48 * MIB), (50_000, 1000)] {
-            let blocks: Vec<_> = (0..count).map(|_| heap.allocate(len, 1).unwrap()).collect();
-            blocks.iter().for_each(|block| fill(block.span(), 1));
-            assert!(bytes_in_use() >= count * len);
-            drop(blocks);
-            assert!(bytes_in_use() <= 32 * MIB, "{} bytes stay", bytes_in_use());
+        fill(heap.allocate(100 * MIB, 1).unwrap().span(), 1);
+        let again = heap.allocate(90 * MIB, 1).unwrap();
+        assert!(bytes_in_use() >= 90 * MIB);
+        assert!(holds(again.span(), 0));
+        drop(again);
+        heap.trim();
+        assert_eq!(bytes_in_use(), 0);
+    });
+}
+
+#[test]
+#[ignore = "needs Linux 6.1 with transparent huge pages"]
+fn memory_in_use_gets_huge_pages_in_every_process_and_untouched_memory_gets_none() {
+    alone(|| {
+        let (owner, peer, huge_bytes) = (heap(), heap(), || resident("ShmemPmdMapped:"));
+        let block = owner.allocate(40 * MIB, 1).unwrap();
+        let (sparse, full) = (block.span(), block.span().slice(32 * MIB, 8 * MIB).unwrap());
+        (0..32).for_each(|mib| fill(sparse.slice(mib * MIB, 1).unwrap(), 1));
+        fill(full, 2);
+        let before = bytes_in_use();
+        wait_until(|| holds(full, 2) && huge_bytes() >= 8 * MIB);
+        assert_eq!(bytes_in_use(), before);
+        let view = peer.attach(&owner.export(full).unwrap(), full.len()).unwrap();
+        assert!(holds(view.span(), 2) && huge_bytes() >= 16 * MIB);
+
+        let private = owner.allocate_private(40 * MIB, 1).unwrap();
+        fill(private.span(), 3);
+        wait_until(|| resident("AnonHugePages:") >= 40 * MIB);
+        assert!(holds(private.span(), 3));
+    });
+}
+
+#[test]
+fn private_blocks_are_reused_as_zeros_and_go_back_to_the_system() {
+    alone(|| {
+        let (heap, before) = (heap(), resident("Anonymous:"));
+        let grown = || resident("Anonymous:").saturating_sub(before);
+        let block = heap.allocate_private(200 * MIB + 5, 1).unwrap();
+        assert_eq!(heap.export(block.span()), None);
+        for (offset, len) in [(MIB + 1, 60 * MIB), (200 * MIB, 5)] {
+            fill(block.span().slice(offset, len).unwrap(), 1);
         }
+        drop(block);
+        let again = heap.allocate_private(200 * MIB + 3, 1).unwrap();
+        assert!((60 * MIB..70 * MIB).contains(&grown()), "{} bytes", grown());
+        assert!(holds(again.span(), 0));
+        drop(again);
+        wait_until(|| grown() < 10 * MIB);
+    });
+}
+
+#[test]
+fn a_file_that_takes_the_heaps_descriptor_is_left_alone() {
+    alone(|| {
+        let heap = heap();
+        let block = heap.allocate(40 * MIB, 1).unwrap();
+        fill(block.span(), 1);
+        let path = env::temp_dir().join(format!("btl-sm-test-{}", std::process::id()));
+        fs::write(&path, vec![7; MIB]).unwrap();
+        let users = fs::File::options().read(true).write(true).open(&path).unwrap();
+        let taken = heap_descriptor("memfd:rsrdma");
+        let taken = taken.file_name().unwrap().to_str().unwrap().parse().unwrap();
+        // SAFETY: this is what a careless program does.
+        assert_eq!(unsafe { libc::dup2(users.as_raw_fd(), taken) }, taken);
+
+        let error = heap.allocate(100 * MIB, 1).unwrap_err();
+        assert!(error.to_string().contains("closed its descriptor"), "{error}");
+        drop(block);
+        assert!(holds(heap.allocate(40 * MIB, 1).unwrap().span(), 0));
+        heap.trim();
+        assert!(fs::read(&path).unwrap() == vec![7; MIB]);
+        fs::remove_file(path).unwrap();
     });
 }
 
@@ -195,9 +314,9 @@ fn absurd_requests_are_errors() {
     for (len, align) in
         [(usize::MAX, 1), (1 << 63, 1), (1 << 46, 1), (1, 1 << 63), (1, 1 << 60), (1, 3)]
     {
-        assert!(heap.alloc(len, align).is_err(), "{len} bytes aligned to {align}");
+        assert!(heap.alloc(len, align, Sharing::Shared).is_err(), "{len} bytes aligned to {align}");
     }
-    assert_eq!(heap.alloc(1, 1 << 30).unwrap().addr().get() % (1 << 30), 0);
+    assert_eq!(heap.alloc(1, 1 << 30, Sharing::Shared).unwrap().addr().get() % (1 << 30), 0);
 }
 
 #[test]
@@ -273,7 +392,7 @@ fn a_forked_child_reads_everything_and_damages_nothing() {
             let passed_on = matches!(in_forked_child(|| holds(own, 2)), WaitStatus::Exited(_, 0));
             // SAFETY: the child does not use the block again.
             let freed = unsafe { owner.free(NonNull::new(own.start()).unwrap()) };
-            inherited && passed_on && !freed && owner.alloc(1, 1).is_err()
+            inherited && passed_on && !freed && owner.alloc(1, 1, Sharing::Shared).is_err()
         });
         assert!(matches!(status, WaitStatus::Exited(_, 0)), "{status:?}");
 

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use btl_sm::{Config, Heap, HeapConfig, SmDriver, probe_cma};
+use btl_sm::{Config, Heap, HeapConfig, Sharing, SmDriver, probe_cma};
 use memmap2::MmapMut;
 use osc_rdma::{
     btl::{Armed, Btl, Driver, Event, PeerId, Posted, RemoteRegion, RemoteSlice, Token},
@@ -254,9 +254,10 @@ fn a_late_message_to_a_closed_transport_touches_no_allocation() {
     drop(closing);
 
     // A failure empties the heap's cache, so all freed memory would be handed out again.
-    assert!(heap.alloc(1 << 60, 1).is_err());
-    let blocks: Vec<_> =
-        (0..1024).map(|_| heap.alloc(1024, 1).unwrap().cast::<[u8; 1024]>()).collect();
+    assert!(heap.alloc(1 << 60, 1, Sharing::Shared).is_err());
+    let blocks: Vec<_> = (0..1024)
+        .map(|_| heap.alloc(1024, 1, Sharing::Shared).unwrap().cast::<[u8; 1024]>())
+        .collect();
     // SAFETY: the blocks are allocated.
     blocks.iter().for_each(|block| unsafe { block.write([0; 1024]) });
     send(&mut *late, peer, &[1; 2000]);

@@ -6,6 +6,8 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
+use btl_sm::Sharing;
+
 use crate::{
     fault::contain,
     ompi::{
@@ -30,9 +32,11 @@ static MODULE: MpoolModule =
     MpoolModule { component: &raw const COMPONENT, base: None, alloc, realloc, free, rest: [0; 5] };
 
 static IS_SERVING: AtomicBool = AtomicBool::new(false);
+static IS_ALONE: AtomicBool = AtomicBool::new(false);
 
 /// Only our osc component gains from shareable memory, so it says whether we serve.
 pub fn set_serving(is_serving: bool) {
+    IS_ALONE.store(btl_sm::is_alone_on_host(), Relaxed);
     IS_SERVING.store(is_serving, Relaxed);
 }
 
@@ -65,8 +69,9 @@ unsafe extern "C" fn query(
 
 /// After a null, Open MPI falls back to `malloc`.
 extern "C" fn alloc(_: *const MpoolModule, size: usize, align: usize, _flags: u32) -> *mut u8 {
+    let sharing = if IS_ALONE.load(Relaxed) { Sharing::Private } else { Sharing::Shared };
     let allocate = || {
-        HEAP.alloc(size, align.checked_next_power_of_two()?)
+        HEAP.alloc(size, align.checked_next_power_of_two()?, sharing)
             .inspect_err(|error| tracing::info!("MPI_Alloc_mem gets private memory: {error}"))
             .ok()
     };

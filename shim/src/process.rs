@@ -37,8 +37,11 @@ pub fn settings() -> &'static Settings {
 
 /// Never dropped: the application may keep memory from `MPI_Alloc_mem` beyond `MPI_Finalize`.
 pub static HEAP: LazyLock<Arc<Heap>> = LazyLock::new(|| {
-    let backing_directory = settings().backing_directory.clone();
-    Heap::new(HeapConfig { backing_directory, spawn: progress_thread::spawn })
+    Heap::new(HeapConfig {
+        backing_directory: settings().backing_directory.clone(),
+        background_thread: settings().helper_thread,
+        spawn: progress_thread::spawn,
+    })
 });
 
 static HOST: LazyLock<u64> = LazyLock::new(btl_sm::host_id);

@@ -102,6 +102,8 @@ static void churn(enum flavor flavor) {
     for (int round = 0; round < ROUNDS; round++) {
         struct block *block = &live[next_random(&seed) % LIVE];
         release(block);
+        /* Long enough for the heap's thread to purge what is free. */
+        if (round == ROUNDS / 2) usleep(1300000);
         *block = allocate_and_send(flavor, round % 25 == 24 ? 40 * MIB : MIB + next_random(&seed) % (8 * MIB));
     }
     for (int i = 0; i < LIVE; i++) release(&live[i]);

@@ -1,4 +1,5 @@
 /* What the memory of a new window holds, and what it costs in pages and addresses. */
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
@@ -31,25 +32,53 @@ static void starts_as_zeros(enum flavor flavor) {
     free(zeros);
 }
 
-static long long shared_bytes(void) {
+/* In the heap, and in private pages. */
+static long long bytes_in_use(void) {
     int heap;
     struct stat file;
     CHECK_EQUAL(descriptors("memfd:rsrdma", &heap), 1);
     CHECK(fstat(heap, &file) == 0);
-    return file.st_blocks * 512;
+    return file.st_blocks * 512 + status_bytes("RssAnon:");
 }
+
+/* Only shared memory can lose its pages in this way. */
+static bool is_shared(char *unused) { return madvise(unused + -(uintptr_t)unused % MIB, MIB, MADV_REMOVE) == 0; }
 
 static void untouched_pages_cost_nothing(enum flavor flavor) {
     const size_t sizes[] = {12 * MIB, 100 * MIB, 1000 * MIB};
     exercise_new_window(flavor, 1000);
     for (int round = 0; round < 2 * LENGTH(sizes); round++) {
         MPI_Win win;
-        long long before = shared_bytes();
+        long long before = bytes_in_use();
         allocate(flavor, sizes[round / 2], &win)[5 * MIB] = 1;
         /* The page that was touched may be a huge one, in each rank's part. */
-        CHECK(shared_bytes() - before < world_size * 3 * (long long)MIB);
+        CHECK(bytes_in_use() - before < world_size * 3 * (long long)MIB);
         MPI_Win_free(&win);
     }
+}
+
+static void freed_pages_go_back_while_the_program_sleeps(void) {
+    MPI_Win win;
+    memset(allocate(ALLOCATE, 48 * MIB, &win), 1, 48 * MIB);
+    long long full = bytes_in_use();
+    MPI_Win_free(&win);
+    for (int naps = 0; bytes_in_use() > full - 40 * (long long)MIB; naps++) {
+        CHECK(naps < 300);
+        usleep(100000);
+    }
+}
+
+static void only_ranks_with_neighbours_share_memory(enum flavor flavor) {
+    const size_t bytes = 40 * MIB;
+    int ranks_here;
+    void *memory;
+    MPI_Win win;
+    MPI_Comm_size(host_comm, &ranks_here);
+    MPI_Alloc_mem(bytes, MPI_INFO_NULL, &memory);
+    CHECK_EQUAL(is_shared(memory), ranks_here > 1);
+    CHECK_EQUAL(is_shared(allocate(flavor, bytes, &win)), ranks_here > 1);
+    MPI_Win_free(&win);
+    MPI_Free_mem(memory);
 }
 
 static void addresses_come_and_go_with_the_window(enum flavor flavor) {
@@ -94,5 +123,7 @@ int main(void) {
     RUN_ON_NEW_MEMORY(malloc_gets_the_addresses_back);
     RUN_ON_NEW_MEMORY(untouched_pages_cost_nothing);
     RUN_ON_NEW_MEMORY(starts_as_zeros);
+    RUN(freed_pages_go_back_while_the_program_sleeps);
+    RUN_ON_NEW_MEMORY(only_ranks_with_neighbours_share_memory);
     return finish();
 }

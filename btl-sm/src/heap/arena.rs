@@ -1,9 +1,13 @@
-//! The address space of a heap: chunks of one file, and which parts of them are free.
+//! An address space: chunks of one file or of private memory, and which parts of them are free.
 //!
-//! Freed blocks keep their pages, up to a limit. Beyond it, the chunks that have waited longest lose
-//! their free pages, or are unmapped if nothing in them is in use.
+//! Freed blocks keep their pages, and are then called dirty. Purging takes the chunks that have waited
+//! longest: they lose their free pages, or are unmapped if nothing in them is in use.
 
-use std::{collections::BTreeMap, ops::Range, path::Path};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use nix::sys::sysinfo::sysinfo;
 use osc_rdma::btl::BtlError;
@@ -12,8 +16,10 @@ use super::{
     chunk::{Chunk, Class, GRAIN, PAGE},
     extents::Extents,
     file::BackingFile,
+    huge_pages::HUGE_PAGE,
     mapping::Mapping,
 };
+use crate::cannot;
 
 /// The largest blocks of [`Class::Small`] and [`Class::Medium`].
 const MAX_SMALL: usize = 512 << 10;
@@ -24,8 +30,16 @@ const MAX_MEDIUM: usize = 32 << 20;
 const MIN_GROWTH: usize = 1 << 20;
 const MAX_GROWTH: usize = 32 << 20;
 
-/// How many free bytes may keep their pages.
-const MAX_DIRTY: usize = 32 << 20;
+/// How many bytes may be dirty for good, and how many for [`DECAY`] after they were freed.
+pub(super) const LASTING_DIRTY: usize = 32 << 20;
+pub(super) const MAX_DIRTY: usize = 256 << 20;
+pub(super) const DECAY: Duration = Duration::from_secs(1);
+
+/// The TLB covers a smaller heap well enough without huge pages.
+const MIN_FOR_HUGE_PAGES: usize = 16 << 20;
+
+/// How long one call may go on scanning for huge pages.
+const SCAN_SLICE: Duration = Duration::from_millis(1);
 
 /// The chunks of one class.
 #[derive(Default)]
@@ -42,29 +56,30 @@ pub(super) struct Arena {
     pools: [Pool; 3],
     /// The sum over all chunks.
     dirty_bytes: usize,
-    /// The source of versions, and of the order in which blocks were freed.
+    /// The source of versions.
     counter: u64,
-    file: BackingFile,
+    /// Without one, the memory is private.
+    file: Option<BackingFile>,
     /// The offsets of the file that no chunk has.
     vacant: Extents,
 }
 
 impl Arena {
-    pub fn new(directory: Option<&Path>) -> Result<Self, BtlError> {
+    pub fn new(file: Option<BackingFile>) -> Self {
         let mut vacant = Extents::default();
         vacant.give(0..isize::MAX as usize);
-        Ok(Self {
+        Self {
             chunks: BTreeMap::new(),
             pools: Default::default(),
             dirty_bytes: 0,
             counter: 0,
-            file: BackingFile::create(directory)?,
+            file,
             vacant,
-        })
+        }
     }
 
-    pub fn file(&self) -> &BackingFile {
-        &self.file
+    pub fn file(&self) -> Option<&BackingFile> {
+        self.file.as_ref()
     }
 
     /// The chunk that holds `address`.
@@ -90,7 +105,10 @@ impl Arena {
             _ => Class::Large,
         };
         let free = &mut self.pools[class as usize].free;
-        let block = match if class == Class::Large { None } else { free.take(size, align) } {
+        // Peers map whole chunks, so a large block must not get one that is much larger.
+        let may_reuse =
+            class != Class::Large || free.best_fit(padded).is_some_and(|room| room / 2 <= size);
+        let block = match may_reuse.then(|| free.take(size, align)).flatten() {
             Some(block) => block,
             None => {
                 let start = self.grow(class, padded)?.next_multiple_of(align);
@@ -100,16 +118,27 @@ impl Arena {
         };
         let chunk = chunk_of(&mut self.chunks, block.start);
         self.dirty_bytes -= chunk.dirty.remove(block.clone());
-        let reserved = self.file.reserve(chunk.in_file(block.clone()));
+        if class != Class::Small {
+            chunk.scan.rejuvenate();
+        }
+        let bytes = chunk.in_file(block.clone());
+        let reserved = self.file.as_ref().map_or(Ok(()), |file| file.reserve(bytes));
         reserved.map(|()| block.start).inspect_err(|_| {
             self.give(block);
             self.trim();
         })
     }
 
-    /// Takes a block back.
+    pub fn dirty_bytes(&self) -> usize {
+        self.dirty_bytes
+    }
+
+    pub fn wants_huge_pages(&self) -> bool {
+        self.pools.iter().map(|pool| pool.bytes).sum::<usize>() >= MIN_FOR_HUGE_PAGES
+    }
+
+    /// Takes a block back. It is for the caller to limit the dirty bytes.
     pub fn give(&mut self, block: Range<usize>) {
-        self.counter += 1;
         let chunk = chunk_of(&mut self.chunks, block.start);
         let (start, class) = (chunk.room.start, chunk.class);
         let is_unused = self.pools[class as usize].free.give(block.clone()) == chunk.room;
@@ -117,11 +146,30 @@ impl Arena {
         let dirty = if is_unused { chunk.room.clone() } else { block };
         self.dirty_bytes += dirty.len() - chunk.dirty.remove(dirty.clone());
         chunk.dirty.give(dirty);
-        chunk.last_freed = self.counter;
-        if class == Class::Large {
+        chunk.last_freed = Instant::now();
+        // Such a chunk is not worth the place of the others.
+        let has_no_pages =
+            || chunk.parts_with_pages(chunk.room.clone(), self.file.as_ref()).is_empty();
+        if class == Class::Large && (chunk.dirty.bytes() > MAX_DIRTY || has_no_pages()) {
             self.purge(start);
         }
-        self.purge_down_to(MAX_DIRTY);
+    }
+
+    /// Purges what has decayed, scans for huge pages for a moment, and returns when to call again.
+    pub fn run_due_work(&mut self, now: Instant) -> Option<Instant> {
+        while let Some((freed, start)) = self.next_to_purge(LASTING_DIRTY)
+            && freed + DECAY <= now
+        {
+            self.purge(start);
+        }
+        for chunk in self.chunks.values_mut().filter(|chunk| is_scanned(chunk)) {
+            while chunk.scan.due <= now && now.elapsed() < SCAN_SLICE {
+                chunk.step_scan();
+            }
+        }
+        let scans =
+            self.chunks.values().filter(|chunk| is_scanned(chunk)).map(|chunk| chunk.scan.due);
+        scans.chain(self.next_to_purge(LASTING_DIRTY).map(|(freed, _)| freed + DECAY)).min()
     }
 
     /// Gives all that is free back to the system.
@@ -136,20 +184,26 @@ impl Arena {
     pub unsafe fn zero(&mut self, block: Range<usize>) {
         let chunk = chunk_of(&mut self.chunks, block.start);
         // SAFETY: the block is in this chunk, and unused.
-        let is_unwritten = unsafe { chunk.zero(block.clone(), &self.file) };
-        if is_unwritten && !self.file.must_reserve() {
+        let is_unwritten = unsafe { chunk.zero(block.clone(), self.file.as_ref()) };
+        if is_unwritten && !self.file.as_ref().is_some_and(BackingFile::must_reserve) {
             self.counter += 1;
             // SAFETY: discarded pages read as zeros, as these do now.
             unsafe { chunk.discard(block, self.counter) };
         }
     }
 
-    fn purge_down_to(&mut self, limit: usize) {
-        while self.dirty_bytes > limit {
-            let dirty = self.chunks.values().filter(|chunk| chunk.dirty.bytes() > 0);
-            let oldest = dirty.min_by_key(|chunk| chunk.last_freed);
-            self.purge(oldest.expect("some chunk has the dirty bytes").room.start);
+    /// Purges chunks until at most `limit` bytes are dirty.
+    pub fn purge_down_to(&mut self, limit: usize) {
+        while let Some((_, start)) = self.next_to_purge(limit) {
+            self.purge(start);
         }
+    }
+
+    /// If over `limit` bytes are dirty, the chunk that has waited longest: since when, and its address.
+    fn next_to_purge(&self, limit: usize) -> Option<(Instant, usize)> {
+        let dirty = self.chunks.values().filter(|chunk| chunk.dirty.bytes() > 0);
+        let waiting = dirty.map(|chunk| (chunk.last_freed, chunk.room.start));
+        (self.dirty_bytes > limit).then(|| waiting.min()).flatten()
     }
 
     /// Gives a chunk's free pages back to the system, and the chunk too if it is unused.
@@ -165,7 +219,7 @@ impl Arena {
         let bytes = chunk.in_file(start..start + chunk.span().len());
         // Unmapping first tells the registration caches, which would not notice the hole.
         self.chunks.remove(&start);
-        self.file.punch_hole(bytes.clone());
+        self.file.iter().for_each(|file| file.punch_hole(bytes.clone()));
         self.vacant.give(bytes.start as usize..bytes.end as usize);
     }
 
@@ -186,12 +240,11 @@ impl Arena {
     }
 
     fn add_chunk(&mut self, class: Class, room: usize) -> Result<usize, BtlError> {
-        let place = self.vacant.take((room + 1).next_multiple_of(GRAIN), GRAIN);
+        let align = if room < HUGE_PAGE { GRAIN } else { HUGE_PAGE };
+        let place = self.vacant.take((room + 1).next_multiple_of(GRAIN), align);
         let place = place.expect("a file has more offsets than a process has addresses");
         let bytes = place.start as u64..place.end as u64;
-        let mapping = Mapping::own(self.file.file(), bytes.clone())
-            .and_then(|mapping| self.file.grow_to(bytes.end).map(|()| mapping))
-            .inspect_err(|_| _ = self.vacant.give(place))?;
+        let mapping = self.map(bytes.clone()).inspect_err(|_| _ = self.vacant.give(place))?;
         self.counter += 1;
         let chunk = Chunk::new(mapping, class, bytes.start, room, self.counter);
         let (start, pool) = (chunk.room.start, &mut self.pools[class as usize]);
@@ -200,6 +253,20 @@ impl Arena {
         self.chunks.insert(start, chunk);
         Ok(start)
     }
+
+    fn map(&self, bytes: Range<u64>) -> Result<Mapping, BtlError> {
+        let Some(file) = &self.file else {
+            return Mapping::private((bytes.end - bytes.start) as usize);
+        };
+        let open = file.file().map_err(|cause| cannot("map shared memory", cause))?;
+        let mapping = Mapping::own(open, bytes.clone())?;
+        file.grow_to(bytes.end).map(|()| mapping)
+    }
+}
+
+/// Whether a chunk can hold a huge page, and has a block in use.
+fn is_scanned(chunk: &Chunk) -> bool {
+    chunk.room.len() >= HUGE_PAGE && chunk.dirty.bytes() < chunk.room.len()
 }
 
 fn chunk_of(chunks: &mut BTreeMap<usize, Chunk>, address: usize) -> &mut Chunk {

@@ -5,7 +5,7 @@ use std::{mem, ops::Range};
 use rustc_hash::FxHashMap;
 
 /// The largest block that is cached.
-const MAX_BLOCK: usize = 64 << 10;
+pub(super) const MAX_BLOCK: usize = 64 << 10;
 
 /// The most bytes that a cache holds.
 const CAPACITY: usize = 2 << 20;

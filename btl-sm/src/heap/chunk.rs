@@ -1,11 +1,11 @@
-//! One mapped part of a heap's file, and the pages behind it.
+//! One mapping of an arena, and the pages behind it.
 
-use std::{mem, ops::Range, ptr, slice, sync::LazyLock};
+use std::{iter, mem, ops::Range, ptr, slice, sync::LazyLock, time::Instant};
 
 use nix::unistd::{SysconfVar, sysconf};
 use osc_rdma::memory::Span;
 
-use super::{extents::Extents, file::BackingFile, mapping::Mapping};
+use super::{extents::Extents, file::BackingFile, huge_pages::Scan, mapping::Mapping};
 
 /// Chunks start and end in the file at multiples of this, the largest page size.
 pub(super) const GRAIN: usize = 64 << 10;
@@ -23,7 +23,7 @@ const ALWAYS_WRITTEN: usize = 16 << 10;
 pub(super) enum Class {
     Small,
     Medium,
-    /// The chunk is one block's, and ends with it.
+    /// Blocks of at least half the chunk.
     Large,
 }
 
@@ -39,8 +39,9 @@ pub(super) struct Chunk {
     pub version: u64,
     /// The free addresses that may still have pages.
     pub dirty: Extents,
-    /// When a block was last freed, by the arena's count.
-    pub last_freed: u64,
+    /// When a block was last freed.
+    pub last_freed: Instant,
+    pub scan: Scan,
     /// How many times in a row [`zero`](Self::zero) found pages, but only zeros in them.
     found_unwritten: u32,
 }
@@ -55,7 +56,8 @@ impl Chunk {
             room: start..start + room,
             version,
             dirty: Extents::default(),
-            last_freed: 0,
+            last_freed: Instant::now(),
+            scan: Scan::new(),
             found_unwritten: 0,
         }
     }
@@ -64,10 +66,27 @@ impl Chunk {
         self.mapping.span()
     }
 
+    /// Takes one step of the scan for huge pages.
+    pub fn step_scan(&mut self) {
+        self.scan.step(&self.mapping, &self.room);
+    }
+
     /// Where the bytes at some addresses of this chunk are in the file.
     pub fn in_file(&self, addresses: Range<usize>) -> Range<u64> {
         let start = self.offset + (addresses.start - self.room.start) as u64;
         start..start + addresses.len() as u64
+    }
+
+    /// The parts of some addresses that have pages: data in the file, or without one, resident memory.
+    pub fn parts_with_pages(
+        &self,
+        addresses: Range<usize>,
+        file: Option<&BackingFile>,
+    ) -> Vec<Range<usize>> {
+        let Some(file) = file else { return self.mapping.resident(addresses) };
+        let address = |offset: u64| self.room.start + (offset - self.offset) as usize;
+        let data = file.data_in(self.in_file(addresses));
+        data.map(|data| address(data.start)..address(data.end)).collect()
     }
 
     /// Gives the whole pages among some addresses back to the system, and takes on `version` if there are any.
@@ -90,7 +109,7 @@ impl Chunk {
     ///
     /// # Safety
     /// The block must lie in this chunk, and no process may be using it.
-    pub unsafe fn zero(&mut self, block: Range<usize>, file: &BackingFile) -> bool {
+    pub unsafe fn zero(&mut self, block: Range<usize>, file: Option<&BackingFile>) -> bool {
         /// Pages that are only read look unwritten too, so the patience doubles after each discard.
         const FIRST_PATIENCE: u32 = 4;
         let bytes = |addresses: Range<usize>| {
@@ -102,11 +121,18 @@ impl Chunk {
             bytes(block).fill(0);
             return false;
         }
-        let address = |offset: u64| self.room.start + (offset - self.offset) as usize;
-        let (mut has_pages, mut was_written) = (false, false);
-        for data in file.data_in(self.in_file(block)) {
-            has_pages = true;
-            was_written |= zero_from_first_write(bytes(address(data.start)..address(data.end)));
+        let parts = self.parts_with_pages(block.clone(), file);
+        let (has_pages, mut was_written, mut done) = (!parts.is_empty(), false, block.start);
+        for part in parts.into_iter().chain(iter::once(block.end..block.end)) {
+            // Private pages that are not resident may still be in swap.
+            if file.is_none() && done < part.start {
+                let whole_pages = done..part.start / *PAGE * *PAGE;
+                zero_from_first_write(bytes(whole_pages.end..part.start));
+                // SAFETY: they are the block's.
+                unsafe { self.mapping.discard(whole_pages) };
+            }
+            done = part.end;
+            was_written |= zero_from_first_write(bytes(part));
         }
         self.found_unwritten = match was_written {
             true => 0,

@@ -30,6 +30,11 @@ impl Extents {
         (address < end).then_some(start..end)
     }
 
+    /// The length of the shortest extent that has `len` bytes.
+    pub fn best_fit(&self, len: usize) -> Option<usize> {
+        self.by_len.range((len, 0)..).next().map(|&(room, _)| room)
+    }
+
     /// Removes whatever lies in `range`, and returns how many bytes that was.
     pub fn remove(&mut self, range: Range<usize>) -> usize {
         let before = self.bytes;

@@ -5,7 +5,7 @@ use std::{
     io, iter,
     ops::Range,
     os::{
-        fd::AsRawFd,
+        fd::{AsRawFd, FromRawFd, RawFd},
         unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     },
     path::Path,
@@ -30,11 +30,13 @@ use crate::{cannot, host::stable_hash};
 
 const OWNER_ONLY: u32 = 0o600;
 
+/// Programs write to the standard streams even when they are closed, and shells redirect others near them.
+const FIRST_DESCRIPTOR: RawFd = 32;
+
 /// A file with no name, so that nothing is left of it however the job ends.
 pub(super) struct BackingFile {
     file: File,
     locator: Locator,
-    len: u64,
     /// Whether touching a page that is not reserved may raise `SIGBUS`.
     must_reserve: bool,
     /// Where it is, for messages.
@@ -51,13 +53,22 @@ impl BackingFile {
             None => (create_in_memory(), String::new()),
         };
         let (locator, file) = file
+            .map(move_up)
             .and_then(|file| Ok((Locator::of(&file)?, file)))
             .map_err(|cause| cannot(format_args!("create shared memory{place}"), cause))?;
-        Ok(Self { file, locator, len: 0, must_reserve, place })
+        Ok(Self { file, locator, must_reserve, place })
     }
 
-    pub fn file(&self) -> &File {
-        &self.file
+    /// The file, unless the program has closed its descriptor, which may be another file's by now.
+    pub fn file(&self) -> io::Result<&File> {
+        self.status().map(|_| &self.file)
+    }
+
+    fn status(&self) -> io::Result<Metadata> {
+        let status = self.file.metadata().ok();
+        status
+            .filter(|status| fingerprint(status) == self.locator.fingerprint)
+            .ok_or_else(|| io::Error::other("the program has closed its descriptor"))
     }
 
     pub fn locator(&self) -> Locator {
@@ -69,8 +80,10 @@ impl BackingFile {
     }
 
     /// Lengthens the file with a hole, if it is shorter.
-    pub fn grow_to(&mut self, len: u64) -> Result<(), BtlError> {
-        if len <= self.len {
+    pub fn grow_to(&self, len: u64) -> Result<(), BtlError> {
+        let failure =
+            |cause| cannot(format_args!("grow shared memory{} to {len} bytes", self.place), cause);
+        if len <= self.status().map_err(failure)?.len() {
             return Ok(());
         }
         // Past this limit the kernel would not just refuse, but send SIGXFSZ.
@@ -81,16 +94,13 @@ impl BackingFile {
                 "cannot grow shared memory to {len} bytes: the file size limit (ulimit -f) is {limit}"
             )));
         }
-        self.file.set_len(len).map_err(|cause| {
-            cannot(format_args!("grow shared memory{} to {len} bytes", self.place), cause)
-        })?;
-        self.len = len;
-        Ok(())
+        self.file.set_len(len).map_err(failure)
     }
 
-    /// The parts of `bytes` that are not holes.
+    /// The parts of `bytes` that are not known to be holes.
     pub fn data_in(&self, mut bytes: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        let seek = |from: u64, to| lseek(&self.file, from as i64, to).map(|found| found as u64);
+        let file = self.file().map_err(|_| Errno::EBADF);
+        let seek = move |from: u64, to| lseek(file?, from as i64, to).map(|found| found as u64);
         iter::from_fn(move || {
             let start = match (!bytes.is_empty()).then(|| seek(bytes.start, Whence::SeekData))? {
                 Err(Errno::ENXIO) => return None,
@@ -133,8 +143,16 @@ impl BackingFile {
     }
 
     fn fallocate(&self, flags: FallocateFlags, bytes: Range<u64>) -> nix::Result<()> {
-        fallocate(&self.file, flags, bytes.start as i64, (bytes.end - bytes.start) as i64)
+        let file = self.file().map_err(|_| Errno::EBADF)?;
+        fallocate(file, flags, bytes.start as i64, (bytes.end - bytes.start) as i64)
     }
+}
+
+/// Gives a file a descriptor that the program is unlikely to take for its own, if there is one.
+fn move_up(file: File) -> File {
+    let higher = fcntl(&file, FcntlArg::F_DUPFD_CLOEXEC(FIRST_DESCRIPTOR));
+    // SAFETY: the kernel has just made the descriptor, and nothing else knows of it.
+    higher.map_or(file, |higher| unsafe { File::from_raw_fd(higher) })
 }
 
 fn create_in_memory() -> io::Result<File> {

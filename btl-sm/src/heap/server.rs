@@ -51,10 +51,10 @@ pub(super) struct Server {
 
 impl Server {
     /// `file` must stay open for as long as the server lives.
-    pub fn start(heap: u64, file: &File, spawn: Spawn) -> io::Result<Self> {
+    pub fn start(heap: u64, file: RawFd, spawn: Spawn) -> io::Result<Self> {
         let listener = Arc::new(UnixListener::bind_addr(&address(heap)?)?);
         listener.set_nonblocking(true)?;
-        let (shared, file) = (listener.clone(), file.as_raw_fd());
+        let shared = listener.clone();
         let thread = spawn(Box::new(move || serve(&shared, heap, file)))?;
         Ok(Self { listener, thread: Some(thread), generation: generation() })
     }
@@ -74,7 +74,7 @@ impl Drop for Server {
 }
 
 fn serve(listener: &UnixListener, heap: u64, file: RawFd) {
-    let _ = prctl::set_name(c"rsrdma-heap");
+    let _ = prctl::set_name(c"rsrdma-share");
     loop {
         // A blocking `accept` would hold a descriptor's number, on which the program's `dup2` would fail.
         let mut waiting = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
@@ -158,7 +158,7 @@ mod tests {
     /// Starts a server, and says whether it answers a client that `connect` makes and that sends `id(heap)`.
     fn answers(connect: fn(&SocketAddr) -> UnixStream, id: fn(u64) -> u64) -> bool {
         let (heap, file) = (unique_id(), File::open("/dev/null").unwrap());
-        let _server = Server::start(heap, &file, HeapConfig::default().spawn).unwrap();
+        let _server = Server::start(heap, file.as_raw_fd(), HeapConfig::default().spawn).unwrap();
         let mut client = thread::spawn(move || connect(&address(heap).unwrap())).join().unwrap();
         let mut answer = [0];
         client

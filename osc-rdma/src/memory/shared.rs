@@ -18,6 +18,11 @@ pub unsafe trait SharedMemory: Send + Sync {
     /// Allocates `len > 0` bytes of zeros, aligned to the power of two `align`.
     fn allocate(&self, len: usize, align: usize) -> Result<Allocation, BtlError>;
 
+    /// The same for memory that no peer will map, if the allocator has a faster kind for that.
+    fn allocate_private(&self, _len: usize, _align: usize) -> Option<Allocation> {
+        None
+    }
+
     /// Describes `span` to other processes, if all of it came from this allocator.
     fn export(&self, span: Span) -> Option<Share>;
 

@@ -2,14 +2,11 @@
 
 use rsrdma_harness::{Job, Route, rsrdma_binary};
 
-fn on_one_host_and_two(job: Job) {
-    job.clone().over(Route::OneHost).succeeds();
-    job.over(Route::Mixed).succeeds();
-}
-
 #[test]
 fn no_page_is_replaced_unseen() {
-    on_one_host_and_two(Job::program("pinned_pages"));
+    // Without its thread, the heap gives pages back at once and so far more often.
+    Job::program("pinned_pages").over(Route::OneHost).param("helper_thread", 0).succeeds();
+    Job::program("pinned_pages").over(Route::Mixed).succeeds();
 }
 
 #[test]
@@ -20,7 +17,10 @@ fn reused_memory_carries_its_new_data() {
 #[test]
 fn windows_start_as_zeros_and_take_only_what_they_need() {
     // glibc would reserve 64 MiB for each thread, whenever that first runs.
-    on_one_host_and_two(Job::program("window_memory").env("MALLOC_ARENA_MAX", "1"));
+    let job = Job::program("window_memory").env("MALLOC_ARENA_MAX", "1");
+    job.clone().over(Route::OneHost).succeeds();
+    // The third rank is alone on its host.
+    job.spread(3, 2).succeeds();
 }
 
 #[test]

@@ -45,6 +45,12 @@ pub(super) unsafe fn create(
     if let Memory::Shared { align, .. } = memory {
         storage.share(engine, ranks, &infos, align)?;
     }
+    if let Memory::Allocate { align, .. } | Memory::Shared { align, .. } = memory
+        && infos[ranks.rank()].kind == MemoryKind::Host
+        && infos.iter().filter(|info| info.host == engine.host).count() == 1
+    {
+        storage.make_private(engine, align);
+    }
 
     let wire_up =
         WireUp { engine, ranks, infos: &infos, storage: &storage, flavor: memory.flavor(), hints };

@@ -67,6 +67,18 @@ impl Storage {
         span
     }
 
+    /// Swaps newly allocated memory for a faster kind, once it is known that no peer will map it.
+    pub(super) fn make_private(&mut self, engine: &Engine, align: usize) {
+        let shared = engine.shared_memory.as_ref().filter(|_| !self.memory.is_empty());
+        if let Some(private) =
+            shared.and_then(|shared| shared.allocate_private(self.memory.len(), align))
+        {
+            self.allocations.pop();
+            self.memory = self.keep(private);
+            self.views.fill(self.memory);
+        }
+    }
+
     /// How peers can map the control block and the memory.
     pub(super) fn export(&self, engine: &Engine) -> (Option<Share>, Option<Share>) {
         (export(engine, self.allocations[0].span()), export(engine, self.memory))
