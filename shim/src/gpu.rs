@@ -1,70 +1,138 @@
-//! Recognises CUDA device memory, which the CPU cannot touch, so that a window on it can be refused.
+//! Which windows serve GPU memory.
 //!
-//! It uses the driver only if the application has loaded it, and never initialises it.
+//! A window does if the application had loaded the CUDA driver when it was made. We load the driver only
+//! when an info key names CUDA's memory.
+
+#![forbid(unsafe_code)]
 
 use std::{
-    ffi::{c_int, c_uint, c_void},
-    mem,
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
     sync::{
-        OnceLock,
+        Arc, LazyLock,
         atomic::{AtomicU64, Ordering},
     },
 };
 
+use gpu_cuda::Cuda;
 use osc_rdma::memory::Span;
 
-use crate::loader;
+use crate::{loader, parameters::Settings, process::settings};
 
-/// `cuPointerGetAttributes`. It needs no context, and answers zeros for memory that CUDA does not know.
-type GetAttributes = unsafe extern "C" fn(c_uint, *const c_int, *const *mut c_uint, u64) -> c_int;
+pub static CUDA: LazyLock<Arc<Cuda>> = LazyLock::new(|| Cuda::new(settings().cuda_ipc).into());
 
-const CU_POINTER_ATTRIBUTE_MEMORY_TYPE: c_int = 2;
-const CU_POINTER_ATTRIBUTE_IS_MANAGED: c_int = 8;
-const CU_MEMORYTYPE_DEVICE: c_uint = 2;
-const CUDA_SUCCESS: c_int = 0;
-
-/// Says why `memory` cannot be in a window, if it is on a GPU. Managed and pinned memory can.
-pub fn check_is_host_memory(memory: Span) -> Result<(), String> {
-    let (start, len) = (memory.start().addr(), memory.len());
-    if len > 0 && driver().is_some_and(|driver| is_device_memory(driver, start)) {
-        return Err(format!(
-            "the {len} bytes at {start:#x} are GPU memory, and rsrdma serves only host memory"
-        ));
-    }
-    Ok(())
-}
-
-fn is_device_memory(get_attributes: GetAttributes, address: usize) -> bool {
-    let (mut memory_type, mut is_managed) = (0, 0);
-    let attributes = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED];
-    let values = [&raw mut memory_type, &raw mut is_managed];
-    // SAFETY: each attribute has a place for its value, which is no wider than an `unsigned`.
-    let status = unsafe { get_attributes(2, attributes.as_ptr(), values.as_ptr(), address as u64) };
-    // The call fails if the driver is not initialised, and then there is no device memory.
-    status == CUDA_SUCCESS && memory_type == CU_MEMORYTYPE_DEVICE && is_managed == 0
-}
-
-/// The application may load the driver at any time, so each new library means a new search.
-fn driver() -> Option<GetAttributes> {
-    static DRIVER: OnceLock<GetAttributes> = OnceLock::new();
+/// Whether the process has the driver. It may load it at any time, so each new library means a new search.
+fn has_driver() -> bool {
     static SEARCHED_AT: AtomicU64 = AtomicU64::new(0);
     let loads = loader::load_count();
     if SEARCHED_AT.load(Ordering::Acquire) != loads {
-        if let Some(found) = find_driver() {
-            DRIVER.get_or_init(|| found);
+        if let Some(path) = loader::find_library("libcuda.so")
+            && let Err(cause) = CUDA.load_driver(OsStr::from_bytes(path.to_bytes()))
+        {
+            tracing::warn!("{cause}");
         }
         SEARCHED_AT.store(loads, Ordering::Release);
     }
-    DRIVER.get().copied()
+    CUDA.has_driver()
 }
 
-fn find_driver() -> Option<GetAttributes> {
-    let path = loader::find_library("libcuda.so")?;
-    // SAFETY: `RTLD_NOLOAD` loads nothing. The handle is never closed, so the function stays valid, and
-    // its type is that of `cuda.h`.
-    unsafe {
-        let handle = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD).as_mut()?;
-        let function = libc::dlsym(handle, c"cuPointerGetAttributes".as_ptr());
-        mem::transmute::<*mut c_void, Option<GetAttributes>>(function)
+#[derive(Clone, Copy, PartialEq)]
+enum Allocation {
+    System,
+    Gpu,
+    Unknown,
+}
+
+/// The kinds of memory that one rank may use with a window.
+#[derive(Clone, Copy)]
+pub struct MemoryKinds {
+    is_allowed: bool,
+    has_driver: bool,
+    /// Whether `mpi_assert_memory_alloc_kinds` includes GPU memory, if it is given.
+    asserts_gpu: Option<bool>,
+    /// What `MPI_Win_allocate` takes.
+    allocation: Allocation,
+}
+
+impl MemoryKinds {
+    pub fn new(settings: &Settings) -> Self {
+        let (is_allowed, has_driver) = (settings.cuda, has_driver());
+        Self { is_allowed, has_driver, asserts_gpu: None, allocation: Allocation::System }
+    }
+
+    /// Takes a value of `mpi_assert_memory_alloc_kinds`.
+    pub fn assert(&mut self, kinds: &str) {
+        let names_gpu = |kind: &str| {
+            let kind = kind.trim().to_ascii_lowercase();
+            kind == "cuda" || kind.strip_prefix("cuda:").is_some_and(|only| only != "host")
+        };
+        self.asserts_gpu = Some(kinds.split(',').any(names_gpu));
+        if self.asserts_gpu == Some(true) {
+            self.load_driver();
+        }
+    }
+
+    /// Takes a value of `rsrdma_alloc_kind` unless it is empty, and gives the one in effect.
+    pub fn offer_allocation(&mut self, kind: &str) -> &'static str {
+        self.allocation = match kind.to_ascii_lowercase().as_str() {
+            "" => self.allocation,
+            "system" => Allocation::System,
+            "cuda" | "cuda:device" => Allocation::Gpu,
+            _ => Allocation::Unknown,
+        };
+        if self.allocates_on_gpu() {
+            self.load_driver();
+            return "cuda:device";
+        }
+        "system"
+    }
+
+    fn load_driver(&mut self) {
+        if self.is_allowed && !self.has_driver {
+            let loaded = CUDA.load_driver(gpu_cuda::DRIVER);
+            self.has_driver = loaded.inspect_err(|cause| tracing::warn!("{cause}")).is_ok();
+        }
+    }
+
+    pub fn allocates_on_gpu(self) -> bool {
+        self.allocation == Allocation::Gpu
+    }
+
+    /// Says why the window serves only host memory, if it does.
+    pub fn serves_gpu(self) -> Result<(), &'static str> {
+        match self {
+            Self { is_allowed: false, .. } => Err("osc_rsrdma_cuda is off"),
+            Self { asserts_gpu: Some(false), .. } if !self.allocates_on_gpu() => {
+                Err("mpi_assert_memory_alloc_kinds rules that out")
+            }
+            Self { has_driver: false, .. } => {
+                Err("the CUDA driver was not loaded when the window was made")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The value of `mpi_memory_alloc_kinds`.
+    pub fn supported(self) -> &'static str {
+        if self.serves_gpu().is_ok() { "mpi,system,cuda" } else { "mpi,system" }
+    }
+
+    /// Says why the window cannot have what it is to allocate, or the memory that it is given.
+    pub fn check(self, given: Span) -> Result<(), String> {
+        let (start, len) = (given.start(), given.len());
+        match (self.allocation, self.serves_gpu()) {
+            (Allocation::Unknown, _) => Err("rsrdma_alloc_kind takes system or cuda:device".into()),
+            (Allocation::Gpu, Err(why)) if !self.is_allowed => {
+                Err(format!("rsrdma_alloc_kind asks for GPU memory, but {why}"))
+            }
+            // This try fails as the first did, and gives the loader's words.
+            (Allocation::Gpu, Err(_)) => {
+                CUDA.load_driver(gpu_cuda::DRIVER).map_err(|cause| cause.0)
+            }
+            (_, Err(why)) if len > 0 && has_driver() && CUDA.is_out_of_reach(start) => {
+                Err(format!("the {len} bytes at {start:p} are GPU memory, but {why}"))
+            }
+            _ => Ok(()),
+        }
     }
 }

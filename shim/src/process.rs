@@ -22,7 +22,7 @@ use osc_rdma::{Engine, Platform, Runtime, Statistics, btl::Driver};
 use crate::{
     datatype,
     fault::{Fault, contain},
-    log,
+    gpu, log,
     ompi::{library, mpi},
     parameters::Settings,
     progress_thread, report, request,
@@ -112,7 +112,7 @@ fn new_engine(settings: &Settings) -> Arc<Engine> {
     let platform = Platform {
         drivers: settings.btls.iter().map(driver).collect(),
         shared_memory: Some(HEAP.clone()),
-        device: None,
+        device: Some(gpu::CUDA.clone()),
         runtime: Arc::new(OpenMpi),
         host: *HOST,
         id: random.hash_one("id"),

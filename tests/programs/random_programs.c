@@ -1,8 +1,10 @@
-/* random_programs FIRST_SEED COUNT: seeded random programs against a sequential model.
+/* random_programs FIRST_SEED COUNT [gpu]: seeded random programs against a sequential model. With `gpu`, each rank's window
+ * and each buffer may be in GPU memory.
  *
  * Every rank draws the same program and plays all of it on a model of everybody's memory, but issues only its
  * own calls. A window is cut into slots, and in each epoch a slot is used in one way that has a defined outcome. */
 #include "elements.h"
+#include "gpu.h"
 #include "shapes.h"
 
 #define SLOTS 3
@@ -27,6 +29,7 @@ struct step {
     MPI_Aint offset; /* of the lowest byte touched at the target */
     struct operand from, to, into;
     char *source, *sink, *expected_sink, compare[8];
+    char *lent_source, *lent_sink; /* what MPI is given */
     MPI_Request request;
 };
 
@@ -36,6 +39,15 @@ static size_t slot_bytes[MAX_RANKS];
 static char *model[MAX_RANKS];
 static struct step steps[MAX_RANKS * SLOTS * 8];
 static int step_count;
+
+/* Each rank places its memory by its own dice. */
+static bool uses_gpu;
+static uint64_t placing;
+
+static char *place_anywhere(char *bytes, size_t length) {
+    if (!uses_gpu || below(3, &placing) == 0) return bytes;
+    return lend(below(8, &placing) ? DEVICE : PINNED, bytes, length, below(4, &placing) ? 0 : below(16, &placing));
+}
 
 static int draw(int limit) { return below(limit, &random_state); }
 
@@ -116,8 +128,10 @@ static uint64_t plan_slot(enum epoch epoch, int target, int slot) {
 static void issue(struct step *s) {
     MPI_Aint where = at(&w, s->target, s->offset - s->to.low);
     MPI_Op op = mpi_op(s->op);
-#define ORIGIN s->source - s->from.low, s->from.count, s->from.shape.type
-#define RESULT s->sink - s->into.low, s->into.count, s->into.shape.type
+    char *source = s->lent_source = place_anywhere(s->source, span_of(&s->from));
+    char *sink = s->lent_sink = place_anywhere(s->sink, span_of(&s->into));
+#define ORIGIN source - s->from.low, s->from.count, s->from.shape.type
+#define RESULT sink - s->into.low, s->into.count, s->into.shape.type
 #define TARGET s->target, where, s->to.count, s->to.shape.type
 #define EITHER(plain, requesting, ...) (s->with_request ? requesting(__VA_ARGS__, &s->request) : plain(__VA_ARGS__))
     switch (s->call) {
@@ -125,16 +139,17 @@ static void issue(struct step *s) {
     case GET: EITHER(MPI_Get, MPI_Rget, RESULT, TARGET, w.win); break;
     case ACCUMULATE: EITHER(MPI_Accumulate, MPI_Raccumulate, ORIGIN, TARGET, op, w.win); break;
     case GET_ACCUMULATE: EITHER(MPI_Get_accumulate, MPI_Rget_accumulate, ORIGIN, RESULT, TARGET, op, w.win); break;
-    case FETCH_AND_OP: MPI_Fetch_and_op(s->source, s->sink, s->to.shape.type, s->target, where, op, w.win); break;
-    default: MPI_Compare_and_swap(s->source, s->compare, s->sink, s->to.shape.type, s->target, where, w.win);
+    case FETCH_AND_OP: MPI_Fetch_and_op(source, sink, s->to.shape.type, s->target, where, op, w.win); break;
+    default: MPI_Compare_and_swap(source, place_anywhere(s->compare, 8), sink, s->to.shape.type, s->target, where, w.win);
     }
     if (s->then_flush) MPI_Win_flush(s->target, w.win);
 }
 
 /* A buffer that MPI has handed back holds its result, and is ours to spoil. */
 static void reclaim(struct step *s) {
-    CHECK_BYTES(s->sink, s->expected_sink, span_of(&s->into));
+    CHECK_ANY_BYTES(s->lent_sink, s->expected_sink, span_of(&s->into));
     memset(s->source, 0xee, span_of(&s->from));
+    if (s->lent_source != s->source) copy_any(s->lent_source, s->source, span_of(&s->from));
 }
 
 static void issue_to(int target) {
@@ -174,7 +189,8 @@ static void run_epoch(void) {
     for (int i = 0; i < step_count; i++) reclaim(&steps[i]), discard(&steps[i]);
 
     if (epoch == LOCK || epoch == LOCK_ALL) MPI_Barrier(w.comm);
-    CHECK_BYTES(w.base, model[w.rank], w.bytes);
+    CHECK_ANY_BYTES(w.base, model[w.rank], w.bytes);
+    end_loans();
     MPI_Barrier(w.comm);
 }
 
@@ -186,16 +202,20 @@ static void run_on(MPI_Comm comm, enum flavor flavor) {
         slot_bytes[peer] = draw(8) ? 16 + 8 * draw_size(1 << 15) : 0;
         model[peer] = new_pattern(SLOTS * slot_bytes[peer], peer);
     }
-    w = open_window_on(comm, flavor, SLOTS * slot_bytes[rank], MPI_INFO_NULL);
-    fill_pattern(w.base, w.bytes, rank);
+    enum place place = (enum place[]){HOST, POOL, DEVICE, DEVICE, DEVICE}[below(5, &placing)];
+    bool is_placed = uses_gpu && flavor != SHARED;
+    w = is_placed ? open_window_in(place, comm, flavor, SLOTS * slot_bytes[rank])
+                  : open_window_on(comm, flavor, SLOTS * slot_bytes[rank], MPI_INFO_NULL);
+    copy_any(w.base, model[rank], w.bytes);
     MPI_Barrier(comm);
     for (int epoch = 0; epoch < EPOCHS; epoch++) run_epoch();
-    close_window(&w);
+    is_placed ? close_window_in(place, &w) : close_window(&w);
     for (int peer = 0; peer < size; peer++) free(model[peer]);
 }
 
 static void run_program(uint64_t seed) {
     random_state = seed;
+    placing = seed * MAX_RANKS + world_rank;
     enum flavor flavor = draw(FLAVORS);
     snprintf(current_case, sizeof current_case, "seed %llu (%s)", (unsigned long long)seed, flavor_name(flavor));
 
@@ -209,7 +229,9 @@ static void run_program(uint64_t seed) {
 
 int main(int argc, char **argv) {
     start();
-    CHECK(argc == 3 && world_size <= MAX_RANKS);
+    uses_gpu = argc == 4 && strcmp(argv[3], "gpu") == 0;
+    CHECK(argc == 3 + uses_gpu && world_size <= MAX_RANKS);
+    if (uses_gpu) open_gpu();
     list_elements();
     uint64_t first = strtoull(argv[1], NULL, 10), count = strtoull(argv[2], NULL, 10);
     for (uint64_t seed = first; seed < first + count; seed++) {

@@ -91,6 +91,11 @@ parameters! {
     /// Copies bulk data to and from private memory by cross-memory attach, where that is allowed.
     sm_cma: bool = "true", Flag;
 
+    /// Serves GPU memory in processes that have loaded the CUDA driver. Off saves them a look-up for each buffer.
+    cuda: bool = "true", Flag;
+    /// Lets the ranks of a host map each other's GPU memory.
+    cuda_ipc: bool = "true", Flag;
+
     /// The only libfabric providers to use, best first.
     ofi_provider_include: Vec<String> = "", Names,
         or "btl_ofi_provider_include" | "opal_common_ofi_provider_include";

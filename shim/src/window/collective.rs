@@ -93,7 +93,7 @@ impl Collective for Communicator {
             let cause = match &self.objection {
                 Some((_, details)) => details.clone(),
                 None if record[0] == Objection::GpuMemory as u8 => {
-                    format!("its rank {rank} gave GPU memory, and rsrdma serves only host memory")
+                    format!("its rank {rank} cannot have the GPU memory that it asks for")
                 }
                 None => format!("its rank {rank} has a bad MCA setting"),
             };

@@ -8,6 +8,7 @@ use std::{
 use super::{our_head, slot};
 use crate::{
     fault::contain,
+    gpu::MemoryKinds,
     ompi::{
         Series, abi, library,
         mpi::{self, Win},
@@ -33,6 +34,7 @@ pub struct Info {
     operations: &'static str,
     orderings: Vec<&'static str>,
     granularity: usize,
+    asserted_kinds: Option<String>,
     /// The latest answer, which Open MPI copies before it asks again.
     answer: CString,
     /// The keys whose values at creation were not taken as they were given, each with its answer.
@@ -46,6 +48,7 @@ pub struct Chosen {
     pub single_intrinsic: bool,
     pub noncontiguous: bool,
     pub alignment: usize,
+    pub kinds: MemoryKinds,
 }
 
 impl Info {
@@ -56,6 +59,7 @@ impl Info {
                 single_intrinsic: settings.acc_single_intrinsic,
                 noncontiguous: false,
                 alignment: settings.minimum_memory_alignment,
+                kinds: MemoryKinds::new(settings),
             },
             is_fixed: false,
             no_locks: settings.no_locks,
@@ -64,6 +68,7 @@ impl Info {
             operations: "same_op_no_op",
             orderings: ORDERINGS.into(),
             granularity: 0,
+            asserted_kinds: None,
             answer: CString::default(),
             overruled: Vec::new(),
         }
@@ -102,6 +107,15 @@ impl Info {
             "mpi_minimum_memory_alignment" => {
                 take(Alignment, early_text, &mut self.chosen.alignment)
             }
+            "rsrdma_alloc_kind" => self.chosen.kinds.offer_allocation(early_text).into(),
+            "mpi_assert_memory_alloc_kinds" => {
+                if !early_text.is_empty() {
+                    self.chosen.kinds.assert(text);
+                    self.asserted_kinds = Some(text.into());
+                }
+                self.asserted_kinds.clone()?
+            }
+            "mpi_memory_alloc_kinds" => self.chosen.kinds.supported().into(),
             _ => return None,
         })
     }
@@ -135,7 +149,10 @@ pub unsafe fn subscribe(win: Win, hints: abi::Hints, flavor: c_int) {
     ]
     .into_iter()
     .chain(is_shared.then_some(c"alloc_shared_noncontig"))
-    .chain(is_allocated.then_some(c"mpi_minimum_memory_alignment"));
+    .chain(is_allocated.then_some(c"mpi_minimum_memory_alignment"))
+    .chain((is_allocated && !is_shared).then_some(c"rsrdma_alloc_kind"))
+    // The answer to the last depends on the two before it.
+    .chain([c"mpi_assert_memory_alloc_kinds", c"mpi_memory_alloc_kinds"]);
     for key in keys {
         // SAFETY: the caller's promise.
         unsafe { library().subscribe(win, hints, key, subscriber) };

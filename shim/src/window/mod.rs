@@ -25,7 +25,7 @@ use self::{
 };
 use crate::{
     fault::{Fault, contain},
-    gpu,
+    gpu::MemoryKinds,
     ompi::{
         CreateArguments,
         abi::{Narrow, OscModule, Widths},
@@ -47,6 +47,7 @@ struct Head {
 struct Module {
     head: Head,
     window: Window,
+    kinds: MemoryKinds,
     posted_to: Translations,
     started_on: Translations,
 }
@@ -151,6 +152,9 @@ pub unsafe fn create<W: Widths>(
     let memory = match flavor {
         // SAFETY: the caller's promise.
         mpi::WIN_FLAVOR_CREATE => Memory::Given(Span::new(unsafe { base.read() }, len)),
+        mpi::WIN_FLAVOR_ALLOCATE if chosen.kinds.allocates_on_gpu() => {
+            Memory::AllocateOnDevice { len, align }
+        }
         mpi::WIN_FLAVOR_ALLOCATE => Memory::Allocate { len, align },
         mpi::WIN_FLAVOR_SHARED => Memory::Shared { len, align, contiguous: !chosen.noncontiguous },
         mpi::WIN_FLAVOR_DYNAMIC => Memory::Dynamic,
@@ -164,16 +168,14 @@ pub unsafe fn create<W: Widths>(
     let hints = osc_rdma::Hints {
         no_locks: chosen.no_locks,
         single_intrinsic: chosen.single_intrinsic && settings().acc_use_amo,
-        host_only: true,
+        host_only: chosen.kinds.serves_gpu().is_err(),
         max_attach: Some(settings().max_attach).filter(|&most| most > 0).unwrap_or(usize::MAX),
     };
     let faults = &settings().faults;
-    let objection = match memory {
+    let given = if let Memory::Given(memory) = memory { memory } else { Span::EMPTY };
+    let objection = match chosen.kinds.check(given) {
         _ if !faults.is_empty() => Some((Objection::BadSetting, faults.join("; "))),
-        Memory::Given(memory) => {
-            gpu::check_is_host_memory(memory).err().map(|why| (Objection::GpuMemory, why))
-        }
-        _ => None,
+        checked => checked.err().map(|why| (Objection::GpuMemory, why)),
     };
     // The engine must not see memory that it cannot touch. Its first collective will fail anyway.
     let memory =
@@ -193,8 +195,16 @@ pub unsafe fn create<W: Widths>(
         }
         model.write(mpi::WIN_UNIFIED);
         let (posted_to, started_on) = Default::default();
-        slot(win)
-            .write(Box::into_raw(Box::new(Module { head, window, posted_to, started_on })).cast());
+        slot(win).write(
+            Box::into_raw(Box::new(Module {
+                head,
+                window,
+                kinds: chosen.kinds,
+                posted_to,
+                started_on,
+            }))
+            .cast(),
+        );
     }
     Ok(Ok(()))
 }
@@ -288,8 +298,7 @@ unsafe extern "C" fn attach(win: Win, start: *mut u8, len: usize) -> c_int {
     unsafe {
         serve(win, "MPI_Win_attach", |module| {
             let memory = Span::new(start, len);
-            gpu::check_is_host_memory(memory)
-                .map_err(|why| Fault::new(mpi::ERR_RMA_ATTACH, why))?;
+            module.kinds.check(memory).map_err(|why| Fault::new(mpi::ERR_RMA_ATTACH, why))?;
             Ok(module.window.attach(memory)?)
         })
     }

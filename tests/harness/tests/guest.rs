@@ -25,7 +25,6 @@ macro_rules! on_one_host_and_two {
 on_one_host_and_two!(
     thread_locals_fault_handlers_and_the_environment,
     a_target_without_descriptors_does_not_spin,
-    gpu_memory_is_refused,
     another_component_serves_what_we_cannot,
     valgrind_finds_nothing_of_ours,
     leak_sanitizer_finds_nothing_of_ours,
@@ -42,17 +41,6 @@ fn a_target_without_descriptors_does_not_spin(hosts: usize) {
     if hosts > 1 {
         print!("{}", job.param("ofi_provider_include", "tcp;ofi_rxm").succeeds().stdout);
     }
-}
-
-fn gpu_memory_is_refused(hosts: usize) {
-    let driver = Mpi::selected().compile_library("mock_cuda", "libcuda.so.1");
-    let job = Job::program("gpu_memory").env("LD_LIBRARY_PATH", driver.parent().unwrap());
-    // From 5.0 on, Open MPI would load the driver itself.
-    let job = job.mca("accelerator", "null").spread(2, hosts);
-    let outcome = job.succeeds();
-    outcome.assert_says(&["rank 1: cannot create the window: the 1000 bytes at", "GPU memory"]);
-    outcome.assert_says(&["rank 0: cannot create the window: its rank 1 gave GPU memory"]);
-    job.env("FATAL", "1").fails().assert_says(&["MPI_Win_attach", "are GPU memory"]);
 }
 
 fn another_component_serves_what_we_cannot(hosts: usize) {
