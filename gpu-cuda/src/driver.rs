@@ -1,4 +1,4 @@
-//! The functions of `libcuda.so.1` that this crate calls. All of them date from CUDA 11.0 or before.
+//! The functions of `libcuda.so.1` that this crate calls. All of them date from CUDA 11.7 or before.
 
 use std::{
     ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void},
@@ -16,10 +16,10 @@ pub(crate) type Status = c_int;
 pub(crate) const SUCCESS: Status = 0;
 pub(crate) const NOT_READY: Status = 600;
 
-/// A context, module, function or stream. Any thread may use it.
+/// A context, module, function, stream or physical allocation. Any thread may use it.
 #[derive(Clone, Copy, Default, PartialEq)]
 #[repr(transparent)]
-pub(crate) struct Handle(usize);
+pub(crate) struct Handle(pub(crate) usize);
 
 impl Handle {
     pub(crate) const NULL: Self = Self(0);
@@ -28,6 +28,18 @@ impl Handle {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct IpcHandle([u8; 64]);
+
+/// A `CUmemAccessDesc`.
+#[repr(C)]
+pub(crate) struct Access([c_int; 3]);
+
+impl Access {
+    pub(crate) fn read_and_write(device: c_int) -> Self {
+        const ON_DEVICE: c_int = 1;
+        const READ_AND_WRITE: c_int = 3;
+        Self([ON_DEVICE, device, READ_AND_WRITE])
+    }
+}
 
 pub(crate) type Uuid = [u8; 16];
 
@@ -76,6 +88,9 @@ functions! {
     cuStreamCreateWithPriority(&mut Handle, c_uint, c_int);
     cuStreamQuery(Handle);
     cuStreamSynchronize(Handle);
+    cuStreamIsCapturing(Handle, &mut c_int);
+    cuStreamWriteValue64_v2(Handle, *mut u64, u64, c_uint);
+    cuStreamWaitValue64_v2(Handle, *mut u64, u64, c_uint);
     cuLaunchKernel(
         Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle,
         *const *const c_void, *const *const c_void
@@ -85,11 +100,22 @@ functions! {
     cuMemAlloc_v2(&mut *mut u8, usize);
     cuMemFree_v2(*mut u8);
     cuMemsetD8Async(*mut u8, u8, usize, Handle);
+    cuMemcpyAsync(*mut u8, *const u8, usize, Handle);
     cuMemHostAlloc(&mut *mut u8, usize, c_uint);
     cuMemGetAddressRange_v2(&mut *mut u8, &mut usize, *mut u8);
     cuIpcGetMemHandle(&mut IpcHandle, *mut u8);
     cuIpcOpenMemHandle_v2(&mut *mut u8, IpcHandle, c_uint);
     cuIpcCloseMemHandle(*mut u8);
+
+    cuMemRetainAllocationHandle(&mut Handle, *mut u8);
+    cuMemExportToShareableHandle(&mut c_int, Handle, c_int, u64);
+    cuMemImportFromShareableHandle(&mut Handle, usize, c_int);
+    cuMemRelease(Handle);
+    cuMemAddressReserve(&mut *mut u8, usize, usize, usize, u64);
+    cuMemAddressFree(*mut u8, usize);
+    cuMemMap(*mut u8, usize, usize, Handle, u64);
+    cuMemUnmap(*mut u8, usize);
+    cuMemSetAccess(*mut u8, usize, &Access, usize);
 }
 
 /// Calls a function of the driver, and gives any failure in the driver's words.

@@ -149,6 +149,35 @@ impl Gpu {
         unsafe { call!(self.driver, cuStreamSynchronize(self.stream)) }
     }
 
+    /// Copies between any kinds of memory, and waits for that.
+    ///
+    /// # Safety
+    /// Both must have `len` bytes.
+    pub(crate) unsafe fn copy(
+        self: &Arc<Self>,
+        to: *mut u8,
+        from: *const u8,
+        len: usize,
+    ) -> Result<()> {
+        // The driver would wait for the copy of pageable memory with its lock held.
+        let (pinned, _entered) = (self.allocate_pinned(len)?, self.enter()?);
+        let (between, is_upload) = (pinned.span().start(), self.driver.owner(from).is_none());
+        // SAFETY: the caller's promise, and the CPU touches only the host's side.
+        unsafe {
+            if is_upload {
+                between.copy_from_nonoverlapping(from, len);
+            }
+            let (first, second) =
+                if is_upload { (to, between.cast_const()) } else { (between, from) };
+            call!(self.driver, cuMemcpyAsync(first, second, len, self.stream))?;
+            self.drain()?;
+            if !is_upload {
+                to.copy_from_nonoverlapping(between, len);
+            }
+        }
+        Ok(())
+    }
+
     /// `len` bytes of zeros in device memory.
     pub(crate) fn allocate(self: &Arc<Self>, len: usize, align: usize) -> Result<Allocation> {
         /// What `cuMemAlloc` gives unasked.
@@ -196,6 +225,13 @@ impl Gpu {
         };
         // SAFETY: nobody else gets the block before its owner is dropped.
         Ok(unsafe { Allocation::new(span, PinnedBlock(self.clone(), span)) })
+    }
+
+    /// As [`Self::allocate_pinned`], filled with zeros.
+    pub(crate) fn allocate_pinned_zeros(self: &Arc<Self>, len: usize) -> Result<Allocation> {
+        // SAFETY: the block is new to its owner, and has that many bytes.
+        self.allocate_pinned(len)
+            .inspect(|block| unsafe { block.span().start().write_bytes(0, len) })
     }
 
     fn unused_pinned(&self) -> MutexGuard<'_, BTreeMap<usize, Vec<Span>>> {

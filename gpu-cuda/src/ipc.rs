@@ -1,56 +1,180 @@
 //! Mapping the device memory of another process of this host.
+//!
+//! An allocation of `cuMemAlloc` has an IPC handle. One of `cuMemCreate` has a file descriptor, which the
+//! other process takes with `pidfd_getfd`, and a window may lie in many of those.
 
-use std::{ptr, sync::Arc};
+use std::{
+    ffi::c_int,
+    fs, io,
+    os::{
+        fd::{AsRawFd, FromRawFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
+    process, ptr,
+    sync::Arc,
+};
 
 use bytemuck::{Pod, Zeroable};
-use osc_rdma::memory::{Allocation, DeviceError, Span};
+use osc_rdma::memory::{Allocation, DeviceError, DeviceShare, Span};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::{
-    driver::{IpcHandle, Result, Uuid, call},
+    driver::{Access, Handle, IpcHandle, Result, Uuid, call},
     gpu::Gpu,
 };
 
-/// What another process needs to map a span.
+const FILE_DESCRIPTOR: c_int = 1;
+
+/// Each takes a descriptor until the window is made.
+const MAX_PIECES: usize = 256;
+
+/// How a description starts. An [`IpcHandle`] follows, or else one [`Piece`] after the other.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Share {
+struct Head {
     gpu: Uuid,
-    /// It names a whole allocation, in which the span starts at `offset`.
-    handle: IpcHandle,
+    /// Where the span starts in the first allocation.
     offset: usize,
+    /// The owner of the pieces' descriptors, or zero for an IPC handle. Another namespace has other numbers.
+    process: u32,
+    namespace: u32,
 }
 
-/// It fails for all memory but that of `cuMemAlloc`.
-pub(crate) fn export(gpu: &Gpu, span: Span) -> Result<Vec<u8>> {
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Piece {
+    descriptor: i64,
+    len: usize,
+}
+
+fn pid_namespace() -> u32 {
+    fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino() as u32)
+}
+
+fn refusal(why: &str) -> DeviceError {
+    DeviceError(why.into())
+}
+
+/// The allocation that holds `address`.
+fn allocation_at(gpu: &Gpu, address: *mut u8) -> Result<Span> {
+    let (mut base, mut len) = (ptr::null_mut(), 0);
+    // SAFETY: it only writes its answers.
+    unsafe { call!(gpu.driver, cuMemGetAddressRange_v2(&mut base, &mut len, address)) }?;
+    Ok(Span::new(base, len))
+}
+
+/// It fails for managed memory and for that of pools.
+pub(crate) fn export(gpu: &Gpu, span: Span) -> Result<DeviceShare> {
     let (driver, _entered) = (&gpu.driver, gpu.enter()?);
-    let (mut base, mut len, mut handle) = (ptr::null_mut(), 0, IpcHandle::zeroed());
-    // SAFETY: each call only writes its answers.
-    unsafe {
-        call!(driver, cuMemGetAddressRange_v2(&mut base, &mut len, span.start()))?;
-        call!(driver, cuIpcGetMemHandle(&mut handle, base))?;
+    let (first, mut handle) = (allocation_at(gpu, span.start())?, IpcHandle::zeroed());
+    let offset = span.start().addr() - first.start().addr();
+    let head = Head { gpu: driver.uuid(gpu.device)?, offset, process: 0, namespace: 0 };
+    // SAFETY: it only writes its answer.
+    if unsafe { call!(driver, cuIpcGetMemHandle(&mut handle, first.start())) }.is_err() {
+        let head = Head { process: process::id(), namespace: pid_namespace(), ..head };
+        return export_pieces(gpu, head, Span::new(first.start(), offset + span.len()));
     }
-    let offset = span.start().addr() - base.addr();
-    if Span::new(base, len).slice(offset, span.len()).is_none() {
-        return Err(DeviceError("it is not within one allocation".into()));
-    }
-    Ok(bytemuck::bytes_of(&Share { gpu: driver.uuid(gpu.device)?, handle, offset }).into())
+    first.slice(offset, span.len()).ok_or_else(|| refusal("it is not within one allocation"))?;
+    let description = [bytemuck::bytes_of(&head), bytemuck::bytes_of(&handle)].concat();
+    Ok(DeviceShare { description, files: Vec::new() })
 }
 
-pub(crate) fn attach(gpu: &Arc<Gpu>, share: &[u8], len: usize) -> Result<Allocation> {
+fn export_pieces(gpu: &Gpu, head: Head, span: Span) -> Result<DeviceShare> {
+    let (driver, mut done) = (&gpu.driver, 0);
+    let mut share =
+        DeviceShare { description: bytemuck::bytes_of(&head).into(), files: Vec::new() };
+    while done < span.len() {
+        if share.files.len() == MAX_PIECES {
+            return Err(refusal("it lies in too many allocations"));
+        }
+        let start = span.start().wrapping_add(done);
+        let (len, mut handle, mut descriptor) =
+            (allocation_at(gpu, start)?.len(), Handle::NULL, -1);
+        // SAFETY: the calls write their answers, and the descriptor is new.
+        unsafe {
+            call!(driver, cuMemRetainAllocationHandle(&mut handle, start))?;
+            let exported = call!(
+                driver,
+                cuMemExportToShareableHandle(&mut descriptor, handle, FILE_DESCRIPTOR, 0)
+            );
+            (driver.cuMemRelease)(handle);
+            share.files.push(exported.map(|()| OwnedFd::from_raw_fd(descriptor))?);
+        }
+        share.description.extend(bytemuck::bytes_of(&Piece { descriptor: descriptor.into(), len }));
+        done += len;
+    }
+    Ok(share)
+}
+
+pub(crate) fn attach(gpu: &Arc<Gpu>, description: &[u8], len: usize) -> Result<Allocation> {
     const ENABLE_PEER_ACCESS: u32 = 1;
-    let share: Share = bytemuck::try_pod_read_unaligned(share)
-        .map_err(|_| DeviceError("it is not CUDA memory".into()))?;
-    let driver = &gpu.driver;
-    let is_owner = |&device: &_| driver.uuid(device).is_ok_and(|uuid| uuid == share.gpu);
+    let foreign = || refusal("it is not CUDA memory");
+    let (head, rest) = description.split_at_checked(size_of::<Head>()).ok_or_else(foreign)?;
+    let (head, driver) = (bytemuck::pod_read_unaligned::<Head>(head), &gpu.driver);
+    let is_owner = |&device: &_| driver.uuid(device).is_ok_and(|uuid| uuid == head.gpu);
     let has_atomics = |owner| owner == gpu.device || driver.has_peer_atomics(gpu.device, owner);
     if !driver.devices()?.into_iter().find(is_owner).is_some_and(has_atomics) {
-        return Err(DeviceError("it is on a GPU that this one's atomics do not reach".into()));
+        return Err(refusal("it is on a GPU that this one's atomics do not reach"));
     }
     let (mut base, _entered) = (ptr::null_mut(), gpu.enter()?);
+    if head.process != 0 {
+        let pieces = rest.chunks_exact(size_of::<Piece>()).map(bytemuck::pod_read_unaligned);
+        return attach_pieces(gpu, head, &pieces.collect::<Vec<_>>(), len);
+    }
+    let handle = bytemuck::try_pod_read_unaligned(rest).map_err(|_| foreign())?;
     // SAFETY: the driver counts how often a handle is opened, and `export` has checked the range.
     unsafe {
-        call!(driver, cuIpcOpenMemHandle_v2(&mut base, share.handle, ENABLE_PEER_ACCESS))?;
+        call!(driver, cuIpcOpenMemHandle_v2(&mut base, handle, ENABLE_PEER_ACCESS))?;
         let owner = gpu.release_with(driver.cuIpcCloseMemHandle, base);
-        Ok(Allocation::new(Span::new(base.wrapping_add(share.offset), len), owner))
+        Ok(Allocation::new(Span::new(base.wrapping_add(head.offset), len), owner))
+    }
+}
+
+fn attach_pieces(gpu: &Arc<Gpu>, head: Head, pieces: &[Piece], len: usize) -> Result<Allocation> {
+    let owner = Pid::from_raw(head.process as i32).filter(|_| head.namespace == pid_namespace());
+    let owner = owner.ok_or_else(|| refusal("its owner is in another PID namespace"))?;
+    let failure =
+        |cause| DeviceError(format!("cannot take its descriptor: {}", io::Error::from(cause)));
+    let owner = pidfd_open(owner, PidfdFlags::empty()).map_err(failure)?;
+    let (driver, total) = (&gpu.driver, pieces.iter().map(|piece| piece.len).sum());
+    let mut base = ptr::null_mut();
+    // SAFETY: each piece is mapped into addresses that are reserved here, until `mapping` undoes both.
+    unsafe {
+        call!(driver, cuMemAddressReserve(&mut base, total, 0, 0, 0))?;
+        let mut mapping = Mapping { gpu: gpu.clone(), reserved: Span::new(base, total), mapped: 0 };
+        for piece in pieces {
+            let file = pidfd_getfd(&owner, piece.descriptor as c_int, PidfdGetfdFlags::empty());
+            let (file, mut handle) = (file.map_err(failure)?, Handle::NULL);
+            let descriptor = file.as_raw_fd() as usize;
+            call!(
+                driver,
+                cuMemImportFromShareableHandle(&mut handle, descriptor, FILE_DESCRIPTOR)
+            )?;
+            let mapped =
+                call!(driver, cuMemMap(base.wrapping_add(mapping.mapped), piece.len, 0, handle, 0));
+            (driver.cuMemRelease)(handle);
+            mapping.mapped += mapped.map(|()| piece.len)?;
+        }
+        call!(driver, cuMemSetAccess(base, total, &Access::read_and_write(gpu.device), 1))?;
+        let span = mapping.reserved.slice(head.offset, len);
+        Ok(Allocation::new(span.ok_or_else(|| refusal("its pieces are too short"))?, mapping))
+    }
+}
+
+struct Mapping {
+    gpu: Arc<Gpu>,
+    reserved: Span,
+    mapped: usize,
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if let (Ok(_entered), driver) = (self.gpu.enter(), &self.gpu.driver) {
+            // SAFETY: the addresses are this mapping's, which nothing uses any more.
+            unsafe {
+                (driver.cuMemUnmap)(self.reserved.start(), self.mapped);
+                (driver.cuMemAddressFree)(self.reserved.start(), self.reserved.len());
+            }
+        }
     }
 }

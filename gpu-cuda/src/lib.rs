@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `stream`, `batch` | Gathers a window's operations into launches, and sees them end |
 //! | `piece`, `kernel/` | Cuts an operation into evenly spaced blocks, and applies those |
+//! | [`proxy`] | Carries out the operations that kernels and streams start |
 //! | `ipc` | Maps the memory of other processes |
 //! | `gpu`, `driver` | The context, the stream and pinned memory; the driver's functions |
 
@@ -15,6 +16,7 @@ mod driver;
 mod gpu;
 mod ipc;
 mod piece;
+pub mod proxy;
 mod stream;
 
 use std::{
@@ -23,7 +25,7 @@ use std::{
 };
 
 use osc_rdma::memory::{
-    Action, Allocation, Device, DeviceError, MemoryKind, Operand, Span, Stream,
+    Action, Allocation, Device, DeviceError, DeviceShare, MemoryKind, Operand, Span, Stream,
 };
 
 use crate::{
@@ -133,7 +135,7 @@ impl Device for Cuda {
             .allocate(len, align)
     }
 
-    fn export(&self, span: Span) -> Result<Vec<u8>> {
+    fn export(&self, span: Span) -> Result<DeviceShare> {
         if !self.shares_memory {
             return Err(DeviceError("CUDA IPC is turned off".into()));
         }

@@ -64,11 +64,10 @@ pub enum Error {
          elements would take {pieces} fabric atomics"
     )]
     NotIntrinsic { target: usize, elements: usize, pieces: usize },
-    #[error(
-        "there is no notification counter {counter}; a window has {}",
-        crate::control::NOTIFY_COUNTERS
-    )]
-    NoSuchCounter { counter: usize },
+    #[error("there is no notification counter {counter}; that rank has {number}")]
+    NoSuchCounter { counter: usize, number: usize },
+    #[error("a rank can have {} counters, not {number}", crate::control::MAX_COUNTERS)]
+    TooManyCounters { number: usize },
     #[error("target {target} is in no access epoch of this rank")]
     NoEpoch { target: usize },
     #[error("target {target} is not locked by this rank")]
@@ -97,6 +96,8 @@ pub enum Error {
     TargetDevice { target: usize },
     #[error("rsrdma has a bug and panicked earlier, so it can no longer communicate")]
     Panicked,
+    #[error("the window was freed first")]
+    WindowFreed,
     #[error("the engine has been shut down")]
     ShutDown,
 }
@@ -151,6 +152,7 @@ pub enum Awaited {
     Post(usize),
     Complete,
     Notification { counter: usize },
+    Streams,
 }
 
 impl fmt::Display for Awaited {
@@ -166,6 +168,7 @@ impl fmt::Display for Awaited {
             Self::Post(rank) => write!(f, "rank {rank} to call Win_post"),
             Self::Complete => write!(f, "the origins of an exposure epoch to call Win_complete"),
             Self::Notification { counter } => write!(f, "notifications on counter {counter}"),
+            Self::Streams => write!(f, "the operations and waits that are queued on streams"),
         }
     }
 }
@@ -184,13 +187,16 @@ impl Error {
                 ErrorClass::Type
             }
             Self::UndefinedOp { .. } => ErrorClass::Op,
-            Self::NotIntrinsic { .. } | Self::NoSuchCounter { .. } => ErrorClass::Arg,
+            Self::NotIntrinsic { .. }
+            | Self::NoSuchCounter { .. }
+            | Self::TooManyCounters { .. } => ErrorClass::Arg,
             Self::NoEpoch { .. }
             | Self::NotLocked { .. }
             | Self::AlreadyLocked { .. }
             | Self::WrongEpoch { .. } => ErrorClass::RmaSync,
             Self::NotDynamic => ErrorClass::RmaFlavor,
             Self::CannotAttach { .. } => ErrorClass::RmaAttach,
+            Self::WindowFreed => ErrorClass::Win,
             Self::Setup { class, .. } => *class,
             Self::Tolerable(error) => error.class(),
             Self::Malformed { .. }

@@ -38,7 +38,7 @@ mod window;
 mod wire;
 mod worker;
 
-pub use control::NOTIFY_COUNTERS;
+pub use control::{DEFAULT_COUNTERS, MAX_COUNTERS, PUBLISHED_WORDS};
 pub use engine::Engine;
 pub use error::{Error, ErrorClass, Result};
 pub use platform::{Collective, Config, Platform, Runtime};

@@ -4,6 +4,7 @@
 //! happen more than once.
 
 use std::{
+    cell::Cell,
     ffi::c_int,
     hash::{BuildHasher, RandomState},
     io, ptr,
@@ -25,7 +26,7 @@ use crate::{
     gpu, log,
     ompi::{library, mpi},
     parameters::Settings,
-    progress_thread, report, request,
+    progress_thread, report, request, window,
 };
 
 /// Set when the osc component is first registered.
@@ -90,7 +91,9 @@ pub fn stop() {
 extern "C" fn progress() -> c_int {
     // SAFETY: `ENGINE` keeps it alive until `stop`, which no other call overlaps.
     let Some(engine) = (unsafe { HOOKED.load(Ordering::Acquire).as_ref() }) else { return 0 };
-    let events = contain(|| Ok(engine.progress() + request::complete_finished(engine)));
+    let events = contain(|| {
+        Ok(engine.progress() + request::complete_finished(engine) + window::complete_thresholds())
+    });
     events.map_or(0, |events| events.min(1 << 16) as c_int)
 }
 
@@ -143,11 +146,25 @@ pub fn ofi_config(settings: &Settings) -> btl_ofi::Config {
     }
 }
 
+thread_local! {
+    static IS_OUTSIDE_MPI: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Starts a thread that may wait in the engine, but must not enter Open MPI, whatever the thread level.
+pub fn spawn_outside_mpi(work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
+    progress_thread::spawn(Box::new(|| {
+        IS_OUTSIDE_MPI.set(true);
+        work();
+    }))
+}
+
 struct OpenMpi;
 
 impl Runtime for OpenMpi {
     fn progress(&self) {
-        library().progress();
+        if !IS_OUTSIDE_MPI.get() {
+            library().progress();
+        }
     }
 
     fn is_threaded(&self) -> bool {

@@ -39,12 +39,28 @@ pub unsafe fn watch(win: Win, window: &Window, rank: usize) -> Result<Request, F
     match window.watch(rank, None)? {
         Posted::Done => Ok(library().finished_request()),
         // SAFETY: the caller's promise.
-        Posted::Pending => unsafe { start(win, window, rank) },
+        Posted::Pending => unsafe { watch_pending(win, window, rank) },
     }
 }
 
 #[inline(never)]
-unsafe fn start(win: Win, window: &Window, rank: usize) -> Result<Request, Fault> {
+unsafe fn watch_pending(win: Win, window: &Window, rank: usize) -> Result<Request, Fault> {
+    // SAFETY: the caller's promise.
+    let (request, id) = unsafe { start(win) }?;
+    match window.watch(rank, Some(id)) {
+        Ok(Posted::Pending) => {}
+        // SAFETY: the engine has not taken the request, since another thread's progress was quicker.
+        outcome => unsafe { complete(id, outcome.map(drop)) },
+    }
+    Ok(request)
+}
+
+/// A request that waits for [`complete`].
+///
+/// # Safety
+/// `win` must be a window.
+#[inline]
+pub unsafe fn start(win: Win) -> Result<(Request, RequestId), Fault> {
     let class = Arc::new(AtomicI32::new(mpi::SUCCESS));
     let (state, mut request) = (Arc::into_raw(class.clone()).cast_mut().cast(), Request::UNSET);
     // SAFETY: the callbacks take that state.
@@ -54,13 +70,7 @@ unsafe fn start(win: Win, window: &Window, rank: usize) -> Result<Request, Fault
     // SAFETY: the caller's promise.
     let window_is_strict = unsafe { errors_are_fatal(library().calls.win_get_errhandler, win) };
     let waiting = Box::into_raw(Box::new(Waiting { request, class, window_is_strict }));
-    let id = RequestId(waiting.expose_provenance() as u64);
-    match window.watch(rank, Some(id)) {
-        Ok(Posted::Pending) => {}
-        // SAFETY: the engine has not taken the request, since another thread's progress was quicker.
-        outcome => unsafe { complete(id, outcome.map(drop)) },
-    }
-    Ok(request)
+    Ok((request, RequestId(waiting.expose_provenance() as u64)))
 }
 
 /// Completes the requests whose operations have ended, and counts them.
@@ -74,7 +84,7 @@ pub fn complete_finished(engine: &Engine) -> usize {
 /// # Safety
 /// `id` must be one that [`start`] made, and not be completed again.
 #[inline(never)]
-unsafe fn complete(id: RequestId, outcome: Result<(), Error>) {
+pub unsafe fn complete(id: RequestId, outcome: Result<(), Error>) {
     // SAFETY: the caller's promise.
     let waiting =
         unsafe { Box::<Waiting>::from_raw(ptr::with_exposed_provenance_mut(id.0 as usize)) };

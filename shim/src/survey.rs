@@ -4,6 +4,7 @@ use std::ffi::{CString, c_char};
 
 use crate::{
     fault::contain,
+    gpu::CUDA,
     ompi::{self, Library},
     process::{self, settings},
 };
@@ -37,6 +38,14 @@ fn facts(library: &Library) -> Vec<(&'static str, String)> {
         facts.push(("no_cma", "osc_rsrdma_sm_cma is off".into()));
     } else if let Err(why) = btl_sm::probe_cma() {
         facts.push(("no_cma", why.to_string()));
+    }
+    facts.push(("gpu_backend", settings().gpu_backend.into()));
+    if settings().cuda && CUDA.load_driver(gpu_cuda::DRIVER).is_ok() {
+        let describe = |(name, bytes): (_, usize)| ("gpu", format!("{name}, {} GiB", bytes >> 30));
+        match CUDA.survey() {
+            Ok(gpus) => facts.extend(gpus.into_iter().map(describe)),
+            Err(why) => facts.push(("no_gpu", why.to_string())),
+        }
     }
     match btl_ofi::survey(&process::ofi_config(settings())) {
         Ok(found) => {

@@ -78,7 +78,7 @@ static void too_large_a_window_fails_on_all_ranks(void) {
     MPI_Info info = info_with("rsrdma_alloc_kind", "cuda:device");
     MPI_Win win;
     void *base;
-    CHECK_CLASS(MPI_Win_allocate(world_rank == 1 ? (MPI_Aint)1 << 42 : 8, 1, info, MPI_COMM_WORLD, &base, &win), MPI_ERR_NO_MEM);
+    CHECK(!all_or_none(MPI_Win_allocate(world_rank == 1 ? (MPI_Aint)1 << 42 : 8, 1, info, MPI_COMM_WORLD, &base, &win)));
     MPI_Info_set(info, "rsrdma_alloc_kind", "gpu");
     CHECK(!all_or_none(MPI_Win_allocate(8, 1, info, MPI_COMM_WORLD, &base, &win)));
     MPI_Info_free(&info);

@@ -249,11 +249,11 @@ static void deep_datatypes(void) {
     CHECK_CLASS(put_nested(&w, 60), MPI_SUCCESS);
     CHECK_EQUAL(take_sum(&w), 60 * WIDTH);
 
-    MPI_Datatype chain = MPI_INT;
-    for (int level = 1; level <= 257; level++) {
-        MPI_Type_contiguous(1, chain, &chain);
-        MPI_Type_commit(&chain);
-        if (level >= 256) CHECK_CLASS(MPI_Put(&level, 1, chain, w.next, 0, 1, chain, w.win), level > 256 ? MPI_ERR_TYPE : MPI_SUCCESS);
+    MPI_Datatype chain[258] = {MPI_INT};
+    for (int level = 1; level <= 257; level++) MPI_Type_contiguous(1, chain[level - 1], &chain[level]), MPI_Type_commit(&chain[level]);
+    /* The deeper goes first, since a member that is remembered adds no depth. */
+    for (int level = 257; level >= 256; level--) {
+        CHECK_CLASS(MPI_Put(&level, 1, chain[level], w.next, 0, 1, chain[level], w.win), level > 256 ? MPI_ERR_TYPE : MPI_SUCCESS);
         settle(&w);
     }
     CHECK_EQUAL(take_sum(&w), 256);

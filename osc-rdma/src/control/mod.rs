@@ -9,8 +9,8 @@ mod signals;
 use std::{ptr::NonNull, slice};
 
 pub(crate) use lock::{LockMode, Ticket, WindowLock};
-pub use signals::NOTIFY_COUNTERS;
 pub(crate) use signals::{BARRIER_ROUNDS, Signal, Signals};
+pub use signals::{DEFAULT_COUNTERS, MAX_COUNTERS};
 
 use crate::{range_lock::RangeLocks, sync::AtomicU64};
 
@@ -20,8 +20,13 @@ struct Block {
     lock: WindowLock,
     ranges: RangeLocks,
     signals: signals::Counters,
+    /// What the owner has to tell the ranks of its host. Barriers surround any change.
+    published: [AtomicU64; PUBLISHED_WORDS],
     post_words: usize,
 }
+
+/// The room in which a rank can publish something to those that map its block.
+pub const PUBLISHED_WORDS: usize = 16;
 
 /// The address of a control block in this process.
 #[derive(Clone, Copy)]
@@ -49,7 +54,9 @@ impl Control {
         let block = start.cast::<Block>();
         // SAFETY: the caller gives us these bytes, and zero is a valid value of every field.
         unsafe { (*block.as_ptr()).post_words = ranks.div_ceil(64) };
-        Self(block)
+        let control = Self(block);
+        control.signals().renew_notifications(DEFAULT_COUNTERS);
+        control
     }
 
     /// Views the block of another rank.
@@ -76,6 +83,10 @@ impl Control {
     #[inline]
     pub(crate) fn ranges(&self) -> &RangeLocks {
         &self.block().ranges
+    }
+
+    pub(crate) fn published(&self) -> &[AtomicU64; PUBLISHED_WORDS] {
+        &self.block().published
     }
 
     #[inline]

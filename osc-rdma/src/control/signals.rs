@@ -5,11 +5,13 @@
 
 use crate::sync::{
     AtomicU32, AtomicU64,
-    Ordering::{Acquire, Release},
+    Ordering::{AcqRel, Acquire, Relaxed, Release},
 };
 
-/// How many notification counters each rank has in each window.
-pub const NOTIFY_COUNTERS: usize = 64;
+/// How many notification counters a rank has in a new window, and how many it may ask for.
+pub const DEFAULT_COUNTERS: usize = 64;
+/// See [`DEFAULT_COUNTERS`].
+pub const MAX_COUNTERS: usize = 128;
 
 /// The most rounds of a dissemination barrier.
 pub(crate) const BARRIER_ROUNDS: usize = 32;
@@ -37,7 +39,9 @@ struct Line<T>(T);
 pub(super) struct Counters {
     arrivals: Line<[AtomicU32; BARRIER_ROUNDS]>,
     completions: Line<AtomicU64>,
-    notifications: Line<[AtomicU64; NOTIFY_COUNTERS]>,
+    notifications: Line<[AtomicU64; MAX_COUNTERS]>,
+    /// How many of those exist. Barriers surround any change.
+    in_use: Line<AtomicU32>,
 }
 
 /// The signals that one rank has been sent.
@@ -90,6 +94,21 @@ impl Signals<'_> {
     pub(crate) fn notifications(&self, counter: u8) -> u64 {
         self.counters.notifications.0[usize::from(counter)].load(Acquire)
     }
+
+    pub(crate) fn replace_notifications(&self, counter: u8, value: u64) -> u64 {
+        self.counters.notifications.0[usize::from(counter)].swap(value, AcqRel)
+    }
+
+    #[inline]
+    pub(crate) fn counters_in_use(&self) -> usize {
+        self.counters.in_use.0.load(Relaxed) as usize
+    }
+
+    /// Makes `number` counters of zero.
+    pub(crate) fn renew_notifications(&self, number: usize) {
+        self.counters.notifications.0[..number].iter().for_each(|count| count.store(0, Relaxed));
+        self.counters.in_use.0.store(number as u32, Relaxed);
+    }
 }
 
 #[cfg(all(test, loom))]
@@ -114,6 +133,7 @@ mod loom_tests {
                     arrivals: Line(from_fn(|_| AtomicU32::new(0))),
                     completions: Line(AtomicU64::new(0)),
                     notifications: Line(from_fn(|_| AtomicU64::new(0))),
+                    in_use: Line(AtomicU32::new(0)),
                 };
                 let shared = Arc::new((counters, [AtomicU64::new(0)], UnsafeCell::new(0)));
                 let theirs = shared.clone();

@@ -1,6 +1,6 @@
 //! Memory that the CPU may not touch, and the queue of operations that its device has yet to finish.
 
-use std::{collections::VecDeque, ops::Range, sync::Arc};
+use std::{collections::VecDeque, ops::Range, os::fd::OwnedFd, sync::Arc};
 
 use crate::{
     error::DeviceError,
@@ -42,13 +42,22 @@ pub trait Device: Send + Sync {
     fn allocate(&self, len: usize, align: usize) -> Result<Allocation, DeviceError>;
 
     /// Describes device memory to the other processes of this host, or says why they cannot map it.
-    fn export(&self, span: Span) -> Result<Vec<u8>, DeviceError>;
+    fn export(&self, span: Span) -> Result<DeviceShare, DeviceError>;
 
     /// Maps the `len` bytes that another process exported, as device memory.
     fn attach(&self, share: &[u8], len: usize) -> Result<Allocation, DeviceError>;
 
     /// Whether this accumulate would be atomic against the streams of other processes too.
     fn is_atomic(&self, action: Action, target: Operand<'_>, len: usize) -> bool;
+}
+
+/// How other processes can map some device memory, for as long as this lives.
+#[derive(Default)]
+pub struct DeviceShare {
+    /// What they pass to [`Device::attach`].
+    pub description: Vec<u8>,
+    /// The descriptors that it names.
+    pub files: Vec<OwnedFd>,
 }
 
 /// Applies operations to device memory. Its accumulates are atomic against each other, and those on one

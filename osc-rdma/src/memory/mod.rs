@@ -9,7 +9,7 @@ pub(crate) mod region;
 mod shared;
 
 pub use self::{
-    device::{Device, MemoryKind, Stream},
+    device::{Device, DeviceShare, MemoryKind, Stream},
     region::apply,
     shared::{Share, SharedMemory},
 };

@@ -32,7 +32,7 @@ use crate::{
         device::{DeviceQueue, OnDevice, Submission},
         region::{RefusedOperations, Regions},
     },
-    operation::{Checked, OwnedChecked},
+    operation::{Checked, Operand, OwnedChecked},
     wire::{Command, Record, Refusal, Reply},
     worker::{
         endpoint::{EndpointId, EndpointMut},
@@ -62,7 +62,7 @@ pub(super) enum Class {
     /// A put or get that is consecutive at both ends.
     Contiguous,
     Noncontiguous,
-    /// A put with a notification, which has to follow the data without a round trip.
+    /// A put or get with a notification, which has to follow the data without a round trip.
     Notified,
     Accumulate,
     /// An accumulate on one of the window's [`NicAtomics`].
@@ -367,6 +367,20 @@ impl Context<'_> {
         self.mark_busy();
         self.append(Record::Command(command), payload);
         self.peer.outstanding.is_unconfirmed = true;
+    }
+
+    /// Sends a command whose reply fills `answer`, and returns the point at which it has.
+    ///
+    /// # Safety
+    /// `answer` must stay writable until then, or until the window has failed.
+    pub(super) unsafe fn request(&mut self, command: Command, answer: &mut [u8]) -> Counters {
+        self.command(command, &[]);
+        let outstanding = &mut self.peer.outstanding;
+        // SAFETY: the caller's promise.
+        unsafe { outstanding.expect_data(Operand::Run(answer.as_mut_ptr()), answer.len()) };
+        self.endpoint.await_reply();
+        self.endpoint.push();
+        self.peer.outstanding.counters(FlushLevel::Local)
     }
 
     /// Makes sure that a reply will cover every command so far.

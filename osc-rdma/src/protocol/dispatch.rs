@@ -354,6 +354,7 @@ fn serve_or_defer(
         Command::Signal(signal) => context.emit(Effect::Signal(signal)),
         Command::KeyRequest { offset, len } => rendezvous::serve_key_request(context, offset, len),
         Command::KeyRelease => rendezvous::serve_key_release(context, payload),
+        Command::CountersRequest => synchronisation::serve_counters_request(context),
         Command::Lock(_) | Command::Unlock | Command::Start => {
             synchronisation::serve(context, command)
         }

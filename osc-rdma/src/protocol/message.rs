@@ -151,7 +151,9 @@ fn send(
     );
     if action.fetches() {
         // A lone fetch is likely to be awaited next. Where sending is cheap, it need not wait for that.
-        if outstanding.is_idle() && endpoint.interface().has_doorbells {
+        if outstanding.is_idle() && endpoint.interface().has_doorbells
+            || piggyback != Piggyback::None
+        {
             endpoint.push();
         }
         // SAFETY: a checked result stays writable until the operation is locally complete.

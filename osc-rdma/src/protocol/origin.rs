@@ -66,6 +66,8 @@ pub(crate) struct Mode {
     pub(crate) locks_all: bool,
     /// The call returns at once. Any other waits until its data is sent or posted, which bounds the queue.
     pub(crate) is_request: bool,
+    /// No buffer need be looked up on the device.
+    pub(crate) has_host_buffers: bool,
 }
 
 pub(crate) struct Origin {
@@ -100,7 +102,8 @@ impl Origin {
         threads: &Arc<Threads>,
     ) -> Result<Self> {
         let (table, is_dynamic) = (Arc::new(table), regions.is_dynamic());
-        let is_threaded = worker.pool.runtime().is_threaded();
+        // A device's proxy thread may call at any time.
+        let is_threaded = worker.pool.runtime().is_threaded() || device.is_some();
         let (peers, active, locked_by_lock_all) = Default::default();
         let state = WindowState {
             table: table.clone(),
@@ -266,7 +269,11 @@ impl Origin {
         checked: &Checked<'_>,
         mode: Mode,
     ) -> Result<bool> {
-        let (on_device, len) = (OnDevice::of(checked.operation, device)?, checked.operation.len);
+        let len = checked.operation.len;
+        let on_device = match mode.has_host_buffers {
+            true => OnDevice::NONE,
+            false => OnDevice::of(checked.operation, device)?,
+        };
         let with_buffers = if on_device == OnDevice::NONE { class } else { Class::DeviceBuffer };
         let mut protocol = self.protocols(peer).select(with_buffers, len);
         if ptr::eq(protocol, &mapped::MAPPED) && !peer.is_busy.load(Acquire) {
@@ -499,6 +506,18 @@ impl Origin {
                 context.endpoint.push();
             }
         })
+    }
+
+    /// Asks a rank how many notification counters it has.
+    pub(crate) fn ask_for_counters(&self, rank: usize) -> Result<usize> {
+        let (mut answer, mut answered_at) = ([0], None);
+        self.wait_on(rank, Awaited::Completion(rank), |context| {
+            // SAFETY: the wait lasts until the reply has come or the window has failed.
+            let ask = || unsafe { context.request(Command::CountersRequest, &mut answer) };
+            let point = *answered_at.get_or_insert_with(ask);
+            Ok(context.peer.outstanding.has_reached(point))
+        })?;
+        Ok(answer[0].into())
     }
 
     /// Lets in an origin that uses [`Self::request_start`].

@@ -14,7 +14,7 @@ use crate::{
     btl::{Registration, RemoteRegion},
     error::Result,
     memory::device::MemoryKind,
-    operation::{Checked, Operand, Place},
+    operation::{Checked, Place},
     wire::{Command, Reply},
 };
 
@@ -53,13 +53,9 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
             .state(|| Rendezvous { phase: Phase::AwaitsGrant, published: Registration::NOTHING });
         match *phase {
             Phase::AwaitsGrant if context.is_granted() => {
-                context.command(Command::KeyRequest { offset, len: len as u64 }, &[]);
-                let (outstanding, key) = (&mut context.peer.outstanding, published.as_mut_ptr());
+                let command = Command::KeyRequest { offset, len: len as u64 };
                 // SAFETY: the task, whose state does not move, lasts until the reply has come.
-                unsafe { outstanding.expect_data(Operand::Run(key), published.len()) };
-                *phase = Phase::AwaitsKey(outstanding.counters(FlushLevel::Local));
-                context.endpoint.await_reply();
-                context.endpoint.push();
+                *phase = Phase::AwaitsKey(unsafe { context.request(command, published) });
             }
             Phase::AwaitsKey(reply) if context.peer.outstanding.has_reached(reply) => {
                 *phase = Phase::Copies;

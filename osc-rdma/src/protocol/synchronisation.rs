@@ -7,7 +7,7 @@
 use super::context::{Context, Effect, Exposure, Grant};
 use crate::{
     control::{LockMode, Signal},
-    wire::{Command, Record, Refusal},
+    wire::{Command, Record, Refusal, Reply},
 };
 
 /// Asks for the lock unless that has been done.
@@ -48,6 +48,11 @@ pub(super) fn signal(context: &mut Context<'_>, signal: Signal) {
 pub(super) fn announce(context: &mut Context<'_>, signal: Signal) {
     context.append(Record::Command(Command::Signal(signal)), &[]);
     context.endpoint.push();
+}
+
+pub(super) fn serve_counters_request(context: &mut Context<'_>) {
+    let number = context.window.control.signals().counters_in_use();
+    context.emit(Effect::Reply(Reply::Data { len: 1 }, vec![number as u8]));
 }
 
 /// The target's side of `Lock`, `Unlock` and `Start`.

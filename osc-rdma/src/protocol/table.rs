@@ -26,7 +26,7 @@ static PROTOCOLS: [&Protocol; 7] =
 const CLASSES: [(Class, &str); 6] = [
     (Class::Contiguous, "put, get"),
     (Class::Noncontiguous, "noncontiguous put, get"),
-    (Class::Notified, "notified put"),
+    (Class::Notified, "notified put, get"),
     (Class::Accumulate, "accumulate"),
     (Class::NicAccumulate, "accumulate on the NIC's elements"),
     (Class::DeviceBuffer, "any, on device buffers"),
@@ -40,7 +40,7 @@ pub(crate) struct Table([Vec<(usize, &'static Protocol)>; CLASSES.len()]);
 pub(super) fn classify(outgoing: &Outgoing<'_>, nic_atomics: NicAtomics) -> Class {
     let Outgoing { operation, place, notify } = outgoing;
     match (operation.action, operation.origin, operation.result) {
-        (Action::Put, ..) if notify.is_some() => Class::Notified,
+        (Action::Put | Action::Get, ..) if notify.is_some() => Class::Notified,
         (Action::Put | Action::Get, Operand::Run(_), Operand::Run(_)) if place.shape.is_none() => {
             Class::Contiguous
         }
@@ -112,7 +112,7 @@ mod tests {
     #[test]
     fn rdma_is_for_large_plain_copies() {
         let expected = "put, get\tunder 1024 B\tmessage\nput, get\tfrom 1024 B\trdma\n\
-            noncontiguous put, get\tany size\tmessage\nnotified put\tany size\tmessage\n\
+            noncontiguous put, get\tany size\tmessage\nnotified put, get\tany size\tmessage\n\
             accumulate\tany size\tmessage\n";
         assert_eq!(Table::new(&REMOTE).to_string(), expected);
         let select = |peer, len| Table::new(&peer).select(Class::Contiguous, len).name;

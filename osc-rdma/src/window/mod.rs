@@ -3,6 +3,7 @@
 //! Every operation passes [`Window::check`], which alone makes the value that a protocol starts from.
 
 mod active;
+mod counters;
 mod epoch;
 mod options;
 mod passive;
@@ -12,12 +13,16 @@ use std::{
     ptr,
     sync::{
         Arc,
-        atomic::{Ordering::SeqCst, fence},
+        atomic::{
+            Ordering::{Relaxed, SeqCst},
+            fence,
+        },
     },
 };
 
 use self::{
     active::{Active, ActiveState},
+    counters::{Counters, KnownNumbers},
     epoch::{Access, Epochs},
     passive::Passive,
     setup::{Bindings, Storage},
@@ -28,7 +33,7 @@ pub use self::{
 };
 use crate::{
     btl::Posted,
-    control::{NOTIFY_COUNTERS, Signal},
+    control::{PUBLISHED_WORDS, Signal},
     engine::Engine,
     error::{Awaited, Error, Result},
     layout::{Buffer, Footprint, Layout},
@@ -88,6 +93,8 @@ pub struct CallOptions {
     pub notify: Option<usize>,
     /// Whether the call must not wait for its target. [`Window::watch`] tells when it is complete.
     pub is_request: bool,
+    /// Whether its buffers are known to be host memory, which saves asking the device.
+    pub has_host_buffers: bool,
 }
 
 /// One rank's handle on a window.
@@ -97,6 +104,7 @@ pub struct CallOptions {
 pub struct Window {
     epochs: Epochs,
     active: ActiveState,
+    counters: KnownNumbers,
     no_locks: bool,
     // The order of these three is the order of teardown: stop serving, deregister and unmap, free.
     origin: Origin,
@@ -124,6 +132,7 @@ impl Window {
         Ok(Self {
             epochs: Epochs::new(ranks.size(), origin.is_threaded(), engine.pool.config.lenient),
             active: ActiveState::new(storage.control, ranks.size()),
+            counters: KnownNumbers::default(),
             no_locks: hints.no_locks,
             origin,
             bindings,
@@ -210,21 +219,21 @@ impl Window {
         target: Target<'_>,
         options: CallOptions,
     ) -> Result<()> {
+        let check_counter = |index| self.counters().check(target.rank, index);
+        let notify = options.notify.map(check_counter).transpose()?;
         // SAFETY: here and below, the caller's promise.
-        let error = match unsafe { self.check(call, target, options.notify, false, footprint) } {
+        let error = match unsafe { self.check(call, target, notify, false, footprint) } {
             Ok((peer, checked)) => {
-                return self.start(target.rank, peer, checked, options.is_request);
+                return self.start(target.rank, peer, checked, options);
             }
             Err(error) => error,
         };
         // SAFETY: see above.
-        let (peer, checked) = match unsafe {
-            self.check(call, target, options.notify, true, footprint)
-        } {
+        let (peer, checked) = match unsafe { self.check(call, target, notify, true, footprint) } {
             Ok(passed) => self.epochs.tolerate(error).map(|()| passed)?,
             Err(remaining) => return Err(if self.epochs.is_lenient { remaining } else { error }),
         };
-        self.start(target.rank, peer, checked, options.is_request)?;
+        self.start(target.rank, peer, checked, options)?;
         // No later call is sure to complete an operation that is in no epoch.
         if self.epochs.admit(target.rank) {
             Ok(())
@@ -249,9 +258,9 @@ impl Window {
         let run = Footprint { len, low: 0, high: len as isize, contiguous: true };
         // SAFETY: the caller's promise.
         match unsafe { self.check(call, target, None, false, |_, _| Ok(run)) } {
-            Ok((peer, checked)) => {
-                Some(self.origin.start(target.rank, peer, checked, || self.mode(is_request)))
-            }
+            Ok((peer, checked)) => Some(self.origin.start(target.rank, peer, checked, || {
+                self.mode(CallOptions { is_request, ..CallOptions::default() })
+            })),
             Err(error) => {
                 // The check's errors own nothing, and dropping one would have it built.
                 std::mem::forget(error);
@@ -270,11 +279,10 @@ impl Window {
         &self,
         call: Call<'a>,
         Target { rank, displacement, count, layout }: Target<'a>,
-        notify: Option<usize>,
+        notify: Option<u8>,
         is_lenient: bool,
         measure: impl Fn(&Layout, usize) -> Result<Footprint>,
     ) -> Result<(&Peer, Checked<'a>)> {
-        let notify = notify.map(counter).transpose()?;
         let peer = self.origin.table.peer(rank)?;
         if !self.epochs.admit(rank) && !is_lenient {
             return Err(Error::NoEpoch { target: rank });
@@ -381,18 +389,19 @@ impl Window {
         rank: usize,
         peer: &Peer,
         checked: Checked<'_>,
-        is_request: bool,
+        options: CallOptions,
     ) -> Result<()> {
         match (checked.operation.len, checked.notify) {
             (0, None) => Ok(()),
             (0, Some(counter)) => self.origin.signal_behind(rank, Signal::Notify { counter }, true),
-            _ => self.origin.start(rank, peer, checked, || self.mode(is_request)),
+            _ => self.origin.start(rank, peer, checked, || self.mode(options)),
         }
     }
 
     #[inline]
-    fn mode(&self, is_request: bool) -> Mode {
-        Mode { locks_all: self.epochs.access.load() == Access::LockAll, is_request }
+    fn mode(&self, CallOptions { is_request, has_host_buffers, .. }: CallOptions) -> Mode {
+        let locks_all = self.epochs.access.load() == Access::LockAll;
+        Mode { locks_all, is_request, has_host_buffers }
     }
 
     /// Whether all operations on a rank are locally complete. If not, and a request is named,
@@ -466,21 +475,56 @@ impl Window {
         fence(SeqCst);
     }
 
-    /// How many notifications one of this rank's counters has had. Their data is visible to loads.
-    pub fn notifications(&self, index: usize) -> Result<u64> {
-        let counter = counter(index)?;
-        self.origin.poll_signals()?;
-        self.origin.count_polling_call();
-        Ok(self.storage.control.signals().notifications(counter))
+    /// The counters of notified access.
+    #[inline]
+    pub fn counters(&self) -> Counters<'_> {
+        Counters { active: self.active(), control: self.storage.control, known: &self.counters }
+    }
+}
+
+/// What the operations that a device starts need.
+impl Window {
+    /// This process's rank, and the number of ranks.
+    pub fn rank_and_size(&self) -> (usize, usize) {
+        (self.origin.table.rank, self.origin.table.peers.len())
     }
 
-    /// Waits until [`notifications`](Self::notifications) is at least `count`, and returns it.
-    pub fn wait_notifications(&self, index: usize, count: u64) -> Result<u64> {
-        let (counter, signals) = (counter(index)?, self.storage.control.signals());
-        self.origin.spin_until(Awaited::Notification { counter: index }, || {
-            signals.notifications(counter) >= count
-        })?;
-        Ok(signals.notifications(counter))
+    /// Fails, in the name of `call`, unless a passive epoch is open.
+    pub fn check_passive(&self, call: &'static str) -> Result<()> {
+        let access = self.epochs.access.load();
+        if access.is_passive() { Ok(()) } else { Err(access.forbids(call)) }
+    }
+
+    /// Whether this rank holds a lock on `rank`.
+    pub fn is_locked(&self, rank: usize) -> bool {
+        self.epochs.is_locked(rank)
+    }
+
+    /// A rank's memory and displacement unit, if that memory is mapped on this rank's device.
+    pub fn device_memory(&self, rank: usize) -> Option<(Span, u32)> {
+        let table = &self.origin.table;
+        Some((table.device_memory(rank)?, table.peers[rank].disp_unit))
+    }
+
+    /// Makes progress until the work that waits for its turn on the device `is_over`.
+    pub fn await_streams(&self, is_over: impl FnMut() -> bool) -> Result<()> {
+        self.origin.spin_until(Awaited::Streams, is_over)
+    }
+
+    /// Returns what each rank whose control block is mapped has given, with that rank. It is collective.
+    pub fn gather_on_host(
+        &self,
+        mine: [u64; PUBLISHED_WORDS],
+    ) -> Result<Vec<(usize, [u64; PUBLISHED_WORDS])>> {
+        let (table, own) = (&self.origin.table, self.storage.control);
+        own.published().iter().zip(mine).for_each(|(word, value)| word.store(value, Relaxed));
+        self.active().barrier(0)?;
+        let read = |&rank: &u32| {
+            let control = table.peers[rank as usize].control?;
+            Some((rank as usize, control.published().each_ref().map(|word| word.load(Relaxed))))
+        };
+        let all = table.neighbours.iter().filter_map(read).collect();
+        self.active().barrier(0).map(|()| all)
     }
 }
 
@@ -489,15 +533,6 @@ fn footprint(layout: &Layout, count: usize) -> Result<Footprint> {
     match layout.footprint(count) {
         Some(footprint) => Ok(footprint),
         None => Err(Error::CountOverflow { count }),
-    }
-}
-
-#[inline]
-fn counter(index: usize) -> Result<u8> {
-    if index < NOTIFY_COUNTERS {
-        Ok(index as u8)
-    } else {
-        Err(Error::NoSuchCounter { counter: index })
     }
 }
 

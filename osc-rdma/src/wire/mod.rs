@@ -12,13 +12,13 @@ pub(crate) use trace::trace;
 
 use crate::{
     btl::Registration,
-    control::{BARRIER_ROUNDS, LockMode, NOTIFY_COUNTERS, Signal},
+    control::{BARRIER_ROUNDS, LockMode, MAX_COUNTERS, Signal},
     operation::Action,
     reduce::{Element, Op, Reduction},
 };
 
 /// Changes with the format of packets, of set-up records or of the control block.
-pub(crate) const VERSION: u8 = 2;
+pub(crate) const VERSION: u8 = 3;
 
 /// How many datatype descriptions a process remembers for each peer.
 pub(crate) const LAYOUT_SLOTS: usize = 8;
@@ -91,6 +91,8 @@ pub(crate) enum Command {
     },
     /// Gives up the registration that is the payload.
     KeyRelease,
+    /// Asks how many notification counters the target has, which comes as one byte of [`Reply::Data`].
+    CountersRequest,
 }
 
 /// From target to origin. An answer proves that every command before its own has been applied.
@@ -187,6 +189,7 @@ mod tag {
     pub const KEY_REQUEST: u8 = 24;
     pub const KEY_RELEASE: u8 = 25;
     pub const START: u8 = 26;
+    pub const COUNTERS_REQUEST: u8 = 27;
 }
 
 /// Stands for an absent element, slot or counter.
@@ -273,6 +276,7 @@ impl Record {
                 writer.u64(len);
             }
             Self::Command(Command::KeyRelease) => writer.u8(tag::KEY_RELEASE),
+            Self::Command(Command::CountersRequest) => writer.u8(tag::COUNTERS_REQUEST),
             Self::Reply(Reply::Data { len }) => {
                 writer.u8(tag::DATA);
                 writer.u32(len);
@@ -329,13 +333,12 @@ impl Record {
             }),
             tag::POST => signal(Signal::Post),
             tag::COMPLETE => signal(Signal::Complete),
-            tag::NOTIFY => {
-                signal(Signal::Notify { counter: below(reader.u8()?, NOTIFY_COUNTERS)? })
-            }
+            tag::NOTIFY => signal(Signal::Notify { counter: below(reader.u8()?, MAX_COUNTERS)? }),
             tag::KEY_REQUEST => {
                 Self::Command(Command::KeyRequest { offset: reader.u64()?, len: reader.u64()? })
             }
             tag::KEY_RELEASE => Self::Command(Command::KeyRelease),
+            tag::COUNTERS_REQUEST => Self::Command(Command::CountersRequest),
             _ => return None,
         };
         Some((record, reader.bytes(record.payload_len())?))
@@ -413,7 +416,7 @@ impl Fragment {
         let piggyback = match piggyback {
             NONE => Piggyback::None,
             WITH_FLUSH => Piggyback::Flush,
-            counter => Piggyback::Notify { counter: below(counter, NOTIFY_COUNTERS)? },
+            counter => Piggyback::Notify { counter: below(counter, MAX_COUNTERS)? },
         };
         let (offset, len) = (reader.u64()?, reader.u32()?);
         let part = if slot == WHOLE {
@@ -475,6 +478,7 @@ mod tests {
             Record::Command(Command::Flush),
             Record::Command(Command::KeyRequest { offset: 1 << 46, len: 1 << 33 }),
             Record::Command(Command::KeyRelease),
+            Record::Command(Command::CountersRequest),
             Record::Reply(Reply::Data { len: 5 }),
             Record::Reply(Reply::Flushed),
             Record::Reply(Reply::Refused { fetches: true, refusal }),

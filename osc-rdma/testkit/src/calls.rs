@@ -65,6 +65,6 @@ pub trait Calls {
 impl Calls for Window {
     unsafe fn call(&self, call: Call<'_>, target: Target<'_>, notify: Option<usize>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.issue(call, target, CallOptions { notify, is_request: false }) }
+        unsafe { self.issue(call, target, CallOptions { notify, ..CallOptions::default() }) }
     }
 }

@@ -12,12 +12,12 @@ mod remembered;
 
 use std::{cell::OnceCell, ffi::c_int};
 
+pub use self::{predefined::by_name, remembered::forget_all};
 use handle_cache::HandleCache;
 use osc_rdma::{
     layout::{Layout, LayoutError},
     reduce::Op,
 };
-pub use remembered::forget_all;
 
 use crate::ompi::mpi::{self, Datatype};
 

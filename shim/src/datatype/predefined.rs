@@ -1,6 +1,9 @@
 //! The predefined datatypes and operations, by the names of Open MPI's objects.
 
-use std::{ffi::c_char, sync::LazyLock};
+use std::{
+    ffi::{CStr, c_char},
+    sync::LazyLock,
+};
 
 use osc_rdma::{
     layout::Layout,
@@ -103,6 +106,16 @@ pub(super) fn layouts() -> &'static FxHashMap<Datatype, Layout> {
         layouts
     });
     &PREDEFINED
+}
+
+/// The predefined datatype for which `MPI_Type_get_name` gives `name`.
+pub fn by_name(name: &CStr) -> Option<Datatype> {
+    layouts().keys().copied().find(|&handle| {
+        let mut found = [0u8; 256];
+        // SAFETY: the handle is a datatype, and the buffer is longer than any `MPI_MAX_OBJECT_NAME`.
+        unsafe { (library().calls.type_get_name)(handle, found.as_mut_ptr().cast(), &mut 0) };
+        CStr::from_bytes_until_nul(&found) == Ok(name)
+    })
 }
 
 /// Whether `handle` names no datatype.

@@ -131,6 +131,7 @@ functions! {
         grequest_complete = PMPI_Grequest_complete(Request);
         type_get_envelope = PMPI_Type_get_envelope(Datatype, *mut c_int, *mut c_int, *mut c_int, *mut c_int);
         type_get_extent = PMPI_Type_get_extent(Datatype, *mut Aint, *mut Aint);
+        type_get_name = PMPI_Type_get_name(Datatype, *mut c_char, *mut c_int);
         type_size_x = PMPI_Type_size_x(Datatype, *mut Count);
         type_free = PMPI_Type_free(*mut Datatype);
         type_create_keyval = PMPI_Type_create_keyval(TypeCopyAttr, TypeDeleteAttr, *mut c_int, *mut c_void);

@@ -95,6 +95,8 @@ parameters! {
     cuda: bool = "true", Flag;
     /// Lets the ranks of a host map each other's GPU memory.
     cuda_ipc: bool = "true", Flag;
+    /// How kernels reach their targets: by loads and stores where they can, only so, or only through a host thread.
+    gpu_backend: &'static str = "auto", OneOf(&["auto", "direct", "proxy"]);
 
     /// The only libfabric providers to use, best first.
     ofi_provider_include: Vec<String> = "", Names,

@@ -1,26 +1,20 @@
-//! The functions behind `include/rsrdma.h`. Applications call them directly, with any window.
-
-#![allow(clippy::too_many_arguments, reason = "these are MPI's arguments")]
+//! The way in from `include/rsrdma.h`. Applications call its functions directly, with any window.
 
 use std::{
-    ffi::{CString, c_char, c_int},
+    ffi::{CStr, CString, c_char, c_int},
     ptr,
     sync::{Mutex, atomic::Ordering::Relaxed},
 };
 
-use osc_rdma::{Call, CallOptions, Window, reduce};
+use osc_rdma::Window;
 
-use super::{
-    MODULE_OFFSET, Module, module,
-    operations::{General, operation},
-    our_head, peer, serve,
-};
+use super::{MODULE_OFFSET, Module, module, our_head, peer, serve};
 use crate::{
-    datatype::Uncached,
+    datatype,
     fault::{Fault, contain},
     ompi::{
         library,
-        mpi::{self, Aint, Count, Datatype, Op, Win},
+        mpi::{self, Datatype, Op, Win},
     },
     process::lock,
 };
@@ -38,7 +32,11 @@ unsafe fn ours<'a>(win: Win) -> Option<&'a Module> {
 
 /// As [`serve`], and with the part that Open MPI's bindings play for the other calls.
 #[inline]
-unsafe fn extend(win: Win, call: &str, body: impl FnOnce(&Module) -> Result<(), Fault>) -> c_int {
+pub(super) unsafe fn extend(
+    win: Win,
+    call: &str,
+    body: impl FnOnce(&Module) -> Result<(), Fault>,
+) -> c_int {
     // SAFETY: `win` is a window, and is served only if it is ours.
     unsafe {
         if ours(win).is_none() {
@@ -52,16 +50,9 @@ unsafe fn extend(win: Win, call: &str, body: impl FnOnce(&Module) -> Result<(), 
     }
 }
 
-#[inline]
-fn counter(index: c_int) -> Result<usize, Fault> {
-    index
-        .try_into()
-        .map_err(|_| Fault::new(mpi::ERR_ARG, format_args!("there is no counter {index}")))
-}
-
-#[inline]
-fn notifying(index: c_int) -> Result<CallOptions, Fault> {
-    Ok(CallOptions { notify: Some(counter(index)?), is_request: false })
+/// The place that the application has named for an answer.
+pub(super) fn place<T>(pointer: Option<&mut T>) -> Result<&mut T, Fault> {
+    pointer.ok_or_else(|| Fault::new(mpi::ERR_ARG, "the place for the answer is NULL"))
 }
 
 /// What `describe` says of a window of ours, as a C string that stays for good. Otherwise null.
@@ -96,95 +87,19 @@ unsafe extern "C" fn rsrdma_win_protocols(win: Win, rank: c_int) -> *const c_cha
     unsafe { text_of(win, |window| window.protocols(peer(rank)).ok()) }
 }
 
+/// The handle of the predefined datatype with this name, or null. The standard ABI has its own for those.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rsrdma_put_notify(
-    origin: *mut u8,
-    origin_count: Count,
-    origin_type: Datatype,
-    rank: c_int,
-    displacement: Aint,
-    count: Count,
-    datatype: Datatype,
-    index: c_int,
-    win: Win,
-) -> c_int {
-    // SAFETY: the application keeps the rules of `MPI_Put`.
-    unsafe {
-        extend(win, "RSRDMA_Put_notify", |module| {
-            if rank != mpi::PROC_NULL {
-                let uncached = Uncached::default();
-                let handles = General::new(&uncached, (rank, displacement, count, datatype))?;
-                let call = Call::Put { origin: handles.buffer(origin, origin_count, origin_type)? };
-                module.window.issue(call, handles.target, notifying(index)?)?;
-            }
-            Ok(())
-        })
-    }
+unsafe extern "C" fn rsrdma_named_datatype(name: *const c_char) -> Datatype {
+    // SAFETY: the header passes a string.
+    let found = contain(|| Ok(datatype::by_name(unsafe { CStr::from_ptr(name) })));
+    found.ok().flatten().unwrap_or(Datatype::UNSET)
 }
 
+/// As `rsrdma_named_datatype`, for an operation such as "sum".
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rsrdma_accumulate_notify(
-    origin: *mut u8,
-    origin_count: Count,
-    origin_type: Datatype,
-    rank: c_int,
-    displacement: Aint,
-    count: Count,
-    datatype: Datatype,
-    op: Op,
-    index: c_int,
-    win: Win,
-) -> c_int {
-    // SAFETY: the application keeps the rules of `MPI_Accumulate`.
-    unsafe {
-        extend(win, "RSRDMA_Accumulate_notify", |module| {
-            let op = operation(op)?;
-            if op == reduce::Op::NoOp {
-                return Err(Fault::new(mpi::ERR_OP, "MPI_NO_OP is only for the calls that fetch"));
-            }
-            if rank != mpi::PROC_NULL {
-                let uncached = Uncached::default();
-                let handles = General::new(&uncached, (rank, displacement, count, datatype))?;
-                let origin = handles.buffer(origin, origin_count, origin_type)?;
-                module.window.issue(
-                    Call::Accumulate { origin, op },
-                    handles.target,
-                    notifying(index)?,
-                )?;
-            }
-            Ok(())
-        })
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rsrdma_notify_read(win: Win, index: c_int, value: Option<&mut u64>) -> c_int {
-    // SAFETY: the application passes a window.
-    unsafe {
-        extend(win, "RSRDMA_Notify_read", |module| {
-            let value =
-                value.ok_or_else(|| Fault::new(mpi::ERR_ARG, "the place for the value is NULL"))?;
-            *value = module.window.notifications(counter(index)?)?;
-            Ok(())
-        })
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rsrdma_notify_wait(
-    win: Win,
-    index: c_int,
-    at_least: u64,
-    value: Option<&mut u64>,
-) -> c_int {
-    // SAFETY: the application passes a window.
-    unsafe {
-        extend(win, "RSRDMA_Notify_wait", |module| {
-            let reached = module.window.wait_notifications(counter(index)?, at_least)?;
-            if let Some(value) = value {
-                *value = reached;
-            }
-            Ok(())
-        })
-    }
+unsafe extern "C" fn rsrdma_named_op(name: *const c_char) -> Op {
+    // SAFETY: the header passes a string.
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    let found = contain(|| Ok(library().object(&format!("ompi_mpi_op_{name}"))));
+    found.ok().flatten().map_or(Op::UNSET, Op)
 }

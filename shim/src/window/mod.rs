@@ -1,9 +1,12 @@
 //! A window as Open MPI holds it: the table of its calls, followed by our own state.
 
 mod collective;
+mod counters;
+mod device;
 mod extension;
 mod groups;
 mod info;
+mod notified;
 mod operations;
 mod synchronisation;
 
@@ -11,13 +14,15 @@ use std::{
     ffi::c_int,
     ptr,
     sync::{
-        Mutex,
+        Mutex, OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
 };
 
+use gpu_cuda::proxy::Proxy;
 use osc_rdma::{Memory, Window, memory::Span};
 
+pub use self::counters::complete_thresholds;
 use self::{
     collective::{Communicator, Objection},
     groups::Translations,
@@ -40,12 +45,17 @@ use crate::{
 struct Head {
     /// Of the series' own [`Widths`], all of which have one layout.
     calls: OscModule<Narrow>,
+    /// Nulls. Open MPI's prototype of notified access adds calls to the table without a new version, and
+    /// skips those that are null.
+    later_calls: [usize; 32],
     info: Mutex<Info>,
 }
 
 #[repr(C)]
 struct Module {
     head: Head,
+    /// Before the window, which it uses until it is dropped.
+    proxy: OnceLock<Proxy>,
     window: Window,
     kinds: MemoryKinds,
     posted_to: Translations,
@@ -139,7 +149,7 @@ pub unsafe fn create<W: Widths>(
     MODULE_OFFSET.store(library().module_offset(), Relaxed);
     // SAFETY: the tables differ only in the arguments of their functions, which Open MPI alone calls.
     let calls = unsafe { std::mem::transmute_copy(&call_table::<W>()) };
-    let mut head = Head { calls, info: Mutex::new(Info::new(settings())) };
+    let mut head = Head { calls, later_calls: [0; _], info: Mutex::new(Info::new(settings())) };
     // SAFETY: the caller's promise. Open MPI looks at the module only once we have succeeded.
     unsafe {
         slot(win).write(&raw mut head);
@@ -147,6 +157,10 @@ pub unsafe fn create<W: Widths>(
         slot(win).write(ptr::null_mut());
     }
     let chosen = lock(&head.info).fix();
+
+    if chosen.kinds.serves_gpu().is_ok() {
+        device::wait_for_proxy(&mut head.calls);
+    }
 
     let align = chosen.alignment;
     let memory = match flavor {
@@ -198,6 +212,7 @@ pub unsafe fn create<W: Widths>(
         slot(win).write(
             Box::into_raw(Box::new(Module {
                 head,
+                proxy: OnceLock::new(),
                 window,
                 kinds: chosen.kinds,
                 posted_to,
@@ -251,8 +266,15 @@ unsafe extern "C" fn free(win: Win) -> c_int {
     let close = |module: &Module| {
         match library().is_finalizing() {
             true => process::stop(),
-            false => module.window.close()?,
+            false => {
+                if let Some(proxy) = module.proxy.get() {
+                    proxy.stop()?;
+                    proxy.disconnect();
+                }
+                module.window.close()?;
+            }
         }
+        counters::abandon_thresholds(win);
         Ok(())
     };
     // SAFETY: Open MPI passes a window of ours, and after a success it never uses the module again.

@@ -174,7 +174,7 @@ macro_rules! operation {
                     serve(win, $mpi_name, |module| {
                         let uncached = Uncached::default();
                         let $handles = General::new(&uncached, $target)?;
-                        let options = CallOptions { notify: None, is_request: IS_REQUEST };
+                        let options = CallOptions { is_request: IS_REQUEST, ..CallOptions::default() };
                         module.window.issue($call, $handles.target, options)?;
                         $($request.write(request::watch(win, &module.window, $handles.target.rank)?);)?
                         Ok(())

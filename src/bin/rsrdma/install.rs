@@ -127,6 +127,11 @@ pub fn install(Install { prefix }: Install) -> Outcome {
             0o644,
         ),
         (
+            "include/rsrdma_device.cuh".into(),
+            Content::File(include_bytes!("../../../include/rsrdma_device.cuh").into()),
+            0o644,
+        ),
+        (
             "share/rsrdma/valgrind.supp".into(),
             Content::File(include_bytes!("../../../share/valgrind.supp").into()),
             0o644,

@@ -16,6 +16,7 @@ fn the_driver_is_loaded_only_on_request_and_refusals_say_why() {
         let outcome = on_mock("gpu_memory").spread(2, hosts).succeeds();
         outcome.assert_says(&["rank 1: cannot create the window: the 1000 bytes at", "GPU memory"]);
         outcome.assert_says(&["rank 0: cannot create the window: its rank 1 cannot have"]);
+        outcome.assert_says(&["rank 1", "cuMemAlloc_v2: out of memory"]);
     }
 }
 

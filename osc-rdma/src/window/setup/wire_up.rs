@@ -18,7 +18,7 @@ use crate::{
     drivers::Candidate,
     engine::Engine,
     error::{Error, ErrorClass, Result},
-    memory::{Share, device::MemoryKind, region::Regions},
+    memory::{DeviceShare, Share, device::MemoryKind, region::Regions},
     platform::Collective,
     protocol::{Dispatcher, Exposed, NicAtomics, Origin, Peer, PeerKind, PeerTable, Table},
     span::{Allocation, Span},
@@ -73,7 +73,7 @@ impl WireUp<'_> {
             |reader: &mut Reader<'_>| chosen.iter().map(|_| Published::decode(reader)).collect();
         let ((worker, keys), published) =
             gather_keeping(self.ranks, Published::USUAL_LEN * chosen.len(), registered, decode)?;
-        let shares = self.share_device_memory()?;
+        let (_own_share, shares) = self.share_device_memory()?;
 
         // No rank sends before this last round, by which every rank serves the window.
         // SAFETY: the caller's promise.
@@ -142,18 +142,20 @@ impl WireUp<'_> {
         Ok(((worker, keys), record))
     }
 
-    /// How each rank's device memory can be mapped, if it can. Nothing, if no rank has any.
-    fn share_device_memory(&self) -> Result<Vec<Vec<u8>>> {
-        const USUAL_LEN: usize = 90;
+    /// This rank's share of its device memory, and the description of each rank's: none if no rank has any.
+    fn share_device_memory(&self) -> Result<(DeviceShare, Vec<Vec<u8>>)> {
+        const USUAL_LEN: usize = 96;
         if self.infos.iter().all(|info| info.kind == MemoryKind::Host) {
-            return Ok(Vec::new());
+            return Ok(Default::default());
         }
         let device = self.engine.device.as_ref().filter(|_| self.own().kind == MemoryKind::Device);
         let share = device.and_then(|device| {
             let share = device.export(self.storage.memory);
             share.inspect_err(|cause| tracing::info!(%cause, "cannot share device memory")).ok()
         });
-        gather(self.ranks, USUAL_LEN, Ok(share.unwrap_or_default()), |reader| Some(reader.0.into()))
+        let share = share.unwrap_or_default();
+        let said = Ok(share.description.clone());
+        Ok((share, gather(self.ranks, USUAL_LEN, said, |reader| Some(reader.0.into()))?))
     }
 
     /// Describes every peer, and starts to serve them.

@@ -222,13 +222,14 @@ pub fn a_notification_never_shows_before_its_data(subject: &dyn Subject) {
                     }?;
                 } else {
                     let due = stroke as u64 / 2 + 1;
-                    assert_eq!(window.wait_notifications(counter, due)?, due);
+                    window.counters().wait(counter, |count| count >= due)?;
+                    assert_eq!(window.counters().peek(counter)?, due);
                     assert!(window.local()[..len] == series(stroke, len), "stroke {stroke}");
                 }
             }
             window.passive().unlock_all()?;
             rank.barrier();
-            assert_eq!((window.notifications(counter)?, window.notifications(0)?), (3, 0));
+            assert_eq!((window.counters().read(counter)?, window.counters().read(0)?), (3, 0));
             Ok(())
         },
     );

@@ -160,7 +160,7 @@ impl<'a> Runner<'a> {
         unsafe {
             let tried = is_usual.then(|| window.try_issue(call, target, is_request)).flatten();
             tried.unwrap_or_else(|| {
-                window.issue(call, target, CallOptions { notify: None, is_request })
+                window.issue(call, target, CallOptions { is_request, ..CallOptions::default() })
             })
         }
     }

@@ -15,7 +15,8 @@ use memmap2::{MmapMut, MmapRaw};
 use osc_rdma::{
     layout::{Buffer, Layout},
     memory::{
-        self, Action, Allocation, Device, DeviceError, MemoryKind, Operand, Operation, Span, Stream,
+        self, Action, Allocation, Device, DeviceError, DeviceShare, MemoryKind, Operand, Operation,
+        Span, Stream,
     },
     range_lock::RangeLocks,
 };
@@ -142,11 +143,14 @@ impl Device for SimDevice {
         Ok(unsafe { Allocation::new(span, self.clone()) })
     }
 
-    fn export(&self, span: Span) -> Result<Vec<u8>, DeviceError> {
+    fn export(&self, span: Span) -> Result<DeviceShare, DeviceError> {
         let mut state = self.lock();
         match state.shares.unwrap_or_else(|| state.rng.u8(..4) > 0) {
             false => Err(DeviceError("the simulator keeps this memory private".into())),
-            true => Ok(span.start().expose_provenance().to_ne_bytes().into()),
+            true => Ok(DeviceShare {
+                description: span.start().expose_provenance().to_ne_bytes().into(),
+                files: Vec::new(),
+            }),
         }
     }
 

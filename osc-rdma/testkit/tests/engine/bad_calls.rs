@@ -100,9 +100,9 @@ fn operands_that_do_not_go_together() {
             refused(window.accumulate(real, real_target, Op::BitAnd), osc_rdma::ErrorClass::Op);
             refused(window.accumulate(real, first, Op::Sum), osc_rdma::ErrorClass::Op);
             refused(window.compare_and_swap(two.base, two.base, two.base, real_target), Type);
-            refused(window.put_notify(real, real_target, osc_rdma::NOTIFY_COUNTERS), Arg);
+            refused(window.put_notify(real, real_target, osc_rdma::DEFAULT_COUNTERS), Arg);
         }
-        refused(window.notifications(osc_rdma::NOTIFY_COUNTERS), Arg);
+        refused(window.counters().read(osc_rdma::DEFAULT_COUNTERS), Arg);
         window.passive().unlock_all()
     });
 }

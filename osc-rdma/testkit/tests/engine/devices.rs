@@ -39,7 +39,7 @@ fn a_notification_waits_for_the_device() {
                     window.put_notify(rank.words(&[7; 300]).buffer(), window.target(1, 0, 300), 0)
                 }?;
             } else {
-                window.wait_notifications(0, 1)?;
+                window.counters().wait(0, |count| count > 0)?;
                 assert!(window.local() == [7; 300], "RSRDMA_TEST_SEED={seed}");
             }
             window.passive().unlock_all()?;

@@ -128,7 +128,7 @@ fn a_notification_without_data_does_not_overtake_a_transfer() {
             unsafe { window.put_notify(rank.words(&[]).buffer(), window.target(1, 0, 0), 0) }?;
             window.passive().unlock_all()
         },
-        |window, put| put().and(window.wait_notifications(0, 1).map(drop)),
+        |window, put| put().and(window.counters().wait(0, |count| count > 0)),
     );
 }
 

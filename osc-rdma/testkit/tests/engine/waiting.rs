@@ -42,7 +42,9 @@ unsafe fn request(
     pending: &mut HashSet<u64>,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { window.issue(call, target, CallOptions { notify: None, is_request: true }) }?;
+    unsafe {
+        window.issue(call, target, CallOptions { is_request: true, ..CallOptions::default() })
+    }?;
     let id = pending.len() as u64;
     if window.watch(target.rank, Some(RequestId(id)))? == Posted::Pending {
         pending.insert(id);
