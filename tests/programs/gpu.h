@@ -148,7 +148,7 @@ static inline struct window open_window_in(enum place place, MPI_Comm comm, enum
     w.parts = zeroed(w.size * sizeof *w.parts);
     for (int peer = 0; peer < w.size; peer++) {
         /* What CUDA can share is reached as shareable host memory is, and all else as private memory is. */
-        bool is_shareable = flavor == ALLOCATE || all[peer].place == DEVICE;
+        bool is_shareable = flavor == ALLOCATE || all[peer].place == DEVICE || (all[peer].place == VIRTUAL && !is_mock());
         w.parts[peer] = all[peer].part;
         if (w.parts[peer].bytes) check_path(w.win, flavor == DYNAMIC ? DYNAMIC : is_shareable ? ALLOCATE : CREATE_MALLOC, peer);
     }

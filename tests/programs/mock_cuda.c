@@ -1,11 +1,16 @@
 /* Stands in for libcuda.so.1, with two GPUs, and runs the source of our kernels on the CPU.
  *
  * As on a real machine, the CPU cannot touch device memory, and kernels cannot touch pageable memory. Launches run later,
- * on a thread, with their threads in reverse order. Calls that wait for the application's running kernel there do so here. */
+ * on a thread, with their threads in reverse order. Calls that wait for the application's running kernel there do so here.
+ *
+ * An application's own kernels are a library that was built with mock_device.h. They need MOCK_CUDA_VISIBLE in the
+ * environment, which opens device memory to the CPU. */
 #pragma GCC optimize("fp-contract=off", "no-strict-aliasing")
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <math.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,7 +21,7 @@
 #define MACHINE "../../tests/programs/mock_gpu.h"
 #include "../../gpu-cuda/kernel/apply.c"
 
-enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 201, NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
+enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 201, NOT_READY = 600, ILLEGAL_ADDRESS = 700, NOT_SUPPORTED = 801 };
 enum { GPUS = 2, HOST = 1, DEVICE = 2, MEMORY_BYTES = 1 << 30 };
 
 /* For the tests. */
@@ -61,7 +66,7 @@ int cuGetErrorString(int status, const char **text) {
 enum sharing { PRIVATE, SHAREABLE, IMPORTED };
 
 /* Device memory is at `start` for the application, and at `bytes` for kernels and copies. */
-static struct allocation { _Atomic u64 start, len; char *bytes; int type, gpu, file; enum sharing sharing; } table[4096];
+static struct allocation { _Atomic u64 start, len; char *bytes; int type, is_managed, gpu, file; enum sharing sharing; } table[4096];
 static atomic_int allocations;
 
 static struct allocation *find(u64 address) {
@@ -85,10 +90,10 @@ static int map(u64 *start, size_t len, int type, int is_visible, enum sharing sh
     if (file < 0 && ftruncate(file = memfd_create("mock", 0), len) != 0) return OUT_OF_MEMORY;
     char *bytes = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (sharing != IMPORTED) memset(bytes, 0xcd, len);
-    *start = (u64)(is_visible ? bytes : mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    *start = (u64)(is_visible || getenv("MOCK_CUDA_VISIBLE") ? bytes : mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     int index = allocations++;
     if (index == sizeof table / sizeof *table) abort();
-    table[index] = (struct allocation){*start, 0, bytes, type, contexts[depth] - 1, file, sharing};
+    table[index] = (struct allocation){*start, 0, bytes, type, type == DEVICE && is_visible, contexts[depth] - 1, file, sharing};
     table[index].len = (len + 255) / 256 * 256;
     return SUCCESS;
 }
@@ -139,7 +144,7 @@ int cuPointerGetAttributes(unsigned count, const int *attributes, int **values, 
     for (unsigned i = 0; i < count; i++) {
         if (!a) *values[i] = 0;
         else if (attributes[i] == MEMORY_TYPE) *values[i] = a->type;
-        else if (attributes[i] == IS_MANAGED) *values[i] = a->type == DEVICE && (u64)a->bytes == a->start;
+        else if (attributes[i] == IS_MANAGED) *values[i] = a->is_managed;
         else if (attributes[i] == DEVICE_ORDINAL) *values[i] = a->gpu;
         else return INVALID_VALUE;
     }
@@ -153,80 +158,116 @@ int cuMemcpy(void *to, void *from, size_t len) {
     return SUCCESS;
 }
 
-/* ---- Kernels, on one stream ---- */
+/* It has no virtual-memory allocations. */
+#define REFUSED(name) int name(void) { return NOT_SUPPORTED; }
+REFUSED(cuMemRetainAllocationHandle) REFUSED(cuMemExportToShareableHandle) REFUSED(cuMemImportFromShareableHandle)
+REFUSED(cuMemRelease) REFUSED(cuMemAddressReserve) REFUSED(cuMemAddressFree) REFUSED(cuMemMap) REFUSED(cuMemUnmap)
+REFUSED(cuMemSetAccess)
 
+/* ---- Streams: ours, and one of the application's ---- */
+
+enum { DEFAULT_STREAM, OUR_STREAM, APPLICATION_STREAM, QUEUE = 1024 };
 enum function { APPLY = 1, COPY_KERNEL, SUM_KERNEL, WAIT, FAULT };
 
-static struct launch {
+struct work {
+    void (*run)(const struct work *);
     long function;
     u32 blocks, pieces, threads;
     struct piece piece;
     u64 flag, number, list;
-    void (*on_host)(void *), *argument;
-} queue[1024];
-static atomic_long queued, finished;
-static pthread_mutex_t queue_lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t has_work = PTHREAD_COND_INITIALIZER;
+    void *argument, *source;
+};
 
-static void run_launch(struct launch l) {
-    if (l.on_host) l.on_host(l.argument);
-    grid = (struct position){l.pieces, l.blocks, l.threads};
-    for (here.piece = l.pieces; here.piece--;)
-        for (here.block = l.blocks; here.block--;)
-            for (here.thread = l.threads; here.thread--;)
-                if (l.function == APPLY) apply(l.piece, l.flag, l.number, l.list);
-                else (l.function == COPY_KERNEL ? copy : sum)(l.piece, l.flag, l.number);
-}
+static struct stream {
+    struct work queue[QUEUE];
+    atomic_long queued, finished;
+    pthread_mutex_t lock;
+    pthread_cond_t has_work;
+} streams[APPLICATION_STREAM + 1];
 
-static void *run_stream(void *unused) {
-    for (;; finished++) {
-        pthread_mutex_lock(&queue_lock);
-        while (finished == queued) pthread_cond_wait(&has_work, &queue_lock);
-        pthread_mutex_unlock(&queue_lock);
-        if (!fault) run_launch(queue[finished % 1024]);
+static void *run_stream(void *stream) {
+    for (struct stream *s = stream;; s->finished++) {
+        pthread_mutex_lock(&s->lock);
+        while (s->finished == s->queued) pthread_cond_wait(&s->has_work, &s->lock);
+        pthread_mutex_unlock(&s->lock);
+        struct work *work = &s->queue[s->finished % QUEUE];
+        if (!fault) work->run(work);
     }
-    return unused;
+    return NULL;
 }
 
-static int enqueue(struct launch launch) {
+static int enqueue(long stream, struct work work) {
     NEED_CONTEXT();
+    if (stream == DEFAULT_STREAM) return INVALID_VALUE;
+    struct stream *s = &streams[stream];
     pthread_t thread;
-    pthread_mutex_lock(&queue_lock);
-    if (queued - finished == 1024 || (queued == 0 && pthread_create(&thread, NULL, run_stream, NULL) != 0)) abort();
-    queue[queued % 1024] = launch;
-    queued++;
-    pthread_mutex_unlock(&queue_lock);
-    return pthread_cond_signal(&has_work);
+    pthread_mutex_lock(&s->lock);
+    if (s->queued - s->finished == QUEUE || (s->queued == 0 && pthread_create(&thread, NULL, run_stream, s) != 0)) abort();
+    s->queue[s->queued % QUEUE] = work;
+    s->queued++;
+    pthread_mutex_unlock(&s->lock);
+    return pthread_cond_signal(&s->has_work);
 }
 
-int cuModuleLoadData(void) { NEED_CONTEXT(); return await_application(), SUCCESS; }
-int cuStreamCreateWithPriority(long *stream) { NEED_CONTEXT(); return await_application(), *stream = 1, SUCCESS; }
-int cuStreamQuery(void) { NEED_CONTEXT(); return finished == queued ? SUCCESS : NOT_READY; }
-int cuLaunchHostFunc(long stream, void (*function)(void *), void *argument) {
-    return stream ? enqueue((struct launch){.on_host = function, .argument = argument}) : INVALID_VALUE;
+static void await_stream(long stream) {
+    for (long end = streams[stream].queued; streams[stream].finished < end;) usleep(10);
 }
 
-int cuStreamSynchronize(long stream) {
-    if (!stream) await_application();
-    for (long end = queued; stream && finished < end;) usleep(10);
-    return fault;
+int cuStreamCreateWithPriority(long *stream) { NEED_CONTEXT(); return await_application(), *stream = OUR_STREAM, SUCCESS; }
+int cuStreamCreate(long *stream) { NEED_CONTEXT(); return *stream = APPLICATION_STREAM, SUCCESS; }
+int cuStreamQuery(long stream) { NEED_CONTEXT(); return streams[stream].finished == streams[stream].queued ? SUCCESS : NOT_READY; }
+int cuStreamIsCapturing(long stream, int *status) { return (void)stream, *status = 0, SUCCESS; }
+int cuStreamSynchronize(long stream) { return stream ? await_stream(stream) : await_application(), fault; }
+
+static void call_host(const struct work *w) { ((void (*)(void *))w->function)(w->argument); }
+static void copy_bytes(const struct work *w) { cuMemcpy(w->argument, w->source, w->number); }
+static void write_value(const struct work *w) { AT(_Atomic u64, w->flag) = w->number; }
+static void wait_for_value(const struct work *w) { while (AT(_Atomic u64, w->flag) < w->number) sched_yield(); }
+
+int cuLaunchHostFunc(long stream, long function, void *argument) {
+    return enqueue(stream, (struct work){call_host, function, .argument = argument});
+}
+int cuMemcpyAsync(void *to, void *from, size_t len, long stream) {
+    return enqueue(stream, (struct work){copy_bytes, .argument = to, .source = from, .number = len});
+}
+int cuStreamWriteValue64_v2(long stream, u64 word, u64 value) { return enqueue(stream, (struct work){write_value, .flag = word, .number = value}); }
+int cuStreamWaitValue64_v2(long stream, u64 word, u64 least) { return enqueue(stream, (struct work){wait_for_value, .flag = word, .number = least}); }
+
+/* ---- Kernels ---- */
+
+static void run_our_kernel(const struct work *w) {
+    grid = (struct position){w->pieces, w->blocks, w->threads};
+    for (here.piece = w->pieces; here.piece--;)
+        for (here.block = w->blocks; here.block--;)
+            for (here.thread = w->threads; here.thread--;)
+                if (w->function == APPLY) apply(w->piece, w->flag, w->number, w->list);
+                else (w->function == COPY_KERNEL ? copy : sum)(w->piece, w->flag, w->number);
 }
 
-int cuModuleGetFunction(long *function, long module, const char *name) {
+static void (*run_grid)(long kernel, u32 blocks, u32 threads, void *argument);
+static void run_application_kernel(const struct work *w) { run_grid(w->function, w->blocks, w->threads, w->argument); }
+
+int cuModuleLoadData(void **module) { NEED_CONTEXT(); return await_application(), *module = NULL, SUCCESS; }
+int cuModuleLoad(void **module, const char *path) {
+    return (*module = dlopen(path, RTLD_NOW)) && (run_grid = dlsym(*module, "run_grid")) ? SUCCESS : INVALID_VALUE;
+}
+
+int cuModuleGetFunction(long *function, void *module, const char *name) {
+    if (module) return (*function = (long)dlsym(module, name)) ? SUCCESS : INVALID_VALUE;
     const char *names[] = {[APPLY] = "apply", "copy", "sum", "wait", "fault"};
-    for (*function = APPLY, (void)module; *function <= FAULT; ++*function)
+    for (*function = APPLY; *function <= FAULT; ++*function)
         if (strcmp(name, names[*function]) == 0) return SUCCESS;
     return INVALID_VALUE;
 }
 
 int cuLaunchKernel(long function, u32 blocks, u32 pieces, u32 layers, u32 threads, u32 rows, u32 planes, u32 shared, long stream,
                    u64 **arguments) {
-    if (function == WAIT) running_until = (int *)*arguments[0];
-    if (function == FAULT) fault = ILLEGAL_ADDRESS;
-    if (function >= WAIT) return SUCCESS;
-    if (!blocks || !pieces || pieces > 65535 || !threads || threads > 1024 || layers * rows * planes != 1 || shared || !stream)
-        return INVALID_VALUE;
+    if (!blocks || !pieces || pieces > 65535 || !threads || threads > 1024 || layers * rows * planes != 1 || shared) return INVALID_VALUE;
+    if (function == WAIT) return running_until = (int *)*arguments[0], SUCCESS;
+    if (function == FAULT) return fault = ILLEGAL_ADDRESS, SUCCESS;
+    if (function > FAULT)
+        return enqueue(stream, (struct work){run_application_kernel, function, blocks, 1, threads, .argument = (void *)*arguments[0]});
     mock_launches++;
-    return enqueue((struct launch){function, blocks, pieces, threads, *(struct piece *)arguments[0], *arguments[1], *arguments[2],
-                                   function == APPLY ? *arguments[3] : 0, NULL, NULL});
+    return enqueue(stream, (struct work){run_our_kernel, function, blocks, pieces, threads, *(struct piece *)arguments[0], *arguments[1],
+                                         *arguments[2], function == APPLY ? *arguments[3] : 0, NULL, NULL});
 }

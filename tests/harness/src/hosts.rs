@@ -11,6 +11,8 @@ use std::{fmt, fs};
 
 use tempfile::TempDir;
 
+use crate::source_root;
+
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A set of hosts to boot. Each has its own name, network interfaces, `/dev/shm` and `TMPDIR`.
@@ -44,7 +46,7 @@ impl Hosts {
         // Launchers put Unix sockets in here, and their paths must be short.
         let scratch = TempDir::with_prefix_in("hosts-", "/tmp")?;
         for role in ["boot", "power-on", "rsh", "link"] {
-            let script = concat!(env!("CARGO_MANIFEST_DIR"), "/src/hosts.sh");
+            let script = source_root().join("tests/harness/src/hosts.sh");
             symlink(script, scratch.path().join(format!("test-hosts-{role}")))?;
         }
 

@@ -2,13 +2,16 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
-/// The root of the checkout.
+/// The root of the checkout, or of the copy at `RSRDMA_TEST_SOURCE`.
 pub fn source_root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-        .ancestors()
-        .nth(2)
-        .expect("the harness lives in tests/harness")
+    static ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
+        let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2);
+        let checkout = checkout.expect("the harness lives in tests/harness");
+        env::var_os("RSRDMA_TEST_SOURCE").map_or_else(|| checkout.into(), PathBuf::from)
+    });
+    &ROOT
 }
 
 /// Cargo's directory for the running executable's profile, such as `target/debug`.

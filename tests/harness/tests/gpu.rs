@@ -1,7 +1,9 @@
 //! GPU memory, on a mock of the CUDA driver that runs the kernels' source. `make test-gpu` runs the same
 //! programs on a card.
 
-use rsrdma_harness::{Job, Mpi, Route};
+use std::{path::PathBuf, process::Command, sync::LazyLock};
+
+use rsrdma_harness::{InTime, Job, Mpi, Route, build_directory, source_root};
 
 fn on_mock(program: &str) -> Job {
     let driver = Mpi::selected().compile_library("mock_cuda", "libcuda.so.1");
@@ -38,4 +40,36 @@ fn arithmetic_is_the_hosts() {
 #[test]
 fn random_programs() {
     on_mock("random_programs").args(["1", "25", "gpu"]).over(Route::Mixed).succeeds();
+}
+
+/// `gpu_kernels.c`, with a thread of the CPU for each of its kernels'.
+fn with_kernels() -> Job {
+    static KERNELS: LazyLock<PathBuf> = LazyLock::new(|| {
+        let library = build_directory().join("gpu_kernels.so");
+        let output = Command::new("g++")
+            .current_dir(source_root())
+            .args("-O1 -g -Wall -Wextra -Werror -shared -fPIC -pthread -Iinclude -xc++".split(' '))
+            .args(["-include", "tests/programs/mock_device.h", "tests/programs/gpu_kernels.cu"])
+            .arg("-o")
+            .arg(&library)
+            .output_in_time();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        library
+    });
+    on_mock("gpu_kernels").args([&*KERNELS]).env("MOCK_CUDA_VISIBLE", "1")
+}
+
+#[test]
+fn kernels_reach_mapped_peers_directly() {
+    with_kernels().param("gpu_backend", "direct").succeeds().assert_says(&["is direct, but rank"]);
+}
+
+#[test]
+fn kernels_reach_mapped_peers_by_the_proxy() {
+    with_kernels().param("gpu_backend", "proxy").succeeds();
+}
+
+#[test]
+fn kernels_use_both_back_ends_in_one_window() {
+    with_kernels().spread(3, 2).succeeds();
 }

@@ -1,0 +1,47 @@
+//! What needs a real GPU. It runs in the folder that `tests/gpu/pack` makes. Without a GPU, each test is a skip.
+
+use std::process::{Command, ExitCode};
+
+use libtest_mimic::{Arguments, Trial};
+use rsrdma_harness::{Job, Route, build_directory, rsrdma_binary, source_root};
+
+fn succeeds(command: &str, arguments: &[&str]) -> bool {
+    Command::new(command).args(arguments).output().is_ok_and(|output| output.status.success())
+}
+
+fn main() -> ExitCode {
+    let has_gpu = succeeds("nvidia-smi", &["--id=0"]);
+    let has_python = succeeds("python3", &["-c", "import cupy, mpi4py"]);
+    let random = || Job::program("random_programs").args(["1", "20", "gpu"]);
+    let kernels = || Job::program("gpu_kernels").args([build_directory().join("gpu_kernels.ptx")]);
+    let jacobi = || Job::executable(build_directory().join("jacobi")).args(["64", "50"]);
+    let example = source_root().join("examples/gpu/parameter_table.py");
+    let table = || Job::executable("python3").args([&example]);
+    let bench = || Job::executable(rsrdma_binary()).args("bench --memory cuda --quick".split(' '));
+    let jobs = [
+        ("random_programs::one_host", random().on(1, 4)),
+        ("random_programs::two_hosts", random().over(Route::Mixed)),
+        ("memory::one_host", Job::program("gpu_memory")),
+        ("memory::two_hosts", Job::program("gpu_memory").on(2, 1)),
+        ("windows::one_host", Job::program("gpu_windows").over(Route::OneHost)),
+        ("windows::two_hosts", Job::program("gpu_windows").on(2, 1)),
+        ("arithmetic", Job::program("gpu_arithmetic")),
+        ("kernels::direct", kernels().param("gpu_backend", "direct")),
+        ("kernels::proxy", kernels().param("gpu_backend", "proxy")),
+        ("kernels::two_hosts", kernels().on(2, 1)),
+        ("kernels::both_back_ends", kernels().spread(3, 2)),
+        ("jacobi::one_host", jacobi()),
+        ("jacobi::two_hosts", jacobi().spread(3, 2)),
+        ("python::one_host", table()),
+        ("python::two_hosts", table().over(Route::Mixed)),
+        ("rust::two_hosts", Job::executable(build_directory().join("device_window")).spread(3, 2)),
+        ("bench", bench()),
+    ];
+    let trials = jobs.map(|(name, job)| {
+        let can_run = has_gpu && (has_python || !name.starts_with("python"));
+        // From 5.0 on, Open MPI would load the driver itself.
+        let run = move || Ok(drop(job.mca("accelerator", "null").succeeds()));
+        Trial::test(name, run).with_ignored_flag(!can_run)
+    });
+    libtest_mimic::run(&Arguments::from_args(), trials.into()).exit_code()
+}
