@@ -263,8 +263,9 @@ int cuModuleGetFunction(long *function, void *module, const char *name) {
 int cuLaunchKernel(long function, u32 blocks, u32 pieces, u32 layers, u32 threads, u32 rows, u32 planes, u32 shared, long stream,
                    u64 **arguments) {
     if (!blocks || !pieces || pieces > 65535 || !threads || threads > 1024 || layers * rows * planes != 1 || shared) return INVALID_VALUE;
-    if (function == WAIT) return running_until = (int *)*arguments[0], SUCCESS;
-    if (function == FAULT) return fault = ILLEGAL_ADDRESS, SUCCESS;
+    if (function == WAIT) running_until = (int *)*arguments[0];
+    if (function == FAULT) fault = ILLEGAL_ADDRESS;
+    if (function == WAIT || function == FAULT) return SUCCESS;
     if (function > FAULT)
         return enqueue(stream, (struct work){run_application_kernel, function, blocks, 1, threads, .argument = (void *)*arguments[0]});
     mock_launches++;

@@ -17,7 +17,7 @@ fn main() -> ExitCode {
     let jacobi = || Job::executable(build_directory().join("jacobi")).args(["64", "50"]);
     let example = source_root().join("examples/gpu/parameter_table.py");
     let table = || Job::executable("python3").args([&example]);
-    let bench = || Job::executable(rsrdma_binary()).args("bench --memory cuda --quick".split(' '));
+    let bench = || Job::executable(rsrdma_binary()).args("bench --memory cuda --budget 2".split(' '));
     let jobs = [
         ("random_programs::one_host", random().on(1, 4)),
         ("random_programs::two_hosts", random().over(Route::Mixed)),
