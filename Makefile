@@ -8,7 +8,7 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 NEED_DEBIAN := scripts/need-debian
 NEED_CONDA := scripts/need-conda
 
-API_FEATURES := --features rsrdma/complex,rsrdma/ndarray
+API_FEATURES := --features rsrdma/complex,rsrdma/cuda,rsrdma/ndarray
 
 # Tests that wait have limits of their own. This ends any other test program that hangs.
 TIME_LIMIT := --config "target.'cfg(all())'.runner = 'timeout --verbose --foreground $$((15 * $${RSRDMA_TEST_PATIENCE:-1}))m'"
@@ -30,7 +30,7 @@ test: test-packages
 	$(CARGO) build --workspace --all-targets $(API_FEATURES)
 	$(CARGO) test --workspace $(API_FEATURES) $(TIME_LIMIT)
 	[ "$$(id -u)" != 0 ] || $(CARGO) test --workspace $(API_FEATURES) --lib --test faults -- --ignored another_user
-	$(MAKE) --no-print-directory test-engine-loom
+	$(MAKE) --no-print-directory test-engine-loom test-cuda-compilers
 
 # The models of the message ring are ordinary tests. Those of the engine's locks need a build of their own.
 .PHONY: test-loom test-engine-loom
@@ -46,6 +46,22 @@ test-mpich: test-packages
 	mpich=$(or $(MPICH),$$($(NEED_CONDA) mpich 'mpich=5.0')) && \
 	MPICC=$$mpich/bin/mpicc MPICH_CC=gcc RSRDMA_TEST_MPI=$$mpich RUSTFLAGS="-Clink-arg=-Wl,-rpath,$$mpich/lib" \
 		$(CARGO) test --target-dir $(TARGET)/mpich --package rsrdma --no-default-features $(API_FEATURES)
+
+# The folder can be copied to a machine with a GPU. Without one, each test is a skip.
+.PHONY: test-gpu
+test-gpu: test-packages
+	CARGO=$(CARGO) tests/gpu/pack $(TARGET)/gpu
+	$(TARGET)/gpu/run $(ONLY)
+
+# What NVIDIA's compilers can check without a GPU.
+.PHONY: test-cuda-compilers
+test-cuda-compilers: build-packages
+	tests/gpu/compile $(TARGET)/cuda
+
+.PHONY: ptx
+ptx:
+	@$(NEED_DEBIAN) clang-19
+	clang-19 --target=nvptx64-nvidia-cuda -march=sm_70 -O2 -S gpu-cuda/kernel/apply.c -o gpu-cuda/kernel/apply.ptx
 
 .PHONY: test-vendor
 test-vendor: build-packages

@@ -147,6 +147,9 @@ pub enum ErrorKind {
         /// The number of counters.
         counters: usize,
     },
+    /// The CUDA driver failed, or a GPU's memory cannot be used in this way.
+    #[error("GPU memory: {0}")]
+    Gpu(String),
     /// Only a shared window maps another rank's part.
     #[error("rank {0}'s part is not in this process's memory")]
     NotMapped(Rank),

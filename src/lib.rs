@@ -59,6 +59,8 @@ mod unwind;
 mod window;
 
 pub use bytemuck;
+#[cfg(feature = "cuda")]
+pub use cudarc;
 pub use mpi::{self, Rank, Threading};
 
 pub use crate::{

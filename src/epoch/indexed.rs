@@ -73,7 +73,9 @@ impl<'env, T: Pod, M, F: Fixed> Epoch<'env, T, M, F> {
         batches(&entries).try_for_each(|(rank, indices, values)| {
             let layout = Layout::indexed(self.window, &indices)?;
             // SAFETY: the epoch keeps a copy of the values.
-            unsafe { self.issue_accumulate(&Copied(&values), rank, layout.at(0), Sum, None) }
+            unsafe {
+                self.issue_accumulate(&Copied(&values), rank, layout.at(0), Sum, Form::default())
+            }
         })
     }
 

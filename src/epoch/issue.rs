@@ -3,21 +3,28 @@
 //! Everything here inlines into the caller, where most checks fold away.
 //!
 //! # Safety
-//! The buffers given to an `issue_` function must stay borrowed until the operation is complete. With a
-//! `request` it makes the call's request form, which needs a passive epoch.
+//! The buffers given to an `issue_` function must stay borrowed until the operation is complete. A
+//! [`Form`] other than the plain one needs a passive epoch.
 
-use std::ptr;
+use std::{ffi::c_int, ptr};
 
 use bytemuck::Pod;
-use mpi_sys::{MPI_Aint, MPI_Request};
+use mpi_sys::{MPI_Aint, MPI_Op, MPI_Request};
 
-use super::{Epoch, Target};
+use super::{
+    Epoch, Target,
+    counters::{Counter, Keeper},
+};
 use crate::{
     ErrorKind, Rank, Result, Selection, Sink, Source,
     data::{Origin, Raw, Shape},
     flavor::Flavor,
     op::{FetchOperation, Operation},
-    sys::call,
+    sys::{
+        self, call,
+        engine::{Elements, Kind, Notified},
+    },
+    window::Handle,
 };
 
 /// Elements that exist, at a target of the epoch.
@@ -27,21 +34,83 @@ pub struct Remote {
     pub shape: Shape,
 }
 
-/// Calls the plain or the request form of an operation on some [`Raw`] buffers and a [`Remote`].
+/// Whether an operation has a request, and whether it notifies its target.
+#[derive(Default)]
+pub struct Form<'a> {
+    pub request: Option<&'a mut MPI_Request>,
+    pub counter: Option<Counter<'a>>,
+}
+
+/// Calls an operation in its [`Form`], on some [`Raw`] buffers and a [`Remote`].
 macro_rules! transfer {
-    ($plain:ident | $with_request:ident, [$($local:ident),+], $remote:ident, [$($rest:expr),+], $request:ident) => {{
-        let Remote { rank, displacement, shape } = &$remote;
-        match $request {
+    ($kind:ident: $plain:ident | $with_request:ident, [$($local:ident),+], $remote:ident, $($op:ident,)? @ $handle:expr, $form:ident) => {{
+        let (Remote { rank, displacement, shape }, window) = (&$remote, $handle.raw);
+        let without_notification = #[inline(always)] |request: Option<&mut MPI_Request>| match request {
             None => call!($plain(
                 $($local.address, $local.shape.count, $local.shape.datatype,)+
-                *rank, *displacement, shape.count, shape.datatype, $($rest),+
+                *rank, *displacement, shape.count, shape.datatype, $($op,)? window
             )),
             Some(request) => call!($with_request(
                 $($local.address, $local.shape.count, $local.shape.datatype,)+
-                *rank, *displacement, shape.count, shape.datatype, $($rest,)+ request
+                *rank, *displacement, shape.count, shape.datatype, $($op,)? window, request
             )),
+        };
+        match $form.counter {
+            None => without_notification($form.request),
+            Some(counter) => {
+                let op = [$($op,)? sys::NO_OP][0];
+                let operation = describe(Kind::$kind, &[$(&$local),+], &$remote, op, counter);
+                notify($handle, &operation, counter, $form.request, without_notification)
+            }
         }
     }};
+}
+
+#[inline(always)]
+fn describe(
+    kind: Kind,
+    locals: &[&Raw],
+    remote: &Remote,
+    op: MPI_Op,
+    counter: Counter<'_>,
+) -> Notified {
+    let elements =
+        |local: &Raw| Elements(local.address, local.shape.count.into(), local.shape.datatype);
+    Notified {
+        kind,
+        rank: remote.rank,
+        counter: counter.index as c_int,
+        origin: elements(locals[0]),
+        result: elements(locals[locals.len() - 1]),
+        target: Elements(remote.displacement, remote.shape.count.into(), remote.shape.datatype),
+        op,
+    }
+}
+
+/// The engine sends the count with the data. Other MPIs complete the operation first, so `request` stays null.
+#[inline(always)]
+unsafe fn notify(
+    handle: &Handle<'_>,
+    operation: &Notified,
+    counter: Counter<'_>,
+    request: Option<&mut MPI_Request>,
+    without_notification: impl FnOnce(Option<&mut MPI_Request>) -> Result<()>,
+) -> Result<()> {
+    // SAFETY: the keeper is that of this window, and the caller has checked the operation.
+    let code = unsafe {
+        match (counter.keeper, request) {
+            (Keeper::Engine(engine), None) => (engine.notified)(operation, handle.raw),
+            (Keeper::Engine(engine), Some(request)) => {
+                (engine.notified_with_request)(operation, handle.raw, request)
+            }
+            (Keeper::Window(tally), _) => {
+                without_notification(None)?;
+                call!(MPI_Win_flush(operation.rank, handle.raw))?;
+                return tally.add(1, operation.rank, counter.index);
+            }
+        }
+    };
+    sys::check("an operation with a notification", code)
 }
 
 impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
@@ -93,15 +162,15 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         origin: &impl Source<T>,
         target: impl Target<F>,
         at: impl Selection<T>,
-        request: Option<&mut MPI_Request>,
+        form: Form<'_>,
     ) -> Result<()> {
-        let (origin, window) = (self.origin(origin)?, self.window.handle.raw);
+        let (origin, window) = (self.origin(origin)?, &self.window.handle);
         origin.lend(
             #[inline(always)]
             |origin| {
                 let remote = self.remote(target, at, origin)?;
                 // SAFETY: both sides are checked, and the caller keeps the buffer.
-                unsafe { transfer!(MPI_Put | MPI_Rput, [origin], remote, [window], request) }
+                unsafe { transfer!(Put: MPI_Put | MPI_Rput, [origin], remote, @ window, form) }
             },
         )
     }
@@ -112,15 +181,15 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         result: &mut impl Sink<T>,
         target: impl Target<F>,
         at: impl Selection<T>,
-        request: Option<&mut MPI_Request>,
+        form: Form<'_>,
     ) -> Result<()> {
-        let (result, window) = (result.for_writing(&self.window.handle)?, self.window.handle.raw);
+        let (result, window) = (result.for_writing(&self.window.handle)?, &self.window.handle);
         result.lend(
             #[inline(always)]
             |result| {
                 let remote = self.remote(target, at, result)?;
                 // SAFETY: both sides are checked, and the caller keeps the buffer.
-                unsafe { transfer!(MPI_Get | MPI_Rget, [result], remote, [window], request) }
+                unsafe { transfer!(Get: MPI_Get | MPI_Rget, [result], remote, @ window, form) }
             },
         )
     }
@@ -132,22 +201,16 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         target: impl Target<F>,
         at: impl Selection<T>,
         op: impl Operation<T>,
-        request: Option<&mut MPI_Request>,
+        form: Form<'_>,
     ) -> Result<()> {
-        let (origin, op, window) = (self.origin(origin)?, op.raw(), self.window.handle.raw);
+        let (origin, op, window) = (self.origin(origin)?, op.raw(), &self.window.handle);
         origin.lend(
             #[inline(always)]
             |origin| {
                 let remote = self.remote(target, at, origin)?;
                 // SAFETY: both sides are checked, `op` is defined on `T`, and the caller keeps the buffer.
                 unsafe {
-                    transfer!(
-                        MPI_Accumulate | MPI_Raccumulate,
-                        [origin],
-                        remote,
-                        [op, window],
-                        request
-                    )
+                    transfer!(Accumulate: MPI_Accumulate | MPI_Raccumulate, [origin], remote, op, @ window, form)
                 }
             },
         )
@@ -161,10 +224,10 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         target: impl Target<F>,
         at: impl Selection<T>,
         op: O,
-        request: Option<&mut MPI_Request>,
+        form: Form<'_>,
     ) -> Result<()> {
         let (result, op, window) =
-            (result.for_writing(&self.window.handle)?, op.raw(), self.window.handle.raw);
+            (result.for_writing(&self.window.handle)?, op.raw(), &self.window.handle);
         let remote = self.remote(target, at, &result)?;
         let origin = if O::READS_ORIGIN {
             self.origin(origin)?
@@ -180,13 +243,7 @@ impl<T: Pod, M, F: Flavor> Epoch<'_, T, M, F> {
         }
         // SAFETY: all sides are checked, `op` is defined on `T`, and the caller keeps the buffers.
         unsafe {
-            transfer!(
-                MPI_Get_accumulate | MPI_Rget_accumulate,
-                [origin, result],
-                remote,
-                [op, window],
-                request
-            )
+            transfer!(GetAccumulate: MPI_Get_accumulate | MPI_Rget_accumulate, [origin, result], remote, op, @ window, form)
         }
     }
 

@@ -1,5 +1,6 @@
 //! Epochs, and the operations that every kind of epoch has.
 
+mod counters;
 mod indexed;
 mod issue;
 mod notify;
@@ -11,8 +12,8 @@ use std::{cell::Cell, marker::PhantomData};
 
 use bytemuck::Pod;
 
-pub(crate) use self::notify::Counters;
-use self::{operands::Operands, passive::Touched};
+pub(crate) use self::counters::Counters;
+use self::{issue::Form, operands::Operands, passive::Touched};
 pub use self::{passive::Threads, request::Request};
 use crate::{
     ErrorKind, Rank, Region, Result, Selection, Sink, Source, Window,
@@ -172,7 +173,7 @@ impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
         at: impl Selection<T>,
     ) -> Result<()> {
         // SAFETY: the buffer is borrowed for `'env`.
-        unsafe { self.issue_put(&origin, target, at, None) }
+        unsafe { self.issue_put(&origin, target, at, Form::default()) }
     }
 
     /// Copies from the target to `result`.
@@ -192,7 +193,7 @@ impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
         at: impl Selection<T>,
     ) -> Result<()> {
         // SAFETY: the buffer is borrowed for `'env`.
-        unsafe { self.issue_get(&mut result, target, at, None) }
+        unsafe { self.issue_get(&mut result, target, at, Form::default()) }
     }
 
     /// Combines `origin` into the target's elements with `op`.
@@ -211,7 +212,7 @@ impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
         op: impl Operation<T>,
     ) -> Result<()> {
         // SAFETY: the buffer is borrowed for `'env`.
-        unsafe { self.issue_accumulate(&origin, target, at, op, None) }
+        unsafe { self.issue_accumulate(&origin, target, at, op, Form::default()) }
     }
 
     /// Like [`accumulate`](Self::accumulate), and fetches the elements' earlier values into `result`.
@@ -232,7 +233,7 @@ impl<'env, T: Pod, M, F: Flavor> Epoch<'env, T, M, F> {
         op: impl FetchOperation<T>,
     ) -> Result<()> {
         // SAFETY: the buffers are borrowed for `'env`.
-        unsafe { self.issue_get_accumulate(&origin, &mut result, target, at, op, None) }
+        unsafe { self.issue_get_accumulate(&origin, &mut result, target, at, op, Form::default()) }
     }
 
     /// [`get_accumulate`](Self::get_accumulate) of the one element at `index`, which is faster.

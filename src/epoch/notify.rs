@@ -1,90 +1,19 @@
 //! Notified access: an operation, and then a count at its target.
-//!
-//! The engine does both in one message. On other MPIs the counters are a second window, locked for
-//! life, and the origin flushes the data before it adds to one.
-
-use std::ffi::c_int;
 
 use bytemuck::Pod;
-use mpi::traits::{Communicator, Source as _};
-use mpi_sys::MPI_Op;
 
-use super::{Epoch, Passive, Reach, Target, issue::Remote};
+use super::{Epoch, Passive, Request, Target, counters::Counter, issue::Form, request};
 use crate::{
-    ErrorKind, Result, Selection, Source, Window, WindowBuilder,
-    data::Raw,
+    Result, Selection, Sink, Source,
     flavor::Flavor,
-    op::{NoOp, Operation, Sum},
-    sys::{self, engine::Engine},
-    window::Handle,
+    op::{FetchOperation, Operation},
 };
-
-/// A window's notification counters.
-pub struct Counters {
-    count: usize,
-    keeper: Option<Keeper>,
-}
-
-enum Keeper {
-    Engine(&'static Engine),
-    Window(Box<Tally>),
-}
-
-/// Counters in a window of their own, which lives no longer than the one that they count for.
-struct Tally(Window<'static, u64>);
-
-impl Counters {
-    /// Collective.
-    pub fn new(handle: &Handle<'_>, count: usize) -> Result<Self> {
-        let keeper = match handle.engine {
-            _ if count == 0 => None,
-            Some(engine) => Some(Keeper::Engine(engine)),
-            None => Some(Keeper::Window(Box::new(Tally::new(handle, count)?))),
-        };
-        Ok(Self { count, keeper })
-    }
-
-    #[inline]
-    fn keeper(&self, counter: usize) -> Result<&Keeper> {
-        match &self.keeper {
-            Some(keeper) if counter < self.count => Ok(keeper),
-            _ => Err(ErrorKind::NoSuchCounter { counter, counters: self.count }.into()),
-        }
-    }
-}
-
-impl Tally {
-    fn new(handle: &Handle<'_>, count: usize) -> Result<Self> {
-        // SAFETY: the tally is dropped with `handle`'s window, and is never locked exclusively.
-        unsafe {
-            let window = WindowBuilder::assume_initialized(&handle.communicator).allocate(count)?;
-            sys::or_abort(window.handle.lock_all(sys::MODE_NOCHECK));
-            Ok(Self(window))
-        }
-    }
-
-    fn epoch(&self) -> Epoch<'_, u64, Passive> {
-        Epoch::new(&self.0, Reach::All)
-    }
-
-    fn read(&self, counter: usize) -> Result<u64> {
-        // Drives progress, which an operation on oneself need not do.
-        self.0.handle.communicator.any_process().immediate_probe();
-        self.epoch().fetch_and_op_now(0, self.0.rank(), counter, NoOp)
-    }
-}
-
-impl Drop for Tally {
-    fn drop(&mut self) {
-        self.0.handle.unlock_all();
-    }
-}
 
 impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
     /// [`put`](Self::put), which then adds one to `counter` at the target. The count never shows before
     /// the data, and it arrives without a flush.
     ///
-    /// The window needs [`counters`](WindowBuilder::counters). On this project's engine it is one message
+    /// The window needs [`counters`](crate::WindowBuilder::counters). On this project's engine it is one message
     /// with no round trip. Other MPIs get a put, a flush, an accumulate and a flush.
     ///
     /// ```
@@ -110,13 +39,21 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
         at: impl Selection<T>,
         counter: usize,
     ) -> Result<()> {
-        match self.window.counters.keeper(counter)? {
-            Keeper::Engine(engine) => self.notify(engine, origin, target, at, None, counter),
-            Keeper::Window(tally) => {
-                self.put(origin, target, at)?;
-                self.flush_and_count(tally, target, counter)
-            }
-        }
+        // SAFETY: the buffer is borrowed for `'env`.
+        unsafe { self.issue_put(&origin, target, at, self.notifying(counter)?) }
+    }
+
+    /// [`get`](Self::get), which adds one to `counter` at the target once its elements have been read.
+    #[inline]
+    pub fn get_notify(
+        &self,
+        mut result: impl Sink<T> + 'env,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        counter: usize,
+    ) -> Result<()> {
+        // SAFETY: the buffer is borrowed for `'env`.
+        unsafe { self.issue_get(&mut result, target, at, self.notifying(counter)?) }
     }
 
     /// [`accumulate`](Self::accumulate), which then adds one to `counter` as
@@ -142,87 +79,124 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
         op: impl Operation<T>,
         counter: usize,
     ) -> Result<()> {
-        match self.window.counters.keeper(counter)? {
-            Keeper::Engine(engine) => {
-                self.notify(engine, origin, target, at, Some(op.raw()), counter)
-            }
-            Keeper::Window(tally) => {
-                self.accumulate(origin, target, at, op)?;
-                self.flush_and_count(tally, target, counter)
-            }
-        }
+        // SAFETY: the buffer is borrowed for `'env`.
+        unsafe { self.issue_accumulate(&origin, target, at, op, self.notifying(counter)?) }
     }
 
-    /// The value of this rank's `counter`. It starts at 0 and only grows, from one epoch to the next too.
+    /// [`get_accumulate`](Self::get_accumulate), which then adds one to `counter` at the target.
+    #[inline]
+    pub fn get_accumulate_notify(
+        &self,
+        origin: impl Source<T> + 'env,
+        mut result: impl Sink<T> + 'env,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        op: impl FetchOperation<T>,
+        counter: usize,
+    ) -> Result<()> {
+        let form = self.notifying(counter)?;
+        // SAFETY: the buffers are borrowed for `'env`.
+        unsafe { self.issue_get_accumulate(&origin, &mut result, target, at, op, form) }
+    }
+
+    /// [`rput`](Self::rput) with a notification, as in [`put_notify`](Self::put_notify).
+    #[inline]
+    pub fn rput_notify<B: Source<T> + 'env>(
+        &self,
+        origin: B,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        counter: usize,
+    ) -> Result<Request<'_, B>> {
+        // SAFETY: what it is given is borrowed for `'env`, or until the request is complete.
+        request::start(origin, Some(self.counter(counter)?), |origin, form| unsafe {
+            self.issue_put(origin, target, at, form)
+        })
+    }
+
+    /// [`rget`](Self::rget) with a notification, as in [`get_notify`](Self::get_notify).
+    #[inline]
+    pub fn rget_notify<B: Sink<T> + 'env>(
+        &self,
+        result: B,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        counter: usize,
+    ) -> Result<Request<'_, B>> {
+        // SAFETY: what it is given is borrowed for `'env`, or until the request is complete.
+        request::start(result, Some(self.counter(counter)?), |result, form| unsafe {
+            self.issue_get(result, target, at, form)
+        })
+    }
+
+    /// [`raccumulate`](Self::raccumulate) with a notification, as in [`accumulate_notify`](Self::accumulate_notify).
+    #[inline]
+    pub fn raccumulate_notify<B: Source<T> + 'env>(
+        &self,
+        origin: B,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        op: impl Operation<T>,
+        counter: usize,
+    ) -> Result<Request<'_, B>> {
+        // SAFETY: what it is given is borrowed for `'env`, or until the request is complete.
+        request::start(origin, Some(self.counter(counter)?), |origin, form| unsafe {
+            self.issue_accumulate(origin, target, at, op, form)
+        })
+    }
+
+    /// [`rget_accumulate`](Self::rget_accumulate) with a notification, as in [`get_accumulate_notify`](Self::get_accumulate_notify).
+    #[inline]
+    pub fn rget_accumulate_notify<A: Source<T> + 'env, B: Sink<T> + 'env>(
+        &self,
+        origin: A,
+        result: B,
+        target: impl Target<F>,
+        at: impl Selection<T>,
+        op: impl FetchOperation<T>,
+        counter: usize,
+    ) -> Result<Request<'_, (A, B)>> {
+        // SAFETY: what it is given is borrowed for `'env`, or until the request is complete.
+        request::start(
+            (origin, result),
+            Some(self.counter(counter)?),
+            |(origin, result), form| unsafe {
+                self.issue_get_accumulate(origin, result, target, at, op, form)
+            },
+        )
+    }
+
+    /// The value of this rank's `counter`. It starts at 0, and keeps its value from one epoch to the next.
     ///
     /// The data of the operations that it counts can be read at once, with no [`sync`](Self::sync).
     #[inline]
     pub fn notifications(&self, counter: usize) -> Result<u64> {
-        match self.window.counters.keeper(counter)? {
-            Keeper::Engine(engine) => {
-                let (window, mut count) = (self.window.handle.raw, 0);
-                // SAFETY: the engine serves this window.
-                let code = unsafe { (engine.notify_read)(window, counter as c_int, &mut count) };
-                sys::check("rsrdma_notify_read", code).map(|()| count)
-            }
-            Keeper::Window(tally) => {
-                let count = tally.read(counter)?;
-                self.sync().map(|()| count)
-            }
-        }
+        self.counter(counter)?.read()
+    }
+
+    /// Returns [`notifications`](Self::notifications), and zeroes the counter. None that arrives meanwhile is lost.
+    pub fn reset_notifications(&self, counter: usize) -> Result<u64> {
+        self.counter(counter)?.reset()
     }
 
     /// Waits until [`notifications`](Self::notifications) is `at_least`, and returns it.
     #[inline]
     pub fn wait_notifications(&self, counter: usize, at_least: u64) -> Result<u64> {
-        if let Keeper::Engine(engine) = self.window.counters.keeper(counter)? {
-            let (window, mut count) = (self.window.handle.raw, 0);
-            // SAFETY: the engine serves this window.
-            let code =
-                unsafe { (engine.notify_wait)(window, counter as c_int, at_least, &mut count) };
-            return sys::check("rsrdma_notify_wait", code).map(|()| count);
-        }
-        loop {
-            match self.notifications(counter)? {
-                count if count >= at_least => return Ok(count),
-                _ => std::thread::yield_now(),
-            }
-        }
+        self.counter(counter)?.wait(at_least)
+    }
+
+    /// A request that is complete once a wait or test finds [`notifications`](Self::notifications) to be `at_least`.
+    pub fn notify_threshold(&self, counter: usize, at_least: u64) -> Result<Request<'_, ()>> {
+        Ok(request::threshold(self.counter(counter)?, at_least))
     }
 
     #[inline(always)]
-    fn notify(
-        &self,
-        engine: &Engine,
-        origin: impl Source<T> + 'env,
-        target: impl Target<F>,
-        at: impl Selection<T>,
-        op: Option<MPI_Op>,
-        counter: usize,
-    ) -> Result<()> {
-        let local @ Raw { address, shape: ours, .. } = &self.origin(&origin)?;
-        let Remote { rank, displacement, shape: theirs } = self.remote(target, at, local)?;
-        macro_rules! call {
-            ($function:ident $(, $op:ident)?) => {
-                sys::check(concat!("rsrdma_", stringify!($function)), (engine.$function)(
-                    *address, ours.count.into(), ours.datatype,
-                    rank, displacement, theirs.count.into(), theirs.datatype,
-                    $($op,)? counter as c_int, self.window.handle.raw,
-                ))
-            };
-        }
-        // SAFETY: the engine serves this window, both sides are checked, and the buffer is borrowed for `'env`.
-        unsafe {
-            match op {
-                None => call!(put_notify),
-                Some(op) => call!(accumulate_notify, op),
-            }
-        }
+    fn counter(&self, index: usize) -> Result<Counter<'_>> {
+        self.window.counters.get(&self.window.handle, index)
     }
 
-    fn flush_and_count(&self, tally: &Tally, target: impl Target<F>, counter: usize) -> Result<()> {
-        let (rank, _) = target.locate(&self.window.handle)?;
-        self.flush(rank)?;
-        tally.epoch().with_flush(|batch| batch.accumulate(&1, rank, counter, Sum))
+    #[inline(always)]
+    fn notifying(&self, counter: usize) -> Result<Form<'_>> {
+        Ok(Form { request: None, counter: Some(self.counter(counter)?) })
     }
 }

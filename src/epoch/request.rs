@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use maybe_dangling::MaybeDangling;
 use mpi_sys::{MPI_Request, RSMPI_REQUEST_NULL, RSMPI_STATUS_IGNORE};
 
-use super::{Epoch, Passive, Target};
+use super::{Epoch, Passive, Target, counters::Counter, issue::Form};
 use crate::{
     Rank, Result, Selection, Sink, Source,
     flavor::Flavor,
@@ -87,6 +87,7 @@ enum State<'epoch> {
     Request(MPI_Request),
     /// MPI has no request form of the operation.
     Flush(&'epoch Handle<'epoch>, Rank),
+    Threshold(Counter<'epoch>, u64),
     /// With this code, which is kept so that buffers are never handed out after a failure.
     Ended(c_int),
 }
@@ -99,6 +100,7 @@ impl State<'_> {
             match *self {
                 Self::Request(mut request) => mpi_sys::MPI_Wait(&mut request, RSMPI_STATUS_IGNORE),
                 Self::Flush(handle, rank) => mpi_sys::MPI_Win_flush_local(rank, handle.raw),
+                Self::Threshold(counter, at_least) => counter.wait(at_least).map(|_| 0)?,
                 Self::Ended(code) => code,
             }
         };
@@ -108,6 +110,11 @@ impl State<'_> {
 
     #[inline]
     fn test(&mut self) -> Result<bool> {
+        if let Self::Threshold(counter, at_least) = *self
+            && counter.read()? < at_least
+        {
+            return Ok(false);
+        }
         if let Self::Request(request) = self {
             let mut done = 0;
             // SAFETY: the request is live.
@@ -130,7 +137,7 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
         at: impl Selection<T>,
     ) -> Result<Request<'_, B>> {
         // SAFETY: the buffer is borrowed for `'env`, or until the request is complete.
-        start(origin, |origin, request| unsafe { self.issue_put(origin, target, at, request) })
+        start(origin, None, |origin, form| unsafe { self.issue_put(origin, target, at, form) })
     }
 
     /// [`get`](Self::get), with a request that gives `result` back when it has been filled.
@@ -142,7 +149,7 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
         at: impl Selection<T>,
     ) -> Result<Request<'_, B>> {
         // SAFETY: the buffer is borrowed for `'env`, or until the request is complete.
-        start(result, |result, request| unsafe { self.issue_get(result, target, at, request) })
+        start(result, None, |result, form| unsafe { self.issue_get(result, target, at, form) })
     }
 
     /// [`accumulate`](Self::accumulate), with a request that gives `origin` back.
@@ -155,8 +162,8 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
         op: impl Operation<T>,
     ) -> Result<Request<'_, B>> {
         // SAFETY: the buffer is borrowed for `'env`, or until the request is complete.
-        start(origin, |origin, request| unsafe {
-            self.issue_accumulate(origin, target, at, op, request)
+        start(origin, None, |origin, form| unsafe {
+            self.issue_accumulate(origin, target, at, op, form)
         })
     }
 
@@ -182,8 +189,8 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
         op: impl FetchOperation<T>,
     ) -> Result<Request<'_, (A, B)>> {
         // SAFETY: the buffers are borrowed for `'env`, or until the request is complete.
-        start((origin, result), |(origin, result), request| unsafe {
-            self.issue_get_accumulate(origin, result, target, at, op, request)
+        start((origin, result), None, |(origin, result), form| unsafe {
+            self.issue_get_accumulate(origin, result, target, at, op, form)
         })
     }
 
@@ -198,8 +205,8 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
         op: impl FetchOperation<T>,
     ) -> Result<Request<'_, &'env mut T>> {
         // SAFETY: the buffers are borrowed for `'env`, or until the request is complete.
-        start(result, |result, request| unsafe {
-            self.issue_get_accumulate(&origin, result, target, index, op, request)
+        start(result, None, |result, form| unsafe {
+            self.issue_get_accumulate(&origin, result, target, index, op, form)
         })
     }
 
@@ -228,12 +235,20 @@ impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {
 }
 
 #[inline(always)]
-fn start<'epoch, B>(
+pub(super) fn start<'epoch, B>(
     buffers: B,
-    issue: impl FnOnce(&mut B, Option<&mut MPI_Request>) -> Result<()>,
+    counter: Option<Counter<'_>>,
+    issue: impl FnOnce(&mut B, Form<'_>) -> Result<()>,
 ) -> Result<Request<'epoch, B>> {
     // SAFETY: a C constant.
     let (mut buffers, mut request) = (MaybeDangling::new(buffers), unsafe { RSMPI_REQUEST_NULL });
-    issue(&mut buffers, Some(&mut request))?;
+    issue(&mut buffers, Form { request: Some(&mut request), counter })?;
     Ok(Request { pending: Pending(State::Request(request)), buffers })
+}
+
+pub(super) fn threshold(counter: Counter<'_>, at_least: u64) -> Request<'_, ()> {
+    Request {
+        pending: Pending(State::Threshold(counter, at_least)),
+        buffers: MaybeDangling::new(()),
+    }
 }

@@ -6,39 +6,47 @@ use std::{
     sync::OnceLock,
 };
 
-use mpi_sys::{MPI_Aint, MPI_Count, MPI_Datatype, MPI_Op, MPI_Win};
+use mpi_sys::{MPI_Aint, MPI_Count, MPI_Datatype, MPI_Op, MPI_Request, MPI_Win};
 
 use crate::Rank;
 
-/// The number of notification counters that the engine keeps for each rank of a window.
-pub const COUNTERS: usize = 64;
+/// How many notification counters each rank has in a new window, and how many it may ask for.
+pub const FIRST_COUNTERS: usize = 64;
+pub const MAX_COUNTERS: usize = 128;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub enum Kind {
+    Put,
+    Get,
+    Accumulate,
+    GetAccumulate,
+}
+
+/// A count of a datatype, at an address or a displacement.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Elements<Start>(pub Start, pub MPI_Count, pub MPI_Datatype);
+
+/// An operation with a notification. What its kind does not use may be anything.
+#[repr(C)]
+pub struct Notified {
+    pub kind: Kind,
+    pub rank: Rank,
+    pub counter: c_int,
+    pub origin: Elements<*mut c_void>,
+    pub result: Elements<*mut c_void>,
+    pub target: Elements<MPI_Aint>,
+    pub op: MPI_Op,
+}
 
 /// The component's entry points.
 pub struct Engine {
     win_path: unsafe extern "C" fn(MPI_Win, Rank) -> *const c_char,
-    pub put_notify: unsafe extern "C" fn(
-        *const c_void,
-        MPI_Count,
-        MPI_Datatype,
-        Rank,
-        MPI_Aint,
-        MPI_Count,
-        MPI_Datatype,
-        c_int,
-        MPI_Win,
-    ) -> c_int,
-    pub accumulate_notify: unsafe extern "C" fn(
-        *const c_void,
-        MPI_Count,
-        MPI_Datatype,
-        Rank,
-        MPI_Aint,
-        MPI_Count,
-        MPI_Datatype,
-        MPI_Op,
-        c_int,
-        MPI_Win,
-    ) -> c_int,
+    pub notified: unsafe extern "C" fn(&Notified, MPI_Win) -> c_int,
+    pub notified_with_request: unsafe extern "C" fn(&Notified, MPI_Win, &mut MPI_Request) -> c_int,
+    pub set_counters: unsafe extern "C" fn(MPI_Win, c_int) -> c_int,
+    pub notify_reset: unsafe extern "C" fn(MPI_Win, c_int, *mut u64) -> c_int,
     pub notify_read: unsafe extern "C" fn(MPI_Win, c_int, *mut u64) -> c_int,
     pub notify_wait: unsafe extern "C" fn(MPI_Win, c_int, u64, *mut u64) -> c_int,
 }
@@ -79,8 +87,10 @@ impl Engine {
             }
             Some(Self {
                 win_path: function(library, c"rsrdma_win_path")?,
-                put_notify: function(library, c"rsrdma_put_notify")?,
-                accumulate_notify: function(library, c"rsrdma_accumulate_notify")?,
+                notified: function(library, c"rsrdma_notified")?,
+                notified_with_request: function(library, c"rsrdma_notified_with_request")?,
+                set_counters: function(library, c"rsrdma_set_counters")?,
+                notify_reset: function(library, c"rsrdma_notify_reset")?,
                 notify_read: function(library, c"rsrdma_notify_read")?,
                 notify_wait: function(library, c"rsrdma_notify_wait")?,
             })

@@ -66,7 +66,7 @@ impl<'mpi, 'comm> WindowBuilder<'mpi, 'comm> {
         Self { communicator, hints: Hints::DEFAULT, _mpi: PhantomData }
     }
 
-    /// Gives each rank `count` counters, up to 64, for [notified access](crate::Epoch::put_notify).
+    /// Gives each rank `count` counters, up to 128, for [notified access](crate::Epoch::put_notify).
     pub fn counters(mut self, count: usize) -> Self {
         self.hints.counters = count;
         self
@@ -131,6 +131,33 @@ impl<'mpi, 'comm> WindowBuilder<'mpi, 'comm> {
                 unsafe { call!(MPI_Win_allocate(bytes, 1, info, comm, base, raw)) }
             })?;
         self.finish(handle, part, ())
+    }
+
+    /// Like [`allocate`](Self::allocate), in the memory of `stream`'s GPU. It needs this project's engine.
+    ///
+    /// Operations on it take cudarc's views as buffers too. Each first waits for the work on its view's stream.
+    #[cfg(feature = "cuda")]
+    pub fn allocate_on_gpu<T: Pod>(
+        mut self,
+        stream: &std::sync::Arc<cudarc::driver::CudaStream>,
+        len: usize,
+    ) -> Result<Window<'mpi, T, super::flavor::Device>> {
+        self.hints.on_gpu = true;
+        let plan = self.agree::<T, super::flavor::Device>(len)?;
+        let (mut handle, part) = plan.allocate(|bytes, info, comm, base, raw| {
+            // The other ranks are inside the collective call, which this one must make too.
+            sys::or_abort(stream.context().bind_to_thread().map_err(super::device::gpu_error));
+            // SAFETY: the handles are live, and the pointers are to be written.
+            unsafe { call!(MPI_Win_allocate(bytes, 1, info, comm, base, raw)) }
+        })?;
+        if handle.engine.is_none() {
+            return Err(crate::ErrorKind::Gpu(
+                "only rsrdma's engine allocates a window there".into(),
+            )
+            .into());
+        }
+        handle.is_on_gpu = true;
+        self.finish(handle, part, stream.clone())
     }
 
     /// Like [`allocate`](Self::allocate), but every rank maps every part, for [`Window::freeze`] and

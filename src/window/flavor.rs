@@ -1,4 +1,4 @@
-//! The four ways in which a window gets its memory, as the last parameter of [`Window`](crate::Window).
+//! The ways in which a window gets its memory, as the last parameter of [`Window`](crate::Window).
 
 #![forbid(unsafe_code)]
 
@@ -25,11 +25,11 @@ pub(crate) mod sealed {
     }
 }
 
-/// Any of the four flavors.
+/// Any of the flavors.
 pub trait Flavor: sealed::Flavor {}
 impl<F: sealed::Flavor> Flavor for F {}
 
-/// A flavor in which each rank has one part, of a length fixed at the start: all but [`Dynamic`].
+/// A flavor in which each rank has one part in host memory, of a length fixed at the start.
 pub trait Fixed: Flavor {}
 impl Fixed for Allocated {}
 impl Fixed for Created {}
@@ -75,4 +75,15 @@ pub enum Dynamic {}
 impl sealed::Flavor for Dynamic {
     const NAME: &str = "a dynamic";
     type State<T: Pod> = Mutex<Regions<T>>;
+}
+
+/// MPI allocates memory on a GPU. See [`allocate_on_gpu`](crate::WindowBuilder::allocate_on_gpu).
+#[cfg(feature = "cuda")]
+#[derive(Debug)]
+pub enum Device {}
+
+#[cfg(feature = "cuda")]
+impl sealed::Flavor for Device {
+    const NAME: &str = "a device";
+    type State<T: Pod> = std::sync::Arc<cudarc::driver::CudaStream>;
 }

@@ -48,6 +48,7 @@ pub enum Step {
     Freeze = 1,
     Thaw = 2,
     Free = 4,
+    SetCounters = 8,
 }
 
 /// A live window, which returns its errors and has a displacement unit of one byte.
@@ -60,6 +61,8 @@ pub struct Handle<'mpi> {
     pub engine: Option<&'static Engine>,
     /// The same at every rank.
     no_locks: bool,
+    #[cfg(feature = "cuda")]
+    pub is_on_gpu: bool,
     /// A duplicate that the user cannot reach.
     pub communicator: SimpleCommunicator,
     first_error: OnceCell<Error>,
@@ -89,6 +92,8 @@ impl<'mpi> Handle<'mpi> {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             engine,
             no_locks,
+            #[cfg(feature = "cuda")]
+            is_on_gpu: false,
             communicator,
             first_error: OnceCell::new(),
             _running: Running(PhantomData),
@@ -213,6 +218,7 @@ impl Step {
             Self::Freeze => "freeze",
             Self::Thaw => "thaw",
             Self::Free => "free",
+            Self::SetCounters => "set the counters of",
         }
     }
 }

@@ -4,7 +4,7 @@
 
 use crate::{
     ErrorKind, Result,
-    sys::{Info, engine::COUNTERS},
+    sys::{Info, engine::MAX_COUNTERS},
 };
 
 /// Processes map shared memory at addresses that agree only within a page.
@@ -66,6 +66,7 @@ pub struct Hints {
     pub alignment: usize,
     pub counters: usize,
     pub max_regions: u32,
+    pub on_gpu: bool,
 }
 
 impl Hints {
@@ -77,6 +78,7 @@ impl Hints {
         alignment: 1,
         counters: 0,
         max_regions: 1024,
+        on_gpu: false,
     };
 
     /// The hints that differ from the default, each as the builder's call that sets it.
@@ -108,13 +110,7 @@ impl Hints {
             ))
             .into());
         }
-        if self.counters > COUNTERS {
-            return Err(ErrorKind::Hint(format!(
-                "{} counters are more than {COUNTERS}",
-                self.counters
-            ))
-            .into());
-        }
+        check_counters(self.counters)?;
         Ok(alignment)
     }
 
@@ -128,6 +124,16 @@ impl Hints {
             ("acc_single_intrinsic", self.single_intrinsic.to_string()),
             ("same_disp_unit", "true".into()),
             ("alloc_shared_noncontig", "true".into()),
+            ("rsrdma_alloc_kind", if self.on_gpu { "cuda:device" } else { "system" }.into()),
         ])
     }
+}
+
+pub fn check_counters(count: usize) -> Result<()> {
+    if count > MAX_COUNTERS {
+        return Err(
+            ErrorKind::Hint(format!("{count} counters are more than {MAX_COUNTERS}")).into()
+        );
+    }
+    Ok(())
 }

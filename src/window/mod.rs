@@ -13,6 +13,8 @@
 //! one. Freezing and freeing first meet on a private communicator, so neither can pass for a fence.
 
 mod builder;
+#[cfg(feature = "cuda")]
+mod device;
 mod dynamic;
 pub mod flavor;
 mod handle;
@@ -24,7 +26,10 @@ mod sets;
 use std::{fmt, ptr};
 
 use bytemuck::Pod;
-use mpi::traits::AsRaw;
+use mpi::{
+    collective::SystemOperation,
+    traits::{AsRaw, CommunicatorCollectives},
+};
 
 pub(crate) use self::handle::{Extent, Handle, Running};
 pub use self::{
@@ -97,6 +102,21 @@ impl<'mpi, T: Pod, F: Flavor> Window<'mpi, T, F> {
     /// ```
     pub fn path(&self, rank: Rank) -> Option<&'static str> {
         self.handle.path(rank)
+    }
+
+    /// How many notification [`counters`](WindowBuilder::counters) each rank has.
+    pub fn counters(&self) -> usize {
+        self.counters.count
+    }
+
+    /// Gives every rank as many counters as the most that any asks for, and zeroes them. It is collective.
+    pub fn set_counters(&mut self, count: usize) -> Result<()> {
+        let mut most = 0;
+        self.handle.meet(Step::SetCounters);
+        self.handle.communicator.all_reduce_into(&count, &mut most, SystemOperation::max());
+        hints::check_counters(most)?;
+        self.counters = Counters::zeroed(&self.handle, most)?;
+        Ok(())
     }
 
     pub(crate) fn running(&self) -> Running<'mpi> {

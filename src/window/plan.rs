@@ -91,7 +91,7 @@ impl<'mpi, T: Pod> Plan<'mpi, T> {
         self,
         call: impl FnOnce(MPI_Aint, MPI_Info, MPI_Comm, *mut c_void, *mut MPI_Win) -> Result<()>,
     ) -> Result<(Handle<'mpi>, *mut [T])> {
-        let (len, alignment) = (self.len, self.alignment);
+        let (len, alignment, on_gpu) = (self.len, self.alignment, self.hints.on_gpu);
         let mut start = NonNull::<T>::dangling().as_ptr();
         let handle = self.open(|info, comm, raw| {
             let mut base = ptr::null_mut::<u8>();
@@ -109,8 +109,11 @@ impl<'mpi, T: Pod> Plan<'mpi, T> {
                 ));
             }
             start = base.wrapping_add(skipped).cast();
-            // SAFETY: the elements lie in the new memory, and no peer has a window to reach it by yet.
-            unsafe { start.write_bytes(0, len) };
+            // The engine zeroes a GPU's memory.
+            if !on_gpu {
+                // SAFETY: the elements lie in the new memory, and no peer has a window to reach it by yet.
+                unsafe { start.write_bytes(0, len) };
+            }
             Ok(skipped)
         })?;
         Ok((handle, ptr::slice_from_raw_parts_mut(start, len)))

@@ -118,9 +118,12 @@ fn impossible_windows_are_refused(ranks: &Ranks) -> Result<()> {
     assert_eq!(error, ErrorKind::TooLarge { rank: 1, len, size: 8 }.into());
 
     let builder = ranks.builder();
-    for bad in
-        [builder.alignment(0), builder.alignment(48), builder.alignment(8192), builder.counters(65)]
-    {
+    for bad in [
+        builder.alignment(0),
+        builder.alignment(48),
+        builder.alignment(8192),
+        builder.counters(129),
+    ] {
         assert!(matches!(bad.allocate::<u8>(1).unwrap_err().kind(), ErrorKind::Hint(_)));
     }
     assert_eq!(rsrdma::initialize().err(), Some(ErrorKind::AlreadyInitialized.into()));

@@ -4,8 +4,11 @@ use rsrdma::{ErrorKind, Layout, Result, Window, flavor::Fixed, mpi::traits::*, o
 
 use crate::{Ranks, Scenarios, scenarios};
 
-pub const ALL: Scenarios =
-    scenarios![counts_never_show_before_data, counters_are_apart_and_outlast_epochs];
+pub const ALL: Scenarios = scenarios![
+    counts_never_show_before_data,
+    counters_are_apart_and_outlast_epochs,
+    every_operation_can_notify
+];
 
 const LEN: usize = 20_000;
 
@@ -62,5 +65,39 @@ fn counters_are_apart_and_outlast_epochs(ranks: &Ranks) -> Result<()> {
 
     let none = ranks.allocate::<u8>(1)?.lock_all(|epoch| epoch.notifications(0));
     assert_eq!(none, Err(ErrorKind::NoSuchCounter { counter: 0, counters: 0 }.into()));
+    Ok(())
+}
+
+fn every_operation_can_notify(ranks: &Ranks) -> Result<()> {
+    let mut window = ranks.served(ranks.builder().counters(100).allocate::<i32>(2)?);
+    let (to, mut seen) = (ranks.right, [0; 4]);
+    let [got, rgot, fetched, rfetched] = &mut seen;
+    window.lock_all(|epoch| {
+        let mut all_eight = epoch.notify_threshold(99, 8)?;
+        assert!(!all_eight.test()?);
+        ranks.world.barrier();
+        epoch.put_notify(3, to, 0, 99)?;
+        epoch.rput_notify(4, to, 1, 99)?.wait()?;
+        epoch.flush(to)?;
+        epoch.get_notify(got, to, 0, 99)?;
+        epoch.rget_notify(rgot, to, 1, 99)?.wait()?;
+        epoch.flush(to)?;
+        epoch.accumulate_notify(10, to, 0, Sum, 99)?;
+        epoch.raccumulate_notify(20, to, 1, Sum, 99)?.wait()?;
+        epoch.get_accumulate_notify(100, fetched, to, 0, Sum, 99)?;
+        epoch.rget_accumulate_notify(200, rfetched, to, 1, Sum, 99)?.wait()?;
+        all_eight.wait()?;
+        assert!(epoch.part(ranks.me)?.iter().map(|cell| cell.get()).eq([113, 224]));
+        assert_eq!((epoch.reset_notifications(99)?, epoch.notifications(99)?), (8, 0));
+        epoch.put_notify(&[], to, 0, 0)
+    })?;
+    assert_eq!(seen, [3, 4, 13, 24]);
+
+    window.set_counters(if ranks.me == 0 { 128 } else { 1 })?;
+    assert_eq!(window.counters(), 128);
+    let counts =
+        window.lock_all(|epoch| Ok((epoch.notifications(0)?, epoch.notifications(127)?)))?;
+    assert_eq!(counts, (0, 0));
+    assert!(window.set_counters(129).is_err());
     Ok(())
 }

@@ -3,6 +3,7 @@
 mod bench;
 #[cfg(feature = "engine")]
 mod exec;
+mod gpu;
 #[cfg(feature = "engine")]
 mod info;
 #[cfg(feature = "engine")]

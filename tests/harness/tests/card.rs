@@ -17,7 +17,10 @@ fn main() -> ExitCode {
     let jacobi = || Job::executable(build_directory().join("jacobi")).args(["64", "50"]);
     let example = source_root().join("examples/gpu/parameter_table.py");
     let table = || Job::executable("python3").args([&example]);
-    let bench = || Job::executable(rsrdma_binary()).args("bench --memory cuda --budget 2".split(' '));
+    let bench = || {
+        Job::executable(rsrdma_binary())
+            .args("bench --memory cuda --cases core,apps,variety --budget 2".split(' '))
+    };
     let jobs = [
         ("random_programs::one_host", random().on(1, 4)),
         ("random_programs::two_hosts", random().over(Route::Mixed)),
@@ -36,6 +39,7 @@ fn main() -> ExitCode {
         ("python::two_hosts", table().over(Route::Mixed)),
         ("rust::two_hosts", Job::executable(build_directory().join("device_window")).spread(3, 2)),
         ("bench", bench()),
+        ("info", Job::executable(rsrdma_binary()).args(["info"]).on(2, 2)),
     ];
     let trials = jobs.map(|(name, job)| {
         let can_run = has_gpu && (has_python || !name.starts_with("python"));

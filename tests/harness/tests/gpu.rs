@@ -3,11 +3,15 @@
 
 use std::{path::PathBuf, process::Command, sync::LazyLock};
 
-use rsrdma_harness::{InTime, Job, Mpi, Route, build_directory, source_root};
+use rsrdma_harness::{InTime, Job, Mpi, Route, build_directory, rsrdma_binary, source_root};
 
 fn on_mock(program: &str) -> Job {
+    with_mock_driver(Job::program(program))
+}
+
+fn with_mock_driver(job: Job) -> Job {
     let driver = Mpi::selected().compile_library("mock_cuda", "libcuda.so.1");
-    let job = Job::program(program).env("LD_LIBRARY_PATH", driver.parent().unwrap());
+    let job = job.env("LD_LIBRARY_PATH", driver.parent().unwrap());
     // From 5.0 on, Open MPI would load the driver itself.
     job.mca("accelerator", "null")
 }
@@ -40,6 +44,24 @@ fn arithmetic_is_the_hosts() {
 #[test]
 fn random_programs() {
     on_mock("random_programs").args(["1", "25", "gpu"]).over(Route::Mixed).succeeds();
+}
+
+#[test]
+fn info_shows_the_gpus_and_tries_their_memory() {
+    let outcome =
+        with_mock_driver(Job::executable(rsrdma_binary())).args(["info"]).on(2, 2).succeeds();
+    outcome.assert_says(&["GPU", "Mock 0"]);
+    outcome.assert_says(&["h0 -> h0  cuda      memory  mapped  ok"]);
+    outcome.assert_says(&["h0 -> h1  cuda      memory  ofi     ok"]);
+}
+
+#[test]
+fn bench_times_gpu_memory() {
+    let arguments = "bench --memory cuda --cases core,apps,variety --budget 1".split(' ');
+    with_mock_driver(Job::executable(rsrdma_binary()))
+        .args(arguments)
+        .succeeds()
+        .assert_says(&["rsrdma/mapped"]);
 }
 
 /// `gpu_kernels.c`, with a thread of the CPU for each of its kernels'.

@@ -206,6 +206,13 @@ pub fn select(
     for case in CASES {
         let memories = match case.group {
             Group::Overhead | Group::Limits => vec![None],
+            // These compute on the window's memory.
+            Group::Patterns | Group::Progress | Group::Threads => memories
+                .iter()
+                .copied()
+                .filter(|&memory| memory != Memory::Cuda)
+                .map(Some)
+                .collect(),
             _ => memories.iter().copied().map(Some).collect(),
         };
         let mut subjects = Vec::new();

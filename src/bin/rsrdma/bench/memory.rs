@@ -10,6 +10,7 @@ use nix::libc;
 use serde::{Deserialize, Serialize};
 
 use super::world::{World, text};
+use crate::gpu::{Gpu, GpuMemory};
 
 /// Where a window's memory comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -25,6 +26,16 @@ pub enum Memory {
     Dynamic,
     /// MPI_Win_create_dynamic, with memory from MPI_Alloc_mem attached
     DynamicAllocMem,
+    /// MPI_Win_create over cuMemAlloc, with the origin's data on the GPU too
+    Cuda,
+}
+
+impl Memory {
+    /// `len` bytes on this rank's GPU, if that is where this memory is.
+    pub fn on_gpu(self, world: &World, len: usize) -> Option<GpuMemory> {
+        let allocate = || Gpu::open(world.rank)?.allocate(len);
+        (self == Self::Cuda).then(|| allocate().unwrap_or_else(|cause| panic!("{cause}")))
+    }
 }
 
 impl fmt::Display for Memory {
@@ -112,6 +123,7 @@ pub struct Exposure<'w> {
     memory: Memory,
     _heap: Option<Heap>,
     _allocation: Option<Allocation>,
+    pub on_gpu: Option<GpuMemory>,
 }
 
 impl<'w> Exposure<'w> {
@@ -119,9 +131,11 @@ impl<'w> Exposure<'w> {
         let heap = matches!(memory, Memory::Malloc | Memory::Dynamic).then(|| Heap::new(len));
         let allocation = matches!(memory, Memory::AllocMem | Memory::DynamicAllocMem)
             .then(|| Allocation::new(len));
-        let mut start = match (&heap, &allocation) {
-            (Some(heap), _) => heap.start,
-            (_, Some(allocation)) => allocation.start.cast(),
+        let on_gpu = memory.on_gpu(world, len);
+        let mut start = match (&heap, &allocation, &on_gpu) {
+            (Some(heap), ..) => heap.start,
+            (_, Some(allocation), _) => allocation.start.cast(),
+            (.., Some(on_gpu)) => on_gpu.start,
             _ => ptr::null_mut(),
         };
         let len = len as ffi::MPI_Aint;
@@ -137,7 +151,7 @@ impl<'w> Exposure<'w> {
                     (&raw mut start).cast(),
                     &mut handle,
                 ),
-                Memory::AllocMem | Memory::Malloc => {
+                Memory::AllocMem | Memory::Malloc | Memory::Cuda => {
                     ffi::MPI_Win_create(start, len, 1, info, world.comm, &mut handle)
                 }
                 Memory::Dynamic | Memory::DynamicAllocMem => {
@@ -147,7 +161,7 @@ impl<'w> Exposure<'w> {
             };
             handle
         };
-        Self { world, handle, start, memory, _heap: heap, _allocation: allocation }
+        Self { world, handle, start, memory, _heap: heap, _allocation: allocation, on_gpu }
     }
 
     /// The displacement of the first byte of `rank`. Collective.

@@ -81,6 +81,9 @@ pub fn run(args: &Arguments) -> crate::Outcome {
     if world.is_origin() && world.is_target() {
         return Err("bench needs at least two ranks: start it with `mpirun -n 2`".into());
     }
+    if args.memory.contains(&Memory::Cuda) {
+        crate::gpu::Gpu::open(world.rank)?;
+    }
     if cfg!(debug_assertions) && world.is_origin() {
         eprintln!("rsrdma bench: this is a debug build, so its times mean little");
     }

@@ -11,6 +11,7 @@ use super::datatype::{Described, Element, Op, Shape};
 use super::memory::{Exposure, Heap, Memory};
 use super::record::Failure;
 use super::world::{Group, World, count};
+use crate::gpu::GpuMemory;
 
 /// Elements after the shape's extent, which must come through a case unchanged.
 const GUARD: usize = 16;
@@ -29,6 +30,9 @@ pub struct Window<'w, T> {
     displacement: ffi::MPI_Aint,
     buffer: *mut T,
     _heap: Heap,
+    /// What transfers use: the buffer, or its copy on the GPU. Atomic calls use the buffer.
+    payload: *mut T,
+    on_gpu: Option<GpuMemory>,
 }
 
 /// Defines methods that make one synchronisation call, whose last argument is the window.
@@ -53,7 +57,10 @@ impl<'w, T: Element> Window<'w, T> {
     ) -> Self {
         let exposure = Exposure::new(world, memory, (shape.extent() + GUARD) * size_of::<T>());
         let heap = Heap::new(shape.elements().max(SLOTS) * size_of::<T>());
+        let on_gpu = memory.on_gpu(world, shape.elements() * size_of::<T>());
         let window = Self {
+            payload: on_gpu.as_ref().map_or(heap.start, |copy| copy.start).cast(),
+            on_gpu,
             shape,
             described: Described::new::<T>(shape),
             element: T::datatype(),
@@ -66,6 +73,7 @@ impl<'w, T: Element> Window<'w, T> {
         };
         if world.is_origin() {
             (0..shape.elements().max(SLOTS)).for_each(|index| window.store(index, local(index)));
+            window.copy_payload(window.payload, window.buffer);
         }
         // SAFETY: `own_elements` gives pointers into the window's memory, under its lock.
         window.own_elements(|index, element| unsafe { element.write_unaligned(exposed(index)) });
@@ -77,11 +85,36 @@ impl<'w, T: Element> Window<'w, T> {
     fn own_elements(&self, mut visit: impl FnMut(usize, *mut T)) {
         if self.exposure.world.is_target() {
             self.lock();
-            let start = self.exposure.start.cast::<T>();
-            (0..self.shape.extent() + GUARD)
-                .for_each(|index| visit(index, start.wrapping_add(index)));
+            let (len, start) = (self.shape.extent() + GUARD, self.exposure.start);
+            let mut visit_all = |start: *mut c_void| {
+                (0..len).for_each(|index| visit(index, start.cast::<T>().wrapping_add(index)));
+            };
+            match &self.exposure.on_gpu {
+                None => visit_all(start),
+                // SAFETY: the window and its copy are equally long.
+                Some(gpu) => unsafe {
+                    let bytes = len * size_of::<T>();
+                    let copy = Heap::new(bytes);
+                    gpu.copy(copy.start, start, bytes);
+                    visit_all(copy.start);
+                    gpu.copy(start, copy.start, bytes);
+                },
+            }
             self.unlock();
         }
+    }
+
+    /// Copies between the buffer and its copy on the GPU, if it has one.
+    fn copy_payload(&self, to: *mut T, from: *const T) {
+        if let Some(gpu) = &self.on_gpu {
+            // SAFETY: both hold the shape's elements.
+            unsafe { gpu.copy(to.cast(), from.cast(), self.shape.elements() * size_of::<T>()) };
+        }
+    }
+
+    /// Whether [`load`](Self::load) shows what a transfer has just fetched.
+    pub fn fetches_to_host(&self) -> bool {
+        self.on_gpu.is_none()
     }
 
     /// Checks each element of the target's window. Collective, and outside any epoch.
@@ -105,6 +138,7 @@ impl<'w, T: Element> Window<'w, T> {
     /// Checks each element of the origin's buffer. Collective, and outside any epoch.
     pub fn verify_origin(&self, expected: impl Fn(usize) -> T) -> Result<(), Failure> {
         let world = self.exposure.world;
+        self.copy_payload(self.buffer, self.payload);
         let len = if world.is_origin() { self.shape.elements() } else { 0 };
         world.agree((0..len).find(|&index| self.load(index) != expected(index)).map_or(
             Ok(()),
@@ -145,7 +179,7 @@ impl<'w, T: Element> Window<'w, T> {
         // SAFETY: the buffer holds `count` elements and outlives the window.
         unsafe {
             ffi::MPI_Put(
-                self.slot(0),
+                self.payload.cast(),
                 count,
                 element,
                 target,
@@ -163,7 +197,7 @@ impl<'w, T: Element> Window<'w, T> {
         // SAFETY: as in `put`.
         unsafe {
             ffi::MPI_Get(
-                self.slot(0),
+                self.payload.cast(),
                 count,
                 element,
                 target,
@@ -182,7 +216,7 @@ impl<'w, T: Element> Window<'w, T> {
         // SAFETY: as in `put`.
         unsafe {
             ffi::MPI_Accumulate(
-                self.slot(0),
+                self.payload.cast(),
                 count,
                 element,
                 target,
@@ -200,10 +234,11 @@ impl<'w, T: Element> Window<'w, T> {
     pub fn accumulate_one(&self, index: usize, op: ffi::MPI_Op) {
         let Self { element, target, .. } = *self;
         let displacement = self.displacement + (index * size_of::<T>()) as ffi::MPI_Aint;
-        // SAFETY: `slot` checks the index, and the window is no shorter than the buffer.
+        assert!(index < self.count as usize);
+        // SAFETY: the buffer has the element, and the window is no shorter than the buffer.
         unsafe {
             ffi::MPI_Accumulate(
-                self.slot(index),
+                self.payload.wrapping_add(index).cast(),
                 1,
                 element,
                 target,
@@ -219,7 +254,7 @@ impl<'w, T: Element> Window<'w, T> {
     /// Returns the call that reads the shape by `MPI_Get_accumulate` with `MPI_NO_OP`.
     pub fn atomic_reader(&self) -> impl Fn() {
         let Self { count, element, target, displacement, described: ref from, .. } = *self;
-        let (buffer, op, window) = (self.slot(0), Op::Keep.handle(), self.handle());
+        let (buffer, op, window) = (self.payload.cast(), Op::Keep.handle(), self.handle());
         let (unused, n, datatype) = (std::ptr::null(), from.count, from.datatype);
         move || {
             // SAFETY: as in `put`; MPI_NO_OP ignores the origin's three arguments.

@@ -7,9 +7,8 @@ use std::{
     os::unix::ffi::OsStringExt,
 };
 
-use mpi::traits::AsRaw;
 use mpi_sys::MPI_Win;
-use rsrdma::{Rank, Window, component, flavor::Fixed};
+use rsrdma::{Rank, component};
 use serde::{Deserialize, Serialize};
 
 #[derive(Deserialize, Serialize)]
@@ -30,6 +29,9 @@ pub struct Findings {
     pub btls: Vec<String>,
     pub cma: bool,
     pub vectors: String,
+    pub gpus: Vec<String>,
+    /// The parameter that chooses how kernels reach their peers.
+    pub gpu_backend: String,
     /// What to change where something is missing.
     pub advice: Vec<String>,
 }
@@ -49,12 +51,13 @@ pub struct Rule {
 }
 
 type Survey = extern "C" fn() -> *const c_char;
-type Protocols = unsafe extern "C" fn(MPI_Win, Rank) -> *const c_char;
+type Question = unsafe extern "C" fn(MPI_Win, Rank) -> *const c_char;
 
 /// The component, loaded from the file that Open MPI will load too.
 pub struct Component {
     survey: Survey,
-    protocols: Protocols,
+    path: Question,
+    protocols: Question,
 }
 
 impl Component {
@@ -69,24 +72,28 @@ impl Component {
             let function = |name: &CStr| found(libc::dlsym(library, name.as_ptr()));
             Self {
                 survey: transmute::<*mut c_void, Survey>(function(c"rsrdma_survey")?),
-                protocols: transmute::<*mut c_void, Protocols>(function(c"rsrdma_win_protocols")?),
+                path: transmute::<*mut c_void, Question>(function(c"rsrdma_win_path")?),
+                protocols: transmute::<*mut c_void, Question>(function(c"rsrdma_win_protocols")?),
             }
         };
         component.facts().one("unsupported").map_or(Ok(component), |why| Err(why.into()))
     }
 
-    /// The table for `target`. It is empty if another component serves the window.
-    pub fn protocols(&self, window: &Window<'_, u64, impl Fixed>, target: Rank) -> Vec<Rule> {
-        // SAFETY: the window is live, and the answer is null or a string that is never freed.
-        let table = unsafe {
-            let table = (self.protocols)(window.as_raw(), target);
-            if table.is_null() { c"" } else { CStr::from_ptr(table) }
+    /// The name of the path to `target`, and its table. There is neither if another component serves the window.
+    ///
+    /// # Safety
+    /// The window must be live.
+    pub unsafe fn route(&self, window: MPI_Win, target: Rank) -> (Option<String>, Vec<Rule>) {
+        // SAFETY: each answer is null or a string that is never freed.
+        let ask = |question: Question| unsafe {
+            let answer = question(window, target);
+            (!answer.is_null()).then(|| CStr::from_ptr(answer).to_string_lossy().into_owned())
         };
         let rule = |line: &str| {
             let mut cells = line.split('\t').map(String::from);
             Some(Rule { operations: cells.next()?, sizes: cells.next()?, protocol: cells.next()? })
         };
-        table.to_string_lossy().lines().filter_map(rule).collect()
+        (ask(self.path), ask(self.protocols).unwrap_or_default().lines().filter_map(rule).collect())
     }
 
     fn facts(&self) -> Facts {
@@ -108,6 +115,8 @@ impl Component {
             btls: facts.all("btl"),
             cma: facts.one("no_cma").is_none(),
             vectors: facts.one("vectors").unwrap_or_default(),
+            gpus: facts.all("gpu"),
+            gpu_backend: facts.one("gpu_backend").unwrap_or_default(),
             advice: facts.advice(),
         };
         Host { name, ranks, findings, bad_settings: facts.all("bad_setting") }
@@ -159,6 +168,9 @@ impl Facts {
                  --cap-add SYS_PTRACE)."
             )
         });
-        fabric.into_iter().chain(cma).collect()
+        let gpu = self
+            .one("no_gpu")
+            .map(|why| format!("There is a CUDA driver, but no GPU can be used: {why}."));
+        fabric.into_iter().chain(cma).chain(gpu).collect()
     }
 }

@@ -62,6 +62,12 @@ impl Display for Findings {
         rows(f, "transports", [list(&self.btls)])?;
         rows(f, "CMA", [if self.cma { "works" } else { "not used" }])?;
         rows(f, "vectors", [&self.vectors])?;
+        rows(f, "GPU", &self.gpus)?;
+        let backend = match self.gpu_backend.as_str() {
+            "auto" => "direct on the path mapped, and else by the proxy",
+            chosen => chosen,
+        };
+        rows(f, "kernels", self.gpus.first().map(|_| backend))?;
         rows(f, "advice", &self.advice)
     }
 }

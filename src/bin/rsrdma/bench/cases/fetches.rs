@@ -22,7 +22,7 @@ fn timed_read(trial: &Trial, window: &Window<f32>, shape: Shape, read: impl Fn()
             window.store(last, 0.0);
             read();
             window.flush();
-            wrong += u64::from(window.load(last) != last_value);
+            wrong += u64::from(window.load(last) != last_value && window.fetches_to_host());
         })
     });
     window.verify_origin(expected)?;
