@@ -32,10 +32,10 @@ test: test-packages
 	[ "$$(id -u)" != 0 ] || $(CARGO) test --workspace $(API_FEATURES) --lib --test faults -- --ignored another_user
 	$(MAKE) --no-print-directory test-engine-loom test-cuda-compilers
 
-# The models of the message ring are ordinary tests. Those of the engine's locks need a build of their own.
+# The models of the rings are ordinary tests. Those of the engine's locks need a build of their own.
 .PHONY: test-loom test-engine-loom
 test-loom: test-engine-loom
-	$(CARGO) test -p btl-sm --test loom
+	$(CARGO) test -p btl-sm -p gpu-cuda --test loom
 
 test-engine-loom:
 	RUSTFLAGS='--cfg loom' $(CARGO) test --target-dir $(TARGET)/loom -p osc-rdma --lib $(TIME_LIMIT) loom

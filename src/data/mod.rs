@@ -4,6 +4,8 @@
 mod array;
 mod buffer;
 mod cell;
+#[cfg(feature = "cuda")]
+pub mod gpu;
 mod layout;
 pub mod op;
 pub mod shape;

@@ -6,7 +6,7 @@
 use bytemuck::Pod;
 use mpi::traits::AsRaw;
 
-use super::{Epoch, Passive, Target};
+use super::{Epoch, Form, Passive, Target};
 use crate::{
     ErrorKind, Layout, Rank, Result,
     data::{Copied, shape},

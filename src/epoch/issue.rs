@@ -6,7 +6,7 @@
 //! The buffers given to an `issue_` function must stay borrowed until the operation is complete. A
 //! [`Form`] other than the plain one needs a passive epoch.
 
-use std::{ffi::c_int, ptr};
+use std::{convert::identity, ffi::c_int, ptr};
 
 use bytemuck::Pod;
 use mpi_sys::{MPI_Aint, MPI_Op, MPI_Request};
@@ -45,7 +45,7 @@ pub struct Form<'a> {
 macro_rules! transfer {
     ($kind:ident: $plain:ident | $with_request:ident, [$($local:ident),+], $remote:ident, $($op:ident,)? @ $handle:expr, $form:ident) => {{
         let (Remote { rank, displacement, shape }, window) = (&$remote, $handle.raw);
-        let without_notification = #[inline(always)] |request: Option<&mut MPI_Request>| match request {
+        let without_notification = identity(#[inline(always)] |request: Option<&mut MPI_Request>| match request {
             None => call!($plain(
                 $($local.address, $local.shape.count, $local.shape.datatype,)+
                 *rank, *displacement, shape.count, shape.datatype, $($op,)? window
@@ -54,7 +54,7 @@ macro_rules! transfer {
                 $($local.address, $local.shape.count, $local.shape.datatype,)+
                 *rank, *displacement, shape.count, shape.datatype, $($op,)? window, request
             )),
-        };
+        });
         match $form.counter {
             None => without_notification($form.request),
             Some(counter) => {

@@ -146,7 +146,7 @@ impl<'mpi, 'comm> WindowBuilder<'mpi, 'comm> {
         let plan = self.agree::<T, super::flavor::Device>(len)?;
         let (mut handle, part) = plan.allocate(|bytes, info, comm, base, raw| {
             // The other ranks are inside the collective call, which this one must make too.
-            sys::or_abort(stream.context().bind_to_thread().map_err(super::device::gpu_error));
+            sys::or_abort(stream.context().bind_to_thread().map_err(crate::data::gpu::gpu_error));
             // SAFETY: the handles are live, and the pointers are to be written.
             unsafe { call!(MPI_Win_allocate(bytes, 1, info, comm, base, raw)) }
         })?;

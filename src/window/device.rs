@@ -1,21 +1,15 @@
-//! Windows in a GPU's memory, and the GPU's buffers as the origin's side of a transfer.
+//! Windows in a GPU's memory.
 
-use std::{mem::ManuallyDrop, ptr, sync::Arc};
+use std::mem::ManuallyDrop;
 
 use bytemuck::Pod;
-use cudarc::driver::{CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DriverError};
+use cudarc::driver::{CudaViewMut, DevicePtrMut};
 
-use super::{Extent, Handle, Window, flavor::Device};
-use crate::{
-    Error, ErrorKind, Rank, Result,
-    data::{Origin, Raw, Readable, Writable},
-    epoch::Locate,
-    flavor::Allocated,
+use super::{
+    Extent, Handle, Window,
+    flavor::{Allocated, Device},
 };
-
-pub(super) fn gpu_error(cause: DriverError) -> Error {
-    ErrorKind::Gpu(cause.to_string()).into()
-}
+use crate::{Rank, Result, data::gpu::gpu_error, epoch::Locate};
 
 impl<T: Pod> Window<'_, T, Device> {
     /// The number of elements in `rank`'s part. This does not communicate.
@@ -51,40 +45,3 @@ macro_rules! targets {
     )*};
 }
 targets!(Rank, usize);
-
-/// The buffer at `start`, once `stream` has run dry. cudarc has made the stream wait for the buffer's other users.
-fn idle<T: Pod>(
-    handle: &Handle<'_>,
-    stream: &Arc<CudaStream>,
-    start: u64,
-    len: usize,
-) -> Result<Raw> {
-    if !handle.is_on_gpu {
-        return Err(
-            ErrorKind::Gpu("a GPU's buffer needs a window from allocate_on_gpu".into()).into()
-        );
-    }
-    stream.synchronize().map_err(gpu_error)?;
-    Ok(Raw::contiguous(ptr::slice_from_raw_parts(start as *const T, len)))
-}
-
-macro_rules! sources {
-    ($($view:ident),*) => {$(
-        impl<T: Pod> Readable<T> for $view<'_, T> {
-            fn for_reading(&self, handle: &Handle<'_>) -> Result<Origin<'_, T>> {
-                let stream = cudarc::driver::DeviceSlice::stream(self);
-                let (start, _) = self.device_ptr(stream);
-                idle::<T>(handle, stream, start, self.len()).map(Origin::Borrowed)
-            }
-        }
-    )*};
-}
-sources!(CudaView, CudaViewMut);
-
-impl<T: Pod> Writable<T> for CudaViewMut<'_, T> {
-    fn for_writing(&mut self, handle: &Handle<'_>) -> Result<Raw> {
-        let stream = cudarc::driver::DeviceSlice::stream(self).clone();
-        let (start, _) = self.device_ptr_mut(&stream);
-        idle::<T>(handle, &stream, start, self.len())
-    }
-}
