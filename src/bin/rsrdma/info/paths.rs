@@ -44,8 +44,8 @@ pub fn try_all(mpi: &Universe, component: &Component, hosts: &[Host]) -> Vec<Tri
         home.into_iter().flat_map(|home| hosts[home..].iter().chain(&hosts[..home])).collect();
     let at_home = &everywhere[..everywhere.len().min(1)];
 
-    let allocated = WindowBuilder::new(mpi, &world).allocate(words).ok();
-    let private = WindowBuilder::new(mpi, &world).create(vec![0; words]).ok();
+    let allocated = WindowBuilder::new(mpi, &world).allocate::<u64>(words).ok();
+    let private = WindowBuilder::new(mpi, &world).create(vec![0_u64; words]).ok();
     let has_gpus = hosts.iter().all(|host| !host.findings.gpus.is_empty());
     let on_gpu = has_gpus.then(|| GpuWindow::new(&world, words));
     let try_on = |window, memory, hosts| {
