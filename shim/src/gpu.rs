@@ -75,6 +75,8 @@ impl MemoryKinds {
     /// Takes a value of `rsrdma_alloc_kind` unless it is empty, and gives the one in effect.
     pub fn offer_allocation(&mut self, kind: &str) -> &'static str {
         self.allocation = match kind.to_ascii_lowercase().as_str() {
+            // Open MPI may offer the answer again, which must not hide a wrong value.
+            _ if self.allocation == Allocation::Unknown => self.allocation,
             "" => self.allocation,
             "system" => Allocation::System,
             "cuda" | "cuda:device" => Allocation::Gpu,
