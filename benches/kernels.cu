@@ -100,7 +100,7 @@ template <class Run> static void report(const channel &c, const char *name, int 
         times.push_back(MPI_Wtime() - start);
     }
     std::sort(times.begin(), times.end());
-    if (c.rank == 0) printf("%-28s %9.3f us\n", name, times[samples / 2] / count * 1e6);
+    if (c.rank == 0) printf("%-28s %10.4f us\n", name, times[samples / 2] / count * 1e6);
 }
 
 int main(int argc, char **argv) {

@@ -99,7 +99,6 @@ functions! {
 
     cuMemAlloc_v2(&mut *mut u8, usize);
     cuMemFree_v2(*mut u8);
-    cuMemsetD8Async(*mut u8, u8, usize, Handle);
     cuMemcpyAsync(*mut u8, *const u8, usize, Handle);
     cuMemHostAlloc(&mut *mut u8, usize, c_uint);
     cuMemGetAddressRange_v2(&mut *mut u8, &mut usize, *mut u8);

@@ -2,6 +2,7 @@
 //!
 //! The driver makes a call that loads kernels, adds a stream or frees memory wait for every running
 //! kernel, and all other threads' calls with it. So the first two happen once, and nothing here is freed.
+//! Its copy engines can be stuck behind a copy that follows such a kernel, so our own kernels do the copying.
 
 use std::{
     collections::BTreeMap,
@@ -10,11 +11,11 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use osc_rdma::memory::{Allocation, Span};
+use osc_rdma::memory::{Action, Allocation, Operand, Operation, Span};
 
 use crate::{
     driver::{Driver, Handle, NOT_READY, Result, call},
-    piece::{Grid, Kernel, Piece},
+    piece::{Arithmetic, Grid, Kernel, Piece},
 };
 
 const PTX: &str = concat!(include_str!("../kernel/apply.ptx"), "\0");
@@ -26,6 +27,7 @@ pub(crate) struct Gpu {
     /// By [`Kernel`].
     kernels: [Handle; 3],
     stream: Handle,
+    uses_copy_engines: bool,
     /// The blocks of pinned memory that are not in use, by their length.
     pinned: Mutex<BTreeMap<usize, Vec<Span>>>,
 }
@@ -61,7 +63,11 @@ impl Drop for Entered<'_> {
 }
 
 impl Gpu {
-    pub(crate) fn open(driver: Arc<Driver>, device: c_int) -> Result<Self> {
+    pub(crate) fn open(
+        driver: Arc<Driver>,
+        device: c_int,
+        uses_copy_engines: bool,
+    ) -> Result<Self> {
         /// The stream does not wait for the application's default stream.
         const NON_BLOCKING: c_uint = 1;
         let [mut context, mut module, mut stream] = [Handle::NULL; 3];
@@ -78,7 +84,15 @@ impl Gpu {
             call!(driver, cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
             call!(driver, cuStreamCreateWithPriority(&mut stream, NON_BLOCKING, highest))?;
         }
-        Ok(Self { driver, device, context, kernels, stream, pinned: Mutex::default() })
+        Ok(Self {
+            driver,
+            device,
+            context,
+            kernels,
+            stream,
+            uses_copy_engines,
+            pinned: Mutex::default(),
+        })
     }
 
     pub(crate) fn enter(&self) -> Result<Entered<'_>> {
@@ -96,6 +110,19 @@ impl Gpu {
         flag: *mut u8,
         number: u64,
     ) -> Result<()> {
+        if self.uses_copy_engines
+            && let [piece] = pieces
+            && let Some((to, from, len)) = piece.as_plain_copy()
+            && let [to, from] = [to, from].map(ptr::with_exposed_provenance_mut)
+            && (self.driver.owner(to).is_none() || self.driver.owner(from).is_none())
+        {
+            let _entered = self.enter()?;
+            // SAFETY: the caller's promise.
+            return unsafe {
+                call!(self.driver, cuMemcpyAsync(to, from, len, self.stream))?;
+                call!(self.driver, cuStreamWriteValue64_v2(self.stream, flag.cast(), number, 0))
+            };
+        }
         let Grid { kernel, blocks, threads } = Grid::new(pieces);
         let (kernel, rows) = (self.kernels[kernel as usize], pieces.len() as c_uint);
         let arguments: [*const c_void; 4] = [
@@ -159,8 +186,7 @@ impl Gpu {
         from: *const u8,
         len: usize,
     ) -> Result<()> {
-        // The driver would wait for the copy of pageable memory with its lock held.
-        let (pinned, _entered) = (self.allocate_pinned(len)?, self.enter()?);
+        let pinned = self.allocate_pinned(len)?;
         let (between, is_upload) = (pinned.span().start(), self.driver.owner(from).is_none());
         // SAFETY: the caller's promise, and the CPU touches only the host's side.
         unsafe {
@@ -169,8 +195,7 @@ impl Gpu {
             }
             let (first, second) =
                 if is_upload { (to, between.cast_const()) } else { (between, from) };
-            call!(self.driver, cuMemcpyAsync(first, second, len, self.stream))?;
-            self.drain()?;
+            self.copy_reachable(first, second, len)?;
             if !is_upload {
                 to.copy_from_nonoverlapping(between, len);
             }
@@ -178,10 +203,27 @@ impl Gpu {
         Ok(())
     }
 
+    /// As [`Self::copy`], for memory that is the GPU's or pinned.
+    unsafe fn copy_reachable(
+        self: &Arc<Self>,
+        to: *mut u8,
+        from: *const u8,
+        len: usize,
+    ) -> Result<()> {
+        let put = Operation::packed(Action::Put, from.cast_mut(), ptr::null_mut(), len);
+        let (mut pieces, flag) = (Vec::new(), self.allocate_pinned(size_of::<u64>())?);
+        Piece::cut(put, Arithmetic::COPY, Operand::Run(to), &mut pieces);
+        // SAFETY: the caller's promise, and the stream is drained whatever happens.
+        let launch = |piece| unsafe { self.launch(piece, ptr::null(), flag.span().start(), 0) };
+        pieces.chunks(1).try_for_each(launch).and(self.drain())
+    }
+
     /// `len` bytes of zeros in device memory.
     pub(crate) fn allocate(self: &Arc<Self>, len: usize, align: usize) -> Result<Allocation> {
         /// What `cuMemAlloc` gives unasked.
         const ALIGNED: usize = 256;
+        /// Each later copy doubles them.
+        static FIRST_ZEROS: [u8; 4096] = [0; _];
         let padded = len.saturating_add(align.saturating_sub(ALIGNED));
         let (mut base, _entered) = (ptr::null_mut(), self.enter()?);
         // SAFETY: the aligned bytes lie within the padded ones, which stay until `owner` frees them.
@@ -189,8 +231,13 @@ impl Gpu {
             call!(self.driver, cuMemAlloc_v2(&mut base, padded))?;
             let owner = self.release_with(self.driver.cuMemFree_v2, base);
             let start = base.map_addr(|address| address.next_multiple_of(align));
-            call!(self.driver, cuMemsetD8Async(start, 0, len, self.stream))?;
-            self.drain()?;
+            let mut zeroed = len.min(FIRST_ZEROS.len());
+            self.copy(start, FIRST_ZEROS.as_ptr(), zeroed)?;
+            while zeroed < len {
+                let more = zeroed.min(len - zeroed);
+                self.copy_reachable(start.add(zeroed), start, more)?;
+                zeroed += more;
+            }
             Ok(Allocation::new(Span::new(start, len), owner))
         }
     }

@@ -37,19 +37,29 @@ use crate::{
 /// The name by which the loader finds the driver.
 pub const DRIVER: &str = "libcuda.so.1";
 
+/// What the user may choose.
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// Whether other processes can map this one's memory.
+    pub shares_memory: bool,
+    /// Whether the driver copies to and from the host. That needs no turn on a shared GPU, but can wait
+    /// for the application's kernels.
+    pub uses_copy_engines: bool,
+}
+
 /// A process's use of CUDA. Until it is given the driver, all memory is the host's.
 pub struct Cuda {
-    shares_memory: bool,
+    options: Options,
     driver: OnceLock<Arc<Driver>>,
     gpu: OnceLock<Arc<Gpu>>,
     is_opening: Mutex<()>,
 }
 
 impl Cuda {
-    /// Unless it `shares_memory`, other processes cannot map its memory.
-    pub fn new(shares_memory: bool) -> Self {
+    /// It loads nothing yet.
+    pub fn new(options: Options) -> Self {
         let (driver, gpu, is_opening) = Default::default();
-        Self { shares_memory, driver, gpu, is_opening }
+        Self { options, driver, gpu, is_opening }
     }
 
     /// Loads the driver at `path`, unless it has one. That neither initialises CUDA nor makes a context.
@@ -92,7 +102,7 @@ impl Cuda {
             return Ok(gpu);
         }
         let driver = self.driver()?;
-        let gpu = Gpu::open(driver.clone(), choose(driver)?)?;
+        let gpu = Gpu::open(driver.clone(), choose(driver)?, self.options.uses_copy_engines)?;
         tracing::info!(gpu = gpu.device, "loaded the kernels");
         Ok(self.gpu.get_or_init(|| gpu.into()))
     }
@@ -136,7 +146,7 @@ impl Device for Cuda {
     }
 
     fn export(&self, span: Span) -> Result<DeviceShare> {
-        if !self.shares_memory {
+        if !self.options.shares_memory {
             return Err(DeviceError("CUDA IPC is turned off".into()));
         }
         ipc::export(self.current_gpu()?, span)

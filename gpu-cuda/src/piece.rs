@@ -225,6 +225,15 @@ impl Piece {
         (self.starts[0] | self.strides[0] as usize) & (usize::from(self.size) - 1) == 0
     }
 
+    /// Its destination, source and length, if it copies one run of bytes.
+    pub(crate) fn as_plain_copy(&self) -> Option<(usize, usize, usize)> {
+        (self.op == COPY && self.count == 1).then_some((
+            self.starts[0],
+            self.starts[1],
+            self.len as usize,
+        ))
+    }
+
     /// How many threads it has work for.
     fn threads(&self) -> u32 {
         (self.len >> self.width.trailing_zeros()) * self.count

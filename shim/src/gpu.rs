@@ -19,7 +19,10 @@ use osc_rdma::memory::Span;
 
 use crate::{loader, parameters::Settings, process::settings};
 
-pub static CUDA: LazyLock<Arc<Cuda>> = LazyLock::new(|| Cuda::new(settings().cuda_ipc).into());
+pub static CUDA: LazyLock<Arc<Cuda>> = LazyLock::new(|| {
+    let (shares_memory, uses_copy_engines) = (settings().cuda_ipc, settings().cuda_copy_engines);
+    Cuda::new(gpu_cuda::Options { shares_memory, uses_copy_engines }).into()
+});
 
 /// Whether the process has the driver. It may load it at any time, so each new library means a new search.
 fn has_driver() -> bool {

@@ -197,6 +197,18 @@ static void launch(const char *name, volatile void *flag) {
     CU(cuLaunchKernel, P(kernel), 1, 1, 1, 1, 1, 1, 0, 0, P(arguments));
 }
 
+/* Gives the copy engines work that cannot start before `flag` is set, in more streams than they have queues. */
+static void hold_up_the_copy_engines(volatile long *flag, void *on_gpu, void *pinned) {
+    static void *streams[12];
+    for (int i = 0; i < LENGTH(streams) && !is_mock(); i++)
+        if (!streams[i]) CU(cuStreamCreate, P(&streams[i]), 0);
+    launch("wait", flag);
+    for (int i = 0; i < LENGTH(streams) && !is_mock(); i++) {
+        CU(cuMemcpyAsync, P(pinned), P(on_gpu), MIB, P(streams[i]));
+        CU(cuMemcpyAsync, P(on_gpu), P(pinned), MIB, P(streams[i]));
+    }
+}
+
 /* Each rank has a kernel running in the default stream. The targets stay outside MPI until rank 0 has finished. */
 static void nothing_waits_for_the_targets_cpu_or_a_running_kernel(enum flavor flavor) {
     enum { N = 100 * 1000 };
@@ -204,9 +216,10 @@ static void nothing_waits_for_the_targets_cpu_or_a_running_kernel(enum flavor fl
     for (int i = 0; i < N; i++) values[i] = i;
     struct window w = open_on_gpu(flavor, sizeof values), finished = open_window(ALLOCATE, sizeof(int));
     long double *lent = lend(DEVICE, values, sizeof values, 0);
-    volatile int *flag = lend(PINNED, &(int){0}, sizeof(int), 0);
+    volatile long *flag = lend(PINNED, &(long){0}, sizeof(long), 0);
+    void *on_gpu = lend(DEVICE, values, MIB, 0), *pinned = lend(PINNED, values, MIB, 0);
     MPI_Barrier(MPI_COMM_WORLD);
-    launch("wait", flag);
+    hold_up_the_copy_engines(flag, on_gpu, pinned);
     MPI_Win_lock_all(0, w.win), MPI_Win_lock_all(0, finished.win);
     MPI_Barrier(MPI_COMM_WORLD);
     for (int target = 0; w.rank == 0 && target < w.size; target++) {
@@ -222,7 +235,7 @@ static void nothing_waits_for_the_targets_cpu_or_a_running_kernel(enum flavor fl
         MPI_Put(&(int){1}, 1, MPI_INT, target, 0, 1, MPI_INT, finished.win), MPI_Win_flush(target, finished.win);
     while (!*(volatile int *)finished.base) nanosleep(&(struct timespec){0, 1000 * 1000}, NULL);
     *flag = 1;
-    CU(cuStreamSynchronize, 0);
+    CU(cuStreamSynchronize, 0); /* The default stream waits for those others. */
     MPI_Win_unlock_all(w.win), MPI_Win_unlock_all(finished.win);
     close_window(&finished);
     close_window_in(DEVICE, &w);

@@ -151,7 +151,7 @@ int cuPointerGetAttributes(unsigned count, const int *attributes, int **values, 
     return SUCCESS;
 }
 
-int cuMemsetD8Async(u64 start, u8 value, size_t len) { return memset(reach(start), value, len), SUCCESS; }
+
 
 int cuMemcpy(void *to, void *from, size_t len) {
     memcpy(find((u64)to) ? reach((u64)to) : to, find((u64)from) ? reach((u64)from) : from, len);

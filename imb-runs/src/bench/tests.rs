@@ -50,7 +50,8 @@ fn a_faulty_peer_loses_only_the_cases_that_it_fails() -> Result<()> {
     .into();
     let selection = Selection {
         cases,
-        memories: vec![Memory::Malloc],
+        // On other memory, Open MPI's own components can hang with threads.
+        memories: vec![Memory::Allocate],
         skip: Vec::new(),
         budget_ms: 1,
         patience: Duration::from_secs(15),

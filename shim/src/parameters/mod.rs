@@ -95,6 +95,8 @@ parameters! {
     cuda: bool = "true", Flag;
     /// Lets the ranks of a host map each other's GPU memory.
     cuda_ipc: bool = "true", Flag;
+    /// Copies between GPU and host without kernels, which is faster where ranks share a GPU without MPS. It can deadlock if a running kernel waits for the operation.
+    cuda_copy_engines: bool = "false", Flag;
     /// How kernels reach their targets: by loads and stores where they can, only so, or only through a host thread.
     gpu_backend: &'static str = "auto", OneOf(&["auto", "direct", "proxy"]);
 

@@ -24,6 +24,10 @@ fn main() -> ExitCode {
     let jobs = [
         ("random_programs::one_host", random().on(1, 4)),
         ("random_programs::two_hosts", random().over(Route::Mixed)),
+        (
+            "random_programs::copy_engines",
+            random().over(Route::Mixed).param("cuda_copy_engines", true),
+        ),
         ("memory::one_host", Job::program("gpu_memory")),
         ("memory::two_hosts", Job::program("gpu_memory").on(2, 1)),
         ("windows::one_host", Job::program("gpu_windows").over(Route::OneHost)),

@@ -37,6 +37,15 @@ fn windows_on_two_hosts() {
 }
 
 #[test]
+fn random_programs_with_the_copy_engines() {
+    on_mock("random_programs")
+        .args(["2", "10", "gpu"])
+        .over(Route::Mixed)
+        .param("cuda_copy_engines", true)
+        .succeeds();
+}
+
+#[test]
 fn arithmetic_is_the_hosts() {
     on_mock("gpu_arithmetic").succeeds();
 }
