@@ -28,7 +28,7 @@ test-packages: build-packages
 .PHONY: test
 test: test-packages
 	$(CARGO) build --workspace --all-targets $(API_FEATURES)
-	$(CARGO) test --workspace $(API_FEATURES) $(TIME_LIMIT)
+	$(CARGO) test --workspace --no-fail-fast $(API_FEATURES) $(TIME_LIMIT)
 	[ "$$(id -u)" != 0 ] || $(CARGO) test --workspace $(API_FEATURES) --lib --test faults -- --ignored another_user
 	$(MAKE) --no-print-directory test-engine-loom test-cuda-compilers
 

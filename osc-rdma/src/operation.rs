@@ -222,7 +222,7 @@ pub struct Operation<'a> {
 impl<'a> Operation<'a> {
     /// An operation whose operands are packed: the origin's data, then the value to compare with.
     #[inline]
-    pub(crate) fn packed(action: Action, operands: *const u8, result: *mut u8, len: usize) -> Self {
+    pub fn packed(action: Action, operands: *const u8, result: *mut u8, len: usize) -> Self {
         let (origin, result) = (Operand::Run(operands.cast_mut()), Operand::Run(result));
         Self { action, origin, compare: operands.wrapping_add(len), result, len }
     }
