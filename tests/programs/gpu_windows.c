@@ -197,6 +197,8 @@ static void launch(const char *name, volatile void *flag) {
     CU(cuLaunchKernel, P(kernel), 1, 1, 1, 1, 1, 1, 0, 0, P(arguments));
 }
 
+enum { MIB = 1 << 20 };
+
 /* Gives the copy engines work that cannot start before `flag` is set, in more streams than they have queues. */
 static void hold_up_the_copy_engines(volatile long *flag, void *on_gpu, void *pinned) {
     static void *streams[12];
