@@ -43,7 +43,7 @@ use crate::{
 /// How many transfers a worker keeps under way, and how many RDMA steps an endpoint does. A message
 /// waits behind no more than those.
 const MAX_TRANSFERS: usize = 256;
-const MAX_STEPS: usize = 4;
+pub(super) const MAX_STEPS: usize = 4;
 
 /// One way to carry an operation out.
 pub(super) struct Protocol {

@@ -34,7 +34,7 @@ use super::{
 use crate::{
     btl::Posted,
     control::{Control, LockMode, Signal},
-    error::{Awaited, Result},
+    error::{Awaited, Error, Result},
     memory::{
         Device,
         device::{DeviceQueue, MemoryKind, OnDevice},
@@ -72,6 +72,8 @@ pub(crate) struct Mode {
 
 pub(crate) struct Origin {
     pub(crate) table: Arc<PeerTable>,
+    /// The table's, one load nearer to each operation and flush.
+    peers: Arc<[Peer]>,
     protocols: Box<[Table]>,
     worker: Assignment<Dispatcher>,
     /// The window's key in the worker.
@@ -123,6 +125,7 @@ impl Origin {
             threads: is_threaded.then(|| threads.clone()),
             serial: threads.serial.clone(),
             is_unfenced: is_threaded.into(),
+            peers: table.peers.clone(),
             table,
             protocols,
             worker,
@@ -141,6 +144,14 @@ impl Origin {
     #[inline]
     pub(crate) fn is_dynamic(&self) -> bool {
         self.is_dynamic
+    }
+
+    #[inline]
+    pub(crate) fn peer(&self, rank: usize) -> Result<&Peer> {
+        match self.peers.get(rank) {
+            Some(peer) => Ok(peer),
+            None => Err(Error::NoSuchRank { rank: rank.cast_signed(), ranks: self.peers.len() }),
+        }
     }
 
     pub(crate) fn protocols(&self, peer: &Peer) -> &Table {
@@ -184,6 +195,7 @@ impl Origin {
 /// Operations.
 impl Origin {
     /// Starts a non-empty operation on `peer`, which has this rank, by the protocol that its table names.
+    /// The error is boxed, since a result that is returned in memory stalls a burst.
     #[inline(always)]
     pub(crate) fn start(
         &self,
@@ -191,7 +203,7 @@ impl Origin {
         peer: &Peer,
         checked: Checked<'_>,
         mode: impl FnOnce() -> Mode,
-    ) -> Result<()> {
+    ) -> Result<(), Box<Error>> {
         let class = classify(&checked, self.table.nic_atomics);
         if peer.mapped_classes >> class as u8 & 1 == 1 {
             self.apply_mapped(peer, &checked);
@@ -219,7 +231,7 @@ impl Origin {
         class: Class,
         checked: &Checked<'_>,
         mode: Mode,
-    ) -> Result<()> {
+    ) -> Result<(), Box<Error>> {
         let len = checked.operation.len;
         let protocol = self.protocols(peer).select(class, len);
         if let Some(device) = &self.device
@@ -227,7 +239,8 @@ impl Origin {
         {
             return Ok(());
         }
-        let queued = self.worker.with(
+        let mut queued = None;
+        self.worker.with(
             #[inline(always)]
             |locked| {
                 let key = locked.handler.key(self.key, rank, peer);
@@ -248,13 +261,13 @@ impl Origin {
                     && context.may_start()
                     && message::try_send_whole(&mut context, checked)
                 {
-                    return Ok(None);
+                    return Ok(());
                 }
-                context.start(checked, Task::new(protocol))
+                context.start(checked, Task::new(protocol)).map(|count| queued = count)
             },
         )?;
         match queued {
-            Some(count) if !mode.is_request => self.await_dequeue(rank, count),
+            Some(count) if !mode.is_request => Ok(self.await_dequeue(rank, count)?),
             _ => Ok(()),
         }
     }

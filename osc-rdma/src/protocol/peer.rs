@@ -2,7 +2,10 @@
 
 use std::{
     ptr::NonNull,
-    sync::atomic::{AtomicBool, AtomicU32},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32},
+    },
 };
 
 use smallvec::SmallVec;
@@ -10,7 +13,6 @@ use smallvec::SmallVec;
 use crate::{
     btl::{AtomicKind, Btl, Reach, RemoteRegion},
     control::Control,
-    error::{Error, Result},
     operation::Action,
     reduce::{Element, Op, Reduction},
     span::Span,
@@ -20,7 +22,7 @@ use crate::{
 
 /// The ranks of a window.
 pub(crate) struct PeerTable {
-    pub(crate) peers: Box<[Peer]>,
+    pub(crate) peers: Arc<[Peer]>,
     /// This process's own rank.
     pub(crate) rank: usize,
     /// The ranks on this host.
@@ -46,14 +48,6 @@ pub(crate) struct RemoteKeys {
 }
 
 impl PeerTable {
-    #[inline]
-    pub(crate) fn peer(&self, rank: usize) -> Result<&Peer> {
-        match self.peers.get(rank) {
-            Some(peer) => Ok(peer),
-            None => Err(Error::NoSuchRank { rank: rank.cast_signed(), ranks: self.peers.len() }),
-        }
-    }
-
     /// Whether the program can load and store a rank's memory, even if its control block is not mapped.
     #[inline]
     pub(crate) fn is_addressable(&self, rank: usize) -> bool {

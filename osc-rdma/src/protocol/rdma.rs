@@ -3,7 +3,7 @@
 //! On shared memory that is a single copy by the kernel. If the BTL declines, messages carry the rest.
 
 use super::{
-    context::{Class, Context, PeerKind, Protocol, Task},
+    context::{Class, Context, MAX_STEPS, PeerKind, Protocol, Task},
     message,
 };
 use crate::{
@@ -45,6 +45,8 @@ pub(super) fn copy(
     let Operation { action, origin, result, len: total, .. } = checked.operation;
     let interface = context.endpoint.state.interface;
     let step = context.endpoint.interfaces[interface].capabilities.rdma_step;
+    // It would all be under way at once anyway, and TCP serves one read faster than several.
+    let step = if total <= MAX_STEPS * step { total } else { step };
     while *done < total {
         let (len, is_put) = (step.min(total - *done), action == Action::Put);
         let local = (if is_put { origin } else { result }).skip(*done).run(len)?;

@@ -182,7 +182,7 @@ impl Active<'_> {
     }
 
     fn check_ranks(&self, ranks: &[usize]) -> Result<()> {
-        ranks.iter().try_for_each(|&rank| self.origin.table.peer(rank).map(drop))
+        ranks.iter().try_for_each(|&rank| self.origin.peer(rank).map(drop))
     }
 
     fn next_barrier(&self) -> u32 {

@@ -36,7 +36,7 @@ impl Counters<'_> {
     /// How many counters a rank has. After `set_number`, a rank that is not mapped is asked once.
     #[inline]
     pub fn number(&self, rank: usize) -> Result<usize> {
-        match self.active.origin.table.peer(rank)?.control {
+        match self.active.origin.peer(rank)?.control {
             Some(control) => Ok(control.signals().counters_in_use()),
             None => self.number_elsewhere(rank),
         }

@@ -176,7 +176,7 @@ impl Window {
         let rank = rank
             .or_else(|| (0..table.peers.len()).find(|&rank| !view(rank).is_empty()))
             .unwrap_or(0);
-        table.peer(rank).map(|peer| (view(rank), peer.disp_unit as usize))
+        self.origin.peer(rank).map(|peer| (view(rank), peer.disp_unit as usize))
     }
 
     /// Exposes more memory in a dynamic window. Peers may use it as soon as this returns.
@@ -195,14 +195,14 @@ impl Window {
     /// How operations reach a rank: `"mapped"`, or the name of a BTL.
     pub fn path(&self, rank: usize) -> Result<&'static str> {
         let table = &self.origin.table;
-        let peer = table.peer(rank)?;
+        let peer = self.origin.peer(rank)?;
         let is_mapped = peer.memory.is_some() || table.device_memory(rank).is_some();
         Ok(if is_mapped { MAPPED } else { table.keys(peer).btl })
     }
 
     /// The protocol table for a rank: a line for each rule, with tabs between operations, sizes and protocol.
     pub fn protocols(&self, rank: usize) -> Result<String> {
-        self.origin.table.peer(rank).map(|peer| self.origin.protocols(peer).to_string())
+        self.origin.peer(rank).map(|peer| self.origin.protocols(peer).to_string())
     }
 }
 
@@ -253,7 +253,7 @@ impl Window {
         call: Call<'_>,
         target: Target<'_>,
         is_request: bool,
-    ) -> Option<Result<()>> {
+    ) -> Option<Result<(), Box<Error>>> {
         let len = target.layout.run_len(target.count)?;
         let run = Footprint { len, low: 0, high: len as isize, contiguous: true };
         // SAFETY: the caller's promise.
@@ -283,7 +283,7 @@ impl Window {
         is_lenient: bool,
         measure: impl Fn(&Layout, usize) -> Result<Footprint>,
     ) -> Result<(&Peer, Checked<'a>)> {
-        let peer = self.origin.table.peer(rank)?;
+        let peer = self.origin.peer(rank)?;
         if !self.epochs.admit(rank) && !is_lenient {
             return Err(Error::NoEpoch { target: rank });
         }
@@ -394,7 +394,10 @@ impl Window {
         match (checked.operation.len, checked.notify) {
             (0, None) => Ok(()),
             (0, Some(counter)) => self.origin.signal_behind(rank, Signal::Notify { counter }, true),
-            _ => self.origin.start(rank, peer, checked, || self.mode(options)),
+            _ => self
+                .origin
+                .start(rank, peer, checked, || self.mode(options))
+                .map_err(|error| *error),
         }
     }
 
@@ -408,7 +411,7 @@ impl Window {
     /// [`Engine::finished_request`] gives it once they are.
     #[inline]
     pub fn watch(&self, rank: usize, request: Option<RequestId>) -> Result<Posted> {
-        self.origin.test_local(rank, self.origin.table.peer(rank)?, request)
+        self.origin.test_local(rank, self.origin.peer(rank)?, request)
     }
 }
 
@@ -452,7 +455,7 @@ impl Window {
 
     #[inline(always)]
     fn flush_one(&self, rank: usize, level: FlushLevel) -> Result<()> {
-        let peer = self.origin.table.peer(rank)?;
+        let peer = self.origin.peer(rank)?;
         if !self.epochs.is_locked(rank) {
             self.epochs.tolerate(Error::NotLocked { target: rank })?;
         }

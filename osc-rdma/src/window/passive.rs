@@ -33,7 +33,7 @@ impl Passive<'_> {
     #[inline]
     pub fn lock(&self, rank: usize, kind: LockKind, no_check: bool) -> Result<()> {
         let Self { origin, epochs, .. } = self;
-        let peer = origin.table.peer(rank)?;
+        let peer = origin.peer(rank)?;
         self.check_allowed("Win_lock")?;
         let (epoch, mode) = match kind {
             _ if no_check => return epochs.open_lock(rank, TargetEpoch::Unchecked),
@@ -56,7 +56,7 @@ impl Passive<'_> {
     #[inline]
     pub fn unlock(&self, rank: usize) -> Result<()> {
         let Self { origin, epochs, .. } = self;
-        let peer = origin.table.peer(rank)?;
+        let peer = origin.peer(rank)?;
         let mode = match epochs.targets[rank].load() {
             TargetEpoch::Shared => Some(LockMode::Shared),
             TargetEpoch::Exclusive => Some(LockMode::Exclusive),

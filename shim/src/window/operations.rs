@@ -188,7 +188,7 @@ macro_rules! operation {
                 let window = &module(win).window;
                 let outcome = catch_unwind(AssertUnwindSafe(#[inline(always)] || {
                     let $handles = Usual::new$target?;
-                    let issued = window.try_issue($call, $handles.target, IS_REQUEST)?.map_err(Fault::from);
+                    let issued = window.try_issue($call, $handles.target, IS_REQUEST)?.map_err(|error| Fault::from(*error));
                     $(let issued = issued
                         .and_then(|()| request::watch(win, window, $handles.target.rank))
                         .map(|watched| $request.write(watched));)?

@@ -159,7 +159,7 @@ impl<'a> Runner<'a> {
         // contiguous ones, for which equal footprints are as good as equal datatypes.
         unsafe {
             let tried = is_usual.then(|| window.try_issue(call, target, is_request)).flatten();
-            tried.unwrap_or_else(|| {
+            tried.map(|issued| issued.map_err(|error| *error)).unwrap_or_else(|| {
                 window.issue(call, target, CallOptions { is_request, ..CallOptions::default() })
             })
         }
