@@ -77,7 +77,7 @@ pub struct Capabilities {
     pub max_in_flight: usize,
     /// The size from which [`Btl::write`] and [`Btl::read`] beat messages; `usize::MAX` for never.
     pub rdma_threshold: usize,
-    /// The longest write or read to start at once. Longer data is cut up, so that messages get a turn.
+    /// Data of more than a few such steps is cut into them, so that messages get a turn.
     pub rdma_step: usize,
 }
 
