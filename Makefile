@@ -61,7 +61,8 @@ test-cuda-compilers: build-packages
 .PHONY: ptx
 ptx:
 	@$(NEED_DEBIAN) clang-19
-	clang-19 --target=nvptx64-nvidia-cuda -march=sm_70 -O2 -S gpu-cuda/kernel/apply.c -o gpu-cuda/kernel/apply.ptx
+	clang-19 --target=nvptx64-nvidia-cuda -march=sm_70 -O2 -ffp-contract=off -fno-strict-aliasing -fno-unroll-loops \
+		-S gpu-cuda/kernel/apply.c -o gpu-cuda/kernel/apply.ptx
 
 .PHONY: test-vendor
 test-vendor: build-packages

@@ -161,6 +161,18 @@ INLINE void run(struct piece p, enum method method) {
 /* Has the compiler make a loop for this one sum, which waits for no old values. */
 INLINE void run_real_sum(struct piece p, u8 size) {
     p.op = SUM, p.kind = REAL, p.size = p.width = size, p.result = 0;
+    if (p.count == 1) {
+        /* With one load at a time, the threads would not keep the memory busy. */
+        enum { LOADS = 4 };
+        u32 step = blocks() * threads() * size, offset = (block_index() * threads() + thread_index()) * size;
+        for (; p.len >= LOADS * step; p.len -= LOADS * step, p.origin += LOADS * step, p.target += LOADS * step) {
+            u64 values[LOADS];
+#pragma GCC unroll 4
+            for (u32 i = 0; i < LOADS; i++) values[i] = load(p.origin + offset + i * step, size);
+#pragma GCC unroll 4
+            for (u32 i = 0; i < LOADS; i++) add(p, p.target + offset + i * step, values[i]);
+        }
+    }
     run(p, ADD);
 }
 

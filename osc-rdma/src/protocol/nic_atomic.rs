@@ -98,9 +98,9 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
             let target = region.slice(offset, len).ok_or(Error::Malformed { target: rank })?;
             let atomic = Atomic { kind, element, target, operand, compare, result };
             // SAFETY: the result is a checked buffer, or in the task's state, which outlives the transfer.
-            match context
-                .transfer(interface, len, |btl, token| unsafe { btl.atomic(atomic, token) })
-            {
+            let posted =
+                context.transfer(interface, len, |btl, token| unsafe { btl.atomic(atomic, token) });
+            match posted {
                 None => return Ok(false),
                 Some(Ok(_)) => task.done += len,
                 Some(Err(cause)) => {

@@ -28,6 +28,9 @@ use crate::{
     worker::pool::Assignment,
 };
 
+/// A window's worker, and its memory's key in each of that worker's BTLs.
+type Registered = (Assignment<Dispatcher>, PerBtl<LocalKey>);
+
 /// One for this host's BTL, and then one for the BTL to other hosts if that is another.
 type PerBtl<T> = SmallVec<[T; 2]>;
 
@@ -106,10 +109,7 @@ impl WireUp<'_> {
     }
 
     /// Finds the window a worker, and registers its memory there. Returns the record to publish as well.
-    unsafe fn register(
-        &self,
-        chosen: &[(&Candidate, String)],
-    ) -> Result<((Assignment<Dispatcher>, PerBtl<LocalKey>), Vec<u8>)> {
+    unsafe fn register(&self, chosen: &[(&Candidate, String)]) -> Result<(Registered, Vec<u8>)> {
         // Mapped operations take no worker's lock, so a window of mapped peers needs no worker of its own.
         let will_be_mapped = |info: &RankInfo| {
             info.host == self.engine.host && (info.memory.is_some() || info.size == 0)
