@@ -134,8 +134,8 @@ unsafe fn try_window(
                 Some("another component than rsrdma served the window".into())
             }
             Some(_) if is_broken => Some("not tried, after the failure before".into()),
-            // SAFETY: the caller's promise.
             Some(window) => {
+                // SAFETY: the caller's promise.
                 unsafe { transfer(window, origin, target_of(to)) }.unwrap_or_else(|call| {
                     is_broken = true;
                     Some(format!("{call} failed or got no answer. {UNREACHABLE}"))
