@@ -37,8 +37,22 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let bytes = fs::read(&component)
         .map_err(|error| format!("cannot read the component {}: {error}", component.display()))?;
-    println!("cargo::rustc-env=RSRDMA_COMPONENT_DIGEST={:016x}", digest(&bytes));
+    let both = [&bytes[..], &build_preload(&out)?].concat();
+    println!("cargo::rustc-env=RSRDMA_COMPONENT_DIGEST={:016x}", digest(&both));
     Ok(fs::write(out.join("mca_osc_rsrdma.so"), bytes)?)
+}
+
+/// The allocator of `rsrdma exec --share-heap`. The compiler must not turn its code into calls of itself.
+fn build_preload(out: &Path) -> Result<Vec<u8>, Box<dyn Error>> {
+    const SOURCE: &str = "src/share_heap.c";
+    println!("cargo::rerun-if-changed={SOURCE}");
+    let (library, mut compiler) =
+        (out.join("share_heap.so"), cc::Build::new().try_get_compiler()?.to_command());
+    compiler.args(["-O2", "-fno-builtin", "-shared", SOURCE, "-ldl", "-o"]).arg(&library);
+    if !compiler.status()?.success() {
+        return Err(format!("{SOURCE} did not compile").into());
+    }
+    Ok(fs::read(library)?)
 }
 
 /// Compiles against the MPI that mpi-sys finds.

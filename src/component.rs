@@ -173,24 +173,45 @@ fn unpack_into(cache: &Path) -> io::Result<PathBuf> {
     let build = concat!(env!("CARGO_PKG_VERSION"), "-", env!("RSRDMA_COMPONENT_DIGEST"));
     let folder = cache.join(build);
     make_private(&folder)?;
-    let library = folder.join(OSC_FILE);
-    let is_whole = || fs::read(&library).is_ok_and(|found| found == LIBRARY);
-    if !is_whole() {
-        let (file, draft) = mkstemp(&folder.join(".draft-XXXXXX"))?;
-        let published = fs::File::from(file).write_all(LIBRARY).and_then(|()| {
-            // The first writer wins: on NFS, replacing a file kills the processes that have it mapped.
-            if fs::hard_link(&draft, &library).is_ok() || is_whole() {
-                return Ok(());
-            }
-            fs::rename(&draft, &library)
-        });
-        let _ = fs::remove_file(&draft);
-        published?;
-    }
+    publish(&folder, OSC_FILE, LIBRARY)?;
     match symlink(OSC_FILE, folder.join(MPOOL_FILE)) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
         _ => Ok(folder),
     }
+}
+
+/// Unpacks the allocator that shares the program's heap, and returns the value for `LD_PRELOAD`.
+#[doc(hidden)]
+pub fn share_heap_preload() -> io::Result<OsString> {
+    const FILE: &str = "share_heap.so";
+    let folder = unpack().map_err(io::Error::other)?;
+    if folder.as_os_str().as_bytes().contains(&b' ') {
+        return Err(io::Error::other(format!(
+            "nothing can be preloaded from {}, which has a blank in it; set RSRDMA_CACHE_DIR to another folder",
+            folder.display()
+        )));
+    }
+    publish(&folder, FILE, include_bytes!(concat!(env!("OUT_DIR"), "/share_heap.so")))?;
+    let ours = [OSC_FILE, FILE].map(|file| folder.join(file).into_os_string());
+    Ok(ours.into_iter().chain(setting("LD_PRELOAD")).collect::<Vec<_>>().join(OsStr::new(":")))
+}
+
+fn publish(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {
+    let library = folder.join(name);
+    let is_whole = || fs::read(&library).is_ok_and(|found| found == bytes);
+    if is_whole() {
+        return Ok(());
+    }
+    let (file, draft) = mkstemp(&folder.join(".draft-XXXXXX"))?;
+    let published = fs::File::from(file).write_all(bytes).and_then(|()| {
+        // The first writer wins: on NFS, replacing a file kills the processes that have it mapped.
+        if fs::hard_link(&draft, &library).is_ok() || is_whole() {
+            return Ok(());
+        }
+        fs::rename(&draft, &library)
+    });
+    let _ = fs::remove_file(&draft);
+    published
 }
 
 /// Makes a folder, and checks that nobody else can have put code into it.

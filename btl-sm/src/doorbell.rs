@@ -47,10 +47,11 @@ impl Doorbell {
     }
 
     /// Sleeps until it is woken, a peer rings or `timeout` is over. It may return early.
-    pub fn sleep(&self, timeout: Duration) {
+    /// Returns whether a peer has rung.
+    pub fn sleep(&self, timeout: Duration) -> bool {
         if self.0.compare_exchange(QUIET, ASLEEP, Relaxed, Relaxed).is_ok() {
             futex_wait(&self.0, ASLEEP, timeout);
         }
-        self.0.swap(QUIET, Acquire);
+        self.0.swap(QUIET, Acquire) & RUNG != 0
     }
 }

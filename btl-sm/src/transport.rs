@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// Names the layout of [`Mailbox`] and [`Address`], so that only builds that agree on it connect.
-const OFFER: &str = "ring-2";
+const OFFER: &str = "ring-3";
 
 /// A ring of 256 KiB keeps both ends busy, and fits beside the data in a core's own cache.
 const SLOTS: usize = 512;
@@ -118,6 +118,8 @@ struct Mailbox {
     doorbell: Doorbell,
     /// Set when its BTL is dropped, so that peers can unmap it.
     is_closed: AtomicU32,
+    /// See [`Btl::is_away`].
+    is_away: AtomicU32,
     ring: Ring<SLOTS>,
 }
 
@@ -143,6 +145,7 @@ impl MappedMailbox {
         unsafe {
             (&raw mut (*mailbox.as_ptr()).doorbell).write(Doorbell::new());
             (&raw mut (*mailbox.as_ptr()).is_closed).write(AtomicU32::new(0));
+            (&raw mut (*mailbox.as_ptr()).is_away).write(AtomicU32::new(0));
             Ring::init(&raw mut (*mailbox.as_ptr()).ring);
         }
         let share = heap.export(Span::new(start.as_ptr(), size_of::<Mailbox>()));
@@ -179,11 +182,17 @@ impl WaitObject for MappedMailbox {
     }
 
     fn may_have_events(&self) -> bool {
+        let is_away = &self.get().is_away;
+        if is_away.load(Relaxed) != 0 {
+            is_away.store(0, Relaxed);
+        }
         self.ring().may_have_message()
     }
 
     fn sleep(&self, timeout: Duration) {
-        self.get().doorbell.sleep(timeout);
+        if self.get().doorbell.sleep(timeout) {
+            self.get().is_away.store(1, Relaxed);
+        }
     }
 
     fn wake(&self) {
@@ -386,6 +395,13 @@ unsafe impl Btl for Sm {
         if let Ok(peer) = self.peers.get(peer) {
             peer.mailbox.get().doorbell.ring();
         }
+    }
+
+    fn is_away(&self, peer: PeerId) -> bool {
+        let peer = self.peers.by_id.get(peer.0 as usize).and_then(Option::as_ref);
+        peer.is_some_and(|peer| {
+            peer.process.is_ok() && peer.mailbox.get().is_away.load(Relaxed) != 0
+        })
     }
 
     fn arm(&mut self) -> Armed {

@@ -15,6 +15,7 @@ pub mod ompi;
 mod osc;
 mod parameters;
 mod process;
+mod program_heap;
 mod progress_thread;
 mod report;
 mod request;

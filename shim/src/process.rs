@@ -26,6 +26,7 @@ use crate::{
     gpu, log,
     ompi::{library, mpi},
     parameters::Settings,
+    program_heap::BothHeaps,
     progress_thread, report, request, window,
 };
 
@@ -114,7 +115,7 @@ fn new_engine(settings: &Settings) -> Arc<Engine> {
     let random = RandomState::new();
     let platform = Platform {
         drivers: settings.btls.iter().map(driver).collect(),
-        shared_memory: Some(HEAP.clone()),
+        shared_memory: Some(Arc::new(BothHeaps)),
         device: Some(gpu::CUDA.clone()),
         runtime: Arc::new(OpenMpi),
         host: *HOST,

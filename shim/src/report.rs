@@ -40,7 +40,9 @@ fn advice(statistics: &Statistics, settings: &Settings) -> Vec<String> {
     let mut advice = Vec::new();
     if private >= BUSY {
         let remedy = match settings.shareable_alloc {
-            true => "take that memory from MPI_Alloc_mem or MPI_Win_allocate",
+            true => {
+                "take that memory from MPI_Alloc_mem or MPI_Win_allocate, or run with rsrdma exec --share-heap"
+            }
             false => "use MPI_Win_allocate, or MPI_Alloc_mem with osc_rsrdma_shareable_alloc on",
         };
         advice.push(format!(

@@ -173,6 +173,14 @@ impl Heap {
         true
     }
 
+    /// The parts of some shared memory of this heap that are not known to be untouched.
+    pub fn parts_with_pages(&self, span: Span) -> Option<Vec<Span>> {
+        let (state, start) = (self.lock().ok()?, span.start().addr());
+        let arena = state.shared.as_ref()?;
+        let parts = arena.find(start)?.parts_with_pages(start..start + span.len(), arena.file());
+        parts.into_iter().map(|part| span.slice(part.start - start, part.len())).collect()
+    }
+
     /// Gives back all that is kept for reuse, and ends the heap's threads.
     ///
     /// Peers may keep the file alive after this process has ended, so call it when no more windows are

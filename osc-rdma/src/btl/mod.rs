@@ -215,6 +215,11 @@ pub unsafe trait Btl: Send {
     /// Wakes the progress thread of a peer that seems not to poll. See [`Wakeup::Doorbell`].
     fn ring_doorbell(&mut self, _peer: PeerId) {}
 
+    /// Whether a peer had to be woken by its doorbell, and its application has not polled since.
+    fn is_away(&self, _peer: PeerId) -> bool {
+        false
+    }
+
     /// Prepares for [`WaitObject::sleep`].
     fn arm(&mut self) -> Armed;
 
@@ -250,6 +255,7 @@ pub trait WaitObject: Send + Sync {
     fn wakeup(&self) -> Wakeup;
 
     /// False if [`Btl::poll`] would find nothing. It takes a few loads; when in doubt, it says true.
+    /// Only the application's threads call it.
     fn may_have_events(&self) -> bool;
 
     /// Sleeps until `timeout`, or the first wake-up since the last [`Btl::arm`]. It may return early.

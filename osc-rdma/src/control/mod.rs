@@ -3,18 +3,21 @@
 //! A peer that has mapped the block works on it directly. For any other peer the owner does
 //! the very same on receipt of a message, so both kinds of peer meet in one place.
 
+mod directory;
 mod lock;
 mod signals;
 
 use std::{ptr::NonNull, slice};
 
+pub(crate) use directory::{Directory, ENTRIES, Listing};
 pub(crate) use lock::{LockMode, Ticket, WindowLock};
 pub(crate) use signals::{BARRIER_ROUNDS, Signal, Signals};
 pub use signals::{DEFAULT_COUNTERS, MAX_COUNTERS};
 
 use crate::{range_lock::RangeLocks, sync::AtomicU64};
 
-/// The fixed part. One bit per rank follows it, for [`Signal::Post`]. Zero bytes are a fresh block.
+/// The fixed part. One bit per rank follows it, for [`Signal::Post`], and in a dynamic window a [`Directory`].
+/// Zero bytes are a fresh block.
 #[repr(C)]
 struct Block {
     lock: WindowLock,
@@ -23,6 +26,7 @@ struct Block {
     /// What the owner has to tell the ranks of its host. Barriers surround any change.
     published: [AtomicU64; PUBLISHED_WORDS],
     post_words: usize,
+    is_dynamic: bool,
 }
 
 /// The room in which a rank can publish something to those that map its block.
@@ -41,8 +45,9 @@ impl Control {
     pub(crate) const ALIGN: usize = align_of::<Block>();
 
     /// The size of the block for a window of this many ranks.
-    pub(crate) fn len(ranks: usize) -> usize {
-        size_of::<Block>() + ranks.div_ceil(64) * size_of::<AtomicU64>()
+    pub(crate) fn len(ranks: usize, is_dynamic: bool) -> usize {
+        let directory = if is_dynamic { size_of::<Directory>() } else { 0 };
+        size_of::<Block>() + ranks.div_ceil(64) * size_of::<AtomicU64>() + directory
     }
 
     /// Sets up a block, which must precede any peer's learning of it.
@@ -50,10 +55,13 @@ impl Control {
     /// # Safety
     /// `start` must be aligned to [`Self::ALIGN`], with [`Self::len`] bytes of zeros that are used for nothing
     /// else and outlive every copy of the result.
-    pub(crate) unsafe fn initialize(start: NonNull<u8>, ranks: usize) -> Self {
+    pub(crate) unsafe fn initialize(start: NonNull<u8>, ranks: usize, is_dynamic: bool) -> Self {
         let block = start.cast::<Block>();
         // SAFETY: the caller gives us these bytes, and zero is a valid value of every field.
-        unsafe { (*block.as_ptr()).post_words = ranks.div_ceil(64) };
+        unsafe {
+            (*block.as_ptr()).post_words = ranks.div_ceil(64);
+            (*block.as_ptr()).is_dynamic = is_dynamic;
+        }
         let control = Self(block);
         control.signals().renew_notifications(DEFAULT_COUNTERS);
         control
@@ -83,6 +91,14 @@ impl Control {
     #[inline]
     pub(crate) fn ranges(&self) -> &RangeLocks {
         &self.block().ranges
+    }
+
+    #[inline]
+    pub(crate) fn directory(&self) -> Option<&Directory> {
+        let Block { post_words, is_dynamic, .. } = *self.block();
+        // SAFETY: `len` makes room for it behind the posts.
+        is_dynamic
+            .then(|| unsafe { self.0.add(1).cast::<AtomicU64>().add(post_words).cast().as_ref() })
     }
 
     pub(crate) fn published(&self) -> &[AtomicU64; PUBLISHED_WORDS] {

@@ -52,15 +52,31 @@ unsafe fn ends<T>(to: *mut u8, from: *const u8, len: usize) {
 #[inline(always)]
 unsafe fn long(to: *mut u8, from: *const u8, len: usize) {
     // SAFETY: the caller passes `len` bytes.
-    unsafe { if len <= PIECE { to.copy_from(from, len) } else { in_pieces(to, from, len) } }
+    unsafe { if len <= SMALL_PIECE { to.copy_from(from, len) } else { in_pieces(to, from, len) } }
 }
 
 /// From a MiB on, `memmove` is a seventh faster in pieces of this size than in one call (glibc, AMD Zen).
 const PIECE: usize = 128 << 10;
 
+/// From this size to that of the L2 cache, glibc uses `rep movsb`. On AMD Zen that is eight times slower if the
+/// destination lies just behind the source within a page, as a `malloc` block does behind a page-aligned window.
+const SMALL_PIECE: usize = 2 << 10;
+const JUST_BEHIND: std::ops::Range<usize> = 1..32;
+const BEYOND_L2: usize = 2 << 20;
+
 #[inline(never)]
 unsafe fn in_pieces(to: *mut u8, from: *const u8, len: usize) {
-    let piece = if to.addr().abs_diff(from.addr()) < len { len } else { PIECE };
+    let piece = match to.addr().wrapping_sub(from.addr()) % 4096 {
+        _ if to.addr().abs_diff(from.addr()) < len => len,
+        distance if JUST_BEHIND.contains(&distance) => {
+            if len > BEYOND_L2 {
+                len
+            } else {
+                SMALL_PIECE
+            }
+        }
+        _ => PIECE,
+    };
     for start in (0..len).step_by(piece) {
         // SAFETY: the caller passes `len` bytes. If the sides overlap, there is one piece.
         unsafe { to.add(start).copy_from(from.add(start), piece.min(len - start)) }

@@ -69,6 +69,15 @@ pub(super) enum Class {
     NicAccumulate,
     /// Any operation with a buffer in device memory.
     DeviceBuffer,
+    /// A contiguous put or get that would otherwise have to wake its target's progress thread.
+    ContiguousWhileAway,
+}
+
+impl Class {
+    /// Whether the CPU at either end can apply it as it is.
+    pub(super) fn is_for_the_cpu(self) -> bool {
+        matches!(self, Self::Contiguous | Self::Noncontiguous | Self::Notified | Self::Accumulate)
+    }
 }
 
 /// All that protocols need to know of a peer to say what they serve.
@@ -77,6 +86,8 @@ pub(crate) struct PeerKind {
     pub(crate) is_mapped: bool,
     /// Whether its memory is a device's, and this rank's device can reach it.
     pub(crate) is_device_mapped: bool,
+    /// Whether the BTL of this host reaches it.
+    pub(crate) is_neighbour: bool,
     /// Whether its memory is attached later, so that no key for it is known here.
     pub(crate) is_dynamic: bool,
     /// The size from which its BTL's RDMA beats messages, if RDMA can reach its memory.
@@ -193,6 +204,8 @@ pub(super) struct PeerState {
     /// How many locks have been requested, which tells one epoch's from the next.
     pub(super) lock_requests: u32,
     pub(super) outstanding: Outstanding,
+    /// How many operations since the last flush have gone past its CPU because that was away.
+    pub(super) while_away: u8,
     queue: VecDeque<Queued>,
     /// How many operations in the queue are ordered, and how many have left it.
     ordered: usize,
@@ -233,6 +246,7 @@ impl PeerState {
             is_pending: false,
             is_posted: false,
             lock_requests: 0,
+            while_away: 0,
             ordered: 0,
             dequeued: 0,
             advances: 0,
@@ -523,6 +537,7 @@ impl Context<'_> {
             FlushLevel::Local => self.send_soon(),
             FlushLevel::Remote => {}
         }
+        self.peer.while_away = 0;
         self.window.table.peers[self.peer.rank].is_busy.store(!self.peer.is_idle(), Release);
         self.peer.outstanding.report()
     }

@@ -22,7 +22,8 @@ pub(super) static DEVICE_MAPPED: Protocol =
 const STEP: usize = 256 << 10;
 
 fn probe(peer: &PeerKind, class: Class) -> Option<usize> {
-    (peer.is_device_mapped && class != Class::NicAccumulate).then_some(0)
+    (peer.is_device_mapped && !matches!(class, Class::NicAccumulate | Class::ContiguousWhileAway))
+        .then_some(0)
 }
 
 fn target<'a>(table: &PeerTable, rank: usize, checked: &Checked<'a>) -> Operand<'a> {

@@ -9,12 +9,17 @@ use super::{
     context::{Class, Context, PeerKind, Protocol, Task},
     peer::Peer,
 };
-use crate::{control::Signal, error::Result, memory::region, operation::Checked};
+use crate::{
+    control::{Control, Signal},
+    error::Result,
+    memory::region,
+    operation::Checked,
+};
 
 pub(super) static MAPPED: Protocol = Protocol { name: "mapped", probe, advance, is_ordered: true };
 
 fn probe(peer: &PeerKind, class: Class) -> Option<usize> {
-    (peer.is_mapped && !matches!(class, Class::NicAccumulate | Class::DeviceBuffer)).then_some(0)
+    (peer.is_mapped && class.is_for_the_cpu()).then_some(0)
 }
 
 /// For an operation that had to wait its turn behind one on device buffers.
@@ -38,11 +43,26 @@ pub(super) fn apply_part(peer: &Peer, origin: usize, checked: &Checked<'_>, part
     let (Some(control), Some(start)) = (peer.control, peer.memory) else {
         unreachable!("the table gives this protocol only mapped peers")
     };
-    let start = start.as_ptr();
+    // SAFETY: the checked place lies in the peer's window, all of which is mapped.
+    unsafe { apply_at(start.as_ptr(), control, origin, checked, part) }
+}
+
+/// As [`apply_part`], where `start` is the address of the window's offset zero.
+///
+/// # Safety
+/// The operation's place must be mapped there, and `control` be its owner's.
+#[inline(always)]
+pub(super) unsafe fn apply_at(
+    start: *mut u8,
+    control: Control,
+    origin: usize,
+    checked: &Checked<'_>,
+    part: Range<usize>,
+) {
     let operation = checked.operation.slice(part.start, part.end - part.start);
     let target = checked.place.within(start).skip(part.start);
-    // SAFETY: the checked place lies in the peer's window, all of which is mapped. The buffers of an
-    // operation that is not of the class `DeviceBuffer` are host memory.
+    // SAFETY: the caller's promise. The buffers of an operation that is not of the class `DeviceBuffer`
+    // are host memory.
     unsafe { region::apply(operation, target, start, control.ranges()) };
     if let Some(counter) = checked.notify.filter(|_| part.end == checked.operation.len) {
         control.signals().raise(Signal::Notify { counter }, origin);

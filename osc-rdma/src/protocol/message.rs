@@ -28,7 +28,7 @@ const UNGRANTED_SHARE: usize = 8;
 const CACHE_LINE: usize = 64;
 
 fn probe(_: &PeerKind, class: Class) -> Option<usize> {
-    (!matches!(class, Class::NicAccumulate | Class::DeviceBuffer)).then_some(0)
+    class.is_for_the_cpu().then_some(0)
 }
 
 /// Appends fragments as far as credit allows. The origin buffer is free once all are appended.

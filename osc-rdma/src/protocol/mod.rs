@@ -8,7 +8,7 @@
 //! | `mapped`, `device_mapped`, `message`, `rdma`, `rendezvous`, `nic_atomic`, `staged` | One protocol each, with both its sides |
 //! | `synchronisation` | Locks, starts and signals by messages |
 //! | `context`, `outstanding`, `device_transfers`, `datatypes` | The state that protocols share, under the worker's lock |
-//! | `peer`, `thread` | The state that needs no lock |
+//! | `peer`, `thread`, `mapped_regions` | The state that needs no lock |
 
 mod context;
 mod datatypes;
@@ -16,6 +16,7 @@ mod device_mapped;
 mod device_transfers;
 mod dispatch;
 mod mapped;
+mod mapped_regions;
 mod message;
 mod nic_atomic;
 mod origin;

@@ -22,10 +22,11 @@ use super::{
     device_mapped::{self, DEVICE_MAPPED},
     dispatch::{self, Dispatcher, LockTicket},
     mapped,
+    mapped_regions::MappedRegions,
     message::{self, MESSAGE},
     outstanding::{FlushLevel, RequestId},
     peer::{Peer, PeerTable},
-    rendezvous,
+    rdma, rendezvous,
     staged::{self, STAGED},
     synchronisation,
     table::{Table, classify},
@@ -36,7 +37,7 @@ use crate::{
     control::{Control, LockMode, Signal},
     error::{Awaited, Error, Result},
     memory::{
-        Device,
+        Device, SharedMemory,
         device::{DeviceQueue, MemoryKind, OnDevice},
         region::Regions,
     },
@@ -57,6 +58,7 @@ pub(crate) struct Exposed {
     pub(crate) regions: Regions,
     pub(crate) control: Control,
     pub(crate) device: Option<Arc<dyn Device>>,
+    pub(crate) shared_memory: Option<Arc<dyn SharedMemory>>,
 }
 
 /// How an operation is started.
@@ -84,6 +86,8 @@ pub(crate) struct Origin {
     signal_interfaces: InterfaceSet,
     device: Option<Arc<dyn Device>>,
     is_dynamic: bool,
+    /// Of a dynamic window.
+    mapped_regions: Option<MappedRegions>,
     /// The state of the calling thread is one of `threads` if calls may overlap, and else `serial`.
     threads: Option<Arc<Threads>>,
     serial: Arc<ThreadState>,
@@ -100,7 +104,7 @@ impl Origin {
     pub(crate) unsafe fn new(
         worker: Assignment<Dispatcher>,
         (table, protocols): (PeerTable, Box<[Table]>),
-        Exposed { regions, control, device }: Exposed,
+        Exposed { regions, control, device, shared_memory }: Exposed,
         threads: &Arc<Threads>,
     ) -> Result<Self> {
         let (table, is_dynamic) = (Arc::new(table), regions.is_dynamic());
@@ -126,6 +130,9 @@ impl Origin {
             serial: threads.serial.clone(),
             is_unfenced: is_threaded.into(),
             peers: table.peers.clone(),
+            mapped_regions: shared_memory
+                .filter(|_| is_dynamic)
+                .map(|memory| MappedRegions::new(memory, table.neighbours.len())),
             table,
             protocols,
             worker,
@@ -160,12 +167,26 @@ impl Origin {
 
     pub(crate) fn attach(&self, memory: Span) -> Result<()> {
         let kind = MemoryKind::of(memory, self.device.as_deref())?;
-        self.worker.with(|locked| locked.handler.windows[self.key].regions.attach(memory, kind))
+        self.worker.with(|locked| {
+            let WindowState { regions, control, .. } = &mut locked.handler.windows[self.key];
+            regions.attach(memory, kind)?;
+            if let (Some(mapped), Some(directory)) = (&self.mapped_regions, control.directory()) {
+                mapped.offer(directory, memory);
+            }
+            Ok(())
+        })
     }
 
     pub(crate) fn detach(&self, start: usize) -> Result<()> {
         self.worker.with(|Locked { network, handler }| {
-            handler.windows[self.key].regions.detach(start)?;
+            let WindowState { regions, control, .. } = &mut handler.windows[self.key];
+            regions.detach(start)?;
+            // An empty region may have gone, and left one with the same start.
+            if let (Err(_), Some(directory)) =
+                (regions.check(start as u64, 0, 1), control.directory())
+            {
+                directory.remove(start as u64);
+            }
             for index in 0..handler.windows[self.key].peers.len() {
                 let key = handler.windows[self.key].peers[index];
                 rendezvous::withdraw_keys(&mut handler.context(network, key), false);
@@ -209,18 +230,48 @@ impl Origin {
             self.apply_mapped(peer, &checked);
             return Ok(());
         }
+        if self.mapped_regions.is_some()
+            && self.device.is_none()
+            && self.try_mapped_region(peer, class, &checked)
+        {
+            return Ok(());
+        }
         // A copy, so that only this branch stores it.
         self.start_by_table(rank, peer, class, &{ checked }, mode())
     }
 
     #[inline(always)]
     fn apply_mapped(&self, peer: &Peer, checked: &Checked<'_>) {
+        self.note_mapped(checked);
+        mapped::apply(peer, self.table.rank, checked);
+    }
+
+    #[inline(always)]
+    fn note_mapped(&self, checked: &Checked<'_>) {
         // Among threads the flag is always set, so none of them writes it.
         if checked.operation.action.writes() && !self.is_unfenced.load(Relaxed) {
             self.is_unfenced.store(true, Relaxed);
         }
-        mapped::apply(peer, self.table.rank, checked);
         self.thread().count_mapped(checked.operation.len);
+    }
+
+    /// Applies an operation on host buffers if it lies in a mapped region, and returns whether it has.
+    #[inline(always)]
+    fn try_mapped_region(&self, peer: &Peer, class: Class, checked: &Checked<'_>) -> bool {
+        let (Some(regions), Some(control)) = (&self.mapped_regions, peer.control) else {
+            return false;
+        };
+        // It must not overtake one that spans regions, and so went as a message.
+        if class == Class::Accumulate && peer.is_busy.load(Acquire) {
+            return false;
+        }
+        let Some(start) = regions.find(peer, checked, self.thread()) else { return false };
+        self.note_mapped(checked);
+        // SAFETY: `find` has checked the place against a region that is mapped.
+        unsafe {
+            mapped::apply_at(start, control, self.table.rank, checked, 0..checked.operation.len)
+        };
+        true
     }
 
     #[inline(never)]
@@ -233,7 +284,8 @@ impl Origin {
         mode: Mode,
     ) -> Result<(), Box<Error>> {
         let len = checked.operation.len;
-        let protocol = self.protocols(peer).select(class, len);
+        let table = self.protocols(peer);
+        let mut protocol = table.select(class, len);
         if let Some(device) = &self.device
             && self.start_with_device(&**device, (rank, peer), class, checked, mode)?
         {
@@ -256,6 +308,12 @@ impl Origin {
                     context.endpoint.interface().counts.add(len);
                     context.queues.private_operations +=
                         u64::from(peer.control.is_some() & !self.is_dynamic);
+                }
+                if class == Class::Contiguous
+                    && table.serves(Class::ContiguousWhileAway)
+                    && rdma::should_bypass(&mut context, len)
+                {
+                    protocol = table.select(Class::ContiguousWhileAway, len);
                 }
                 if ptr::eq(protocol, &MESSAGE)
                     && context.may_start()
@@ -297,7 +355,7 @@ impl Origin {
         if is_in_place && !device_mapped::accepts(device, &self.table, rank, checked) {
             protocol = &STAGED;
         } else if !is_in_place && on_device == OnDevice::NONE {
-            return Ok(false);
+            return Ok(self.try_mapped_region(peer, class, checked));
         }
         let may_wait_in_queue = ptr::eq(protocol, &STAGED) && len <= staged::BURST_LEN;
         let awaited = self.step(rank, |context| -> Result<_> {

@@ -15,7 +15,29 @@ use crate::{
 pub(super) static RDMA: Protocol = Protocol { name: "rdma", probe, advance, is_ordered: false };
 
 fn probe(peer: &PeerKind, class: Class) -> Option<usize> {
-    peer.rdma_threshold.filter(|_| class == Class::Contiguous && !peer.is_dynamic)
+    let threshold = peer.rdma_threshold.filter(|_| !peer.is_dynamic)?;
+    match class {
+        Class::Contiguous => Some(threshold),
+        Class::ContiguousWhileAway if peer.is_neighbour && !peer.is_mapped => Some(0),
+        _ => None,
+    }
+}
+
+/// Whether a contiguous put or get is better done past its target's CPU, which would first have to be woken.
+///
+/// A burst of short ones is not: they share a message and one wake-up, and here each is a system call.
+#[inline]
+pub(super) fn should_bypass(context: &mut Context<'_>, len: usize) -> bool {
+    const SHORT: usize = 16 << 10;
+    const CALLS_PER_WAKE_UP: u8 = 8;
+    let peer = context.endpoint.state.peer;
+    let should = context.peer.is_idle()
+        && (len >= SHORT || context.peer.while_away < CALLS_PER_WAKE_UP)
+        && context.endpoint.interface().btl.is_away(peer);
+    if should {
+        context.peer.while_away = context.peer.while_away.saturating_add(1);
+    }
+    should
 }
 
 /// The state of a task that has gone over to messages.

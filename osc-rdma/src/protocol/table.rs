@@ -23,13 +23,14 @@ static PROTOCOLS: [&Protocol; 7] =
     [&DEVICE_MAPPED, &STAGED, &NIC_ATOMIC, &MAPPED, &RDMA, &RENDEZVOUS, &MESSAGE];
 
 /// In the order of their values.
-const CLASSES: [(Class, &str); 6] = [
+const CLASSES: [(Class, &str); 7] = [
     (Class::Contiguous, "put, get"),
     (Class::Noncontiguous, "noncontiguous put, get"),
     (Class::Notified, "notified put, get"),
     (Class::Accumulate, "accumulate"),
     (Class::NicAccumulate, "accumulate on the NIC's elements"),
     (Class::DeviceBuffer, "any, on device buffers"),
+    (Class::ContiguousWhileAway, "put, get while it computes"),
 ];
 
 /// For each class, protocols with the least size that each serves, in falling order of that size.
@@ -70,6 +71,11 @@ impl Table {
         rule.expect("some protocol serves every size of a class that occurs").1
     }
 
+    #[inline]
+    pub(super) fn serves(&self, class: Class) -> bool {
+        !self.0[class as usize].is_empty()
+    }
+
     /// The classes that are mapped at every size, one bit each.
     pub(crate) fn mapped_classes(&self) -> u8 {
         let is_mapped =
@@ -103,6 +109,7 @@ mod tests {
     const REMOTE: PeerKind = PeerKind {
         is_mapped: false,
         is_device_mapped: false,
+        is_neighbour: false,
         is_dynamic: false,
         rdma_threshold: Some(1024),
         nic_atomics: NicAtomics::NONE,
@@ -127,7 +134,8 @@ mod tests {
         let nic_atomics = NicAtomics { elements: 1, limit: 1 };
         let table =
             Table::new(&PeerKind { is_mapped: true, nic_atomics, has_device: true, ..REMOTE });
-        let names = CLASSES.map(|(class, _)| table.select(class, 1 << 20).name);
+        let served = CLASSES.into_iter().filter(|&(class, _)| table.serves(class));
+        let names: Vec<_> = served.map(|(class, _)| table.select(class, 1 << 20).name).collect();
         assert_eq!(names, ["mapped", "mapped", "mapped", "mapped", "nic-atomic", "staged"]);
         assert_eq!((table.mapped_classes(), Table::new(&REMOTE).mapped_classes()), (0b1111, 0));
     }

@@ -5,7 +5,7 @@ use std::{
     ptr,
     sync::{
         Arc, Mutex, PoisonError,
-        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
 
@@ -35,6 +35,8 @@ pub(super) struct ThreadState {
     mapped_operations: AtomicU64,
     mapped_bytes: AtomicU64,
     polling_calls: AtomicU32,
+    /// The entry of a directory that its last operation on a dynamic window was in.
+    pub(super) last_region: AtomicUsize,
     has_lazy_lock: AtomicBool,
     lazy_lock: SpinMutex<Option<PendingLock>, Yield>,
 }

@@ -16,7 +16,7 @@ use crate::{Outcome, launcher::Launcher};
 const EXAMPLES: &str = "\
 Examples:
   mpirun -n 4 rsrdma exec ./app input.dat
-  mpirun -n 4 rsrdma exec python3 solver.py
+  mpirun -n 4 rsrdma exec --share-heap python3 solver.py
   mpirun -n 4 --mca osc_rsrdma_report 1 rsrdma exec ./app
 
 Put `rsrdma exec` after mpirun and its options, so that each rank runs it. A window that rsrdma
@@ -26,6 +26,10 @@ cannot serve is an error, unless `--mca osc rsrdma,OTHER` names a component to f
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
+    /// Serve the program's large allocations from memory that its host's ranks can map, so that windows
+    /// on them are as fast as allocated ones. A forked child gets no snapshot of that memory
+    #[arg(long)]
+    share_heap: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -60,7 +64,7 @@ fn restore_ignored_signals() -> io::Result<()> {
 }
 
 /// Becomes the program, so that its signals and its exit status are its own.
-pub fn run(Arguments { command }: Arguments) -> Outcome {
+pub fn run(Arguments { share_heap, command }: Arguments) -> Outcome {
     if Launcher::of_this_process() == Some(Launcher::Hydra) {
         return Err(
             "this job was started by the launcher of MPICH or Intel MPI, which cannot load \
@@ -69,6 +73,9 @@ pub fn run(Arguments { command }: Arguments) -> Outcome {
         );
     }
     let mut program = Command::new(&command[0]);
+    if share_heap {
+        program.env("LD_PRELOAD", component::share_heap_preload()?);
+    }
     // SAFETY: `exec` does not fork, so anything may run before it.
     unsafe { program.pre_exec(restore_ignored_signals) };
     let error = program.args(&command[1..]).envs(component::environment()?).exec();

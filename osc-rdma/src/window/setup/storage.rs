@@ -33,11 +33,12 @@ pub(in crate::window) struct Storage {
 impl Storage {
     /// Makes what a rank can make alone: all but the memory of a shared window.
     pub(super) fn new(engine: &Engine, ranks: usize, memory: Memory) -> Result<Self, Failure> {
-        let block = allocate(engine, Control::len(ranks), Control::ALIGN)?;
+        let is_dynamic = matches!(memory, Memory::Dynamic);
+        let block = allocate(engine, Control::len(ranks, is_dynamic), Control::ALIGN)?;
         let start =
             NonNull::new(block.span().start()).expect("an allocation is not at address zero");
         // SAFETY: the block is new zeros that fit, and the window drops its storage last.
-        let control = unsafe { Control::initialize(start, ranks) };
+        let control = unsafe { Control::initialize(start, ranks, is_dynamic) };
         let mut storage = Self {
             memory: Span::EMPTY,
             control,

@@ -204,7 +204,7 @@ impl WireUp<'_> {
             let why = match local {
                 _ if memory.is_some() || is_device_mapped => "its memory is mapped",
                 Some(_) if control.is_some() && flavor == Flavor::Dynamic => {
-                    "the window is dynamic"
+                    "the window is dynamic, so only its shareable regions are mapped"
                 }
                 Some(_) => "its memory is not shareable",
                 None if is_neighbour(rank) => "no shared-memory BTL is in use",
@@ -218,6 +218,7 @@ impl WireUp<'_> {
             let kind = PeerKind {
                 is_mapped: memory.is_some(),
                 is_device_mapped,
+                is_neighbour: local.is_some(),
                 is_dynamic: flavor == Flavor::Dynamic,
                 rdma_threshold: Some(bindings.keys[btl].rdma_threshold).filter(has_rdma),
                 nic_atomics,
@@ -261,7 +262,12 @@ impl WireUp<'_> {
             Flavor::Dynamic => Regions::dynamic(self.hints.max_attach),
             _ => Regions::fixed(storage.memory, self.own().kind),
         };
-        let exposed = Exposed { regions, control: storage.control, device: device.cloned() };
+        let exposed = Exposed {
+            regions,
+            control: storage.control,
+            device: device.cloned(),
+            shared_memory: engine.shared_memory.clone(),
+        };
         // SAFETY: the caller has the storage and the bindings outlive the origin.
         let origin =
             unsafe { Origin::new(worker, (table, tables.into()), exposed, &engine.threads) }?;
@@ -273,8 +279,12 @@ impl WireUp<'_> {
         if rank == self.ranks.rank() {
             return Some(self.storage.control);
         }
-        let start =
-            self.map(rank, self.infos[rank].control?, Control::len(self.infos.len()), mappings)?;
+        let start = self.map(
+            rank,
+            self.infos[rank].control?,
+            Control::len(self.infos.len(), self.flavor == Flavor::Dynamic),
+            mappings,
+        )?;
         // SAFETY: the peer initialized the block before it named it, and `mappings` keeps it mapped.
         Some(unsafe { Control::attach(start) })
     }

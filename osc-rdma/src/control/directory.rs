@@ -1,0 +1,87 @@
+//! The regions of a dynamic window that the ranks of the owner's host can map.
+//!
+//! Only the owner writes, one call at a time. An entry's serial number is zero while it is free or being
+//! written, and is never used twice, so a reader that sees the same one before and after has read a whole entry.
+
+use std::ops::Range;
+
+use crate::{
+    memory::Share,
+    sync::{AtomicU64, Ordering::SeqCst},
+};
+
+/// Regions beyond these are reached by messages.
+pub(crate) const ENTRIES: usize = 200;
+
+const SHARE_WORDS: usize = size_of::<Share>() / size_of::<u64>();
+
+/// Zero bytes are an empty directory.
+#[repr(C)]
+pub(crate) struct Directory {
+    /// No entry from this one on has been used.
+    used: AtomicU64,
+    last_serial: AtomicU64,
+    entries: [Entry; ENTRIES],
+    shares: [[AtomicU64; SHARE_WORDS]; ENTRIES],
+}
+
+#[repr(C)]
+struct Entry {
+    serial: AtomicU64,
+    start: AtomicU64,
+    end: AtomicU64,
+}
+
+/// A region, with its addresses in the owner.
+#[derive(Clone)]
+pub(crate) struct Listing {
+    pub(crate) index: usize,
+    pub(crate) serial: u64,
+    pub(crate) addresses: Range<u64>,
+}
+
+impl Directory {
+    /// Lists a region, unless the directory is full.
+    pub(crate) fn add(&self, addresses: Range<u64>, share: Share) {
+        let is_free = |entry: &Entry| entry.serial.load(SeqCst) == 0;
+        let Some(index) = self.entries.iter().position(is_free) else { return };
+        let (entry, words) =
+            (&self.entries[index], bytemuck::cast::<_, [u64; SHARE_WORDS]>(share.0));
+        self.shares[index].iter().zip(words).for_each(|(place, word)| place.store(word, SeqCst));
+        entry.start.store(addresses.start, SeqCst);
+        entry.end.store(addresses.end, SeqCst);
+        entry.serial.store(self.last_serial.fetch_add(1, SeqCst) + 1, SeqCst);
+        self.used.fetch_max(index as u64 + 1, SeqCst);
+    }
+
+    /// Withdraws the region at `start`, if it is listed.
+    pub(crate) fn remove(&self, start: u64) {
+        if let Some(listing) = self.find(&(start..start.saturating_add(1)), 0) {
+            self.entries[listing.index].serial.store(0, SeqCst);
+        }
+    }
+
+    /// The region that holds all of `addresses`. The search starts at the entry `likely`.
+    #[inline]
+    pub(crate) fn find(&self, addresses: &Range<u64>, likely: usize) -> Option<Listing> {
+        let holds = |index: usize| {
+            let entry = self.entries.get(index)?;
+            let serial = entry.serial.load(SeqCst);
+            let (start, end) = (entry.start.load(SeqCst), entry.end.load(SeqCst));
+            let is_it = start <= addresses.start && addresses.end <= end;
+            (is_it && serial != 0 && serial == entry.serial.load(SeqCst)).then_some(Listing {
+                index,
+                serial,
+                addresses: start..end,
+            })
+        };
+        holds(likely).or_else(|| (0..ENTRIES.min(self.used.load(SeqCst) as usize)).find_map(holds))
+    }
+
+    /// What maps a region, unless it has been withdrawn.
+    pub(crate) fn share(&self, listing: &Listing) -> Option<Share> {
+        let words = self.shares[listing.index].each_ref().map(|word| word.load(SeqCst));
+        (self.entries[listing.index].serial.load(SeqCst) == listing.serial)
+            .then(|| Share(bytemuck::cast(words)))
+    }
+}

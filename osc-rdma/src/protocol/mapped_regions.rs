@@ -1,0 +1,108 @@
+//! Where the regions of a dynamic window's neighbours are mapped, so that the mapped protocol can serve them.
+//!
+//! A region is mapped at its first use, and until another takes its entry in the owner's directory. Looking
+//! one up takes no lock and writes nothing that threads share.
+
+use std::sync::{
+    Arc, Mutex, OnceLock, PoisonError,
+    atomic::{
+        AtomicU64, AtomicUsize,
+        Ordering::{Acquire, Relaxed, Release},
+    },
+};
+
+use rustc_hash::FxHashMap;
+
+use super::{peer::Peer, thread::ThreadState};
+use crate::{
+    control::{Directory, ENTRIES, Listing},
+    memory::SharedMemory,
+    operation::Checked,
+    span::{Allocation, Span},
+};
+
+pub(super) struct MappedRegions {
+    memory: Arc<dyn SharedMemory>,
+    /// By a peer's place among this host's ranks, and then by its directory's entry.
+    views: Box<[OnceLock<Box<[View]>>]>,
+    mappings: Mutex<FxHashMap<(u32, usize), Allocation>>,
+}
+
+#[derive(Default)]
+struct View {
+    /// That of the region which `start` belongs to. It is stored last.
+    serial: AtomicU64,
+    /// Zero if the region cannot be mapped.
+    start: AtomicUsize,
+}
+
+impl MappedRegions {
+    pub(super) fn new(memory: Arc<dyn SharedMemory>, neighbours: usize) -> Self {
+        let views = (0..neighbours).map(|_| OnceLock::new()).collect();
+        Self { memory, views, mappings: Mutex::default() }
+    }
+
+    /// Lets the neighbours map a region that this rank has attached, if its memory allows that.
+    pub(super) fn offer(&self, directory: &Directory, region: Span) {
+        let start = region.start().addr() as u64;
+        if let Some(share) = self.memory.export(region).filter(|_| !region.is_empty()) {
+            directory.add(start..start + region.len() as u64, share);
+        }
+    }
+
+    /// Where the peer's address zero would be in this process, if the operation lies in one mapped region.
+    #[inline(always)]
+    pub(super) fn find(
+        &self,
+        peer: &Peer,
+        checked: &Checked<'_>,
+        thread: &ThreadState,
+    ) -> Option<*mut u8> {
+        let directory = peer.control.as_ref()?.directory()?;
+        let (low, high) = match checked.place.shape {
+            None => (0, checked.operation.len as isize),
+            Some((layout, count)) => {
+                layout.footprint(count).map(|whole| (whole.low, whole.high))?
+            }
+        };
+        let address = |from: isize| checked.place.offset.checked_add_signed(from as i64);
+        let listing =
+            directory.find(&(address(low)?..address(high)?), thread.last_region.load(Relaxed))?;
+        thread.last_region.store(listing.index, Relaxed);
+
+        let new_views = || (0..ENTRIES).map(|_| View::default()).collect();
+        let view = &self.views[peer.region as usize].get_or_init(new_views)[listing.index];
+        if view.serial.load(Acquire) != listing.serial {
+            self.map(directory, peer.region, listing.clone(), view)?;
+        }
+        let start = Some(view.start.load(Relaxed)).filter(|&start| start != 0)?;
+        Some(std::ptr::with_exposed_provenance_mut(
+            start.wrapping_sub(listing.addresses.start as usize),
+        ))
+    }
+
+    #[cold]
+    fn map(
+        &self,
+        directory: &Directory,
+        neighbour: u32,
+        listing: Listing,
+        view: &View,
+    ) -> Option<()> {
+        let mut mappings = self.mappings.lock().unwrap_or_else(PoisonError::into_inner);
+        let share = directory.share(&listing)?;
+        if view.serial.load(Relaxed) != listing.serial {
+            let len = (listing.addresses.end - listing.addresses.start) as usize;
+            let mapping = self.memory.attach(&share, len);
+            let mapping =
+                mapping.inspect_err(|cause| tracing::info!(%cause, "cannot map a region")).ok();
+            let start =
+                mapping.as_ref().map_or(0, |mapping| mapping.span().start().expose_provenance());
+            view.start.store(start, Relaxed);
+            view.serial.store(listing.serial, Release);
+            mappings.remove(&(neighbour, listing.index));
+            mappings.extend(mapping.map(|mapping| ((neighbour, listing.index), mapping)));
+        }
+        Some(())
+    }
+}
