@@ -119,7 +119,7 @@ lint: build-packages
 	git grep -lE '^#!/(usr/)?bin/(env )?(ba)?sh' -- ':!*.rs' ':!*.md' | xargs shellcheck
 	[ -x $(TARGET)/python/bin/mypy ] || { /usr/bin/python3 -m venv $(TARGET)/python && $(TARGET)/python/bin/pip install --quiet ruff mypy mpi4py; }
 	git ls-files '*.py' | xargs $(TARGET)/python/bin/ruff check --no-cache
-	$(TARGET)/python/bin/mypy --cache-dir $(TARGET)/python/cache --strict --ignore-missing-imports examples/gpu
+	$(TARGET)/python/bin/mypy --cache-dir $(TARGET)/python/cache --strict --ignore-missing-imports examples/gpu imb-runs/programs
 
 # Two ranks on this host: as root too, and on one core if there is no second.
 RUN_PAIR := mpirun -n 2 --allow-run-as-root --oversubscribe

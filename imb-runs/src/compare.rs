@@ -11,7 +11,7 @@ use crate::peers::{Abi, OURS, PEERS, Peer, STOCK};
 use crate::results::{Memory, Results};
 use crate::schedule::{self, Schedule};
 use crate::setup::{self, Locations};
-use crate::{imb, machine, plots, report};
+use crate::{imb, machine, plots, programs, report};
 
 const FULL_ROUNDS: u32 = 5;
 
@@ -176,5 +176,5 @@ pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Re
     }
     eprintln!("Figures and plots: {}\nLogs: {}", directory.display(), scratch.display());
     ensure!(results.of(OURS).all(|row| !row.status.is_failure()), "rsrdma failed some cases");
-    Ok(())
+    if is_full { programs::run(programs::ROUNDS, locations) } else { Ok(()) }
 }

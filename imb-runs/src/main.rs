@@ -12,6 +12,7 @@ mod machine;
 mod pair;
 mod peers;
 mod plots;
+mod programs;
 mod report;
 mod results;
 mod schedule;
@@ -25,6 +26,8 @@ use clap::Parser;
 enum Command {
     /// Time rsrdma and its peers in interleaved rounds
     Compare(compare::Arguments),
+    /// Time whole programs, as a full `compare` does at its end
+    Programs(programs::Arguments),
     /// Time this build of rsrdma against another, in pairs of runs
     Pair(pair::Arguments),
     /// Run all of IMB-RMA and IMB-EXT on rsrdma, and count defects
@@ -36,8 +39,12 @@ enum Command {
 fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Compare(arguments) => compare::run(&arguments),
+        Command::Programs(arguments) => programs::run(arguments.rounds, &arguments.locations),
         Command::Pair(arguments) => pair::run(&arguments),
         Command::Check(arguments) => check::run(&arguments),
-        Command::Report => report::publish(&results::Results::read(&setup::results_directory())?),
+        Command::Report => {
+            report::publish(&results::Results::read(&setup::results_directory())?)?;
+            report::publish_programs(&results::Results::read(&programs::results_directory())?)
+        }
     }
 }

@@ -7,9 +7,9 @@ use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use crate::imb;
 use crate::peers::{Library, OURS, PEERS, STOCK};
 use crate::results::{Memory, Results, Row, Setting, size};
+use crate::{imb, programs};
 
 const SWEPT: [&str; 3] = ["accumulate", "put", "get"];
 const PANEL: (u32, u32) = (460, 400);
@@ -167,6 +167,39 @@ fn draw_panel(
         chart.draw_series(LineSeries::new(points, line.style))?;
     }
     Ok(())
+}
+
+/// A bar for each whole program: its speed-up over the best peer, on a logarithmic axis.
+pub fn draw_programs(results: &Results, path: &Path) -> Result<()> {
+    let bar = |row: &Row| {
+        Some((format!("{}, {}", row.case, row.setting()), programs::speed_up(results, row)?))
+    };
+    let bars: Vec<_> = results.of(OURS).filter_map(bar).collect();
+    let most = bars.iter().map(|(_, ratio)| ratio * 1.5).fold(2.0, f64::max);
+    let root = SVGBackend::new(path, (2 * PANEL.0, PANEL.1)).into_drawing_area();
+    root.fill(&WHITE)?;
+    let mut chart = ChartBuilder::on(&root)
+        .caption("Speed-up over the best peer", (FONT, 20))
+        .margin(12)
+        .x_label_area_size(26)
+        .y_label_area_size(280)
+        .build_cartesian_2d(
+            (0.5..most).log_scale().base(2.0),
+            (0..bars.len().saturating_sub(1)).into_segmented(),
+        )?;
+    let name = |place: &SegmentValue<usize>| match *place {
+        SegmentValue::CenterOf(index) => bars[bars.len() - 1 - index].0.clone(),
+        _ => String::new(),
+    };
+    let mut mesh = chart.configure_mesh();
+    mesh.label_style((FONT, 15))
+        .disable_y_mesh()
+        .light_line_style(TRANSPARENT)
+        .y_labels(bars.len());
+    mesh.x_label_formatter(&|ratio| format!("{ratio}x")).y_label_formatter(&name).draw()?;
+    let style = Histogram::horizontal(&chart).style(VERMILION.filled()).margin(6).baseline(1.0);
+    chart.draw_series(style.data(bars.iter().rev().map(|bar| bar.1).enumerate()))?;
+    Ok(root.present()?)
 }
 
 /// Ten to the power `decade`, in microseconds, with a fitting unit.

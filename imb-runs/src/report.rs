@@ -10,7 +10,7 @@ use rsrdma_harness::source_root;
 use crate::goals::{self, Goal, Mean};
 use crate::peers::{OURS, STOCK};
 use crate::results::{Results, Row, Setting, size};
-use crate::{plots, setup};
+use crate::{plots, programs, setup};
 
 /// The cases that the manual shows in each setting.
 const SHOWN: [&str; 10] = [
@@ -51,6 +51,30 @@ pub fn publish(results: &Results) -> Result<()> {
             ("imb", imb(results, false)),
         ],
     )
+}
+
+/// Redraws the plot of whole programs, and rewrites their table in the manual.
+pub fn publish_programs(results: &Results) -> Result<()> {
+    plots::draw_programs(results, &programs::results_directory().join("programs.svg"))?;
+    fill_in(&source_root().join("docs/performance.md"), &[("programs", programs(results))])
+}
+
+/// Whole programs, in seconds.
+pub fn programs(results: &Results) -> String {
+    let peers = programs::ENTRANTS.map(|peer| peer.name);
+    let line = |ours: &Row| {
+        let cell = |peer| match results.of(peer).find(|row| row.is_same_case(ours)) {
+            Some(row) => row.time().map_or(format!("{:?}", row.status).to_lowercase(), |time| {
+                format!("{:.3}", time / 1e6)
+            }),
+            None => String::new(),
+        };
+        let speed_up =
+            programs::speed_up(results, ours).map_or(String::new(), |ratio| format!("{ratio:.2}x"));
+        [vec![ours.case.clone(), ours.hosts.to_string()], peers.map(cell).into(), vec![speed_up]]
+            .concat()
+    };
+    table(&[&["Program", "Hosts"], &peers[..], &["Speed-up"]].concat(), results.of(OURS).map(line))
 }
 
 fn fill_in(path: &Path, sections: &[(&str, String)]) -> Result<()> {

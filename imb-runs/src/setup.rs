@@ -150,7 +150,7 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).trim().into())
 }
 
-fn target_directory() -> PathBuf {
+pub fn target_directory() -> PathBuf {
     build_directory().parent().expect("a profile's directory is inside the target directory").into()
 }
 

@@ -9,6 +9,9 @@ struct pool {
     MPI_Aint theirs; /* the next rank's block */
 };
 
+/* Neighbours map such regions, as far as the owner's directory has room. */
+static bool is_shareable;
+
 static MPI_Aint exchange_address(const void *mine) {
     MPI_Aint address, theirs;
     MPI_Get_address(mine, &address);
@@ -18,7 +21,9 @@ static MPI_Aint exchange_address(const void *mine) {
 }
 
 static struct pool open_pool(size_t bytes) {
-    struct pool p = {.mine = zeroed(bytes), .next = (world_rank + 1) % world_size};
+    struct pool p = {.next = (world_rank + 1) % world_size};
+    if (is_shareable) MPI_Alloc_mem(bytes, MPI_INFO_NULL, &p.mine);
+    p.mine = is_shareable ? memset(p.mine, 0, bytes) : zeroed(bytes);
     MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, &p.win);
     MPI_Win_set_errhandler(p.win, MPI_ERRORS_RETURN);
     check_paths(p.win, DYNAMIC);
@@ -30,7 +35,7 @@ static struct pool open_pool(size_t bytes) {
 static void close_pool(struct pool *p) {
     OK(MPI_Win_unlock_all(p->win));
     OK(MPI_Win_free(&p->win));
-    free(p->mine);
+    is_shareable ? (void)MPI_Free_mem(p->mine) : free(p->mine);
 }
 
 static int put(const struct pool *p, const void *data, int bytes, MPI_Aint offset) {
@@ -179,13 +184,31 @@ static void bad_attaches_change_nothing(void) {
     close_pool(&p);
 }
 
+static void a_fetch_stays_behind_an_accumulate_across_regions(void) {
+    struct pool p = open_pool(2 * sizeof(long));
+    long ones[] = {1, 1}, seen;
+    OK(MPI_Win_attach(p.win, p.mine, sizeof(long)));
+    OK(MPI_Win_attach(p.win, p.mine + sizeof(long), sizeof(long)));
+    meet(&p);
+    for (int round = 1; round <= 20; round++) {
+        OK(MPI_Accumulate(ones, 2, MPI_LONG, p.next, p.theirs, 2, MPI_LONG, MPI_SUM, p.win));
+        OK(MPI_Fetch_and_op(NULL, &seen, MPI_LONG, p.next, p.theirs, MPI_NO_OP, p.win));
+        OK(MPI_Win_flush(p.next, p.win));
+        CHECK_EQUAL(seen, round);
+    }
+    close_pool(&p);
+}
+
 int main(void) {
     start();
-    RUN(a_small_region_is_exact);
-    RUN(a_large_region_is_exact);
-    RUN(an_access_may_span_adjacent_regions);
-    RUN(regions_come_and_go);
-    RUN(bad_attaches_change_nothing);
-    RUN(a_hundred_thousand_regions);
+    for (int pass = 0; pass < 2; is_shareable = ++pass) {
+        RUN(a_small_region_is_exact);
+        RUN(a_large_region_is_exact);
+        RUN(an_access_may_span_adjacent_regions);
+        RUN(a_fetch_stays_behind_an_accumulate_across_regions);
+        RUN(regions_come_and_go);
+        RUN(bad_attaches_change_nothing);
+        RUN(a_hundred_thousand_regions);
+    }
     return finish();
 }

@@ -33,6 +33,7 @@ pub struct Job {
     environment: BTreeMap<OsString, OsString>,
     directory: Option<PathBuf>,
     through_exec: bool,
+    shares_heap: bool,
 }
 
 impl Job {
@@ -59,6 +60,7 @@ impl Job {
             environment: BTreeMap::new(),
             directory: None,
             through_exec: true,
+            shares_heap: false,
         }
         .time_limit(time_limit::DEFAULT)
     }
@@ -134,6 +136,12 @@ impl Job {
         self
     }
 
+    /// Gives `rsrdma exec` its option `--share-heap`.
+    pub fn share_heap(mut self) -> Self {
+        self.shares_heap = true;
+        self
+    }
+
     /// Starts the program directly, and not through `rsrdma exec`.
     pub fn without_exec(mut self) -> Self {
         self.through_exec = false;
@@ -203,7 +211,10 @@ impl Job {
                 .map(|(name, value)| [name.as_os_str(), value].join(OsStr::new("="))),
         );
         if self.through_exec {
-            command.arg(rsrdma_binary()).arg("exec");
+            command
+                .arg(rsrdma_binary())
+                .arg("exec")
+                .args(self.shares_heap.then_some("--share-heap"));
         }
         command.args(&self.wrapper);
         match &self.program {

@@ -1,6 +1,6 @@
 //! The memory that rsrdma allocates, and who can reach it. Each program says what it checks.
 
-use rsrdma_harness::{Job, Route, rsrdma_binary};
+use rsrdma_harness::{Job, Mpi, Route, rsrdma_binary};
 
 #[test]
 fn no_page_is_replaced_unseen() {
@@ -51,4 +51,21 @@ mod closed_ranks_share_memory {
     fn when_not_dumpable() {
         check(Job::program("closed_ranks").env("NOT_DUMPABLE", "1"));
     }
+}
+
+#[test]
+fn a_shared_heap_serves_every_allocation_call() {
+    Job::program("share_heap").share_heap().over(Route::OneHost).succeeds();
+}
+
+#[test]
+fn a_shared_heap_refuses_another_allocator() {
+    let other = Mpi::selected().compile_library("other_allocator", "libother.so");
+    let outcome = Job::program("share_heap").share_heap().env("LD_PRELOAD", other).fails();
+    outcome.assert_says(&["--share-heap replaces malloc", "libother.so"]);
+}
+
+#[test]
+fn neighbours_reach_a_stopped_rank() {
+    Job::program("no_target_cpu").succeeds();
 }

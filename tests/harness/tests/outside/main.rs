@@ -1,4 +1,4 @@
-//! Suites and applications that others wrote, each on one host and on two. `tests/outside/prepare` fetches them.
+//! Suites and applications that others wrote, each on one host, on two, and with a shared heap. `tests/outside/prepare` fetches them.
 
 mod applications;
 mod armci;
@@ -15,11 +15,16 @@ use rsrdma_harness::{Job, Outcome, build_directory};
 
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 
+/// A name, how many hosts, and whether under `--share-heap`.
+type Placement = (&'static str, usize, bool);
+const PLACEMENTS: [Placement; 3] =
+    [("one_host", 1, false), ("two_hosts", 2, false), ("share_heap", 1, true)];
+
 fn main() -> ExitCode {
     let cases = [mpich::cases(), armci::cases(), mpi4py::cases(), applications::cases()];
     let cases: Vec<_> = cases.into_iter().flatten().collect();
     let trials =
-        [1, 2].into_iter().flat_map(|hosts| cases.iter().filter_map(move |case| case.trial(hosts)));
+        PLACEMENTS.iter().flat_map(|&place| cases.iter().filter_map(move |case| case.trial(place)));
 
     let arguments = Arguments::from_args();
     let conclusion = libtest_mimic::run(&arguments, trials.collect());
@@ -71,17 +76,18 @@ impl Case {
         }
     }
 
-    fn trial(&self, hosts: usize) -> Option<Trial> {
-        let case = self.clone();
-        let name = format!("{}::{}", if hosts == 1 { "one_host" } else { "two_hosts" }, self.name);
+    fn trial(&self, (placement, hosts, shares_heap): Placement) -> Option<Trial> {
+        let job = if shares_heap { self.job.clone().share_heap() } else { self.job.clone() };
+        let (case, name) = (Self { job, ..self.clone() }, format!("{placement}::{}", self.name));
         let trial = Trial::test(name, move || case.run(hosts));
         self.hosts.contains(&hosts).then(|| trial.with_ignored_flag(self.skip.is_some()))
     }
 
     fn run(self, hosts: usize) -> Result<(), Failed> {
         let job = self.job.spread(self.ranks, hosts).time_limit(TIME_LIMIT);
+        let preload = r#"LD_PRELOAD="$LD_PRELOAD:$0" exec "$@""#;
         let outcome = job
-            .wrapper(["env", &format!("LD_PRELOAD={}", prepared("served.so").display())])
+            .wrapper(["sh".into(), "-c".into(), preload.into(), prepared("served.so")])
             .outcome();
         ensure(outcome.succeeded(), "failed", &outcome)?;
         let served = outcome.stderr.contains("served by rsrdma");

@@ -1,0 +1,93 @@
+/* On one host, these operations need nothing of their target, which is stopped meanwhile. */
+#include <signal.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "support.h"
+
+static pid_t target;
+
+static void stop_target(void) {
+    char path[64], state = 0;
+    kill(target, SIGSTOP);
+    snprintf(path, sizeof path, "/proc/%d/stat", target);
+    while (state != 'T') {
+        FILE *status = fopen(path, "r");
+        CHECK(status && fscanf(status, "%*d %*s %c", &state) == 1);
+        fclose(status);
+    }
+}
+
+static void on_regions_of_alloc_mem(void) {
+    enum { REGIONS = 50, WORDS = 4 };
+    long *regions[REGIONS], ticket;
+    MPI_Aint addresses[REGIONS];
+    MPI_Win win;
+    MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, &win);
+    check_paths(win, DYNAMIC);
+    /* Later rounds take the same entries of the directory, for other memory. */
+    for (long round = 1; round <= 3; round++) {
+        for (int i = 0; i < REGIONS; i++) {
+            MPI_Alloc_mem(round << (10 + i % 10), MPI_INFO_NULL, &regions[i]);
+            memset(regions[i], 0, WORDS * sizeof(long));
+            MPI_Win_attach(win, regions[i], WORDS * sizeof(long));
+            MPI_Get_address(regions[i], &addresses[i]);
+        }
+        MPI_Bcast(addresses, REGIONS, MPI_AINT, 1, MPI_COMM_WORLD);
+        if (world_rank == 0) {
+            stop_target();
+            MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 1, 0, win);
+            for (int i = 0; i < REGIONS; i++) {
+                MPI_Put(&round, 1, MPI_LONG, 1, addresses[i] + sizeof(long), 1, MPI_LONG, win);
+                MPI_Accumulate(&round, 1, MPI_LONG, 1, addresses[i], 1, MPI_LONG, MPI_SUM, win);
+                MPI_Fetch_and_op(&round, &ticket, MPI_LONG, 1, addresses[i], MPI_SUM, win);
+                MPI_Win_flush(1, win);
+                CHECK_EQUAL(ticket, round);
+            }
+            MPI_Win_unlock(1, win);
+            kill(target, SIGCONT);
+        }
+        MPI_Barrier(MPI_COMM_WORLD);
+        for (int i = 0; i < REGIONS; i++) {
+            if (world_rank == 1) CHECK_BYTES(regions[i], ((long[WORDS]){2 * round, round}), WORDS * sizeof(long));
+            MPI_Win_detach(win, regions[i]);
+            MPI_Free_mem(regions[i]);
+        }
+    }
+    MPI_Win_free(&win);
+}
+
+static void on_malloc_memory_of_a_rank_that_computes(void) {
+    struct window w = open_window(CREATE_MALLOC, 2 * sizeof(long));
+    volatile long *cells = w.base;
+    MPI_Win_lock_all(0, w.win);
+    MPI_Barrier(MPI_COMM_WORLD);
+    while (world_rank == 1 && !cells[1]) nanosleep(&(struct timespec){0, 1000 * 1000}, NULL);
+    if (world_rank == 0) {
+        long value = 5, fetched;
+        /* Accumulates have to wake its progress thread, which is how this rank learns that it is away. */
+        for (int i = 0; i < 20; i++) {
+            nanosleep(&(struct timespec){0, 10 * 1000 * 1000}, NULL);
+            MPI_Fetch_and_op(&value, &fetched, MPI_LONG, 1, 0, MPI_NO_OP, w.win), MPI_Win_flush(1, w.win);
+        }
+        stop_target();
+        for (; value < 50; value++) {
+            MPI_Put(&value, 1, MPI_LONG, 1, 0, 1, MPI_LONG, w.win), MPI_Win_flush(1, w.win);
+            MPI_Get(&fetched, 1, MPI_LONG, 1, 0, 1, MPI_LONG, w.win), MPI_Win_flush(1, w.win);
+            CHECK_EQUAL(fetched, value);
+        }
+        kill(target, SIGCONT);
+        MPI_Put(&value, 1, MPI_LONG, 1, sizeof(long), 1, MPI_LONG, w.win), MPI_Win_flush(1, w.win);
+    }
+    MPI_Win_unlock_all(w.win);
+    close_window(&w);
+}
+
+int main(void) {
+    start();
+    target = getpid();
+    MPI_Bcast(&target, sizeof target, MPI_BYTE, 1, MPI_COMM_WORLD);
+    RUN(on_regions_of_alloc_mem);
+    RUN(on_malloc_memory_of_a_rank_that_computes);
+    return finish();
+}
