@@ -48,8 +48,8 @@ const PROGRAMS: [Program; 5] = [
 ];
 
 /// In hartree, from one rank on stock Open MPI.
-const DFT_ENERGY: f64 = 0.0;
-const CCSD_ENERGY: f64 = 0.0;
+const DFT_ENERGY: f64 = -76.4661534919;
+const CCSD_ENERGY: f64 = -76.2431582129;
 
 const fn open_mpi(name: &'static str, mca: &'static [(&'static str, &'static str)]) -> Peer {
     Peer { name, library: Library::OpenMpi4, mca, environment: &[], crosses_hosts: true }
