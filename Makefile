@@ -110,6 +110,11 @@ test-outside: build-tests
 	tests/outside/prepare $(TARGET)/outside
 	$(CARGO) test --workspace --test outside -- $(ONLY)
 
+.PHONY: test-slurm
+test-slurm: build-tests
+	@$(NEED_DEBIAN) slurmctld slurmd slurm-client munge
+	$(CARGO) run -p rsrdma-harness --example test-hosts -- 2 tests/slurm $(TARGET)/debug/rsrdma
+
 .PHONY: lint
 lint: build-packages
 	@$(NEED_DEBIAN) shellcheck python3-venv

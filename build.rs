@@ -15,8 +15,8 @@ use std::{
 use build_probe_mpi::Library;
 
 /// What the component is built from.
-const SOURCES: [&str; 7] =
-    ["Cargo.toml", "Cargo.lock", "shim", "osc-rdma", "btl-sm", "btl-ofi", "gpu-cuda"];
+const SOURCES: [&str; 8] =
+    ["Cargo.toml", "Cargo.lock", "shim", "osc-rdma", "btl-sm", "btl-ofi", "gpu-cuda", "profile"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");

@@ -6,7 +6,7 @@
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::{
-    btl::{Btl, BtlError, Driver, Offers, Reach},
+    btl::{Btl, BtlError, Capabilities, Driver, Offers, Reach},
     error::{Error, Result},
     protocol::Dispatcher,
     worker::{interface::InterfaceId, pool::Assignment},
@@ -73,7 +73,14 @@ impl Candidate {
     ) -> Result<()> {
         let _driver = self.driver();
         if self.choice().is_none() {
-            tracing::info!(btl = self.name, choice = offer, capabilities = ?btl.capabilities(), "opened a transport");
+            let Capabilities { max_message, rdma_threshold, .. } = btl.capabilities();
+            tracing::info!(
+                btl = self.name,
+                choice = offer,
+                max_message,
+                rdma_threshold,
+                "opened a transport"
+            );
             first.add_interface(self.name, btl)?;
             self.choice.get_or_init(|| offer.into());
         }

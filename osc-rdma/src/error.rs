@@ -88,8 +88,8 @@ pub enum Error {
     Setup { class: ErrorClass, cause: String },
     #[error("{btl}: {cause}")]
     Transport { btl: &'static str, cause: BtlError },
-    #[error("gave up after waiting {} s for {what}", waited.as_secs())]
-    Stalled { what: Awaited, waited: Duration },
+    #[error("gave up after waiting {} s for {what}{details}", waited.as_secs())]
+    Stalled { what: Awaited, waited: Duration, details: Box<str> },
     #[error(transparent)]
     Device(#[from] DeviceError),
     #[error("target {target}: its device failed to apply an operation")]

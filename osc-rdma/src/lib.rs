@@ -44,4 +44,4 @@ pub use error::{Error, ErrorClass, Result};
 pub use platform::{Collective, Config, Platform, Runtime};
 pub use protocol::RequestId;
 pub use statistics::{PathStatistics, Statistics};
-pub use window::{Call, CallOptions, Hints, LockKind, Memory, Target, Window};
+pub use window::{Call, CallOptions, Hints, LockKind, Memory, Route, Target, Window};

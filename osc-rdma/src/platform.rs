@@ -35,6 +35,11 @@ pub trait Runtime: Send + Sync {
         thread::yield_now();
     }
 
+    /// Names the call in which this thread waits, and its window, which has this [label](crate::Hints::label).
+    fn describe_call(&self, _label: usize) -> Option<String> {
+        None
+    }
+
     /// Shows the user one line.
     fn warn(&self, message: &str);
 }

@@ -2,6 +2,7 @@
 
 use std::{
     ffi::{CStr, CString, c_int, c_void},
+    ops::Range,
     slice,
 };
 
@@ -10,16 +11,34 @@ pub struct Object<'a>(&'a libc::dl_phdr_info);
 
 impl Object<'_> {
     /// The path that it was loaded from. The executable's is empty.
-    fn path(&self) -> &CStr {
+    pub fn path(&self) -> &CStr {
         // SAFETY: the loader names every object, and keeps it loaded while it is visited.
         unsafe { CStr::from_ptr(self.0.dlpi_name) }
     }
 
-    /// The most bytes that its thread-local data takes in each thread, with padding.
-    pub fn thread_local_bytes(&self) -> usize {
+    /// What loading has added to the addresses in its file.
+    pub fn bias(&self) -> usize {
+        self.0.dlpi_addr as usize
+    }
+
+    fn segments(&self, kind: u32) -> impl Iterator<Item = &libc::Elf64_Phdr> {
         // SAFETY: the loader gives the number of program headers with their address.
         let headers = unsafe { slice::from_raw_parts(self.0.dlpi_phdr, self.0.dlpi_phnum.into()) };
-        let segments = headers.iter().filter(|header| header.p_type == libc::PT_TLS);
+        headers.iter().filter(move |header| header.p_type == kind)
+    }
+
+    /// The addresses of its segment that has `address`.
+    pub fn segment_at(&self, address: usize) -> Option<Range<usize>> {
+        let loaded = |segment: &libc::Elf64_Phdr| {
+            let start = self.bias() + segment.p_vaddr as usize;
+            start..start + segment.p_memsz as usize
+        };
+        self.segments(libc::PT_LOAD).map(loaded).find(|addresses| addresses.contains(&address))
+    }
+
+    /// The most bytes that its thread-local data takes in each thread, with padding.
+    pub fn thread_local_bytes(&self) -> usize {
+        let segments = self.segments(libc::PT_TLS);
         // The alignment can be lost three times: at the stack's end, its control block, and the segment.
         segments.map(|segment| (segment.p_memsz + 3 * segment.p_align) as usize).sum()
     }

@@ -17,7 +17,7 @@ use tracing::{
 };
 
 /// The rank in the job. MPI cannot be asked: it may not be running, or may have no world.
-static RANK: LazyLock<String> = LazyLock::new(|| {
+pub static RANK: LazyLock<String> = LazyLock::new(|| {
     ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"]
         .into_iter()
         .find_map(|variable| env::var(variable).ok())

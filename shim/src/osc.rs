@@ -21,7 +21,7 @@ use crate::{
     },
     parameters::{self, Parameter, Setting, Settings, kind::words},
     process::{self, settings},
-    report,
+    profile, report,
     window::{self, Refusal},
 };
 
@@ -133,6 +133,7 @@ extern "C" fn init(_progress_threads: bool, _mpi_threads: bool) -> c_int {
         return abi::NOT_AVAILABLE;
     };
     process::prepare();
+    profile::start();
     mpool::set_serving(always_wins && settings().shareable_alloc);
     0
 }
@@ -233,6 +234,7 @@ extern "C" fn finalize() -> c_int {
     mpool::set_serving(false);
     let stopped = contain(|| {
         process::stop();
+        profile::finish();
         process::HEAP.trim();
         Ok(())
     });

@@ -27,7 +27,7 @@ use crate::{
     ompi::{library, mpi},
     parameters::Settings,
     program_heap::BothHeaps,
-    progress_thread, report, request, window,
+    progress_thread, report, request, stack, window,
 };
 
 /// Set when the osc component is first registered.
@@ -174,6 +174,19 @@ impl Runtime for OpenMpi {
 
     fn spawn_progress_thread(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
         progress_thread::spawn(work)
+    }
+
+    fn describe_call(&self, label: usize) -> Option<String> {
+        let call = stack::mpi_call().unwrap_or_else(|| "a call".into());
+        // SAFETY: the label is the window that this thread waits in.
+        let name = (!IS_OUTSIDE_MPI.get()).then(|| unsafe {
+            window::name_of(mpi::Win(ptr::with_exposed_provenance_mut(label)))
+        })?;
+        Some(if name.is_empty() {
+            format!("{call} on a window with no name")
+        } else {
+            format!("{call} on the window {name:?}")
+        })
     }
 
     fn warn(&self, message: &str) {

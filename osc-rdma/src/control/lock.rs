@@ -48,6 +48,8 @@ pub(crate) struct WindowLock {
     occupants: AtomicU32,
     /// How many `lock_all` requests have lost patience since a writer last got in.
     overtakings: AtomicU32,
+    /// The rank that it was last granted to, plus one. It is only for messages.
+    last_holder: AtomicU32,
 }
 
 impl WindowLock {
@@ -113,6 +115,22 @@ impl WindowLock {
     fn enter(&self, ticket: &mut Ticket) -> bool {
         *ticket = Ticket::AllEntering;
         self.occupants.fetch_add(1, SeqCst) & WRITER == 0
+    }
+
+    #[inline]
+    pub(crate) fn note_holder(&self, rank: usize) {
+        self.last_holder.store(rank as u32 + 1, Relaxed);
+    }
+
+    /// For the end of a sentence about this lock.
+    pub(crate) fn describe_holder(&self) -> String {
+        let Some(rank) = self.last_holder.load(Relaxed).checked_sub(1) else {
+            return String::new();
+        };
+        match self.occupants.load(Relaxed) & WRITER {
+            0 => format!(", which is shared, and was last granted to rank {rank}"),
+            _ => format!(", which rank {rank} holds"),
+        }
     }
 
     /// Gives up a held lock, with a sequentially consistent read-modify-write.

@@ -13,6 +13,7 @@ use std::{
         Arc,
         atomic::Ordering::{Relaxed, Release},
     },
+    time::Duration,
 };
 
 use slab::Slab;
@@ -179,6 +180,7 @@ pub(super) struct WindowState {
     pub(super) peers: Vec<u32>,
     pub(super) active: Vec<u32>,
     pub(super) locked_by_lock_all: Vec<u32>,
+    pub(super) stall_after: Duration,
     /// Why nothing more can be promised of this window.
     pub(super) failure: Option<Error>,
 }
@@ -215,6 +217,8 @@ pub(super) struct PeerState {
     pub(super) device_transfers: Option<Box<DeviceTransfers>>,
 
     pub(super) exposure: Exposure,
+    /// Since when it has been seen to wait for the lock, and whether the user has been told.
+    pub(super) lock_wait: Option<(Duration, bool)>,
     /// Whether this rank has posted and the peer's start has not come. The peer may lock meanwhile.
     pub(super) is_posted: bool,
     /// The commands that came while the peer had to wait, each with its datatype, and their payloads.
@@ -247,6 +251,7 @@ impl PeerState {
             is_posted: false,
             lock_requests: 0,
             while_away: 0,
+            lock_wait: None,
             ordered: 0,
             dequeued: 0,
             advances: 0,

@@ -22,6 +22,7 @@ use crate::{
     control::{Control, LockMode, Ticket},
     error::{Error, Result},
     layout::Layout,
+    platform::Runtime,
     wire::{Command, Fragment, Reader, Record, RecordKind, Reply, WindowId},
     worker::{Handler, endpoint::EndpointId, network::Network, policy::Policy},
 };
@@ -250,7 +251,8 @@ impl Handler for Dispatcher {
     }
 
     #[inline(never)]
-    fn resume(&mut self, network: &mut Network, now: Duration) -> usize {
+    fn resume(&mut self, network: &mut Network, runtime: &dyn Runtime) -> usize {
+        let now = runtime.now();
         self.abandoned.retain_mut(|LockTicket { control, mode, ticket, .. }| {
             let is_held = control.lock().retry(ticket, now, Duration::ZERO);
             if is_held {
@@ -262,10 +264,7 @@ impl Handler for Dispatcher {
         for _ in 0..self.queues.pending.len() {
             let Some(key) = self.queues.pending.pop_front() else { break };
             let mut context = self.context(network, key);
-            if let Exposure::AwaitsLock(mode, ticket) = &mut context.peer.exposure
-                && context.window.control.lock().retry(ticket, now, Policy::LOCK_PATIENCE)
-            {
-                context.peer.exposure = Exposure::Holds(*mode);
+            if synchronisation::retry_lock(&mut context, now, runtime) {
                 serve_deferred(&mut context);
             }
             moved += usize::from(

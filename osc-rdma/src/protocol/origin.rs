@@ -13,6 +13,7 @@ use std::{
             fence,
         },
     },
+    time::Duration,
 };
 
 use smallvec::SmallVec;
@@ -55,6 +56,8 @@ use crate::{
 
 /// What this rank gives to a window.
 pub(crate) struct Exposed {
+    /// See [`Hints::label`](crate::Hints::label).
+    pub(crate) label: usize,
     pub(crate) regions: Regions,
     pub(crate) control: Control,
     pub(crate) device: Option<Arc<dyn Device>>,
@@ -85,6 +88,7 @@ pub(crate) struct Origin {
     interfaces: InterfaceSet,
     signal_interfaces: InterfaceSet,
     device: Option<Arc<dyn Device>>,
+    label: usize,
     is_dynamic: bool,
     /// Of a dynamic window.
     mapped_regions: Option<MappedRegions>,
@@ -104,7 +108,7 @@ impl Origin {
     pub(crate) unsafe fn new(
         worker: Assignment<Dispatcher>,
         (table, protocols): (PeerTable, Box<[Table]>),
-        Exposed { regions, control, device, shared_memory }: Exposed,
+        Exposed { label, regions, control, device, shared_memory }: Exposed,
         threads: &Arc<Threads>,
     ) -> Result<Self> {
         let (table, is_dynamic) = (Arc::new(table), regions.is_dynamic());
@@ -115,6 +119,7 @@ impl Origin {
             table: table.clone(),
             device: device.clone().map(DeviceQueue::new),
             failure: None,
+            stall_after: worker.pool.config.stall_after,
             regions,
             control,
             peers,
@@ -139,6 +144,7 @@ impl Origin {
             key,
             interfaces,
             device,
+            label,
             is_dynamic,
         })
     }
@@ -159,6 +165,10 @@ impl Origin {
             Some(peer) => Ok(peer),
             None => Err(Error::NoSuchRank { rank: rank.cast_signed(), ranks: self.peers.len() }),
         }
+    }
+
+    pub(crate) fn mapped_operations(&self) -> u64 {
+        self.thread().mapped_operations.load(Relaxed)
     }
 
     pub(crate) fn protocols(&self, peer: &Peer) -> &Table {
@@ -685,14 +695,16 @@ impl Origin {
     #[inline]
     pub(crate) fn acquire(&self, rank: usize, control: Control, mode: LockMode) -> Result<()> {
         let mut ticket = control.lock().request(mode);
-        if control.lock().try_acquire(&mut ticket) {
-            return Ok(());
+        if !control.lock().try_acquire(&mut ticket) {
+            self.await_ticket(rank, LockTicket { window: self.key, control, mode, ticket })?;
         }
-        self.await_ticket(rank, LockTicket { window: self.key, control, mode, ticket })
+        control.lock().note_holder(self.table.rank);
+        Ok(())
     }
 
     #[inline(never)]
     fn await_ticket(&self, rank: usize, mut queued: LockTicket) -> Result<()> {
+        self.table.lock_waits.own_requests.fetch_add(1, Relaxed);
         let (runtime, LockTicket { control, ticket, .. }) =
             (self.worker.pool.runtime(), &mut queued);
         let is_held = || control.lock().retry(ticket, runtime.now(), Policy::LOCK_PATIENCE);
@@ -792,11 +804,30 @@ impl Origin {
         match waiter.turn() {
             Turn::Spin => Ok(()),
             Turn::Check => self.check(),
-            Turn::GiveUp(error) => self.worker.with(|Locked { network, handler }| {
-                handler.fail_window(network, self.key, &error);
-                handler.check(self.key)
-            }),
+            Turn::Stalled(waited) => self.report_stall(waiter.what, waited),
         }
+    }
+
+    #[cold]
+    fn report_stall(&self, what: Awaited, waited: Duration) -> Result<()> {
+        let pool = &self.worker.pool;
+        let control = if let Awaited::Lock(rank) = what {
+            self.peers.get(rank).and_then(|peer| peer.control)
+        } else {
+            None
+        };
+        let holder = control.map(|control| control.lock().describe_holder());
+        let call = pool.runtime().describe_call(self.label).map(|call| format!(", in {call}"));
+        let details = holder.into_iter().chain(call).collect::<String>().into();
+        if !pool.config.stall_is_error {
+            pool.runtime()
+                .warn(&format!("still waiting, after {} s, for {what}{details}", waited.as_secs()));
+            return self.check();
+        }
+        self.worker.with(|Locked { network, handler }| {
+            handler.fail_window(network, self.key, &Error::Stalled { what, waited, details });
+            handler.check(self.key)
+        })
     }
 
     /// Gives the rest of the process a turn, and fails if the window has.

@@ -4,7 +4,7 @@ use std::{
     ptr::NonNull,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32},
+        atomic::{AtomicBool, AtomicU32, AtomicU64},
     },
 };
 
@@ -36,6 +36,15 @@ pub(crate) struct PeerTable {
     pub(crate) device_memory: Box<[Option<Span>]>,
     /// False only if no peer is busy.
     pub(crate) is_busy: AtomicBool,
+    pub(crate) lock_waits: Arc<LockWaits>,
+}
+
+/// The requests that found a lock taken: this rank's on its own host, and other hosts' for this rank's.
+#[derive(Default)]
+pub(crate) struct LockWaits {
+    pub(crate) own_requests: AtomicU64,
+    pub(crate) remote_requests: AtomicU64,
+    pub(crate) remote_nanos: AtomicU64,
 }
 
 /// The registrations of all ranks that one BTL reaches, this rank's among them.

@@ -4,10 +4,14 @@
 //! A lock or start leaves with the first operations, and the unlock or complete with the last, so that a
 //! short epoch is one round trip. The target defers what comes while the origin has to wait.
 
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+
 use super::context::{Context, Effect, Exposure, Grant};
 use crate::{
     control::{LockMode, Signal},
+    platform::Runtime,
     wire::{Command, Record, Refusal, Reply},
+    worker::policy::Policy,
 };
 
 /// Asks for the lock unless that has been done.
@@ -66,6 +70,7 @@ pub(super) fn serve(context: &mut Context<'_>, command: Command) {
         (Command::Lock(mode), Exposure::Free) => {
             let mut ticket = control.lock().request(mode);
             if control.lock().try_acquire(&mut ticket) {
+                control.lock().note_holder(context.peer.rank);
                 Exposure::Holds(mode)
             } else {
                 context.schedule();
@@ -78,4 +83,29 @@ pub(super) fn serve(context: &mut Context<'_>, command: Command) {
         }
         _ => return context.refuse(false, Refusal::Malformed),
     };
+}
+
+/// The target's side: returns whether a peer that waits for the lock has it now. Only this side knows who
+/// holds it, so it reports a stall too.
+pub(super) fn retry_lock(context: &mut Context<'_>, now: Duration, runtime: &dyn Runtime) -> bool {
+    let Context { peer, window, .. } = context;
+    let Exposure::AwaitsLock(mode, ticket) = &mut peer.exposure else { return false };
+    let (lock, (since, has_warned)) =
+        (window.control.lock(), peer.lock_wait.get_or_insert((now, false)));
+    let waited = now.saturating_sub(*since);
+    if !lock.retry(ticket, now, Policy::LOCK_PATIENCE) {
+        if waited >= window.stall_after && !std::mem::replace(has_warned, true) {
+            let (origin, seconds, holder) = (peer.rank, waited.as_secs(), lock.describe_holder());
+            runtime.warn(&format!(
+                "rank {origin} has waited {seconds} s for the lock on rank {}{holder}",
+                window.table.rank
+            ));
+        }
+        return false;
+    }
+    lock.note_holder(peer.rank);
+    (peer.exposure, peer.lock_wait) = (Exposure::Holds(*mode), None);
+    window.table.lock_waits.remote_requests.fetch_add(1, Relaxed);
+    window.table.lock_waits.remote_nanos.fetch_add(waited.as_nanos() as u64, Relaxed);
+    true
 }

@@ -16,7 +16,10 @@ use super::{
     rendezvous::RENDEZVOUS,
     staged::STAGED,
 };
-use crate::operation::{Action, Operand, Outgoing};
+use crate::{
+    layout::Footprint,
+    operation::{Action, Operand, Outgoing},
+};
 
 /// Best first. Each serves the sizes from its own threshold up to that of any before it.
 static PROTOCOLS: [&Protocol; 7] =
@@ -69,6 +72,16 @@ impl Table {
     pub(super) fn select(&self, class: Class, len: usize) -> &'static Protocol {
         let rule = self.0[class as usize].iter().find(|&&(least, _)| len >= least);
         rule.expect("some protocol serves every size of a class that occurs").1
+    }
+
+    /// The name of the protocol for an operation on host buffers that are contiguous.
+    pub(crate) fn name(&self, is_atomic: bool, target: Footprint) -> &'static str {
+        let class = match (is_atomic, target.contiguous) {
+            (true, _) => Class::Accumulate,
+            (false, true) => Class::Contiguous,
+            (false, false) => Class::Noncontiguous,
+        };
+        self.select(class, target.len).name
     }
 
     #[inline]

@@ -32,7 +32,7 @@ pub(super) struct PendingLock {
 #[derive(Default)]
 #[repr(align(128))]
 pub(super) struct ThreadState {
-    mapped_operations: AtomicU64,
+    pub(super) mapped_operations: AtomicU64,
     mapped_bytes: AtomicU64,
     polling_calls: AtomicU32,
     /// The entry of a directory that its last operation on a dynamic window was in.

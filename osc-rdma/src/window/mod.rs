@@ -5,6 +5,7 @@
 mod active;
 mod counters;
 mod epoch;
+mod observe;
 mod options;
 mod passive;
 mod setup;
@@ -28,6 +29,7 @@ use self::{
     setup::{Bindings, Storage},
 };
 pub use self::{
+    observe::Route,
     options::{Hints, Memory},
     passive::LockKind,
 };

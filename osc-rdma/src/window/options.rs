@@ -48,10 +48,18 @@ pub struct Hints {
     pub host_only: bool,
     /// The most regions that may be attached at once.
     pub max_attach: usize,
+    /// What [`Runtime::describe_call`](crate::Runtime::describe_call) knows the window by.
+    pub label: usize,
 }
 
 impl Default for Hints {
     fn default() -> Self {
-        Self { no_locks: false, single_intrinsic: false, host_only: false, max_attach: usize::MAX }
+        Self {
+            no_locks: false,
+            single_intrinsic: false,
+            host_only: false,
+            max_attach: usize::MAX,
+            label: 0,
+        }
     }
 }

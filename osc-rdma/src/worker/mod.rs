@@ -63,7 +63,7 @@ pub(crate) trait Handler: Default + Send + 'static {
     fn has_pending(&self) -> bool;
 
     /// Goes on with that work, and returns how much of it has moved.
-    fn resume(&mut self, network: &mut Network, now: Duration) -> usize;
+    fn resume(&mut self, network: &mut Network, runtime: &dyn Runtime) -> usize;
 
     /// Whether some of that work is to answer a peer as soon as a device has finished.
     fn awaits_device(&self) -> bool;
@@ -307,11 +307,7 @@ impl<H: Handler> Locked<H> {
 
     #[inline]
     fn resume(&mut self, runtime: &dyn Runtime) -> usize {
-        if self.handler.has_pending() {
-            self.handler.resume(&mut self.network, runtime.now())
-        } else {
-            0
-        }
+        if self.handler.has_pending() { self.handler.resume(&mut self.network, runtime) } else { 0 }
     }
 
     #[inline]

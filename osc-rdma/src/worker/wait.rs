@@ -4,19 +4,20 @@
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::{Handler, policy::Policy, pool::Assignment};
-use crate::error::{Awaited, Error};
+use crate::error::Awaited;
 
 /// What a wait does after a turn.
 pub(crate) enum Turn {
     Spin,
     /// It has become long, so it should see whether its window has failed.
     Check,
-    GiveUp(Box<Error>),
+    /// It has lasted this long, which is too long. No wait says so twice.
+    Stalled(Duration),
 }
 
 pub(crate) struct Waiter<'a, H: Handler> {
     worker: &'a Assignment<H>,
-    what: Awaited,
+    pub(crate) what: Awaited,
     turns: u32,
     /// The times of the first and the latest break. A short wait never reads the clock.
     breaks: Option<(Duration, Duration)>,
@@ -50,7 +51,7 @@ impl<'a, H: Handler> Waiter<'a, H> {
 
     #[cold]
     fn take_break(&mut self) -> Turn {
-        let (pool, what) = (&self.worker.pool, self.what);
+        let pool = &self.worker.pool;
         pool.take_break();
         let now = pool.runtime().now();
         let first = self.breaks.map_or(now, |(first, _)| first);
@@ -61,11 +62,7 @@ impl<'a, H: Handler> Waiter<'a, H> {
         }
         pool.runtime().yield_now();
         if waited >= pool.config.stall_after && !std::mem::replace(&mut self.has_warned, true) {
-            if pool.config.stall_is_error {
-                return Turn::GiveUp(Error::Stalled { what, waited }.into());
-            }
-            pool.runtime()
-                .warn(&format!("still waiting, after {} s, for {what}", waited.as_secs()));
+            return Turn::Stalled(waited);
         }
         Turn::Check
     }

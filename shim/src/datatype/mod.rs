@@ -75,6 +75,14 @@ pub unsafe fn known_layout<'a>(handle: Datatype) -> Option<&'a Layout> {
     LAYOUTS.get_at_home(handle.0).map(|layout| unsafe { layout.as_ref() })
 }
 
+/// Whether [`layout`] needs to compile nothing for it.
+pub fn is_known(handle: Datatype) -> bool {
+    // SAFETY: the layout is not used.
+    LAYOUTS.get(handle.0).is_some()
+        || predefined::layouts().get(&handle).is_some()
+        || unsafe { remembered::find(handle) }.is_some()
+}
+
 #[inline(never)]
 unsafe fn find_or_compile(handle: Datatype, uncached: &Uncached) -> Result<&Layout, DatatypeError> {
     if let Some(layout) = predefined::layouts().get(&handle) {

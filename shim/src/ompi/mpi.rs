@@ -119,6 +119,7 @@ functions! {
         comm_get_errhandler = PMPI_Comm_get_errhandler(Comm, *mut Errhandler);
         win_get_errhandler = PMPI_Win_get_errhandler(Win, *mut Errhandler);
         win_call_errhandler = PMPI_Win_call_errhandler(Win, c_int);
+        win_get_name = PMPI_Win_get_name(Win, *mut c_char, *mut c_int);
         win_set_info = PMPI_Win_set_info(Win, Info);
         info_create = PMPI_Info_create(*mut Info);
         info_set = PMPI_Info_set(Info, *const c_char, *const c_char);

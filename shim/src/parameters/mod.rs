@@ -83,6 +83,9 @@ parameters! {
     /// Makes such a wait fail instead.
     stall_is_error: bool = "false", Flag;
 
+    /// Records a profile in this directory, as `rsrdma exec --profile` does.
+    profile: Option<PathBuf> = "", Directory;
+
     /// Serves MPI_Alloc_mem from memory that the ranks of a host can map, which makes windows on it as
     /// fast as allocated ones.
     shareable_alloc: bool = "true", Flag;

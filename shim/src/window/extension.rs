@@ -8,6 +8,8 @@ use std::{
 
 use osc_rdma::Window;
 
+use rsrdma_profile::record::Outcome;
+
 use super::{MODULE_OFFSET, Module, module, our_head, peer, serve};
 use crate::{
     datatype,
@@ -34,15 +36,15 @@ unsafe fn ours<'a>(win: Win) -> Option<&'a Module> {
 #[inline]
 pub(super) unsafe fn extend(
     win: Win,
-    call: &str,
+    call: &'static str,
     body: impl FnOnce(&Module) -> Result<(), Fault>,
 ) -> c_int {
     // SAFETY: `win` is a window, and is served only if it is ours.
     unsafe {
-        if ours(win).is_none() {
-            return mpi::ERR_UNSUPPORTED_OPERATION;
-        }
-        let code = serve(win, call, body);
+        let Some(module) = ours(win) else { return mpi::ERR_UNSUPPORTED_OPERATION };
+        let outcome =
+            if call == "RSRDMA_Notify_wait" { Outcome::Synchronised } else { Outcome::Other };
+        let code = super::timed(&module.profiled, win, call, outcome, || serve(win, call, body));
         if code != mpi::SUCCESS {
             (library().calls.win_call_errhandler)(win, code);
         }

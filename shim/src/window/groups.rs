@@ -97,3 +97,25 @@ unsafe fn translate(group: Group, win: Win) -> Result<Vec<usize>, Fault> {
         .map(|(rank, member)| rank.try_into().map_err(|_| stranger(member)))
         .collect()
 }
+
+/// The rank in `MPI_COMM_WORLD` of a rank of `win`, if there is such a world and it has that rank.
+///
+/// # Safety
+/// `win` must be a window of ours.
+pub unsafe fn rank_in_world(win: Win, rank: usize) -> Option<u32> {
+    let (library, mut world, mut size, mut found) = (library(), Group::UNSET, 0, mpi::UNDEFINED);
+    let (calls, rank) = (&library.calls, c_int::try_from(rank).ok()?);
+    // SAFETY: the window has been seen to keep its group there, and the reference to the world's is given back.
+    unsafe {
+        let whole = library.window_group(win);
+        (calls.group_size)(whole, &mut size);
+        if rank < size
+            && library.has_world()
+            && (calls.comm_group)(library.handles.comm_world, &mut world) == mpi::SUCCESS
+        {
+            (calls.group_translate_ranks)(whole, 1, &rank, world, &mut found);
+            (calls.group_free)(&mut world);
+        }
+    }
+    found.try_into().ok()
+}

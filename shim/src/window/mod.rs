@@ -8,6 +8,7 @@ mod groups;
 mod info;
 mod notified;
 mod operations;
+mod profiled;
 mod synchronisation;
 
 use std::{
@@ -21,12 +22,14 @@ use std::{
 
 use gpu_cuda::proxy::Proxy;
 use osc_rdma::{Memory, Window, memory::Span};
+use rsrdma_profile::record::Outcome;
 
 pub use self::counters::complete_thresholds;
 use self::{
     collective::{Communicator, Objection},
     groups::Translations,
     info::Info,
+    profiled::Profiled,
 };
 use crate::{
     fault::{Fault, contain},
@@ -57,6 +60,7 @@ struct Module {
     /// Before the window, which it uses until it is dropped.
     proxy: OnceLock<Proxy>,
     window: Window,
+    profiled: Option<Box<Profiled>>,
     kinds: MemoryKinds,
     posted_to: Translations,
     started_on: Translations,
@@ -91,6 +95,34 @@ unsafe fn our_head<'a>(win: Win) -> Option<&'a Head> {
 unsafe fn module<'a>(win: Win) -> &'a Module {
     // SAFETY: the caller's promise.
     unsafe { &*slot(win).read().cast::<Module>() }
+}
+
+/// The name from `MPI_Win_set_name`, or an empty one.
+///
+/// # Safety
+/// `win` must be a window.
+pub unsafe fn name_of(win: Win) -> String {
+    let (mut name, mut len) = ([0_u8; 256], 0);
+    if !library().is_finalizing() {
+        // SAFETY: the caller's promise, and no Open MPI has longer names.
+        unsafe { (library().calls.win_get_name)(win, name.as_mut_ptr().cast(), &mut len) };
+    }
+    String::from_utf8_lossy(&name[..len as usize]).into_owned()
+}
+
+/// Runs `body`, as a call of this name in the window's profile if it has one.
+#[inline]
+fn timed<T>(
+    profiled: &Option<Box<Profiled>>,
+    win: Win,
+    call: &'static str,
+    outcome: Outcome,
+    body: impl FnOnce() -> T,
+) -> T {
+    match profiled {
+        None => body(),
+        Some(profiled) => profiled.time(win, call, None, || (body(), outcome)),
+    }
 }
 
 /// Runs the body of one of a window's calls, and gives MPI's code for its result.
@@ -162,6 +194,14 @@ pub unsafe fn create<W: Widths>(
         device::wait_for_proxy(&mut head.calls);
     }
 
+    let profiled = Profiled::new::<W>(&mut head.calls);
+    let constructor = match flavor {
+        mpi::WIN_FLAVOR_CREATE => "MPI_Win_create",
+        mpi::WIN_FLAVOR_ALLOCATE => "MPI_Win_allocate",
+        mpi::WIN_FLAVOR_SHARED => "MPI_Win_allocate_shared",
+        _ => "MPI_Win_create_dynamic",
+    };
+
     let align = chosen.alignment;
     let memory = match flavor {
         // SAFETY: the caller's promise.
@@ -180,6 +220,7 @@ pub unsafe fn create<W: Widths>(
         }
     };
     let hints = osc_rdma::Hints {
+        label: win.0.expose_provenance(),
         no_locks: chosen.no_locks,
         single_intrinsic: chosen.single_intrinsic && settings().acc_use_amo,
         host_only: chosen.kinds.serves_gpu().is_err(),
@@ -197,7 +238,9 @@ pub unsafe fn create<W: Widths>(
     // SAFETY: `comm` is a communicator, and MPI has the application keep its memory until the window is freed.
     unsafe {
         let ranks = Communicator::new(comm, objection)?;
-        let window = match Window::new(&process::engine()?, &ranks, memory, unit, hints) {
+        let engine = process::engine()?;
+        let make = || Window::new(&engine, &ranks, memory, unit, hints);
+        let window = match timed(&profiled, win, constructor, Outcome::Other, make) {
             Ok(window) => window,
             Err(error) if ranks.has_failed() => return Err(error.into()),
             Err(error) => {
@@ -207,6 +250,7 @@ pub unsafe fn create<W: Widths>(
         if matches!(flavor, mpi::WIN_FLAVOR_ALLOCATE | mpi::WIN_FLAVOR_SHARED) {
             base.write(window.memory().start());
         }
+        profiled.iter().for_each(|profiled| profiled.note_made(&window));
         model.write(mpi::WIN_UNIFIED);
         let (posted_to, started_on) = Default::default();
         slot(win).write(
@@ -214,6 +258,7 @@ pub unsafe fn create<W: Widths>(
                 head,
                 proxy: OnceLock::new(),
                 window,
+                profiled,
                 kinds: chosen.kinds,
                 posted_to,
                 started_on,
@@ -271,7 +316,10 @@ unsafe extern "C" fn free(win: Win) -> c_int {
                     proxy.stop()?;
                     proxy.disconnect();
                 }
-                module.window.close()?;
+                module.profiled.iter().for_each(|profiled| profiled.note_name(win));
+                timed(&module.profiled, win, "MPI_Win_free", Outcome::EndedEpoch, || {
+                    module.window.close()
+                })?;
             }
         }
         counters::abandon_thresholds(win);

@@ -4,6 +4,7 @@ use std::{
     ffi::OsString,
     io, mem,
     os::unix::process::CommandExt,
+    path::PathBuf,
     process::Command,
     ptr,
     sync::atomic::{AtomicU32, Ordering::Relaxed},
@@ -26,6 +27,9 @@ cannot serve is an error, unless `--mca osc rsrdma,OTHER` names a component to f
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
+    /// Record where the one-sided time goes, for `rsrdma report`. All ranks should see this directory
+    #[arg(long, value_name = "DIR")]
+    profile: Option<PathBuf>,
     /// Serve the program's large allocations from memory that its host's ranks can map, so that windows
     /// on them are as fast as allocated ones. A forked child gets no snapshot of that memory
     #[arg(long)]
@@ -64,7 +68,7 @@ fn restore_ignored_signals() -> io::Result<()> {
 }
 
 /// Becomes the program, so that its signals and its exit status are its own.
-pub fn run(Arguments { share_heap, command }: Arguments) -> Outcome {
+pub fn run(Arguments { profile, share_heap, command }: Arguments) -> Outcome {
     if Launcher::of_this_process() == Some(Launcher::Hydra) {
         return Err(
             "this job was started by the launcher of MPICH or Intel MPI, which cannot load \
@@ -73,6 +77,13 @@ pub fn run(Arguments { share_heap, command }: Arguments) -> Outcome {
         );
     }
     let mut program = Command::new(&command[0]);
+    if let Some(directory) = profile {
+        let made = std::fs::create_dir_all(&directory).and_then(|()| directory.canonicalize());
+        let made = made.map_err(|cause| {
+            format!("cannot make the directory {}: {cause}", directory.display())
+        })?;
+        program.env("OMPI_MCA_osc_rsrdma_profile", made);
+    }
     if share_heap {
         program.env("LD_PRELOAD", component::share_heap_preload()?);
     }

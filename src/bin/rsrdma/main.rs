@@ -9,6 +9,7 @@ mod info;
 #[cfg(feature = "engine")]
 mod install;
 mod launcher;
+mod report;
 
 use std::{
     fmt::Display,
@@ -42,6 +43,7 @@ enum Command {
     Exec(exec::Arguments),
     #[cfg(feature = "engine")]
     Info(info::Arguments),
+    Report(report::Arguments),
     Bench(bench::Arguments),
     #[cfg(feature = "engine")]
     Install(install::Install),
@@ -57,6 +59,7 @@ fn main() -> ExitCode {
         Command::Info(arguments) => {
             launcher::adopt_its_library().and_then(|()| info::run(&arguments))
         }
+        Command::Report(arguments) => report::run(arguments),
         Command::Bench(arguments) => {
             launcher::adopt_its_library().and_then(|()| bench::run(&arguments))
         }

@@ -33,7 +33,7 @@ pub struct Job {
     environment: BTreeMap<OsString, OsString>,
     directory: Option<PathBuf>,
     through_exec: bool,
-    shares_heap: bool,
+    exec_options: Vec<OsString>,
 }
 
 impl Job {
@@ -60,7 +60,7 @@ impl Job {
             environment: BTreeMap::new(),
             directory: None,
             through_exec: true,
-            shares_heap: false,
+            exec_options: Vec::new(),
         }
         .time_limit(time_limit::DEFAULT)
     }
@@ -138,7 +138,13 @@ impl Job {
 
     /// Gives `rsrdma exec` its option `--share-heap`.
     pub fn share_heap(mut self) -> Self {
-        self.shares_heap = true;
+        self.exec_options.push("--share-heap".into());
+        self
+    }
+
+    /// Gives `rsrdma exec` its option `--profile`.
+    pub fn profile(mut self, directory: impl AsRef<OsStr>) -> Self {
+        self.exec_options.extend(["--profile".into(), directory.as_ref().into()]);
         self
     }
 
@@ -211,10 +217,7 @@ impl Job {
                 .map(|(name, value)| [name.as_os_str(), value].join(OsStr::new("="))),
         );
         if self.through_exec {
-            command
-                .arg(rsrdma_binary())
-                .arg("exec")
-                .args(self.shares_heap.then_some("--share-heap"));
+            command.arg(rsrdma_binary()).arg("exec").args(&self.exec_options);
         }
         command.args(&self.wrapper);
         match &self.program {

@@ -255,6 +255,7 @@ impl WireUp<'_> {
             nic_atomics,
             device_memory: device_memory.into(),
             is_busy: false.into(),
+            lock_waits: Default::default(),
         };
         bindings.device_mappings = device_mappings.into();
 
@@ -263,6 +264,7 @@ impl WireUp<'_> {
             _ => Regions::fixed(storage.memory, self.own().kind),
         };
         let exposed = Exposed {
+            label: self.hints.label,
             regions,
             control: storage.control,
             device: device.cloned(),

@@ -1,7 +1,9 @@
 //! NWChem on Global Arrays, and Fortran coarrays on OpenCoarrays, from Debian's packages.
 
+use std::process::Command;
+
 use libtest_mimic::Failed;
-use rsrdma_harness::{Job, Outcome, source_root};
+use rsrdma_harness::{InTime, Job, Outcome, build_directory, rsrdma_binary, source_root};
 
 use crate::{Case, ensure, prepared};
 
@@ -17,6 +19,26 @@ pub fn cases() -> Vec<Case> {
         ..Case::new("opencoarrays".into(), Job::executable(prepared("coarrays")), 4)
     };
     vec![coarrays, Case { verify: verify_energies, ..Case::new("nwchem".into(), nwchem(), 4) }]
+}
+
+/// The profile of NWChem on two hosts must agree within a tenth with a timer at the PMPI layer.
+pub fn profile_agrees_with_a_timer() -> Result<(), Failed> {
+    let directory = tempfile::tempdir_in(build_directory())?;
+    let outcome = nwchem()
+        .on(2, 1)
+        .profile(directory.path())
+        .env("LD_PRELOAD", prepared("timer.so"))
+        .succeeds();
+    let of_rank = |line: &str| line.strip_prefix("timed ")?.split(' ').nth(1)?.parse::<f64>().ok();
+    let timed: f64 = outcome.stderr.lines().filter_map(of_rank).sum();
+    let report = Command::new(rsrdma_binary())
+        .args(["report", "--json"])
+        .arg(directory.path())
+        .output_in_time();
+    let report: serde_json::Value = serde_json::from_slice(&report.stdout)?;
+    let profiled = report["total"]["nanos"].as_f64().ok_or("the report has no total")? / 1e9;
+    println!("NWChem's one-sided calls: {profiled:.3} s by the profile, {timed:.3} s by the timer");
+    ensure((profiled / timed - 1.0).abs() < 0.1, "they disagree", &outcome)
 }
 
 /// NWChem writes into its working directory, so it gets its host's own.

@@ -26,8 +26,9 @@ fn main() -> ExitCode {
     let trials =
         PLACEMENTS.iter().flat_map(|&place| cases.iter().filter_map(move |case| case.trial(place)));
 
+    let profile = Trial::test("nwchem_profile", applications::profile_agrees_with_a_timer);
     let arguments = Arguments::from_args();
-    let conclusion = libtest_mimic::run(&arguments, trials.collect());
+    let conclusion = libtest_mimic::run(&arguments, trials.chain([profile]).collect());
     if conclusion.num_ignored > 0 {
         println!("Skipped, for causes outside the component (--ignored runs them):");
         for case in &cases {

@@ -1,0 +1,374 @@
+//! Records the calls of one rank, in memory that does not grow with the length of the run.
+//!
+//! A call takes only its own window's lock, and no lock is held while it runs. What all windows share is
+//! touched for a sample, for one of the longest calls, and when a window is made or freed. Its lock is
+//! taken before a window's. The time comes in as an argument, in nanoseconds since the start.
+
+mod samples;
+mod window;
+
+use std::{
+    cell::Cell,
+    collections::BTreeMap,
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use slab::Slab;
+
+use self::{
+    samples::Samples,
+    window::{Calls, Counts},
+};
+use crate::format::{Habit, Header, Profile, Span, Stack, Totals};
+
+/// How many of the longest calls are kept, and how many groups of freed windows.
+pub const MOST_SPANS: usize = 2048;
+const MOST_GROUPS: usize = 256;
+
+/// What the recorder asks about the window that a call is on. It asks seldom, on the calling thread.
+pub trait Program {
+    /// The window's name, or an empty one.
+    fn window_name(&self) -> String;
+    /// The rank in the job of a rank of the window.
+    fn job_rank(&self, rank: usize) -> Option<u32>;
+    /// Where the call comes from.
+    fn stack(&self) -> Stack;
+}
+
+/// A call, as it is known when it begins.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Call {
+    /// Such as `MPI_Put`.
+    pub name: &'static str,
+    /// The rank of the window that it names.
+    pub target: Option<usize>,
+    /// When it began.
+    pub start: u64,
+}
+
+/// An operation that has been started.
+#[derive(Clone, Copy)]
+pub struct Operation {
+    /// The protocol that serves it.
+    pub protocol: &'static str,
+    /// The bytes of target memory that it covers.
+    pub bytes: u64,
+    /// Whether it has a result.
+    pub fetches: bool,
+    /// Whether it is done by loads and stores.
+    pub is_mapped: bool,
+    /// Whether it would be, if its target's memory were shareable.
+    pub is_private: bool,
+}
+
+/// What a call has done.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub enum Outcome {
+    /// If its datatype was equal to an earlier one, `rebuilt_datatype` is the time to analyse it again.
+    Started { operation: Operation, target: usize, rebuilt_datatype: Option<u64> },
+    /// It completed operations, and waited for nothing else.
+    Flushed { is_local: bool },
+    /// It completed all operations, and waited for other ranks.
+    EndedEpoch,
+    /// It found a lock taken.
+    AwaitedLock { target: usize },
+    /// It is any other call that may wait.
+    Synchronised,
+    /// It failed, had nothing to do, or made or freed its window.
+    Other,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Habits(u8);
+
+impl Habits {
+    fn insert(&mut self, habit: Habit) {
+        self.0 |= 1 << habit as u8;
+    }
+
+    fn list(self) -> Vec<Habit> {
+        let all = [Habit::RoundTrip, Habit::RebuiltDatatype, Habit::PrivateMemory];
+        all.into_iter().filter(|&habit| self.0 >> habit as u8 & 1 == 1).collect()
+    }
+}
+
+/// Which windows are counted together.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Group {
+    Named(String),
+    MadeAt(Stack),
+    Others,
+}
+
+/// How many requests from other hosts have waited for this rank's lock, and for how long in all.
+pub type LockWaits = Box<dyn Fn() -> (u64, Duration) + Send>;
+
+struct WindowState {
+    group: Arc<Group>,
+    has_asked_name: bool,
+    calls: Calls,
+    /// With their threads.
+    unfinished: Vec<(u32, Call)>,
+    lock_waits: Option<LockWaits>,
+}
+
+/// The recorder's part in one window.
+pub struct Window {
+    key: usize,
+    state: Arc<Mutex<WindowState>>,
+}
+
+struct KeptSpan {
+    call: &'static str,
+    group: Arc<Group>,
+    target: Option<u32>,
+}
+
+/// The sums of any number of windows.
+#[derive(Clone, Default)]
+struct Sums {
+    groups: BTreeMap<Group, Counts>,
+    targets: BTreeMap<u32, Totals>,
+}
+
+impl Sums {
+    fn add(&mut self, window: &WindowState, own_rank: u32) -> &mut Counts {
+        for target in window.calls.targets.values().filter(|target| target.totals.calls > 0) {
+            if let Some(rank) = target.rank {
+                *self.targets.entry(rank).or_default() += target.totals;
+            }
+        }
+        if self.groups.len() >= MOST_GROUPS && !self.groups.contains_key(&window.group) {
+            for (_, counts) in take_lighter_half(&mut self.groups, Counts::nanos) {
+                let others = self.groups.entry(Group::Others).or_default();
+                others.add(counts);
+                others.stack.clear();
+            }
+        }
+        let counts = self.groups.entry(Group::clone(&window.group)).or_default();
+        counts.add(window.calls.counts.clone());
+        if let Some((calls @ 1.., time)) = window.lock_waits.as_ref().map(|waits| waits()) {
+            let nanos = time.as_nanos() as u64;
+            *counts.locks.entry(own_rank).or_default() +=
+                Totals { calls, nanos, waiting: nanos, ..Totals::default() };
+        }
+        counts
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    first_window: Option<u64>,
+    windows: Slab<Arc<Mutex<WindowState>>>,
+    freed: Sums,
+    samples: Samples,
+    /// By length, start and thread.
+    spans: BTreeMap<(u64, u64, u32), KeptSpan>,
+}
+
+struct Thread {
+    number: u32,
+    /// The time in calls that no sample stands for yet.
+    unsampled: Cell<u64>,
+}
+
+thread_local! {
+    static THREAD: Thread = {
+        static THREADS: AtomicU32 = AtomicU32::new(0);
+        Thread { number: THREADS.fetch_add(1, Relaxed), unsampled: Cell::new(0) }
+    };
+}
+
+/// The profile of one rank, as it grows.
+pub struct Recorder {
+    header: Header,
+    shared: Mutex<Shared>,
+    /// What decides whether a call needs `shared`.
+    sample_period: AtomicU64,
+    shortest_span: AtomicU64,
+}
+
+impl Recorder {
+    /// Starts with no calls.
+    pub fn new(header: Header) -> Self {
+        let (shared, shortest_span) = Default::default();
+        Self { header, shared, sample_period: samples::SHORTEST_PERIOD.into(), shortest_span }
+    }
+
+    /// Adds a window that is about to be made, by a call from `stack`.
+    pub fn add_window(&self, stack: Stack) -> Window {
+        let mut calls = Calls::default();
+        calls.counts = Counts::new(stack.clone());
+        let state = Arc::new(Mutex::new(WindowState {
+            group: Arc::new(Group::MadeAt(stack)),
+            has_asked_name: true,
+            calls,
+            unfinished: Vec::new(),
+            lock_waits: None,
+        }));
+        Window { key: lock(&self.shared).windows.insert(state.clone()), state }
+    }
+
+    /// Notes that the window has been made.
+    pub fn identify(&self, window: &Window, lock_waits: LockWaits, now: u64) {
+        lock(&self.shared).first_window.get_or_insert(now);
+        let mut state = lock(&window.state);
+        state.lock_waits = Some(lock_waits);
+        state.has_asked_name = false;
+    }
+
+    /// Keeps only the sums of a window that has been freed.
+    pub fn remove_window(&self, window: &Window) {
+        let mut shared = lock(&self.shared);
+        shared.windows.remove(window.key);
+        shared.freed.add(&lock(&window.state), self.header.rank);
+    }
+
+    /// Notes that a call begins, so that it shows even if it never returns.
+    #[inline]
+    pub fn enter(&self, window: &Window, call: Call, program: &impl Program) {
+        let mut state = lock(&window.state);
+        if !state.has_asked_name {
+            state.ask_name(program);
+        }
+        if let Some(rank) = call.target {
+            state.calls.target(rank, program);
+        }
+        state.unfinished.push((THREAD.with(|thread| thread.number), call));
+    }
+
+    /// Counts a call that was entered, and has returned at `end`.
+    #[inline]
+    pub fn leave(
+        &self,
+        window: &Window,
+        call: Call,
+        end: u64,
+        outcome: Outcome,
+        program: &impl Program,
+    ) {
+        let (nanos, period) = (end - call.start, self.sample_period.load(Relaxed));
+        let (thread, sampled) = THREAD.with(|thread| {
+            let due = thread.unsampled.get() + nanos;
+            thread.unsampled.set(if due < period { due } else { due % period });
+            (thread.number, due - thread.unsampled.get())
+        });
+        let mut state = lock(&window.state);
+        if let Some(index) = state.unfinished.iter().rposition(|&(other, _)| other == thread) {
+            state.unfinished.remove(index);
+        }
+        let habits = state.calls.count(call, nanos, outcome, program);
+        let is_long = nanos > self.shortest_span.load(Relaxed);
+        if sampled == 0 && !is_long {
+            return;
+        }
+        // No call tells us of a new name.
+        if sampled > 0 && state.has_asked_name {
+            state.ask_name(program);
+        }
+        let span = state.span(call);
+        drop(state);
+
+        let stack = (sampled > 0).then(|| program.stack());
+        let mut shared = lock(&self.shared);
+        if let Some(stack) = stack {
+            shared.samples.add(call.name, habits, stack, end, sampled);
+            self.sample_period.store(shared.samples.period(), Relaxed);
+        }
+        if is_long {
+            shared.spans.insert((nanos, call.start, thread), span);
+            if shared.spans.len() > MOST_SPANS
+                && let Some(((shortest, ..), _)) = shared.spans.pop_first()
+            {
+                self.shortest_span.store(shortest, Relaxed);
+            }
+        }
+    }
+
+    /// Takes the window's name as it is now.
+    pub fn ask_name(&self, window: &Window, program: &impl Program) {
+        lock(&window.state).ask_name(program);
+    }
+
+    /// All that has been recorded, but for the objects that stacks refer to. Any thread may ask.
+    pub fn profile(&self, now: u64, finalized: bool) -> Profile {
+        let shared = lock(&self.shared);
+        let (mut sums, mut activity) = (shared.freed.clone(), shared.samples.activity.clone());
+        let mut unfinished = Vec::new();
+        for (_, window) in &shared.windows {
+            let window = lock(window);
+            let counts = sums.add(&window, self.header.rank);
+            for &(thread, call) in window.unfinished.iter().filter(|(_, call)| call.start < now) {
+                let nanos = now - call.start;
+                let totals = Totals { calls: 1, nanos, waiting: nanos, ..Totals::default() };
+                counts.add_call(call.name, None, totals);
+                samples::spread(&mut activity, call.start, now);
+                unfinished.push(((nanos, call.start, thread), window.span(call)));
+            }
+        }
+        let groups: Vec<_> = sums.groups.keys().collect();
+        let span = |&(nanos, start, thread): &(u64, u64, u32), kept: &KeptSpan| Span {
+            call: kept.call.into(),
+            start,
+            nanos,
+            thread,
+            window: groups.binary_search(&&*kept.group).ok(),
+            target: kept.target,
+        };
+        let unfinished = unfinished.iter().map(|(key, kept)| span(key, kept)).collect();
+        let spans = shared.spans.iter().rev().map(|(key, kept)| span(key, kept)).collect();
+        let nanos = sums.groups.values().map(Counts::nanos).sum();
+        let windows = sums.groups.into_iter().map(|(group, counts)| match group {
+            Group::Named(name) => counts.into_record(name),
+            _ => counts.into_record(String::new()),
+        });
+        let first_window = shared.first_window;
+        Profile {
+            header: Header { first_window, elapsed: now, nanos, finalized, ..self.header.clone() },
+            objects: Vec::new(),
+            windows: windows.collect(),
+            unfinished,
+            targets: sums.targets.into_iter().collect(),
+            sites: shared.samples.sites(),
+            activity,
+            spans,
+        }
+    }
+}
+
+impl WindowState {
+    #[cold]
+    fn ask_name(&mut self, program: &impl Program) {
+        self.has_asked_name = true;
+        let name = program.window_name();
+        if !name.is_empty() && !matches!(&*self.group, Group::Named(old) if *old == name) {
+            self.group = Arc::new(Group::Named(name));
+        }
+    }
+
+    fn span(&self, call: Call) -> KeptSpan {
+        let target = call.target.and_then(|rank| self.calls.targets.get(&rank)?.rank);
+        KeptSpan { call: call.name, group: self.group.clone(), target }
+    }
+}
+
+/// Makes room in a full table. Taking half at once gives a new entry time to gain weight.
+fn take_lighter_half<K: Ord, V>(
+    table: &mut BTreeMap<K, V>,
+    weight: impl Fn(&V) -> u64,
+) -> Vec<(K, V)> {
+    let mut entries: Vec<_> = std::mem::take(table).into_iter().collect();
+    entries.sort_by_cached_key(|(_, value)| weight(value));
+    table.extend(entries.split_off(entries.len() / 2));
+    entries
+}
+
+/// Counts are whole between any two statements, so a panic cannot have spoilt them.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,35 @@
+//! The report for a terminal.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::{Report, Site, units};
+
+impl Display for Report {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}", self.headline())?;
+        self.notes.iter().try_for_each(|note| writeln!(f, "{note}"))?;
+        if !self.advice.is_empty() {
+            writeln!(f, "\nAdvice, by the time at stake")?;
+        }
+        for advice in &self.advice {
+            writeln!(f, "  {:>9}  {}", units::time(advice.nanos), advice.text)?;
+        }
+        for (title, rows) in self.tables().into_iter().filter(|(_, rows)| !rows.is_empty()) {
+            let width = rows
+                .iter()
+                .map(|(label, _)| label.chars().count() + 2)
+                .fold(title.len(), usize::max);
+            let columns = |cells: [String; 4]| cells.map(|cell| format!("{cell:>12}")).concat();
+            writeln!(f, "\n{title:width$}{}", columns(units::HEADINGS.map(String::from)))?;
+            for (label, totals) in rows {
+                writeln!(f, "{:width$}{}", format!("  {label}"), columns(units::cells(&totals)))?;
+            }
+        }
+        if !self.sites.is_empty() {
+            writeln!(f, "\nCall sites that take longest, from samples")?;
+        }
+        self.sites.iter().take(Site::SHOWN).try_for_each(|site| {
+            writeln!(f, "  {:>9}  {} in {}", units::time(site.nanos), site.call, site.place(3))
+        })
+    }
+}

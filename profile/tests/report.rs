@@ -1,0 +1,128 @@
+//! Recording and reporting without MPI: bounds, damaged files and large jobs.
+
+use std::{fs, path::Path};
+
+use rsrdma_profile::{
+    format::{Header, Profile, Stack},
+    record::{Call, Operation, Outcome, Program, Recorder},
+    report::Report,
+};
+
+const NAME: &str = "<script>alert(1)</script>";
+
+struct Named(String, u64);
+
+impl Program for Named {
+    fn window_name(&self) -> String {
+        self.0.clone()
+    }
+
+    fn job_rank(&self, rank: usize) -> Option<u32> {
+        Some(rank as u32)
+    }
+
+    fn stack(&self) -> Stack {
+        vec![(0, self.1)]
+    }
+}
+
+/// A rank that makes `windows` windows, and puts once to a neighbour and once to rank 0 on each.
+fn record(rank: u32, ranks: u32, windows: u64, name: fn(u64) -> String) -> Profile {
+    let recorder = Recorder::new(Header {
+        job: "a".into(),
+        rank,
+        ranks,
+        program: "app".into(),
+        ..Header::default()
+    });
+    let mut now = 0;
+    for number in 0..windows {
+        let (window, program) =
+            (recorder.add_window(vec![(0, number)]), Named(name(number), number));
+        recorder.identify(&window, Box::new(Default::default), now);
+        for target in [(rank as usize + 1) % ranks as usize, 0] {
+            let call = Call { name: "MPI_Put", target: Some(target), start: now };
+            let bytes = 8 << (rank % 12);
+            let operation = Operation {
+                protocol: "message",
+                bytes,
+                fetches: false,
+                is_mapped: false,
+                is_private: false,
+            };
+            recorder.enter(&window, call, &program);
+            now += 50_000;
+            recorder.leave(
+                &window,
+                call,
+                now,
+                Outcome::Started { operation, target, rebuilt_datatype: None },
+                &program,
+            );
+        }
+        recorder.remove_window(&window);
+    }
+    recorder.profile(now, true)
+}
+
+fn save(profile: Profile, directory: &Path) -> (std::path::PathBuf, Vec<u8>) {
+    let (path, mut bytes) = (directory.join(profile.file_name()), Vec::new());
+    profile.write(&mut bytes).unwrap();
+    fs::write(&path, &bytes).unwrap();
+    (path, bytes)
+}
+
+#[test]
+fn a_long_run_has_a_bounded_file_and_exact_sums() {
+    let directory = tempfile::tempdir().unwrap();
+    let (_, bytes) = save(record(0, 1, 30_000, |number| number.to_string()), directory.path());
+    assert!(bytes.len() < 500_000, "{}", bytes.len());
+    let mut json = Vec::new();
+    Report::read(directory.path(), None).unwrap().write_json(&mut json).unwrap();
+    let json: serde_json::Value = serde_json::from_slice(&json).unwrap();
+    assert_eq!(
+        (&json["total"]["calls"], &json["total"]["nanos"]),
+        (&60_000.into(), &3_000_000_000_u64.into())
+    );
+}
+
+#[test]
+fn a_missing_or_cut_file_gives_a_partial_report() {
+    let directory = tempfile::tempdir().unwrap();
+    let text = || {
+        Report::read(directory.path(), None)
+            .map_or_else(|error| error.to_string(), |report| report.to_string())
+    };
+    assert!(text().contains("holds no profile"));
+    save(record(0, 2, 2, |_| NAME.into()), directory.path());
+    assert!(text().contains("partial: there is no profile of rank 1."));
+    let (path, bytes) = save(record(1, 2, 2, |_| NAME.into()), directory.path());
+    assert!(!text().contains("partial"));
+    for len in 0..bytes.len() - 1 {
+        fs::write(&path, &bytes[..len]).unwrap();
+        assert!(text().contains("partial: job-a-rank-1.jsonl is cut short"), "{len}: {}", text());
+    }
+    fs::write(&path, r#"{"rsrdma_profile":2}"#).unwrap();
+    assert!(text().contains("has format version 2"));
+}
+
+#[test]
+fn the_page_stays_small_at_1000_ranks_and_names_stay_text() {
+    let directory = tempfile::tempdir().unwrap();
+    (0..1000).for_each(|rank| drop(save(record(rank, 1000, 3, |_| NAME.into()), directory.path())));
+    let (report, mut page, mut trace) =
+        (Report::read(directory.path(), None).unwrap(), Vec::new(), Vec::new());
+    report.write_html(&mut page).unwrap();
+    fs::write(Path::new(env!("CARGO_TARGET_TMPDIR")).join("1000-ranks.html"), &page).unwrap();
+    let page = String::from_utf8(page).unwrap();
+    assert!(
+        page.len() < 200_000
+            && page.contains("16 by 16 ranks")
+            && page.contains("Rank 0 is the target of 50")
+    );
+    assert!(page.contains("&lt;script&gt;") && !page.contains("<script"));
+    report.write_trace(&mut trace).unwrap();
+    let trace: serde_json::Value = serde_json::from_slice(&trace).unwrap();
+    let is_call = |event: &&serde_json::Value| event["ph"] == "X" && event["dur"] == 50.0;
+    assert_eq!(trace["traceEvents"].as_array().unwrap().iter().filter(is_call).count(), 6000);
+}

@@ -1,0 +1,126 @@
+//! This rank's profile, and the thread that keeps its file up to date, so that a killed job leaves one.
+
+use std::{
+    env,
+    fs::{self, File},
+    io::{self, BufWriter},
+    path::PathBuf,
+    sync::{Mutex, OnceLock, mpsc},
+    thread::JoinHandle,
+    time::{Duration, Instant, SystemTime},
+};
+
+use rsrdma_profile::{
+    format::{Header, Object},
+    record::Recorder,
+};
+
+use crate::{
+    log,
+    process::{lock, settings},
+    progress_thread, stack,
+};
+
+const SAVE_INTERVAL: Duration = Duration::from_secs(2);
+
+pub struct Profile {
+    pub recorder: Recorder,
+    started: Instant,
+    directory: PathBuf,
+}
+
+static PROFILE: OnceLock<Profile> = OnceLock::new();
+
+/// Dropping the sender ends the thread.
+static WRITER: Mutex<Option<(mpsc::Sender<()>, JoinHandle<()>)>> = Mutex::new(None);
+
+#[inline]
+pub fn active() -> Option<&'static Profile> {
+    PROFILE.get()
+}
+
+/// Starts to record, if the user has asked for that. A failure costs only the profile.
+pub fn start() {
+    let Some(directory) = &settings().profile else { return };
+    let profile = PROFILE.get_or_init(|| Profile {
+        recorder: Recorder::new(header()),
+        started: Instant::now(),
+        // The program may change its directory.
+        directory: std::path::absolute(directory).unwrap_or_else(|_| directory.clone()),
+    });
+    let (stop, stopped) = mpsc::channel();
+    let write = move || {
+        let (mut has_complained, mut is_final) = (false, false);
+        loop {
+            if let Err(cause) = profile.save(is_final)
+                && !std::mem::replace(&mut has_complained, true)
+            {
+                log::say(format_args!(
+                    "cannot write the profile to {}: {cause}",
+                    profile.directory.display()
+                ));
+            }
+            if is_final {
+                return;
+            }
+            is_final =
+                stopped.recv_timeout(SAVE_INTERVAL) == Err(mpsc::RecvTimeoutError::Disconnected);
+        }
+    };
+    match progress_thread::spawn(Box::new(write)) {
+        Ok(thread) => *lock(&WRITER) = Some((stop, thread)),
+        Err(cause) => {
+            log::say(format_args!("cannot start the thread that writes the profile: {cause}"))
+        }
+    }
+}
+
+/// Writes the file for the last time.
+pub fn finish() {
+    if let Some((stop, thread)) = lock(&WRITER).take() {
+        drop(stop);
+        _ = thread.join();
+    }
+}
+
+/// MPI cannot be asked yet, so this is what the launcher says.
+fn header() -> Header {
+    let first_of = |names: &[&str]| names.iter().find_map(|name| env::var(name).ok());
+    let rank = log::RANK.parse().unwrap_or(0);
+    let ranks = first_of(&["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE"])
+        .and_then(|ranks| ranks.parse().ok());
+    Header {
+        job: first_of(&["PMIX_NAMESPACE", "SLURM_JOB_ID"])
+            .unwrap_or_else(|| std::process::id().to_string()),
+        rank,
+        ranks: ranks.unwrap_or(0).max(rank + 1),
+        host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
+        program: env::current_exe()
+            .unwrap_or_default()
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into(),
+        started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
+        ..Header::default()
+    }
+}
+
+impl Profile {
+    /// Nanoseconds since the start.
+    #[inline]
+    pub fn now(&self) -> u64 {
+        self.started.elapsed().as_nanos() as u64
+    }
+
+    /// A reader sees the old file or the new one, and never a part.
+    fn save(&self, is_final: bool) -> io::Result<()> {
+        let mut profile = self.recorder.profile(self.now(), is_final);
+        profile.objects = stack::objects().iter().map(|path| Object::at(path)).collect();
+        let path = self.directory.join(profile.file_name());
+        let draft = path.with_extension("draft");
+        fs::create_dir_all(&self.directory)?;
+        profile.write(BufWriter::new(File::create(&draft)?))?;
+        fs::rename(draft, path)
+    }
+}
