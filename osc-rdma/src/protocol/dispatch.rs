@@ -24,7 +24,7 @@ use crate::{
     layout::Layout,
     platform::Runtime,
     wire::{Command, Fragment, Reader, Record, RecordKind, Reply, WindowId},
-    worker::{Handler, endpoint::EndpointId, network::Network, policy::Policy},
+    worker::{Handler, endpoint::EndpointId, network::Network},
 };
 
 /// Room for so many deferred commands and bytes is kept, so that the next short epoch allocates nothing.

@@ -16,12 +16,9 @@ pub(crate) mod pool;
 mod progress_thread;
 pub(crate) mod wait;
 
-use std::{
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use crossbeam_utils::atomic::AtomicCell;

@@ -13,10 +13,10 @@ use crate::format::{EXTENSION, Profile};
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum ReadError {
-    #[error("cannot read the directory {}: {1}", .0.display())]
-    Directory(PathBuf, io::Error),
-    #[error("{} holds no profile{1}; `rsrdma exec --profile DIR` records one", .0.display())]
-    NoProfile(PathBuf, String),
+    #[error("cannot read the directory {}: {cause}", directory.display())]
+    Directory { directory: PathBuf, cause: io::Error },
+    #[error("{} holds no profile{why}; `rsrdma exec --profile DIR` records one", directory.display())]
+    NoProfile { directory: PathBuf, why: String },
 }
 
 /// At least one profile, in the order of the ranks, and notes for the reader.
@@ -27,7 +27,7 @@ pub(super) fn read(
     let listed = fs::read_dir(directory)
         .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let paths: BTreeSet<PathBuf> =
-        listed.map_err(|cause| ReadError::Directory(directory.into(), cause))?;
+        listed.map_err(|cause| ReadError::Directory { directory: directory.into(), cause })?;
     let (mut profiles, mut faults) = (Vec::new(), Vec::new());
     for path in
         paths.iter().filter(|path| path.extension().is_some_and(|ending| ending == EXTENSION))
@@ -47,7 +47,7 @@ pub(super) fn read(
     let Some(last) = wanted.max_by_key(|header| header.started).cloned() else {
         let of_job = job.map(|job| format!(" of the job {job}"));
         let why = of_job.into_iter().chain(faults.first().map(|fault| format!(": {fault}")));
-        return Err(ReadError::NoProfile(directory.into(), why.collect()));
+        return Err(ReadError::NoProfile { directory: directory.into(), why: why.collect() });
     };
     let others: BTreeSet<_> =
         headers().map(|header| header.job.clone()).filter(|job| *job != last.job).collect();
