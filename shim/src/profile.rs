@@ -7,7 +7,7 @@ use std::{
     path::PathBuf,
     sync::{Mutex, OnceLock, mpsc},
     thread::JoinHandle,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, SystemTime},
 };
 
 use rsrdma_profile::{
@@ -25,7 +25,9 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Profile {
     pub recorder: Recorder,
-    started: Instant,
+    /// It reads the CPU's counter, which takes a third of the time of the system's clock.
+    clock: quanta::Clock,
+    started: u64,
     directory: PathBuf,
 }
 
@@ -42,9 +44,11 @@ pub fn active() -> Option<&'static Profile> {
 /// Starts to record, if the user has asked for that. A failure costs only the profile.
 pub fn start() {
     let Some(directory) = &settings().profile else { return };
+    let clock = quanta::Clock::new();
     let profile = PROFILE.get_or_init(|| Profile {
+        clock: clock.clone(),
         recorder: Recorder::new(header()),
-        started: Instant::now(),
+        started: clock.raw(),
         // The program may change its directory.
         directory: std::path::absolute(directory).unwrap_or_else(|_| directory.clone()),
     });
@@ -110,7 +114,7 @@ impl Profile {
     /// Nanoseconds since the start.
     #[inline]
     pub fn now(&self) -> u64 {
-        self.started.elapsed().as_nanos() as u64
+        self.clock.delta_as_nanos(self.started, self.clock.raw())
     }
 
     /// A reader sees the old file or the new one, and never a part.

@@ -252,7 +252,7 @@ impl Recorder {
         outcome: Outcome,
         program: &impl Program,
     ) {
-        let (nanos, period) = (end - call.start, self.sample_period.load(Relaxed));
+        let (nanos, period) = (end.saturating_sub(call.start), self.sample_period.load(Relaxed));
         let (thread, sampled) = THREAD.with(|thread| {
             let due = thread.unsampled.get() + nanos;
             thread.unsampled.set(if due < period { due } else { due % period });

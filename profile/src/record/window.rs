@@ -1,6 +1,10 @@
 //! The counts of one window. Every call is counted here, exactly.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    hash::{Hash, Hasher},
+    ptr,
+};
 
 use rustc_hash::FxHashMap;
 
@@ -10,7 +14,25 @@ use crate::format::{Habit, Row, Stack, Totals, Windows};
 /// An operation of up to this many bytes costs no more than its round trip.
 const SMALL: u64 = 256;
 
-type RowKey = (&'static str, Option<(&'static str, u64)>);
+/// A name that is compared by its address, which is faster. The report joins equal names anyway.
+#[derive(Clone, Copy, Eq)]
+struct Literal(&'static str);
+
+impl PartialEq for Literal {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        ptr::eq(self.0, other.0)
+    }
+}
+
+impl Hash for Literal {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.as_ptr().hash(state);
+    }
+}
+
+type RowKey = (Literal, Option<(Literal, u64)>);
 
 /// The sums of one window, or of several.
 #[derive(Clone, Default)]
@@ -33,8 +55,8 @@ impl Counts {
 
     #[inline]
     pub fn add_call(&mut self, call: &'static str, by: Option<Operation>, totals: Totals) {
-        let transfer = by.map(|by| (by.protocol, by.bytes.next_power_of_two()));
-        *self.rows.entry((call, transfer)).or_default() += totals;
+        let transfer = by.map(|by| (Literal(by.protocol), by.bytes.next_power_of_two()));
+        *self.rows.entry((Literal(call), transfer)).or_default() += totals;
     }
 
     pub fn add(&mut self, other: Self) {
@@ -53,8 +75,8 @@ impl Counts {
     pub fn into_record(self, name: String) -> Windows {
         let Self { stack, windows: count, rows, habits, locks } = self;
         let row = |((call, transfer), totals): (RowKey, _)| Row {
-            call: call.into(),
-            transfer: transfer.map(|(protocol, size)| (protocol.into(), size)),
+            call: call.0.into(),
+            transfer: transfer.map(|(protocol, size)| (protocol.0.into(), size)),
             totals,
         };
         Windows { name, stack, count, rows: rows.into_iter().map(row).collect(), habits, locks }

@@ -60,7 +60,7 @@ fn habits(report: &Report) -> impl Iterator<Item = Advice> {
         };
         let site = report.sites.iter().find(|site| site.habits.contains(&habit));
         let place =
-            site.map_or(String::new(), |site| format!(" Most such time is in {}.", site.place(2)));
+            site.map_or(String::new(), |site| format!(" Most such time is in {}.", site.place()));
         Advice { kind, nanos, text: format!("On the window {window}, {what}.{place} {remedy}") }
     };
     sum_by(habits).into_iter().filter(|(_, totals)| totals.calls >= HABITUAL).map(advise)

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::{Report, Site, sum_by, units};
+use super::{Report, sum_by, units};
 use crate::format::Totals;
 
 /// Beyond so many ranks, a cell of the heat map stands for several.
@@ -44,8 +44,8 @@ impl Report {
                     @for (title, rows) in self.tables() { @if !rows.is_empty() { (table(title, &rows)) } }
                     h2 { "Call sites that take longest, from samples" }
                     table {
-                        @for site in self.sites.iter().take(Site::SHOWN) {
-                            tr { td.number { (units::time(site.nanos)) } td { (site.call) " in " (site.place(usize::MAX)) } }
+                        @for (site, nanos) in self.longest_sites() {
+                            tr { td.number { (units::time(nanos)) } td { (site) } }
                         }
                     }
                 }

@@ -149,6 +149,20 @@ impl Report {
         )
     }
 
+    /// The call sites that take longest, told apart by their first few frames.
+    fn longest_sites(&self) -> impl Iterator<Item = (String, u64)> {
+        let line = |site: &Site| {
+            (
+                format!("{} in {}", site.call, site.place()),
+                Totals { nanos: site.nanos, ..Totals::default() },
+            )
+        };
+        sum_by(self.sites.iter().map(line))
+            .into_iter()
+            .take(10)
+            .map(|(line, totals)| (line, totals.nanos))
+    }
+
     /// The tables that the text and the page share, each with its title and its longest rows first.
     fn tables(&self) -> [(&'static str, Vec<(String, Totals)>); 6] {
         const LONGEST: usize = 12;
@@ -180,10 +194,8 @@ impl Report {
 }
 
 impl Site {
-    const SHOWN: usize = 10;
-
-    fn place(&self, frames: usize) -> String {
-        match &self.frames[..self.frames.len().min(frames)] {
+    fn place(&self) -> String {
+        match &self.frames[..self.frames.len().min(3)] {
             [] => "other places".into(),
             frames => frames.join(", from "),
         }

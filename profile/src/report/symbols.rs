@@ -26,7 +26,10 @@ impl Symbols {
             let loader = self.objects.entry(object.path.clone()).or_insert_with(open).as_ref();
             let describe = || describe(loader, object, address).replace(char::is_control, " ");
             let frame = self.known.entry((object.path.clone(), address)).or_insert_with(describe);
-            frames.push(frame.clone());
+            // A tool's wrapper around the call is not its site.
+            if !frame.starts_with("MPI_") {
+                frames.push(frame.clone());
+            }
             if frame.starts_with("main ") {
                 break;
             }

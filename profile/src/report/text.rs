@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Report, Site, units};
+use super::{Report, units};
 
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -28,8 +28,7 @@ impl Display for Report {
         if !self.sites.is_empty() {
             writeln!(f, "\nCall sites that take longest, from samples")?;
         }
-        self.sites.iter().take(Site::SHOWN).try_for_each(|site| {
-            writeln!(f, "  {:>9}  {} in {}", units::time(site.nanos), site.call, site.place(3))
-        })
+        self.longest_sites()
+            .try_for_each(|(site, nanos)| writeln!(f, "  {:>9}  {site}", units::time(nanos)))
     }
 }

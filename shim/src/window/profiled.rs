@@ -116,7 +116,7 @@ impl Profiled {
             (Uncached::default(), (!datatype::is_known(datatype)).then(|| self.profile.now()));
         // SAFETY: the caller's promise.
         let layout = unsafe { datatype::layout(datatype, &uncached) }.ok();
-        let analysis = new_since.map(|since| self.profile.now() - since);
+        let analysis = new_since.map(|since| self.profile.now().saturating_sub(since));
         let (mapped_before, code) = (window.mapped_operations(), call());
         let footprint =
             layout.and_then(|layout| layout.footprint(count)).filter(|whole| whole.len > 0);
