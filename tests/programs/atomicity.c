@@ -129,6 +129,26 @@ static void one_origins_calls_keep_their_order(enum flavor flavor) {
     close_window(&w);
 }
 
+/* The array is longer than a range lock covers, and some pair lies across the end of each. */
+static void padded_pairs_stay_whole(enum flavor flavor) {
+    enum { N = 5000, START = 8 };
+    static struct { double value; int index, gap; } mine[N], *pairs;
+    struct window w = open_window(flavor, START + sizeof mine);
+    MPI_Win_lock_all(0, w.win);
+    settle(&w);
+    for (int round = 0; round < ROUNDS; round++) {
+        for (int i = 0; i < N; i++) mine[i].value = round * w.size + (w.rank + i) % w.size + 1, mine[i].index = w.rank, mine[i].gap = -1;
+        MPI_Accumulate(mine, N, MPI_DOUBLE_INT, 0, at(&w, 0, START), N, MPI_DOUBLE_INT, MPI_MAXLOC, w.win);
+        MPI_Win_flush_local(0, w.win);
+    }
+    settle(&w);
+    pairs = (void *)((char *)w.base + START);
+    for (int i = 0; i < N && w.rank == 0; i++)
+        CHECK(pairs[i].value == ROUNDS * w.size && (pairs[i].index + i) % w.size == w.size - 1 && pairs[i].gap == 0);
+    MPI_Win_unlock_all(w.win);
+    close_window(&w);
+}
+
 int main(void) {
     start();
     RUN_ON_EVERY_FLAVOR(no_update_is_lost);
@@ -136,5 +156,6 @@ int main(void) {
     RUN_ON_EVERY_FLAVOR(every_ticket_is_drawn_once);
     RUN_ON_EVERY_FLAVOR(wide_elements_never_tear);
     RUN_ON_EVERY_FLAVOR(one_origins_calls_keep_their_order);
+    RUN_ON_EVERY_FLAVOR(padded_pairs_stay_whole);
     return finish();
 }
