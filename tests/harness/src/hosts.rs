@@ -228,7 +228,8 @@ impl Capture {
     }
 
     fn text(&self) -> String {
-        String::from_utf8_lossy(&self.bytes.lock().unwrap()).into_owned()
+        // Open MPI 5.0 ends its own messages with a NUL, which then starts the next line.
+        String::from_utf8_lossy(&self.bytes.lock().unwrap()).replace('\0', "")
     }
 
     /// Returns once every writer has gone.
