@@ -62,20 +62,28 @@ impl Directory {
     }
 
     /// The region that holds all of `addresses`. The search starts at the entry `likely`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&self, addresses: &Range<u64>, likely: usize) -> Option<Listing> {
-        let holds = |index: usize| {
-            let entry = self.entries.get(index)?;
-            let serial = entry.serial.load(SeqCst);
-            let (start, end) = (entry.start.load(SeqCst), entry.end.load(SeqCst));
-            let is_it = start <= addresses.start && addresses.end <= end;
-            (is_it && serial != 0 && serial == entry.serial.load(SeqCst)).then_some(Listing {
-                index,
-                serial,
-                addresses: start..end,
-            })
-        };
-        holds(likely).or_else(|| (0..ENTRIES.min(self.used.load(SeqCst) as usize)).find_map(holds))
+        self.listing(likely, addresses).or_else(|| self.search(addresses.clone()))
+    }
+
+    #[inline(never)]
+    fn search(&self, addresses: Range<u64>) -> Option<Listing> {
+        (0..ENTRIES.min(self.used.load(SeqCst) as usize))
+            .find_map(|index| self.listing(index, &addresses))
+    }
+
+    #[inline]
+    fn listing(&self, index: usize, addresses: &Range<u64>) -> Option<Listing> {
+        let entry = self.entries.get(index)?;
+        let serial = entry.serial.load(SeqCst);
+        let (start, end) = (entry.start.load(SeqCst), entry.end.load(SeqCst));
+        let is_it = start <= addresses.start && addresses.end <= end;
+        (is_it && serial != 0 && serial == entry.serial.load(SeqCst)).then_some(Listing {
+            index,
+            serial,
+            addresses: start..end,
+        })
     }
 
     /// What maps a region, unless it has been withdrawn.

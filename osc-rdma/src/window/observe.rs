@@ -17,7 +17,23 @@ pub struct Route {
 }
 
 impl Window {
+    /// Whether a flush of a rank, or of all, has nothing to wait for.
+    #[inline]
+    pub fn is_idle(&self, rank: Option<usize>) -> bool {
+        match rank {
+            Some(rank) => self.origin.peer(rank).is_ok_and(|peer| !peer.is_busy.load(Relaxed)),
+            None => !self.origin.table.is_busy.load(Relaxed),
+        }
+    }
+
+    /// Whether all of a rank's memory is reached by loads and stores.
+    #[inline]
+    pub fn is_mapped(&self, rank: usize) -> bool {
+        self.origin.peer(rank).is_ok_and(|peer| peer.memory.is_some())
+    }
+
     /// How many operations this thread has done by loads and stores, on any window.
+    #[inline]
     pub fn mapped_operations(&self) -> u64 {
         self.origin.mapped_operations()
     }
@@ -25,6 +41,7 @@ impl Window {
     /// The route of an operation that has just been started, given [`Self::mapped_operations`] from before it.
     ///
     /// Unless it was mapped, this is what the table says for host buffers and a target that polls.
+    #[inline]
     pub fn route(
         &self,
         rank: usize,

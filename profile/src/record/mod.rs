@@ -18,6 +18,7 @@ use std::{
 };
 
 use slab::Slab;
+use spin::{Yield, mutex::SpinMutex};
 
 use self::{
     samples::Samples,
@@ -115,12 +116,26 @@ struct WindowState {
     /// With their threads.
     unfinished: Vec<(u32, Call)>,
     lock_waits: Option<LockWaits>,
+    idle_flushes: Arc<[AtomicU64; FLUSHES.len()]>,
 }
 
 /// The recorder's part in one window.
 pub struct Window {
     key: usize,
-    state: Arc<Mutex<WindowState>>,
+    state: Arc<SpinMutex<WindowState, Yield>>,
+    idle_flushes: Arc<[AtomicU64; FLUSHES.len()]>,
+}
+
+/// The calls that [`Window::count_idle_flush`] takes, by their index.
+pub const FLUSHES: [&str; 4] =
+    ["MPI_Win_flush", "MPI_Win_flush_all", "MPI_Win_flush_local", "MPI_Win_flush_local_all"];
+
+impl Window {
+    /// Counts a flush that has nothing to wait for. Timing it would take several times as long as it does.
+    #[inline]
+    pub fn count_idle_flush(&self, index: usize) {
+        self.idle_flushes[index].fetch_add(1, Relaxed);
+    }
 }
 
 struct KeptSpan {
@@ -152,6 +167,13 @@ impl Sums {
         }
         let counts = self.groups.entry(Group::clone(&window.group)).or_default();
         counts.add(window.calls.counts.clone());
+        for (name, calls) in
+            FLUSHES.into_iter().zip(window.idle_flushes.iter().map(|calls| calls.load(Relaxed)))
+        {
+            if calls > 0 {
+                counts.add_call(name, None, Totals { calls, ..Totals::default() });
+            }
+        }
         if let Some((calls @ 1.., time)) = window.lock_waits.as_ref().map(|waits| waits()) {
             let nanos = time.as_nanos() as u64;
             *counts.locks.entry(own_rank).or_default() +=
@@ -164,7 +186,7 @@ impl Sums {
 #[derive(Default)]
 struct Shared {
     first_window: Option<u64>,
-    windows: Slab<Arc<Mutex<WindowState>>>,
+    windows: Slab<Arc<SpinMutex<WindowState, Yield>>>,
     freed: Sums,
     samples: Samples,
     /// By length, start and thread.
@@ -204,20 +226,22 @@ impl Recorder {
     pub fn add_window(&self, stack: Stack) -> Window {
         let mut calls = Calls::default();
         calls.counts = Counts::new(stack.clone());
-        let state = Arc::new(Mutex::new(WindowState {
+        let idle_flushes = Arc::<[AtomicU64; _]>::default();
+        let state = Arc::new(SpinMutex::new(WindowState {
+            idle_flushes: idle_flushes.clone(),
             group: Arc::new(Group::MadeAt(stack)),
             has_asked_name: true,
             calls,
             unfinished: Vec::new(),
             lock_waits: None,
         }));
-        Window { key: lock(&self.shared).windows.insert(state.clone()), state }
+        Window { key: lock(&self.shared).windows.insert(state.clone()), state, idle_flushes }
     }
 
     /// Notes that the window has been made.
     pub fn identify(&self, window: &Window, lock_waits: LockWaits, now: u64) {
         lock(&self.shared).first_window.get_or_insert(now);
-        let mut state = lock(&window.state);
+        let mut state = window.state.lock();
         state.lock_waits = Some(lock_waits);
         state.has_asked_name = false;
     }
@@ -226,13 +250,13 @@ impl Recorder {
     pub fn remove_window(&self, window: &Window) {
         let mut shared = lock(&self.shared);
         shared.windows.remove(window.key);
-        shared.freed.add(&lock(&window.state), self.header.rank);
+        shared.freed.add(&window.state.lock(), self.header.rank);
     }
 
-    /// Notes that a call begins, so that it shows even if it never returns.
+    /// Notes that a call begins, so that it shows even if it never returns. One that cannot wait needs no note.
     #[inline]
     pub fn enter(&self, window: &Window, call: Call, program: &impl Program) {
-        let mut state = lock(&window.state);
+        let mut state = window.state.lock();
         if !state.has_asked_name {
             state.ask_name(program);
         }
@@ -242,7 +266,7 @@ impl Recorder {
         state.unfinished.push((THREAD.with(|thread| thread.number), call));
     }
 
-    /// Counts a call that was entered, and has returned at `end`.
+    /// Counts a call that has returned at `end`.
     #[inline]
     pub fn leave(
         &self,
@@ -258,8 +282,15 @@ impl Recorder {
             thread.unsampled.set(if due < period { due } else { due % period });
             (thread.number, due - thread.unsampled.get())
         });
-        let mut state = lock(&window.state);
-        if let Some(index) = state.unfinished.iter().rposition(|&(other, _)| other == thread) {
+        let mut state = window.state.lock();
+        if !state.has_asked_name {
+            state.ask_name(program);
+        }
+        if let Some(index) = state
+            .unfinished
+            .iter()
+            .rposition(|&(other, entered)| other == thread && entered.start == call.start)
+        {
             state.unfinished.remove(index);
         }
         let habits = state.calls.count(call, nanos, outcome, program);
@@ -268,7 +299,7 @@ impl Recorder {
             return;
         }
         // No call tells us of a new name.
-        if sampled > 0 && state.has_asked_name {
+        if sampled > 0 {
             state.ask_name(program);
         }
         let span = state.span(call);
@@ -292,7 +323,7 @@ impl Recorder {
 
     /// Takes the window's name as it is now.
     pub fn ask_name(&self, window: &Window, program: &impl Program) {
-        lock(&window.state).ask_name(program);
+        window.state.lock().ask_name(program);
     }
 
     /// All that has been recorded, but for the objects that stacks refer to. Any thread may ask.
@@ -301,7 +332,7 @@ impl Recorder {
         let (mut sums, mut activity) = (shared.freed.clone(), shared.samples.activity.clone());
         let mut unfinished = Vec::new();
         for (_, window) in &shared.windows {
-            let window = lock(window);
+            let window = window.lock();
             let counts = sums.add(&window, self.header.rank);
             for &(thread, call) in window.unfinished.iter().filter(|(_, call)| call.start < now) {
                 let nanos = now - call.start;

@@ -87,15 +87,14 @@ impl Counts {
 #[derive(Clone, Copy, Default)]
 struct Pending {
     count: u64,
-    /// The one that it is likely to wait for, with its target: the largest that is not mapped.
+    /// The one that it is likely to wait for, with its target: the largest.
     slowest: Option<(Operation, usize)>,
 }
 
 impl Pending {
     #[inline]
     fn add(&mut self, operation: Operation, target: usize) {
-        let cost = |operation: Operation| (!operation.is_mapped, operation.bytes);
-        if self.slowest.is_none_or(|(slowest, _)| cost(operation) >= cost(slowest)) {
+        if self.slowest.is_none_or(|(slowest, _)| operation.bytes >= slowest.bytes) {
             self.slowest = Some((operation, target));
         }
         self.count += 1;
@@ -158,17 +157,20 @@ impl Calls {
                 if let Some(nanos) = rebuilt_datatype {
                     note(&mut self.counts, Habit::RebuiltDatatype, Totals { nanos, ..totals });
                 }
-                self.pending.add(operation, target);
-                let target = self.target(target, program);
-                target.totals += totals;
-                target.pending.add(operation, call.target.unwrap_or_default());
+                let counted = self.target(target, program);
+                counted.totals += totals;
+                // A mapped operation leaves a flush nothing to wait for.
+                if !operation.is_mapped {
+                    counted.pending.add(operation, target);
+                    self.pending.add(operation, target);
+                }
                 cause = Some(operation);
             }
             Outcome::Flushed { is_local } => {
                 let Pending { count, slowest } = self.flush(call.target, is_local, program);
                 if let Some((operation, target)) = slowest {
                     self.target(target, program).totals += totals;
-                    let is_waited_for = !operation.is_mapped && (operation.fetches || !is_local);
+                    let is_waited_for = operation.fetches || !is_local;
                     if count == 1 && operation.bytes <= SMALL && is_waited_for {
                         note(&mut self.counts, Habit::RoundTrip, totals);
                     }

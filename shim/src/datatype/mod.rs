@@ -76,6 +76,7 @@ pub unsafe fn known_layout<'a>(handle: Datatype) -> Option<&'a Layout> {
 }
 
 /// Whether [`layout`] needs to compile nothing for it.
+#[inline]
 pub fn is_known(handle: Datatype) -> bool {
     // SAFETY: the layout is not used.
     LAYOUTS.get(handle.0).is_some()

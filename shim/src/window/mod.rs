@@ -121,7 +121,7 @@ fn timed<T>(
 ) -> T {
     match profiled {
         None => body(),
-        Some(profiled) => profiled.time(win, call, None, || (body(), outcome)),
+        Some(profiled) => profiled.time(win, call, None, true, || (body(), outcome)),
     }
 }
 

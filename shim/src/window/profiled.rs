@@ -86,6 +86,7 @@ impl Profiled {
         win: Win,
         name: &'static str,
         rank: Option<c_int>,
+        may_wait: bool,
         body: impl FnOnce() -> (T, Outcome),
     ) -> T {
         let (Profile { recorder, .. }, caller) = (self.profile, Caller(win));
@@ -94,7 +95,9 @@ impl Profiled {
             target: rank.and_then(|rank| rank.try_into().ok()),
             start: self.profile.now(),
         };
-        recorder.enter(&self.window, call, &caller);
+        if may_wait {
+            recorder.enter(&self.window, call, &caller);
+        }
         let (answer, outcome) = body();
         recorder.leave(&self.window, call, self.profile.now(), outcome, &caller);
         answer
@@ -188,7 +191,16 @@ fn table<W: Widths>(mut calls: OscModule<W>) -> OscModule<W> {
                     let profiled = module.profiled.as_deref().unwrap_unchecked();
                     let own = (*(&raw const profiled.calls).cast::<OscModule<W>>()).$name;
                     let ($profiled, $window, $call) = (profiled, &module.window, || own($($argument),*));
-                    profiled.time($win, $mpi_name, $rank, || $body)
+                    let rank: Option<c_int> = $rank;
+                    if let Some(index) = record::FLUSHES.iter().position(|&flush| flush == $mpi_name)
+                        && module.window.is_idle(rank.map(|rank| rank as usize))
+                    {
+                        profiled.window.count_idle_flush(index);
+                        return own($($argument),*);
+                    }
+                    let is_operation = !$mpi_name.starts_with("MPI_Win_");
+                    let may_wait = !(is_operation && rank.is_some_and(|rank| module.window.is_mapped(rank as usize)));
+                    profiled.time($win, $mpi_name, rank, may_wait, || $body)
                 }
             }
             calls.$name = $name::<W>;
