@@ -55,7 +55,7 @@ fn record(rank: u32, ranks: u32, windows: u64, name: fn(u64) -> String) -> Profi
             recorder.leave(
                 &window,
                 call,
-                now,
+                || now,
                 Outcome::Started { operation, target, rebuilt_datatype: None },
                 &program,
             );

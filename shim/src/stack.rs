@@ -28,7 +28,7 @@ struct Object {
 static OBJECTS: Mutex<Vec<Object>> = Mutex::new(Vec::new());
 
 fn return_addresses() -> Vec<usize> {
-    let mut frames = [ptr::null_mut(); 32];
+    let mut frames = [ptr::null_mut(); 24];
     // SAFETY: it is told the room.
     let found = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as c_int) };
     frames[..found as usize].iter().map(|frame| frame.addr()).collect()

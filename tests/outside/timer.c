@@ -35,6 +35,10 @@ TIMED(Win_flush_local_all, (MPI_Win w), (w))
 TIMED(Win_sync, (MPI_Win w), (w))
 
 int MPI_Finalize(void) {
-    fprintf(stderr, "timed %ld %.9f\n", calls, seconds);
+    /* Each interval has one reading of the clock in it, which is no part of the call. */
+    enum { READINGS = 100000 };
+    double start = PMPI_Wtime(), end = start;
+    for (int i = 0; i < READINGS; i++) end = PMPI_Wtime();
+    fprintf(stderr, "timed %ld %.9f\n", calls, seconds - calls * (end - start) / READINGS);
     return PMPI_Finalize();
 }

@@ -266,33 +266,31 @@ impl Recorder {
         state.unfinished.push((THREAD.with(|thread| thread.number), call));
     }
 
-    /// Counts a call that has returned at `end`.
+    /// Counts a call that has returned. It asks the time as late as it can, since its caller waits for this too.
     #[inline]
     pub fn leave(
         &self,
         window: &Window,
         call: Call,
-        end: u64,
+        now: impl FnOnce() -> u64,
         outcome: Outcome,
         program: &impl Program,
     ) {
-        let (nanos, period) = (end.saturating_sub(call.start), self.sample_period.load(Relaxed));
-        let (thread, sampled) = THREAD.with(|thread| {
-            let due = thread.unsampled.get() + nanos;
-            thread.unsampled.set(if due < period { due } else { due % period });
-            (thread.number, due - thread.unsampled.get())
-        });
+        let (thread, unsampled) = THREAD.with(|thread| (thread.number, thread.unsampled.get()));
         let mut state = window.state.lock();
         if !state.has_asked_name {
             state.ask_name(program);
         }
-        if let Some(index) = state
-            .unfinished
-            .iter()
-            .rposition(|&(other, entered)| other == thread && entered.start == call.start)
-        {
+        let is_this =
+            |&(other, entered): &(u32, Call)| other == thread && entered.start == call.start;
+        if let Some(index) = state.unfinished.iter().rposition(is_this) {
             state.unfinished.remove(index);
         }
+        let (end, period) = (now(), self.sample_period.load(Relaxed));
+        let nanos = end.saturating_sub(call.start);
+        let due = unsampled + nanos;
+        let sampled = if due < period { 0 } else { due - due % period };
+        THREAD.with(|thread| thread.unsampled.set(due - sampled));
         let habits = state.calls.count(call, nanos, outcome, program);
         let is_long = nanos > self.shortest_span.load(Relaxed);
         if sampled == 0 && !is_long {

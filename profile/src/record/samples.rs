@@ -11,11 +11,11 @@ use crate::format::{Activity, Site, Stack};
 /// The period is this part of the time sampled so far, so that a short run has samples too.
 const PARTS: u64 = 64;
 pub(super) const SHORTEST_PERIOD: u64 = 2_000;
-const LONGEST_PERIOD: u64 = 1_000_000;
+const LONGEST_PERIOD: u64 = 4_000_000;
 
 const MOST_SITES: usize = 512;
 const MOST_INTERVALS: u64 = 256;
-const SHORTEST_INTERVAL: u64 = 4 * LONGEST_PERIOD;
+const SHORTEST_INTERVAL: u64 = 2 * LONGEST_PERIOD;
 
 pub(super) struct Samples {
     nanos: u64,

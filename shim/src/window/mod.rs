@@ -176,6 +176,7 @@ pub unsafe fn create<W: Widths>(
     arguments: &CreateArguments<W>,
 ) -> Result<Result<(), Refusal>, Fault> {
     let &CreateArguments { win, base, size: len, unit, comm, flavor, model, .. } = arguments;
+    let mut profiled = Profiled::new();
     // Open MPI has refused a unit below 1, unless its checks are off; the engine refuses 0.
     let unit = unit.try_into().unwrap_or(0);
     MODULE_OFFSET.store(library().module_offset(), Relaxed);
@@ -194,7 +195,7 @@ pub unsafe fn create<W: Widths>(
         device::wait_for_proxy(&mut head.calls);
     }
 
-    let profiled = Profiled::new::<W>(&mut head.calls);
+    profiled.iter_mut().for_each(|profiled| profiled.take_over::<W>(&mut head.calls));
     let constructor = match flavor {
         mpi::WIN_FLAVOR_CREATE => "MPI_Win_create",
         mpi::WIN_FLAVOR_ALLOCATE => "MPI_Win_allocate",
@@ -240,7 +241,11 @@ pub unsafe fn create<W: Widths>(
         let ranks = Communicator::new(comm, objection)?;
         let engine = process::engine()?;
         let make = || Window::new(&engine, &ranks, memory, unit, hints);
-        let window = match timed(&profiled, win, constructor, Outcome::Other, make) {
+        let made = match &profiled {
+            None => make(),
+            Some(profiled) => profiled.construct(win, constructor, make),
+        };
+        let window = match made {
             Ok(window) => window,
             Err(error) if ranks.has_failed() => return Err(error.into()),
             Err(error) => {
@@ -250,7 +255,6 @@ pub unsafe fn create<W: Widths>(
         if matches!(flavor, mpi::WIN_FLAVOR_ALLOCATE | mpi::WIN_FLAVOR_SHARED) {
             base.write(window.memory().start());
         }
-        profiled.iter().for_each(|profiled| profiled.note_made(&window));
         model.write(mpi::WIN_UNIFIED);
         let (posted_to, started_on) = Default::default();
         slot(win).write(
@@ -307,6 +311,22 @@ fn call_table<W: Widths>() -> OscModule<W> {
 /// Never inlined, so that it has one address, by which our windows are recognised.
 #[inline(never)]
 unsafe extern "C" fn free(win: Win) -> c_int {
+    // SAFETY: Open MPI passes a window of ours, on which no other call runs, and which stays if this fails.
+    unsafe {
+        let profiled = (*slot(win).read().cast::<Module>()).profiled.take();
+        profiled.iter().for_each(|profiled| profiled.note_name(win));
+        let code =
+            timed(&profiled, win, "MPI_Win_free", Outcome::EndedEpoch, || close_and_drop(win));
+        if code != mpi::SUCCESS {
+            (*slot(win).read().cast::<Module>()).profiled = profiled;
+        }
+        code
+    }
+}
+
+/// # Safety
+/// `win` must be a window of ours. After a success, its module must not be used again.
+unsafe fn close_and_drop(win: Win) -> c_int {
     // Finalizing frees each rank's open windows in its own order, so nothing collective may happen.
     let close = |module: &Module| {
         match library().is_finalizing() {
@@ -316,16 +336,13 @@ unsafe extern "C" fn free(win: Win) -> c_int {
                     proxy.stop()?;
                     proxy.disconnect();
                 }
-                module.profiled.iter().for_each(|profiled| profiled.note_name(win));
-                timed(&module.profiled, win, "MPI_Win_free", Outcome::EndedEpoch, || {
-                    module.window.close()
-                })?;
+                module.window.close()?;
             }
         }
         counters::abandon_thresholds(win);
         Ok(())
     };
-    // SAFETY: Open MPI passes a window of ours, and after a success it never uses the module again.
+    // SAFETY: the caller's promise.
     unsafe {
         let code = serve(win, "MPI_Win_free", close);
         if code == mpi::SUCCESS {

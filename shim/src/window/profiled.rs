@@ -7,10 +7,11 @@ use std::{
     ffi::c_int,
     hash::BuildHasher,
     mem::transmute_copy,
+    ptr,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use osc_rdma::Window;
+use osc_rdma::{Error, Window};
 use rsrdma_profile::{
     format::Stack,
     record::{self, Call, Operation, Outcome, Program},
@@ -32,7 +33,9 @@ pub(super) struct Profiled {
     profile: &'static Profile,
     window: record::Window,
     /// The table that it has taken the place of.
-    calls: OscModule<Narrow>,
+    calls: Option<OscModule<Narrow>>,
+    /// When the constructor began.
+    began: u64,
 }
 
 struct Caller(Win);
@@ -54,25 +57,44 @@ impl Program for Caller {
 }
 
 impl Profiled {
-    /// Takes over the table of a window that is about to be made, if there is a profile.
-    pub(super) fn new<W: Widths>(calls: &mut OscModule<Narrow>) -> Option<Box<Self>> {
+    /// Starts the profile of a window that is about to be made, if there is one.
+    pub(super) fn new() -> Option<Box<Self>> {
         let profile = profile::active()?;
-        // SAFETY: the tables differ only in the arguments of their functions.
-        let own =
-            unsafe { std::mem::replace(calls, transmute_copy(&table::<W>(transmute_copy(calls)))) };
+        let began = profile.now();
         Some(Box::new(Self {
             profile,
             window: profile.recorder.add_window(stack::of_application()),
-            calls: own,
+            began,
+            calls: None,
         }))
     }
 
-    pub(super) fn note_made(&self, window: &Window) {
-        self.profile.recorder.identify(
-            &self.window,
-            Box::new(window.remote_lock_waits()),
-            self.profile.now(),
-        );
+    pub(super) fn take_over<W: Widths>(&mut self, calls: &mut OscModule<Narrow>) {
+        // SAFETY: the tables differ only in the arguments of their functions.
+        self.calls = Some(unsafe {
+            std::mem::replace(calls, transmute_copy(&table::<W>(transmute_copy(calls))))
+        });
+    }
+
+    /// Runs the collective part of the constructor, which has this name.
+    pub(super) fn construct(
+        &self,
+        win: Win,
+        name: &'static str,
+        make: impl FnOnce() -> Result<Window, Error>,
+    ) -> Result<Window, Error> {
+        let (recorder, call) =
+            (&self.profile.recorder, Call { name, target: None, start: self.began });
+        recorder.enter(&self.window, call, &Caller(win));
+        let made = make();
+        recorder.leave(&self.window, call, || self.profile.now(), Outcome::Other, &Caller(win));
+        made.inspect(|window| {
+            recorder.identify(
+                &self.window,
+                Box::new(window.remote_lock_waits()),
+                self.profile.now(),
+            )
+        })
     }
 
     /// No call tells us of a new name, so it is asked once more before the window goes.
@@ -99,7 +121,7 @@ impl Profiled {
             recorder.enter(&self.window, call, &caller);
         }
         let (answer, outcome) = body();
-        recorder.leave(&self.window, call, self.profile.now(), outcome, &caller);
+        recorder.leave(&self.window, call, || self.profile.now(), outcome, &caller);
         answer
     }
 
@@ -189,7 +211,7 @@ fn table<W: Widths>(mut calls: OscModule<W>) -> OscModule<W> {
                 unsafe {
                     let module = module($win);
                     let profiled = module.profiled.as_deref().unwrap_unchecked();
-                    let own = (*(&raw const profiled.calls).cast::<OscModule<W>>()).$name;
+                    let own = (*ptr::from_ref(profiled.calls.as_ref().unwrap_unchecked()).cast::<OscModule<W>>()).$name;
                     let ($profiled, $window, $call) = (profiled, &module.window, || own($($argument),*));
                     let rank: Option<c_int> = $rank;
                     if let Some(index) = record::FLUSHES.iter().position(|&flush| flush == $mpi_name)
