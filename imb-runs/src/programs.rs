@@ -41,7 +41,7 @@ const PROGRAMS: [Program; 5] = [
     Program("Coarray halos", r#""$2/$3/halo""#, "answer", 2.0 * 128.0 * 3.0 * 200.0),
     Program(
         "mpi4py parameter server",
-        r#"MPI4PY_LIBMPI=$([ "$3" = mpich ] && echo libmpich.so.12 || echo libmpi.so.40) "$2/python/bin/python" "$1/server.py""#,
+        r#"MPI4PY_RC_THREAD_LEVEL=single MPI4PY_MPIABI=$3 "$2/python/bin/python" "$1/server.py""#,
         "answer",
         2.0 * 2000.0 * 16.0 * 256.0,
     ),
