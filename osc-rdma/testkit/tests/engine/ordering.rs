@@ -225,7 +225,9 @@ fn unchecked_epochs_alternate_with_checked_ones_and_with_locks() {
 #[test]
 fn detaching_ends_a_loan_that_is_not_back_yet() {
     let simulation = hosts_of(1);
-    Job::new(&simulation, 2).configure(|_, config| config.helper_thread = false).run(|rank| {
+    let job = Job::new(&simulation, 2).configure(|_, config| config.helper_thread = false);
+    // The ranks take turns, so that the key's release cannot arrive before the pause begins.
+    job.run_seeded(1, |rank| {
         let window = rank.window(Flavor::Dynamic, 4 * DATA.len())?;
         window.passive().lock_all(true)?;
         if rank.index == 0 {
