@@ -49,14 +49,17 @@ pub struct Peer {
 /// The name of the peer that runs our component.
 pub const OURS: &str = "rsrdma";
 
+/// The name of the peer that runs our component under `rsrdma exec --share-heap`.
+pub const SHARE_HEAP: &str = "share-heap";
+
 /// The name of the peer that differs from ours only in its one-sided component.
 pub const STOCK: &str = "openmpi5";
 
-const fn peer(name: &'static str, library: Library) -> Peer {
+pub const fn peer(name: &'static str, library: Library) -> Peer {
     Peer { name, library, mca: &[], environment: &[], crosses_hosts: true }
 }
 
-const OB1: (&str, &str) = ("pml", "ob1");
+pub const OB1: (&str, &str) = ("pml", "ob1");
 const SM_AND_TCP: (&str, &str) = ("btl", "self,sm,tcp");
 const RXM: &str = "tcp;ofi_rxm";
 const UCX: &[(&str, &str)] = &[

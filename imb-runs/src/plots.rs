@@ -7,9 +7,9 @@ use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
+use crate::imb;
 use crate::peers::{Library, OURS, PEERS, STOCK};
 use crate::results::{Memory, Results, Row, Setting, size};
-use crate::{imb, programs};
 
 const SWEPT: [&str; 3] = ["accumulate", "put", "get"];
 const PANEL: (u32, u32) = (460, 400);
@@ -171,9 +171,8 @@ fn draw_panel(
 
 /// A bar for each whole program: its speed-up over the best peer, on a logarithmic axis.
 pub fn draw_programs(results: &Results, path: &Path) -> Result<()> {
-    let bar = |row: &Row| {
-        Some((format!("{}, {}", row.case, row.setting()), programs::speed_up(results, row)?))
-    };
+    let bar =
+        |row: &Row| Some((format!("{}, {}", row.case, row.setting()), results.speed_up(row)?));
     let bars: Vec<_> = results.of(OURS).filter_map(bar).collect();
     let most = bars.iter().map(|(_, ratio)| ratio * 1.5).fold(2.0, f64::max);
     let root = SVGBackend::new(path, (2 * PANEL.0, PANEL.1)).into_drawing_area();

@@ -9,12 +9,11 @@ use anyhow::{Result, ensure};
 use rsrdma_harness::source_root;
 
 use crate::launch::Launcher;
-use crate::peers::{Abi, Library, OURS, Peer};
+use crate::peers::{Abi, Library, OB1, OURS, Peer, SHARE_HEAP, peer};
 use crate::results::{Results, Row, Setting, Status};
 use crate::setup::{self, Locations};
 use crate::{machine, report};
 
-pub const SHARE_HEAP: &str = "share-heap";
 const TIME_LIMIT: Duration = Duration::from_secs(120);
 pub const ROUNDS: u32 = 3;
 
@@ -51,18 +50,12 @@ const PROGRAMS: [Program; 5] = [
 const DFT_ENERGY: f64 = -76.4661534919;
 const CCSD_ENERGY: f64 = -76.2431582129;
 
-const fn open_mpi(name: &'static str, mca: &'static [(&'static str, &'static str)]) -> Peer {
-    Peer { name, library: Library::OpenMpi4, mca, environment: &[], crosses_hosts: true }
-}
-
-const OB1: (&str, &str) = ("pml", "ob1");
-
 pub const ENTRANTS: [Peer; 5] = [
-    open_mpi(OURS, &[OB1]),
-    open_mpi(SHARE_HEAP, &[OB1]),
-    Peer { crosses_hosts: false, ..open_mpi("openmpi4", &[OB1]) },
-    open_mpi("openmpi4-pt2pt", &[OB1, ("osc", "sm,pt2pt")]),
-    Peer { library: Library::Mpich, ..open_mpi("mpich", &[]) },
+    Peer { mca: &[OB1], ..peer(OURS, Library::OpenMpi4) },
+    Peer { mca: &[OB1], ..peer(SHARE_HEAP, Library::OpenMpi4) },
+    Peer { mca: &[OB1], crosses_hosts: false, ..peer("openmpi4", Library::OpenMpi4) },
+    Peer { mca: &[OB1, ("osc", "sm,pt2pt")], ..peer("openmpi4-pt2pt", Library::OpenMpi4) },
+    peer("mpich", Library::Mpich),
 ];
 
 #[derive(clap::Args)]
@@ -126,15 +119,6 @@ pub fn run(rounds: u32, locations: &Locations) -> Result<()> {
         "rsrdma failed some programs"
     );
     Ok(())
-}
-
-/// The time of the best peer over that of `ours`.
-pub fn speed_up(results: &Results, ours: &Row) -> Option<f64> {
-    let is_rival = |row: &&Row| row.is_same_case(ours) && ![OURS, SHARE_HEAP].contains(&&*row.peer);
-    Some(
-        results.rows.iter().filter(is_rival).filter_map(Row::time).reduce(f64::min)?
-            / ours.time()?,
-    )
 }
 
 pub fn results_directory() -> std::path::PathBuf {

@@ -69,8 +69,7 @@ pub fn programs(results: &Results) -> String {
             }),
             None => String::new(),
         };
-        let speed_up =
-            programs::speed_up(results, ours).map_or(String::new(), |ratio| format!("{ratio:.2}x"));
+        let speed_up = results.speed_up(ours).map_or(String::new(), |ratio| format!("{ratio:.2}x"));
         [vec![ours.case.clone(), ours.hosts.to_string()], peers.map(cell).into(), vec![speed_up]]
             .concat()
     };
@@ -162,10 +161,6 @@ fn comparison(results: &Results, ours: &Row) -> Vec<String> {
     ]
 }
 
-fn speed_up(results: &Results, ours: &Row) -> Option<f64> {
-    Some(results.best_rival(ours)?.1 / ours.time()?)
-}
-
 fn settings(results: &Results) -> BTreeSet<Setting> {
     results.of(OURS).map(Row::setting).collect()
 }
@@ -201,7 +196,7 @@ fn by_setting(results: &Results, wanted: impl Fn(&Row) -> bool) -> String {
 /// A sentence on the geometric mean of some speed-ups among `rows`, which are of one setting.
 fn mean(results: &Results, Mean { name, includes, goal }: &Mean, rows: &[&Row]) -> String {
     let included = rows.iter().filter(|row| includes(row));
-    let logs: Vec<_> = included.filter_map(|row| speed_up(results, row)).map(f64::ln).collect();
+    let logs: Vec<_> = included.filter_map(|row| results.speed_up(row)).map(f64::ln).collect();
     if logs.len() < 2 {
         return String::new();
     }
@@ -274,7 +269,7 @@ fn limits(results: &Results) -> String {
 fn losses(results: &Results) -> String {
     let mut lost: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for ours in results.of(OURS).filter(|row| row.memory.is_some()) {
-        if let Some(factor) = speed_up(results, ours).filter(|&factor| factor < 1.0) {
+        if let Some(factor) = results.speed_up(ours).filter(|&factor| factor < 1.0) {
             lost.entry((ours.setting(), &ours.case)).or_default().push((factor, ours));
         }
     }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::peers::OURS;
+use crate::peers::{OURS, SHARE_HEAP};
 
 /// Where a window's memory comes from, as `rsrdma bench` names it.
 #[derive(
@@ -192,9 +192,16 @@ impl Results {
         // Much of these is the time of Open MPI's type constructors, which no component can change.
         let makes_types =
             ["indexed-get", "indexed-accumulate", "subarray-get"].contains(&&*ours.case);
-        let counts = |peer: &str| peer != OURS && (!makes_types || peer.starts_with("openmpi"));
+        let counts = |peer: &str| {
+            ![OURS, SHARE_HEAP].contains(&peer) && (!makes_types || peer.starts_with("openmpi"))
+        };
         let rivals = self.rows.iter().filter(|row| row.is_same_case(ours) && counts(&row.peer));
         rivals.filter_map(|row| Some((&*row.peer, row.time()?))).min_by(|a, b| a.1.total_cmp(&b.1))
+    }
+
+    /// The time of the best rival over that of `ours`.
+    pub fn speed_up(&self, ours: &Row) -> Option<f64> {
+        Some(self.best_rival(ours)?.1 / ours.time()?)
     }
 
     pub fn read(directory: &Path) -> Result<Self> {
