@@ -284,6 +284,7 @@ impl Drop for Transport {
 fn in_context(context: std::fmt::Arguments<'_>, error: BtlError) -> BtlError {
     match error {
         BtlError::Unsupported(why) => BtlError::Unsupported(format!("{context}: {why}")),
+        BtlError::Unregistered(why) => BtlError::Unregistered(format!("{context}: {why}")),
         BtlError::Failed(why) => BtlError::Failed(format!("{context}: {why}")),
     }
 }

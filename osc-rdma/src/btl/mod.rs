@@ -22,6 +22,9 @@ pub enum BtlError {
     /// It cannot do this at all, or not for this peer. Asking again is pointless.
     #[error("{0}")]
     Unsupported(String),
+    /// Memory could not be registered. Messages can still carry its bytes.
+    #[error("{0}")]
+    Unregistered(String),
     /// It tried and failed.
     #[error("{0}")]
     Failed(String),
@@ -84,6 +87,15 @@ pub struct Capabilities {
 impl Capabilities {
     /// The least `max_message` that the engine works with.
     pub const MIN_MESSAGE: usize = 256;
+}
+
+/// The sizes of a BTL whose NIC writes and reads without the target's CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offload {
+    /// Up to this size, [`Btl::write`] has copied its source when it returns.
+    pub max_buffered: usize,
+    /// The most bytes in one [`Btl::write_vector`] or [`Btl::read_vector`].
+    pub max_vector: usize,
 }
 
 /// What became of a transfer that a BTL accepted.
@@ -190,9 +202,46 @@ pub unsafe trait Btl: Send {
         token: Token,
     ) -> Result<Posted, BtlError>;
 
+    /// Whether its writes and reads need no CPU at the target. Only then has it the vector forms.
+    fn offload(&self) -> Option<Offload> {
+        None
+    }
+
+    /// As [`write`](Self::write), from some spans to some ranges of one peer. Both lists have the same
+    /// number of bytes, within [`Offload::max_vector`]. The spans are copied before the call returns.
+    ///
+    /// # Safety
+    /// They must be readable.
+    unsafe fn write_vector(
+        &mut self,
+        _from: &[Span],
+        _to: &[RemoteSlice],
+        _token: Token,
+    ) -> Result<Posted, BtlError> {
+        Err(BtlError::Unsupported("this transport has no vector writes".into()))
+    }
+
+    /// As [`write_vector`](Self::write_vector), in the other direction.
+    ///
+    /// # Safety
+    /// The spans must stay writable until the transfer is over.
+    unsafe fn read_vector(
+        &mut self,
+        _from: &[RemoteSlice],
+        _to: &[Span],
+        _token: Token,
+    ) -> Result<Posted, BtlError> {
+        Err(BtlError::Unsupported("this transport has no vector reads".into()))
+    }
+
     /// How many elements one [`atomic`](Self::atomic) of this kind may cover: zero if it has none.
     fn atomic_limit(&self, _kind: AtomicKind, _element: Element) -> usize {
         0
+    }
+
+    /// Whether atomics to one peer take effect in the order in which they were started.
+    fn orders_atomics(&self) -> bool {
+        false
     }
 
     /// Starts an atomic operation within [`atomic_limit`](Self::atomic_limit).

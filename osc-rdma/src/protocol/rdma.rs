@@ -86,7 +86,7 @@ pub(super) fn copy(
                 break;
             }
             Some(Err(BtlError::Unsupported(_))) => return None,
-            Some(Err(BtlError::Failed(cause))) => {
+            Some(Err(BtlError::Failed(cause) | BtlError::Unregistered(cause))) => {
                 tracing::debug!(rank = context.peer.rank, len, "messages replace RDMA: {cause}");
                 return None;
             }
