@@ -349,7 +349,7 @@ impl Context<'_> {
         let table = &self.window.table;
         self.endpoint.state.selected_out = Some(self.peer.key);
         self.endpoint.append(Record::Select {
-            window: table.peers[self.peer.rank].window,
+            window: table.peer(self.peer.rank).window,
             rank: table.rank as u32,
         });
     }
@@ -373,7 +373,7 @@ impl Context<'_> {
     /// Tells flushes that this peer has something to wait for.
     #[inline]
     pub(super) fn mark_busy(&mut self) {
-        self.window.table.peers[self.peer.rank].is_busy.store(true, Relaxed);
+        self.window.table.peer(self.peer.rank).is_busy.store(true, Relaxed);
         if !self.peer.is_active {
             self.peer.is_active = true;
             self.window.active.push(self.peer.key);
@@ -543,7 +543,7 @@ impl Context<'_> {
             FlushLevel::Remote => {}
         }
         self.peer.while_away = 0;
-        self.window.table.peers[self.peer.rank].is_busy.store(!self.peer.is_idle(), Release);
+        self.window.table.peer(self.peer.rank).is_busy.store(!self.peer.is_idle(), Release);
         self.peer.outstanding.report()
     }
 

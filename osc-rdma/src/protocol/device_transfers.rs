@@ -135,8 +135,7 @@ impl Context<'_> {
             unsafe { result.get().copy_from(Operand::Run(data.span.start()), data.span.len()) };
         }
         let table = &self.window.table;
-        if let (Some(counter), Some(control)) =
-            (applied.notify, table.peers[self.peer.rank].control)
+        if let (Some(counter), Some(control)) = (applied.notify, table.peer(self.peer.rank).control)
         {
             control.signals().raise(Signal::Notify { counter }, table.rank);
         }

@@ -53,7 +53,7 @@ pub(crate) struct Dispatcher {
 impl Dispatcher {
     /// Starts to serve a window, and returns its key.
     pub(super) fn add_window(&mut self, window: WindowState) -> usize {
-        self.by_id.insert(window.table.peers[window.table.rank].window, self.windows.vacant_key());
+        self.by_id.insert(window.table.peer(window.table.rank).window, self.windows.vacant_key());
         self.windows.insert(window)
     }
 
@@ -83,7 +83,7 @@ impl Dispatcher {
         }
         self.abandoned.retain(|ticket| ticket.window != window);
         let table = self.windows.remove(window).table;
-        self.by_id.remove(&table.peers[table.rank].window);
+        self.by_id.remove(&table.peer(table.rank).window);
     }
 
     /// Gives a window up as an origin. Its requests fail, and late replies no longer reach the user's buffers.
@@ -116,8 +116,8 @@ impl Dispatcher {
     fn add_peer(&mut self, window: usize, rank: usize) -> u32 {
         let key = self.peers.vacant_key() as u32;
         let WindowState { table, peers, .. } = &mut self.windows[window];
-        self.peers.insert(PeerState::new(key, window, rank, table.peers[rank].endpoint));
-        table.peers[rank].state.store(key + 1, Relaxed);
+        self.peers.insert(PeerState::new(key, window, rank, table.peer(rank).endpoint));
+        table.peer(rank).state.store(key + 1, Relaxed);
         peers.push(key);
         key
     }
@@ -166,8 +166,7 @@ impl Dispatcher {
     /// The peer that a [`Record::Select`] names, if the window is alive and that rank is the sender's.
     fn select(&mut self, from: EndpointId, window: WindowId, rank: usize) -> Option<u32> {
         let window = self.find_window(window)?;
-        let peer =
-            self.windows[window].table.peers.get(rank).filter(|peer| peer.endpoint == from)?;
+        let peer = self.windows[window].table.get(rank).filter(|peer| peer.endpoint == from)?;
         Some(peer.state.load(Relaxed).checked_sub(1).unwrap_or_else(|| self.add_peer(window, rank)))
     }
 
@@ -228,8 +227,7 @@ impl Handler for Dispatcher {
 
     /// Fails every window that has a rank behind the endpoint: its next fence would wait for ever.
     fn handle_failure(&mut self, network: &mut Network, endpoint: EndpointId, error: &Error) {
-        let uses_it =
-            |window: &WindowState| window.table.peers.iter().any(|peer| peer.endpoint == endpoint);
+        let uses_it = |window: &WindowState| window.table.has_endpoint(endpoint);
         let windows = self.windows.iter().filter(|(_, window)| uses_it(window));
         for window in windows.map(|(key, _)| key).collect::<Vec<_>>() {
             self.fail_window(network, window, error);

@@ -25,7 +25,7 @@ fn probe(peer: &PeerKind, class: Class) -> Option<usize> {
 /// For an operation that had to wait its turn behind one on device buffers.
 fn advance(context: &mut Context<'_>, checked: &Checked<'_>, _: &mut Task) -> Result<bool> {
     let table = &context.window.table;
-    apply(&table.peers[context.peer.rank], table.rank, checked);
+    apply(table.peer(context.peer.rank), table.rank, checked);
     // The thread that flushes may be another, whose fence would do nothing for this core.
     fence(SeqCst);
     Ok(true)

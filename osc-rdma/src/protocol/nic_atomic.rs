@@ -69,7 +69,7 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
     let table = &context.window.table;
     let most = table.nic_atomics.limit as usize * element.size();
     let keys = table.keys.last().expect("a window has a BTL");
-    let (interface, region) = (keys.interface, keys.regions[rank]);
+    let (interface, region) = (keys.interface, table.fabric_region(rank));
     if task.state.is_none() {
         let (elements, count) =
             (total / element.size(), pieces(checked.place, 0, total, most).count());

@@ -128,7 +128,7 @@ impl Origin {
         };
         let key = worker.with(|locked| Ok(locked.handler.add_window(state)))?;
         let interfaces = table.keys.iter().map(|keys| keys.interface).collect();
-        let is_all_mapped = table.peers.iter().all(|peer| peer.control.is_some());
+        let is_all_mapped = table.maps_every_control();
         Ok(Self {
             signal_interfaces: if is_all_mapped { InterfaceSet::NONE } else { interfaces },
             threads: is_threaded.then(|| threads.clone()),
@@ -213,7 +213,7 @@ impl Origin {
 
     #[inline(always)]
     fn context<'a>(&self, locked: &'a mut Locked<Dispatcher>, rank: usize) -> Context<'a> {
-        let key = locked.handler.key(self.key, rank, &self.table.peers[rank]);
+        let key = locked.handler.key(self.key, rank, self.table.peer(rank));
         locked.handler.context(&mut locked.network, key)
     }
 
@@ -473,7 +473,7 @@ impl Origin {
     /// As [`Self::flush`], but without the memory fence, for a caller that releases a lock or signal next.
     #[inline]
     pub(crate) fn await_operations(&self, rank: usize, level: FlushLevel) -> Result<()> {
-        if self.table.peers[rank].is_busy.load(Acquire) {
+        if self.table.peer(rank).is_busy.load(Acquire) {
             self.flush_busy(rank, level)
         } else {
             Ok(())
@@ -565,7 +565,7 @@ impl Origin {
     /// Signals a rank at once, in no order with operations.
     #[inline]
     pub(crate) fn announce(&self, rank: usize, signal: Signal) -> Result<()> {
-        let Some(control) = self.table.peers[rank].control else {
+        let Some(control) = self.table.peer(rank).control else {
             return self.step(rank, |context| synchronisation::announce(context, signal));
         };
         control.signals().raise(signal, self.table.rank);
@@ -575,7 +575,7 @@ impl Origin {
     /// Signals a rank behind all operations on it. Unless it `pushes`, the signal leaves with the next flush.
     #[inline]
     pub(crate) fn signal_behind(&self, rank: usize, signal: Signal, pushes: bool) -> Result<()> {
-        let peer = &self.table.peers[rank];
+        let peer = self.table.peer(rank);
         // A notification is an operation, so the next flush has to cover it.
         if !peer.is_busy.load(Acquire) && (peer.control.is_some() || !pushes) {
             return self.announce(rank, signal);
@@ -649,7 +649,7 @@ impl Origin {
             context.peer.lock_requests
         })?;
         if is_lazy {
-            let (worker, window) = (self.worker.index, self.table.peers[self.table.rank].window);
+            let (worker, window) = (self.worker.index, self.table.peer(self.table.rank).window);
             self.thread().set_lazy_lock(PendingLock { worker, window, rank, number });
             return Ok(());
         }
@@ -681,7 +681,7 @@ impl Origin {
             let alive =
                 handler.find_window(lock.window).filter(|&window| handler.check(window).is_ok());
             let Some(window) = alive else { return Ok(true) };
-            let key = handler.windows[window].table.peers[lock.rank].state.load(Relaxed) - 1;
+            let key = handler.windows[window].table.peer(lock.rank).state.load(Relaxed) - 1;
             let mut context = handler.context(network, key);
             Ok(context.peer.lock_requests != lock.number || context.is_granted())
         };
@@ -731,7 +731,7 @@ impl Origin {
     ) -> Result<()> {
         // Atomics go through the NIC even to a peer that another BTL serves.
         let interfaces = match self.table.nic_atomics.elements {
-            0 => InterfaceSet::NONE.with(self.table.keys(&self.table.peers[rank]).interface),
+            0 => InterfaceSet::NONE.with(self.table.keys(self.table.peer(rank)).interface),
             _ => self.interfaces,
         };
         self.wait(rank, what, interfaces, is_over)

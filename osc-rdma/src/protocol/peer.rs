@@ -57,6 +57,45 @@ pub(crate) struct RemoteKeys {
 }
 
 impl PeerTable {
+    /// The number of ranks.
+    #[inline]
+    pub(crate) fn ranks(&self) -> usize {
+        self.peers.len()
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, rank: usize) -> Option<&Peer> {
+        self.peers.get(rank)
+    }
+
+    /// A rank that is known to exist.
+    #[inline]
+    pub(crate) fn peer(&self, rank: usize) -> &Peer {
+        &self.peers[rank]
+    }
+
+    /// A rank's registration with the BTL that serves it.
+    #[inline]
+    pub(crate) fn region(&self, rank: usize) -> RemoteRegion {
+        let peer = self.peer(rank);
+        self.keys(peer).regions[peer.region as usize]
+    }
+
+    /// A rank's registration with the last BTL, which reaches all ranks.
+    #[inline]
+    pub(crate) fn fabric_region(&self, rank: usize) -> RemoteRegion {
+        self.keys.last().expect("a window has a BTL").regions[rank]
+    }
+
+    /// Whether some rank is served through this endpoint.
+    pub(crate) fn has_endpoint(&self, endpoint: EndpointId) -> bool {
+        self.peers.iter().any(|peer| peer.endpoint == endpoint)
+    }
+
+    pub(crate) fn maps_every_control(&self) -> bool {
+        self.peers.iter().all(|peer| peer.control.is_some())
+    }
+
     /// Whether the program can load and store a rank's memory, even if its control block is not mapped.
     #[inline]
     pub(crate) fn is_addressable(&self, rank: usize) -> bool {

@@ -46,7 +46,7 @@ struct Declined;
 fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) -> Result<bool> {
     if task.state.is_none() {
         let (table, rank) = (&context.window.table, context.peer.rank);
-        let region = table.keys(&table.peers[rank]).regions[table.peers[rank].region as usize];
+        let region = table.region(rank);
         let remote = region.slice(checked.place.offset, checked.operation.len);
         match copy(context, checked, remote, &mut task.done) {
             Some(is_posted) => return Ok(is_posted),

@@ -60,7 +60,7 @@ pub(super) fn read_ahead(
         (task.on_device, checked.operation);
     let staging = task.state(|| {
         let table = &context.window.table;
-        let inner = match table.peers[context.peer.rank].memory {
+        let inner = match table.peer(context.peer.rank).memory {
             _ if table.nic_atomics.serve(action) => &NIC_ATOMIC,
             Some(_) => &MAPPED,
             None => &MESSAGE,
@@ -148,7 +148,7 @@ fn send(
     let on_host = unsafe { Checked::new(Outgoing { operation, ..**checked }) };
     let (table, end) = (&context.window.table, chunk.start + chunk.len);
     if std::ptr::eq(inner.protocol, &MAPPED) {
-        mapped::apply_part(&table.peers[context.peer.rank], table.rank, &on_host, chunk.start..end);
+        mapped::apply_part(table.peer(context.peer.rank), table.rank, &on_host, chunk.start..end);
         // The thread that flushes may be another, whose fence would do nothing for this core.
         fence(SeqCst);
         Ok(true)

@@ -61,7 +61,7 @@ impl Active<'_> {
             _ => Access::AfterFence,
         };
         // If only the next rank has been written to, the barrier's first signal shares that message.
-        let (own, ranks) = (origin.table.rank, origin.table.peers.len());
+        let (own, ranks) = (origin.table.rank, origin.table.ranks());
         let next = (own + 1) % ranks;
         let is_signalled = next != own && origin.only_writes_to(next);
         if is_signalled {
@@ -125,7 +125,7 @@ impl Active<'_> {
     #[inline]
     fn is_across_fabric(&self, rank: usize) -> bool {
         let table = &self.origin.table;
-        table.keys(&table.peers[rank]).reach == Reach::Anywhere
+        table.keys(table.peer(rank)).reach == Reach::Anywhere
     }
 
     /// `MPI_Win_complete`.
@@ -194,8 +194,7 @@ impl Active<'_> {
     /// A rank leaves only when every signal meant for it has come, so it may then free its block.
     pub(super) fn barrier(&self, rounds_sent: u8) -> Result<()> {
         let Self { origin, state, .. } = self;
-        let (own, ranks, barrier) =
-            (origin.table.rank, origin.table.peers.len(), self.next_barrier());
+        let (own, ranks, barrier) = (origin.table.rank, origin.table.ranks(), self.next_barrier());
         state.barriers.store(barrier, Relaxed);
         let signals = state.control.signals();
         let wrap = |rank: usize| if rank < ranks { rank } else { rank - ranks };

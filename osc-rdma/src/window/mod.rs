@@ -167,7 +167,7 @@ impl Window {
     /// stores. With no rank named, the first that is not empty.
     pub fn shared_query(&self, rank: Option<usize>) -> Result<(Span, usize)> {
         let table = &self.origin.table;
-        let view = |rank: usize| match (self.storage.views.get(rank), &table.peers[rank]) {
+        let view = |rank: usize| match (self.storage.views.get(rank), table.peer(rank)) {
             (Some(&view), _) => view,
             _ if rank == table.rank => self.storage.memory,
             (_, &Peer { memory: Some(start), size: size @ 1.., .. }) => {
@@ -175,9 +175,8 @@ impl Window {
             }
             _ => Span::EMPTY,
         };
-        let rank = rank
-            .or_else(|| (0..table.peers.len()).find(|&rank| !view(rank).is_empty()))
-            .unwrap_or(0);
+        let rank =
+            rank.or_else(|| (0..table.ranks()).find(|&rank| !view(rank).is_empty())).unwrap_or(0);
         self.origin.peer(rank).map(|peer| (view(rank), peer.disp_unit as usize))
     }
 
@@ -491,7 +490,7 @@ impl Window {
 impl Window {
     /// This process's rank, and the number of ranks.
     pub fn rank_and_size(&self) -> (usize, usize) {
-        (self.origin.table.rank, self.origin.table.peers.len())
+        (self.origin.table.rank, self.origin.table.ranks())
     }
 
     /// Fails, in the name of `call`, unless a passive epoch is open.
@@ -508,7 +507,7 @@ impl Window {
     /// A rank's memory and displacement unit, if that memory is mapped on this rank's device.
     pub fn device_memory(&self, rank: usize) -> Option<(Span, u32)> {
         let table = &self.origin.table;
-        Some((table.device_memory(rank)?, table.peers[rank].disp_unit))
+        Some((table.device_memory(rank)?, table.peer(rank).disp_unit))
     }
 
     /// Makes progress until the work that waits for its turn on the device `is_over`.
@@ -525,7 +524,7 @@ impl Window {
         own.published().iter().zip(mine).for_each(|(word, value)| word.store(value, Relaxed));
         self.active().barrier(0)?;
         let read = |&rank: &u32| {
-            let control = table.peers[rank as usize].control?;
+            let control = table.peer(rank as usize).control?;
             Some((rank as usize, control.published().each_ref().map(|word| word.load(Relaxed))))
         };
         let all = table.neighbours.iter().filter_map(read).collect();

@@ -98,7 +98,7 @@ impl Passive<'_> {
         let table = &origin.table;
         for (index, &rank) in table.neighbours.iter().enumerate() {
             let rank = rank as usize;
-            let outcome = match table.peers[rank].control {
+            let outcome = match table.peer(rank).control {
                 Some(control) => origin.acquire(rank, control, LockMode::All),
                 None if table.is_addressable(rank) => {
                     origin.request_lock(rank, LockMode::All, false)
@@ -142,8 +142,7 @@ impl Passive<'_> {
 
     /// Releases the locks that `lock_all` took in the mapped control blocks of these ranks.
     fn release(&self, ranks: &[u32]) {
-        let mapped =
-            ranks.iter().filter_map(|&rank| self.origin.table.peers[rank as usize].control);
+        let mapped = ranks.iter().filter_map(|&rank| self.origin.table.peer(rank as usize).control);
         mapped.for_each(|control| control.lock().release(LockMode::All));
     }
 
