@@ -12,6 +12,7 @@ use crate::{
     platform::{Config, Platform},
     protocol::{Dispatcher, RequestId, Threads},
     statistics::Statistics,
+    warnings::Warnings,
     wire::WindowId,
     worker::{network::WorkerAddress, pool::Pool},
 };
@@ -20,6 +21,7 @@ use crate::{
 pub struct Engine {
     pub(crate) pool: Arc<Pool<Dispatcher>>,
     pub(crate) threads: Arc<Threads>,
+    pub(crate) warnings: Arc<Warnings>,
     pub(crate) drivers: Drivers,
     pub(crate) host: u64,
     pub(crate) shared_memory: Option<Arc<dyn SharedMemory>>,
@@ -38,6 +40,7 @@ impl Engine {
         let agreed = agreed.chain([format!("transports = {}", transports.join(","))]).collect();
         Arc::new(Self {
             agreed,
+            warnings: Arc::new(Warnings::new(runtime.clone())),
             pool: Arc::new(Pool::new(runtime, config, WorkerAddress { id, secret }, drivers.len())),
             threads: Arc::new(Threads::new()),
             drivers: Drivers::new(drivers),

@@ -12,11 +12,11 @@
 //! | `window` | MPI's rules: set-up, epochs, and the check of an operation |
 //! | `engine`, `drivers` | what the windows of a process share |
 //! | `protocol` | the ways to carry an operation out, and the table that chooses one |
-//! | `worker`, `platform` | endpoints, order, credit and progress |
+//! | `worker`, `platform`, `warnings` | endpoints, order, credit and progress |
 //! | [`memory`] | regions and their kinds; applying an operation, now or later |
 //! | `wire`, `operation` | records, and the operations that they carry |
 //! | [`cpu`], `control`, [`range_lock`] | copies and accumulates; the locks that the ranks of a host share |
-//! | `error`, [`btl`], [`layout`], [`reduce`] | errors, the transport's trait, datatypes, reductions |
+//! | `error`, [`btl`], [`layout`], [`reduce`], `sizes` | errors, the transport's trait, datatypes, reductions, sets of sizes |
 
 pub mod btl;
 mod control;
@@ -31,9 +31,11 @@ mod platform;
 mod protocol;
 pub mod range_lock;
 pub mod reduce;
+mod sizes;
 mod span;
 mod statistics;
 mod sync;
+mod warnings;
 mod window;
 mod wire;
 mod worker;
@@ -43,5 +45,6 @@ pub use engine::Engine;
 pub use error::{Error, ErrorClass, Result};
 pub use platform::{Collective, Config, Platform, Runtime};
 pub use protocol::RequestId;
+pub use sizes::{RdmaSizes, Sizes};
 pub use statistics::{PathStatistics, Statistics};
-pub use window::{Call, CallOptions, Hints, LockKind, Memory, Route, Target, Window};
+pub use window::{Call, CallOptions, Hints, LockKind, Memory, Preference, Route, Target, Window};

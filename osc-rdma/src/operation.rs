@@ -1,6 +1,9 @@
 //! An operation and its operands, as every layer below the window sees them.
 
-use std::{ops::Deref, ptr};
+use std::{
+    ops::{Deref, Range},
+    ptr,
+};
 
 use crate::{
     cpu,
@@ -123,6 +126,11 @@ impl<'a> Operand<'a> {
         }
     }
 
+    /// How many of the next `len > 0` bytes are in the same block as the first.
+    pub(crate) fn block_len(self, len: usize) -> usize {
+        self.cursor(len).strip(len).len
+    }
+
     /// The position of the data, of which there are `len` bytes.
     pub fn cursor(self, len: usize) -> Cursor<'a> {
         match self {
@@ -189,6 +197,21 @@ pub(crate) struct Place<'a> {
 }
 
 impl<'a> Place<'a> {
+    /// The offsets from the lowest to the highest byte of the place, which has at least `len` bytes of data.
+    pub(crate) fn bounds(self, len: usize) -> Range<u64> {
+        let footprint = self.shape.and_then(|(layout, count)| layout.footprint(count));
+        let (low, high) = footprint.map_or((0, len as isize), |all| (all.low, all.high));
+        self.offset.wrapping_add_signed(low as i64)..self.offset.wrapping_add_signed(high as i64)
+    }
+
+    /// The offset and the length of each block among `len` bytes of data from `position`.
+    pub(crate) fn blocks(self, position: usize, len: usize) -> impl Iterator<Item = (u64, usize)> {
+        let run = self.shape.is_none().then_some((position as isize, len));
+        let blocks = self.shape.map(|(layout, count)| layout.blocks(count, position, len));
+        let all = run.into_iter().chain(blocks.into_iter().flatten());
+        all.map(move |(start, len)| (self.offset.wrapping_add_signed(start as i64), len))
+    }
+
     /// The data, in a window whose offset zero is at `window_start`.
     #[inline]
     pub(crate) fn within(self, window_start: *mut u8) -> Operand<'a> {

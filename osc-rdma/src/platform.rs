@@ -11,6 +11,7 @@ use crate::{
     btl::Driver,
     error::Result,
     memory::{Device, SharedMemory},
+    sizes::RdmaSizes,
 };
 
 /// The library that the engine lives in.
@@ -87,6 +88,8 @@ pub struct Config {
     pub stall_after: Duration,
     /// Whether such a wait fails, and its window with it.
     pub stall_is_error: bool,
+    /// When to use RDMA, by the name of the BTL.
+    pub rdma_sizes: Vec<(&'static str, RdmaSizes)>,
     /// Parameters, with their values, that all ranks of a window must have in common.
     pub agreed: Vec<(String, String)>,
 }
@@ -99,6 +102,7 @@ impl Default for Config {
             lenient: false,
             stall_after: Duration::from_secs(60),
             stall_is_error: false,
+            rdma_sizes: Vec::new(),
             agreed: Vec::new(),
         }
     }

@@ -128,6 +128,7 @@ fn new_engine(settings: &Settings) -> Arc<Engine> {
         lenient: settings.lenient,
         stall_after: Duration::from_secs(settings.stall_seconds as u64),
         stall_is_error: settings.stall_is_error,
+        rdma_sizes: settings.rdma_sizes(),
         agreed: settings.agreed(),
     };
     Engine::new(platform, config)

@@ -92,7 +92,8 @@ impl Capabilities {
 /// The sizes of a BTL whose NIC writes and reads without the target's CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Offload {
-    /// Up to this size, [`Btl::write`] has copied its source when it returns.
+    /// Up to this size, [`Btl::write`] has copied its source when it returns, and is refused only if the
+    /// transport has failed. It is at least one.
     pub max_buffered: usize,
     /// The most bytes in one [`Btl::write_vector`] or [`Btl::read_vector`].
     pub max_vector: usize,

@@ -190,6 +190,11 @@ impl Layout {
         Some(Footprint { len: all.size, low: all.low, high: all.high, contiguous: false })
     }
 
+    /// The mean length of its blocks.
+    pub(crate) fn mean_block(&self) -> usize {
+        self.size / self.data.shape.summary().runs
+    }
+
     /// Whether no block boundary cuts a packed stream of `unit`-byte elements within an element.
     pub(crate) fn keeps_whole(&self, unit: usize) -> bool {
         self.data.shape.summary().grain.is_multiple_of(unit)

@@ -52,6 +52,8 @@ pub(super) struct Summary {
     pub high: isize,
     /// The greatest common divisor of the lengths of the runs.
     pub grain: usize,
+    /// How many runs there are.
+    pub runs: usize,
     depth: usize,
 }
 
@@ -70,7 +72,8 @@ impl Summary {
     pub fn repeated(self, count: usize, stride: isize) -> Option<Self> {
         let last = self.shifted(isize::try_from(count - 1).ok()?.checked_mul(stride)?)?;
         let (low, high) = (self.low.min(last.low), self.high.max(last.high));
-        Self { size: self.size.checked_mul(count)?, low, high, ..self }.checked()
+        let (size, runs) = (self.size.checked_mul(count)?, self.runs.saturating_mul(count));
+        Self { size, low, high, runs, ..self }.checked()
     }
 
     fn followed_by(self, next: Self) -> Option<Self> {
@@ -79,6 +82,7 @@ impl Summary {
             low: self.low.min(next.low),
             high: self.high.max(next.high),
             grain: gcd(next.grain, self.grain),
+            runs: self.runs.saturating_add(next.runs),
             depth: self.depth.max(next.depth),
         };
         joined.checked()
@@ -115,7 +119,7 @@ impl Shape {
     pub fn summary(&self) -> Summary {
         match *self {
             Self::Run(len) => {
-                Summary { size: len, low: 0, high: len as isize, grain: len, depth: 0 }
+                Summary { size: len, low: 0, high: len as isize, grain: len, runs: 1, depth: 0 }
             }
             Self::Nest(ref nest) => nest.summary,
         }
@@ -202,8 +206,9 @@ impl Shape {
         let run = Self::run(len)?.summary();
         let (least, most) = bounds(&offsets);
         let summary = run.shifted(most).zip(len.checked_mul(offsets.len()));
-        let summary =
-            summary.and_then(|(last, size)| Summary { size, low: least, ..last }.checked());
+        let summary = summary.and_then(|(last, size)| {
+            Summary { size, low: least, runs: offsets.len(), ..last }.checked()
+        });
         Self::nest(summary, Kind::Indexed { len, offsets: offsets.into() })
     }
 

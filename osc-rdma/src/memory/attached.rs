@@ -59,6 +59,13 @@ impl Attached {
         Ok(())
     }
 
+    /// The region that has the byte at `address`.
+    pub(super) fn around(&self, address: usize) -> Option<Span> {
+        let (&start, &end) = self.regions.range(..=address).next_back()?;
+        (address < end)
+            .then(|| Span::new(std::ptr::with_exposed_provenance_mut(start), end - start))
+    }
+
     /// Whether every byte of `start..end` is attached, in one region or in adjacent ones.
     #[inline]
     pub(super) fn covers(&self, start: usize, end: usize) -> bool {

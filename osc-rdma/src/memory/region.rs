@@ -74,6 +74,14 @@ impl Regions {
         }
     }
 
+    /// The region of a dynamic window that has the byte at `address`.
+    pub(crate) fn attached_at(&self, address: u64) -> Option<(Span, MemoryKind)> {
+        let Contents::Dynamic { host, device, .. } = &self.0 else { return None };
+        [(host, MemoryKind::Host), (device, MemoryKind::Device)]
+            .into_iter()
+            .find_map(|(attached, kind)| Some((attached.around(address as usize)?, kind)))
+    }
+
     /// The address of offset zero.
     #[inline]
     pub(crate) fn start(&self) -> *mut u8 {

@@ -21,8 +21,9 @@ use slab::Slab;
 use super::{
     datatypes::DatatypeCaches,
     device_transfers::DeviceTransfers,
-    outstanding::{Counters, Finished, FlushLevel, Outstanding, RequestId},
+    outstanding::{Counters, Finished, FlushLevel, Holds, Outstanding, RequestId},
     peer::{NicAtomics, PeerTable},
+    region_keys::RegionKeys,
 };
 use crate::{
     btl::{Btl, BtlError, Posted, Registration, Token},
@@ -34,6 +35,8 @@ use crate::{
         region::{RefusedOperations, Regions},
     },
     operation::{Checked, Operand, OwnedChecked},
+    sizes::Sizes,
+    warnings::Warnings,
     wire::{Command, Record, Refusal, Reply},
     worker::{
         endpoint::{EndpointId, EndpointMut},
@@ -49,8 +52,8 @@ pub(super) const MAX_STEPS: usize = 4;
 /// One way to carry an operation out.
 pub(super) struct Protocol {
     pub(super) name: &'static str,
-    /// The size from which it serves a class of operations on a kind of peer, if it does.
-    pub(super) probe: fn(&PeerKind, Class) -> Option<usize>,
+    /// The sizes at which it serves a class of operations on a kind of peer.
+    pub(super) probe: fn(&PeerKind, Class) -> Sizes,
     /// Goes on as far as it can without waiting, and returns whether the operation needs no more calls.
     pub(super) advance: fn(&mut Context<'_>, &Checked<'_>, &mut Task) -> Result<bool>,
     /// Whether later operations must not overtake its own.
@@ -60,8 +63,11 @@ pub(super) struct Protocol {
 /// What the choice of protocol depends on, beside an operation's size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Class {
-    /// A put or get that is consecutive at both ends.
-    Contiguous,
+    /// A put that is consecutive at both ends.
+    Put,
+    /// Such a get.
+    Get,
+    /// Any other put or get. Its size is that of the mean block at the target.
     Noncontiguous,
     /// A put or get with a notification, which has to follow the data without a round trip.
     Notified,
@@ -71,13 +77,18 @@ pub(super) enum Class {
     /// Any operation with a buffer in device memory.
     DeviceBuffer,
     /// A contiguous put or get that would otherwise have to wake its target's progress thread.
-    ContiguousWhileAway,
+    WhileAway,
+    /// The same, behind several others since the last flush.
+    BurstWhileAway,
 }
 
 impl Class {
     /// Whether the CPU at either end can apply it as it is.
     pub(super) fn is_for_the_cpu(self) -> bool {
-        matches!(self, Self::Contiguous | Self::Noncontiguous | Self::Notified | Self::Accumulate)
+        matches!(
+            self,
+            Self::Put | Self::Get | Self::Noncontiguous | Self::Notified | Self::Accumulate
+        )
     }
 }
 
@@ -91,11 +102,22 @@ pub(crate) struct PeerKind {
     pub(crate) is_neighbour: bool,
     /// Whether its memory is attached later, so that no key for it is known here.
     pub(crate) is_dynamic: bool,
-    /// The size from which its BTL's RDMA beats messages, if RDMA can reach its memory.
-    pub(crate) rdma_threshold: Option<usize>,
+    /// When to use its BTL's RDMA, if that can reach its memory.
+    pub(crate) rdma: Option<RdmaRules>,
     pub(crate) nic_atomics: NicAtomics,
     /// Whether buffers may be in device memory.
     pub(crate) has_device: bool,
+}
+
+/// The sizes at which one window uses the RDMA of one BTL. See [`RdmaSizes`](crate::RdmaSizes).
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct RdmaRules {
+    /// Whether a NIC carries it out, without the target's CPU.
+    pub(crate) is_offloaded: bool,
+    pub(crate) put: Sizes,
+    pub(crate) get: Sizes,
+    pub(crate) blocks: Sizes,
+    pub(crate) bypass: Sizes,
 }
 
 /// How far an operation has got.
@@ -181,6 +203,11 @@ pub(super) struct WindowState {
     pub(super) active: Vec<u32>,
     pub(super) locked_by_lock_all: Vec<u32>,
     pub(super) stall_after: Duration,
+    pub(super) warnings: Arc<Warnings>,
+    /// Whether accumulates on the same bytes take effect in the order of their calls.
+    pub(super) orders_accumulates: bool,
+    /// Of a dynamic window, once a NIC needs them.
+    pub(super) region_keys: Option<Box<RegionKeys>>,
     /// Why nothing more can be promised of this window.
     pub(super) failure: Option<Error>,
 }
@@ -392,14 +419,19 @@ impl Context<'_> {
     ///
     /// # Safety
     /// `answer` must stay writable until then, or until the window has failed.
-    pub(super) unsafe fn request(&mut self, command: Command, answer: &mut [u8]) -> Counters {
-        self.command(command, &[]);
+    pub(super) unsafe fn request(
+        &mut self,
+        command: Command,
+        payload: &[u8],
+        answer: &mut [u8],
+    ) -> Counters {
+        self.command(command, payload);
         let outstanding = &mut self.peer.outstanding;
         // SAFETY: the caller's promise.
         unsafe { outstanding.expect_data(Operand::Run(answer.as_mut_ptr()), answer.len()) };
         self.endpoint.await_reply();
         self.endpoint.push();
-        self.peer.outstanding.counters(FlushLevel::Local)
+        self.peer.outstanding.counters(FlushLevel::Local).only_replies()
     }
 
     /// Makes sure that a reply will cover every command so far.
@@ -435,30 +467,43 @@ impl Context<'_> {
         }
     }
 
-    /// Has `post` start a transfer of `len` bytes, and keeps track of it. `None` if it may not start yet:
-    /// unlike a message, it would not wait at the target for the lock or the post.
+    /// Whether a transfer of `len` bytes may start. Unlike a message, it would not wait at the target for
+    /// the lock or the post.
+    pub(super) fn may_transfer(&mut self, interface: InterfaceId, len: usize) -> bool {
+        let most = MAX_STEPS * self.endpoint.interfaces[interface].capabilities.rdma_step;
+        self.is_granted()
+            && self.queues.transfers.len() < MAX_TRANSFERS
+            && self.endpoint.state.transferring + len <= most.max(len)
+    }
+
+    /// As [`Self::post`], or `None` if the transfer may not start yet.
     pub(super) fn transfer(
         &mut self,
         interface: InterfaceId,
         len: usize,
-        post: impl FnOnce(&mut dyn Btl, Token) -> Result<Posted, BtlError>,
+        holds: Holds,
+        start: impl FnOnce(&mut dyn Btl, Token) -> Result<Posted, BtlError>,
     ) -> Option<Result<Posted, BtlError>> {
-        let most = MAX_STEPS * self.endpoint.interfaces[interface].capabilities.rdma_step;
-        if !self.is_granted()
-            || self.queues.transfers.len() >= MAX_TRANSFERS
-            || self.endpoint.state.transferring + len > most.max(len)
-        {
-            return None;
-        }
+        self.may_transfer(interface, len).then(|| self.post(interface, len, holds, start))
+    }
+
+    /// Has `start` start a transfer of `len` bytes, and keeps track of it.
+    pub(super) fn post(
+        &mut self,
+        interface: InterfaceId,
+        len: usize,
+        holds: Holds,
+        start: impl FnOnce(&mut dyn Btl, Token) -> Result<Posted, BtlError>,
+    ) -> Result<Posted, BtlError> {
         self.endpoint.note_use(interface);
         let token = Token(self.queues.transfers.vacant_key() as u64);
-        let posted = post(&mut *self.endpoint.interfaces[interface].btl, token);
+        let posted = start(&mut *self.endpoint.interfaces[interface].btl, token);
         if posted == Ok(Posted::Pending) {
-            let peer = Some((self.peer.key, self.peer.outstanding.start_transfer()));
+            let peer = Some((self.peer.key, self.peer.outstanding.start_transfer(holds)));
             self.queues.transfers.insert(Transfer { peer, endpoint: self.peer.endpoint, len });
             self.endpoint.state.transferring += len;
         }
-        Some(posted)
+        posted
     }
 
     /// Whether a new operation may start before those that are queued.
@@ -553,6 +598,11 @@ impl Context<'_> {
     /// follow. While that is unanswered, more are part of a burst: they share messages, and a timer
     /// sends the last.
     pub(super) fn send_soon(&mut self) {
+        if self.peer.outstanding.has_transfers() {
+            // The NIC's transport may have had to put one off. It serves a neighbour's atomics too.
+            let interface = self.window.table.keys.last().expect("a window has a BTL").interface;
+            self.endpoint.start_timer_of(interface);
+        }
         if !self.endpoint.has_unsent() {
             return;
         }

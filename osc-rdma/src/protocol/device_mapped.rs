@@ -13,6 +13,7 @@ use crate::{
     error::Result,
     memory::Device,
     operation::{Action, Checked, Operand, Operation, OwnedOperand},
+    sizes::Sizes,
 };
 
 pub(super) static DEVICE_MAPPED: Protocol =
@@ -21,9 +22,8 @@ pub(super) static DEVICE_MAPPED: Protocol =
 /// The CPU copies so many bytes of a host buffer while the device works on those before.
 const STEP: usize = 256 << 10;
 
-fn probe(peer: &PeerKind, class: Class) -> Option<usize> {
-    (peer.is_device_mapped && !matches!(class, Class::NicAccumulate | Class::ContiguousWhileAway))
-        .then_some(0)
+fn probe(peer: &PeerKind, class: Class) -> Sizes {
+    Sizes::all_if(peer.is_device_mapped && (class.is_for_the_cpu() || class == Class::DeviceBuffer))
 }
 
 fn target<'a>(table: &PeerTable, rank: usize, checked: &Checked<'a>) -> Operand<'a> {

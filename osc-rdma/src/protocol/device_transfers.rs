@@ -4,7 +4,10 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-use super::{context::Context, outstanding::Counters};
+use super::{
+    context::Context,
+    outstanding::{Counters, Holds},
+};
 use crate::{
     control::Signal,
     error::{DeviceError, Result},
@@ -67,14 +70,14 @@ impl Context<'_> {
     }
 
     pub(super) fn add_arriving(&mut self, arriving: Arriving) {
-        let transfer = self.peer.outstanding.start_transfer();
+        let transfer = self.peer.outstanding.start_transfer(Holds::buffer(true));
         self.device_transfers().arriving.push_back((transfer, arriving));
         self.schedule();
     }
 
     pub(super) fn add_running(&mut self, running: Running) {
         let (transfer, transfers) =
-            (self.peer.outstanding.start_transfer(), self.device_transfers());
+            (self.peer.outstanding.start_transfer(Holds::buffer(true)), self.device_transfers());
         transfers.pinned += running.pinned;
         transfers.running.push_back((transfer, running));
         self.schedule();

@@ -15,7 +15,7 @@ use super::{
     message,
     outstanding::{FlushLevel, RequestId},
     peer::Peer,
-    rendezvous, synchronisation,
+    region_keys, rendezvous, synchronisation,
 };
 use crate::{
     btl::Token,
@@ -82,7 +82,11 @@ impl Dispatcher {
             }
         }
         self.abandoned.retain(|ticket| ticket.window != window);
-        let table = self.windows.remove(window).table;
+        let WindowState { table, region_keys, .. } = self.windows.remove(window);
+        if let Some(keys) = region_keys {
+            let btl = &mut *network.interface(keys.interface).btl;
+            keys.close(btl);
+        }
         self.by_id.remove(&table.peer(table.rank).window);
     }
 
@@ -351,6 +355,7 @@ fn serve_or_defer(
         Command::Signal(signal) => context.emit(Effect::Signal(signal)),
         Command::KeyRequest { offset, len } => rendezvous::serve_key_request(context, offset, len),
         Command::KeyRelease => rendezvous::serve_key_release(context, payload),
+        Command::RegionRequest { address } => region_keys::serve_request(context, address, payload),
         Command::CountersRequest => synchronisation::serve_counters_request(context),
         Command::Lock(_) | Command::Unlock | Command::Start => {
             synchronisation::serve(context, command)

@@ -14,12 +14,13 @@ use crate::{
     error::Result,
     memory::region,
     operation::Checked,
+    sizes::Sizes,
 };
 
 pub(super) static MAPPED: Protocol = Protocol { name: "mapped", probe, advance, is_ordered: true };
 
-fn probe(peer: &PeerKind, class: Class) -> Option<usize> {
-    (peer.is_mapped && class.is_for_the_cpu()).then_some(0)
+fn probe(peer: &PeerKind, class: Class) -> Sizes {
+    Sizes::all_if(peer.is_mapped && class.is_for_the_cpu())
 }
 
 /// For an operation that had to wait its turn behind one on device buffers.

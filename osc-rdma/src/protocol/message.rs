@@ -12,6 +12,7 @@ use crate::{
         region,
     },
     operation::{Checked, Operand, Operation},
+    sizes::Sizes,
     wire::{Command, Fragment, Partial, Piggyback, Record, Refusal, Reply},
 };
 
@@ -27,8 +28,8 @@ const UNGRANTED_SHARE: usize = 8;
 
 const CACHE_LINE: usize = 64;
 
-fn probe(_: &PeerKind, class: Class) -> Option<usize> {
-    class.is_for_the_cpu().then_some(0)
+fn probe(_: &PeerKind, class: Class) -> Sizes {
+    Sizes::all_if(class.is_for_the_cpu())
 }
 
 /// Appends fragments as far as credit allows. The origin buffer is free once all are appended.

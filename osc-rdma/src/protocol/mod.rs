@@ -5,9 +5,9 @@
 //! | `origin` | The way in from a window: starts operations, and waits |
 //! | `dispatch` | The way in from a worker: gives records to their window and protocol |
 //! | `table` | Which protocol serves what |
-//! | `mapped`, `device_mapped`, `message`, `rdma`, `rendezvous`, `nic_atomic`, `staged` | One protocol each, with both its sides |
+//! | `mapped`, `device_mapped`, `message`, `rdma`, `rdma_vector`, `rendezvous`, `nic_atomic`, `staged` | One protocol each, with both its sides |
 //! | `synchronisation` | Locks, starts and signals by messages |
-//! | `context`, `outstanding`, `device_transfers`, `datatypes` | The state that protocols share, under the worker's lock |
+//! | `context`, `outstanding`, `device_transfers`, `datatypes`, `region_keys` | The state that protocols share, under the worker's lock |
 //! | `peer`, `thread`, `mapped_regions` | The state that needs no lock |
 
 mod context;
@@ -23,6 +23,8 @@ mod origin;
 mod outstanding;
 mod peer;
 mod rdma;
+mod rdma_vector;
+mod region_keys;
 mod rendezvous;
 mod staged;
 mod synchronisation;
@@ -31,7 +33,7 @@ mod thread;
 
 pub use self::outstanding::RequestId;
 pub(crate) use self::{
-    context::PeerKind,
+    context::{PeerKind, RdmaRules},
     dispatch::Dispatcher,
     origin::{Exposed, Mode, Origin},
     outstanding::FlushLevel,

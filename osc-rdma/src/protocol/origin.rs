@@ -27,10 +27,10 @@ use super::{
     message::{self, MESSAGE},
     outstanding::{FlushLevel, RequestId},
     peer::{Peer, PeerTable},
-    rdma, rendezvous,
+    rdma, region_keys, rendezvous,
     staged::{self, STAGED},
     synchronisation,
-    table::{Table, classify},
+    table::{Table, classify, size},
     thread::{PendingLock, ThreadState, Threads},
 };
 use crate::{
@@ -44,6 +44,7 @@ use crate::{
     },
     operation::Checked,
     span::Span,
+    warnings::Warnings,
     wire::Command,
     worker::{
         Locked, Worker,
@@ -62,6 +63,7 @@ pub(crate) struct Exposed {
     pub(crate) control: Control,
     pub(crate) device: Option<Arc<dyn Device>>,
     pub(crate) shared_memory: Option<Arc<dyn SharedMemory>>,
+    pub(crate) warnings: Arc<Warnings>,
 }
 
 /// How an operation is started.
@@ -108,7 +110,7 @@ impl Origin {
     pub(crate) unsafe fn new(
         worker: Assignment<Dispatcher>,
         (table, protocols): (PeerTable, Box<[Table]>),
-        Exposed { label, regions, control, device, shared_memory }: Exposed,
+        Exposed { label, regions, control, device, shared_memory, warnings }: Exposed,
         threads: &Arc<Threads>,
     ) -> Result<Self> {
         let (table, is_dynamic) = (Arc::new(table), regions.is_dynamic());
@@ -120,6 +122,9 @@ impl Origin {
             device: device.clone().map(DeviceQueue::new),
             failure: None,
             stall_after: worker.pool.config.stall_after,
+            orders_accumulates: true,
+            region_keys: None,
+            warnings,
             regions,
             control,
             peers,
@@ -188,19 +193,42 @@ impl Origin {
     }
 
     pub(crate) fn detach(&self, start: usize) -> Result<()> {
+        let mut revoking = Vec::new();
         self.worker.with(|Locked { network, handler }| {
-            let WindowState { regions, control, .. } = &mut handler.windows[self.key];
+            let WindowState { regions, control, region_keys, .. } = &mut handler.windows[self.key];
             regions.detach(start)?;
             // An empty region may have gone, and left one with the same start.
-            if let (Err(_), Some(directory)) =
-                (regions.check(start as u64, 0, 1), control.directory())
-            {
+            if regions.check(start as u64, 0, 1).is_ok() {
+                return Ok(());
+            }
+            if let Some(directory) = control.directory() {
                 directory.remove(start as u64);
             }
+            let holders = region_keys.as_mut().map(|keys| {
+                keys.withdraw(&mut *network.interface(keys.interface).btl, start as u64)
+            });
             for index in 0..handler.windows[self.key].peers.len() {
                 let key = handler.windows[self.key].peers[index];
                 rendezvous::withdraw_keys(&mut handler.context(network, key), false);
             }
+            holders.into_iter().flatten().try_for_each(|(key, flag)| {
+                let mut context = handler.context(network, key);
+                region_keys::revoke(&mut context, flag)?;
+                let revoked = context.peer.outstanding.counters(FlushLevel::Ordered);
+                revoking.push((context.peer.rank, revoked));
+                Ok(())
+            })
+        })?;
+        revoking.into_iter().try_for_each(|(rank, revoked)| {
+            self.wait_on(rank, Awaited::Completion(rank), |context| {
+                Ok(context.peer.outstanding.has_reached(revoked))
+            })
+        })
+    }
+
+    pub(crate) fn order_accumulates(&self, are_ordered: bool) -> Result<()> {
+        self.worker.with(|locked| {
+            locked.handler.windows[self.key].orders_accumulates = are_ordered;
             Ok(())
         })
     }
@@ -295,7 +323,7 @@ impl Origin {
     ) -> Result<(), Box<Error>> {
         let len = checked.operation.len;
         let table = self.protocols(peer);
-        let mut protocol = table.select(class, len);
+        let mut protocol = table.select(class, size(class, checked));
         if let Some(device) = &self.device
             && self.start_with_device(&**device, (rank, peer), class, checked, mode)?
         {
@@ -319,11 +347,11 @@ impl Origin {
                     context.queues.private_operations +=
                         u64::from(peer.control.is_some() & !self.is_dynamic);
                 }
-                if class == Class::Contiguous
-                    && table.serves(Class::ContiguousWhileAway)
-                    && rdma::should_bypass(&mut context, len)
+                if matches!(class, Class::Put | Class::Get)
+                    && table.serves(Class::WhileAway)
+                    && let Some(class) = rdma::class_while_away(&mut context)
                 {
-                    protocol = table.select(Class::ContiguousWhileAway, len);
+                    protocol = table.find(class, len).unwrap_or(protocol);
                 }
                 if ptr::eq(protocol, &MESSAGE)
                     && context.may_start()
@@ -356,7 +384,7 @@ impl Origin {
             false => OnDevice::of(checked.operation, device)?,
         };
         let with_buffers = if on_device == OnDevice::NONE { class } else { Class::DeviceBuffer };
-        let mut protocol = self.protocols(peer).select(with_buffers, len);
+        let mut protocol = self.protocols(peer).select(with_buffers, size(with_buffers, checked));
         if ptr::eq(protocol, &mapped::MAPPED) && !peer.is_busy.load(Acquire) {
             self.apply_mapped(peer, checked);
             return Ok(true);
@@ -594,7 +622,7 @@ impl Origin {
         let (mut answer, mut answered_at) = ([0], None);
         self.wait_on(rank, Awaited::Completion(rank), |context| {
             // SAFETY: the wait lasts until the reply has come or the window has failed.
-            let ask = || unsafe { context.request(Command::CountersRequest, &mut answer) };
+            let ask = || unsafe { context.request(Command::CountersRequest, &[], &mut answer) };
             let point = *answered_at.get_or_insert_with(ask);
             Ok(context.peer.outstanding.has_reached(point))
         })?;

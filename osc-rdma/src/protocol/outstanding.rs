@@ -54,6 +54,21 @@ enum Expected {
     Scattered(usize),
 }
 
+/// What a transfer keeps in use until it is over.
+pub(super) struct Holds {
+    /// Whether that includes a buffer of the caller's. If not, its operation is locally complete already.
+    pub(super) buffer: bool,
+    /// The bytes of the window on which a later atomic has to wait for it.
+    pub(super) atomics: Range<u64>,
+}
+
+impl Holds {
+    /// For a transfer that is no atomic.
+    pub(super) fn buffer(buffer: bool) -> Self {
+        Self { buffer, atomics: 0..0 }
+    }
+}
+
 struct PendingRequest {
     done_at: Counters,
     id: RequestId,
@@ -69,8 +84,10 @@ pub(super) struct Outstanding {
     scattered: VecDeque<OwnedOperand>,
     /// How many replies will have come once the last fetched data is there.
     last_fetch: u64,
-    /// Whether each transfer beyond `reached` is over.
-    transfers: VecDeque<bool>,
+    /// For each transfer beyond `reached` that is not over, its [`Holds::atomics`].
+    transfers: VecDeque<Option<Range<u64>>>,
+    /// How many transfers will be over once none of them holds a buffer.
+    last_buffer: u64,
     /// The first error that no synchronisation has reported yet.
     unreported: Option<Box<Error>>,
     /// The numbers of the replies that were refusals, once somebody watches for those.
@@ -153,17 +170,29 @@ impl Outstanding {
     }
 
     /// Returns the number of a transfer that has just started.
-    pub(super) fn start_transfer(&mut self) -> u64 {
-        self.transfers.push_back(false);
-        self.counters(FlushLevel::Ordered).transfers - 1
+    pub(super) fn start_transfer(&mut self, Holds { buffer, atomics }: Holds) -> u64 {
+        self.transfers.push_back(Some(atomics));
+        let started = self.counters(FlushLevel::Ordered).transfers;
+        if buffer {
+            self.last_buffer = started;
+        }
+        started - 1
+    }
+
+    /// The point at which no atomic that is under way touches these bytes any more.
+    pub(super) fn after_atomics_on(&self, bytes: &Range<u64>) -> Counters {
+        let overlaps = |other: &Range<u64>| other.start < bytes.end && bytes.start < other.end;
+        let last = self.transfers.iter().rposition(|held| held.as_ref().is_some_and(overlaps));
+        let transfers = last.map_or(0, |index| self.reached.transfers + index as u64 + 1);
+        Counters { replies: 0, transfers }
     }
 
     pub(super) fn finish_transfer(&mut self, number: u64, outcome: Result<()>) {
         if let Err(error) = outcome {
             self.note_error(error, |done_at| done_at.transfers > number);
         }
-        self.transfers[(number - self.reached.transfers) as usize] = true;
-        while self.transfers.front() == Some(&true) {
+        self.transfers[(number - self.reached.transfers) as usize] = None;
+        while self.transfers.front() == Some(&None) {
             self.transfers.pop_front();
             self.reached.transfers += 1;
         }
@@ -172,12 +201,13 @@ impl Outstanding {
     /// The point at which all that has been sent, and confirmed if need be, is done to this level.
     #[inline]
     pub(super) fn counters(&self, level: FlushLevel) -> Counters {
-        let replies = match level {
-            FlushLevel::Ordered => 0,
-            FlushLevel::Local => self.last_fetch,
-            FlushLevel::Remote => self.reached.replies + self.expected.len() as u64,
+        let started = self.reached.transfers + self.transfers.len() as u64;
+        let (replies, transfers) = match level {
+            FlushLevel::Ordered => (0, started),
+            FlushLevel::Local => (self.last_fetch, self.last_buffer),
+            FlushLevel::Remote => (self.reached.replies + self.expected.len() as u64, started),
         };
-        Counters { replies, transfers: self.reached.transfers + self.transfers.len() as u64 }
+        Counters { replies, transfers }
     }
 
     #[inline]
@@ -193,6 +223,11 @@ impl Outstanding {
     #[inline]
     pub(super) fn awaits_reply(&self) -> bool {
         !self.expected.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn has_transfers(&self) -> bool {
+        !self.transfers.is_empty()
     }
 
     #[inline]

@@ -168,11 +168,16 @@ impl NicAtomics {
             let ops = Op::ALL.into_iter().filter(|&op| Reduction::new(op, Some(element)).is_some());
             let updates = ops.clone().filter(|&op| op != Op::NoOp).map(AtomicKind::Update);
             let kinds = updates.chain(ops.map(AtomicKind::Fetch));
-            let limit = kinds.map(|kind| btl.atomic_limit(kind, element)).min();
-            let swaps =
-                !element.is_comparable() || btl.atomic_limit(AtomicKind::CompareSwap, element) > 0;
-            if let Some(limit @ 1..) = limit
-                && swaps
+            let limits: Vec<_> = kinds.map(|kind| btl.atomic_limit(kind, element)).collect();
+            let native = || limits.iter().copied().filter(|&limit| limit > 0);
+            let swaps = |element| btl.atomic_limit(AtomicKind::CompareSwap, element) > 0;
+            // A loop of compare-and-swap is slower than a message, so it should be the exception.
+            let has_all = native().count() == limits.len()
+                || 2 * native().count() > limits.len()
+                    && Element::unsigned_of_size(element.size()).is_some_and(swaps);
+            if let Some(limit) = native().min()
+                && has_all
+                && (!element.is_comparable() || swaps(element))
             {
                 offer.elements |= 1 << element.code();
                 offer.limit = offer.limit.min(limit.try_into().unwrap_or(u32::MAX));

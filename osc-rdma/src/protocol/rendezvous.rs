@@ -1,6 +1,6 @@
 //! The rendezvous protocol: RDMA on a dynamic window, after asking its owner for a key.
 //!
-//! Registering every attached region would mean publishing each, and withdrawing each from every peer.
+//! Without a NIC, revoking a key that an origin keeps would need that origin's CPU.
 //! So the origin asks for the range that it needs, the owner checks and registers it, and the origin
 //! releases it. The owner refuses with an empty registration, and messages then do the work.
 
@@ -8,26 +8,26 @@ use super::{
     context::{Class, Context, Effect, PeerKind, Protocol, Task},
     message,
     outstanding::{Counters, FlushLevel},
-    rdma,
+    rdma, region_keys,
 };
 use crate::{
     btl::{Registration, RemoteRegion},
     error::Result,
     memory::device::MemoryKind,
     operation::{Checked, Place},
+    sizes::Sizes,
     wire::{Command, Reply},
 };
 
 pub(super) static RENDEZVOUS: Protocol =
     Protocol { name: "rendezvous", probe, advance, is_ordered: false };
 
-/// The round trip for the key pays only for data this many times longer than plain RDMA needs.
-const THRESHOLD_FACTOR: usize = 4;
-
-fn probe(peer: &PeerKind, class: Class) -> Option<usize> {
-    let threshold =
-        peer.rdma_threshold.filter(|_| class == Class::Contiguous && peer.is_dynamic)?;
-    threshold.checked_mul(THRESHOLD_FACTOR)
+fn probe(peer: &PeerKind, class: Class) -> Sizes {
+    match (peer.rdma.filter(|_| peer.is_dynamic), class) {
+        (Some(rdma), Class::Put) => rdma.put,
+        (Some(rdma), Class::Get) => rdma.get,
+        _ => Sizes::NONE,
+    }
 }
 
 struct Rendezvous {
@@ -55,7 +55,7 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
             Phase::AwaitsGrant if context.is_granted() => {
                 let command = Command::KeyRequest { offset, len: len as u64 };
                 // SAFETY: the task, whose state does not move, lasts until the reply has come.
-                *phase = Phase::AwaitsKey(unsafe { context.request(command, published) });
+                *phase = Phase::AwaitsKey(unsafe { context.request(command, &[], published) });
             }
             Phase::AwaitsKey(reply) if context.peer.outstanding.has_reached(reply) => {
                 *phase = Phase::Copies;
@@ -63,7 +63,9 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
             Phase::Copies => {
                 let region = RemoteRegion::parse(context.endpoint.state.peer, published);
                 let remote = region.and_then(|region| region.slice(0, len));
-                let has_more = rdma::copy(context, checked, remote, &mut done) == Some(false);
+                let has_more = remote
+                    .and_then(|remote| rdma::copy(context, checked, remote, &mut done))
+                    == Some(false);
                 if !has_more {
                     *phase = Phase::AwaitsTransfers(
                         context.peer.outstanding.counters(FlushLevel::Ordered),
@@ -93,7 +95,7 @@ pub(super) fn serve_key_request(context: &mut Context<'_>, offset: u64, len: u64
         .is_ok_and(|len| len > 0 && regions.check(offset, 0, len) == Ok(MemoryKind::Host));
     let span = Place { offset, shape: None }.within(regions.start()).run(len as usize);
     // SAFETY: the memory is exposed, and `withdraw_keys` deregisters it when it no longer is.
-    let register = |span| unsafe { context.endpoint.interface().btl.register(span) }.ok();
+    let register = |span| unsafe { region_keys::register(context, span) };
     let registration = span.filter(|_| is_exposed).and_then(register);
     let published = registration.as_ref().map_or(Registration::NOTHING, Registration::publish);
     context.peer.registrations.extend(registration.map(|registration| (offset, registration)));

@@ -19,6 +19,7 @@ use crate::{
     error::Result,
     memory::device::{DeviceQueue, OnDevice, Pinned, Submission},
     operation::{Action, Checked, Operand, Operation, Outgoing, OwnedOperand},
+    sizes::Sizes,
 };
 
 pub(super) static STAGED: Protocol = Protocol { name: "staged", probe, advance, is_ordered: true };
@@ -28,8 +29,8 @@ pub(super) static STAGED: Protocol = Protocol { name: "staged", probe, advance, 
 pub(super) const BURST: usize = 1024;
 pub(super) const BURST_LEN: usize = 16 << 10;
 
-fn probe(peer: &PeerKind, class: Class) -> Option<usize> {
-    (class == Class::DeviceBuffer && peer.has_device).then_some(0)
+fn probe(peer: &PeerKind, class: Class) -> Sizes {
+    Sizes::all_if(class == Class::DeviceBuffer && peer.has_device)
 }
 
 struct Staging {

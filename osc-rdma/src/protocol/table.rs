@@ -5,6 +5,8 @@
 
 use std::{fmt, ptr};
 
+use smallvec::SmallVec;
+
 use super::{
     context::{Class, PeerKind, Protocol},
     device_mapped::DEVICE_MAPPED,
@@ -13,31 +15,38 @@ use super::{
     nic_atomic::NIC_ATOMIC,
     peer::NicAtomics,
     rdma::RDMA,
+    rdma_vector::RDMA_VECTOR,
     rendezvous::RENDEZVOUS,
     staged::STAGED,
 };
 use crate::{
     layout::Footprint,
     operation::{Action, Operand, Outgoing},
+    sizes::Sizes,
 };
 
-/// Best first. Each serves the sizes from its own threshold up to that of any before it.
-static PROTOCOLS: [&Protocol; 7] =
-    [&DEVICE_MAPPED, &STAGED, &NIC_ATOMIC, &MAPPED, &RDMA, &RENDEZVOUS, &MESSAGE];
+/// Best first. Each serves those of its sizes that none before it does.
+static PROTOCOLS: [&Protocol; 8] =
+    [&DEVICE_MAPPED, &STAGED, &NIC_ATOMIC, &MAPPED, &RDMA, &RDMA_VECTOR, &RENDEZVOUS, &MESSAGE];
 
 /// In the order of their values.
-const CLASSES: [(Class, &str); 7] = [
-    (Class::Contiguous, "put, get"),
+const CLASSES: [(Class, &str); 9] = [
+    (Class::Put, "put"),
+    (Class::Get, "get"),
     (Class::Noncontiguous, "noncontiguous put, get"),
     (Class::Notified, "notified put, get"),
     (Class::Accumulate, "accumulate"),
     (Class::NicAccumulate, "accumulate on the NIC's elements"),
     (Class::DeviceBuffer, "any, on device buffers"),
-    (Class::ContiguousWhileAway, "put, get while it computes"),
+    (Class::WhileAway, "put, get while it computes"),
+    (Class::BurstWhileAway, "a burst of those"),
 ];
 
-/// For each class, protocols with the least size that each serves, in falling order of that size.
-pub(crate) struct Table([Vec<(usize, &'static Protocol)>; CLASSES.len()]);
+/// What serves the sizes from some least one up to that of the rule before, if anything does.
+type Rule = (usize, Option<&'static Protocol>);
+
+/// For each class, rules in falling order of size.
+pub(crate) struct Table([SmallVec<[Rule; 2]>; CLASSES.len()]);
 
 /// The class of an operation on host buffers.
 #[inline]
@@ -45,40 +54,63 @@ pub(super) fn classify(outgoing: &Outgoing<'_>, nic_atomics: NicAtomics) -> Clas
     let Outgoing { operation, place, notify } = outgoing;
     match (operation.action, operation.origin, operation.result) {
         (Action::Put | Action::Get, ..) if notify.is_some() => Class::Notified,
-        (Action::Put | Action::Get, Operand::Run(_), Operand::Run(_)) if place.shape.is_none() => {
-            Class::Contiguous
-        }
+        (Action::Put, Operand::Run(_), Operand::Run(_)) if place.shape.is_none() => Class::Put,
+        (Action::Get, Operand::Run(_), Operand::Run(_)) if place.shape.is_none() => Class::Get,
         (Action::Put | Action::Get, ..) => Class::Noncontiguous,
         (action, ..) if nic_atomics.serve(action) => Class::NicAccumulate,
         _ => Class::Accumulate,
     }
 }
 
+/// The size by which a protocol is chosen for an operation of this class.
+#[inline]
+pub(super) fn size(class: Class, outgoing: &Outgoing<'_>) -> usize {
+    match class {
+        // The origin's blocks do not count, since the BTL packs them.
+        Class::Noncontiguous => {
+            outgoing.place.shape.map_or(isize::MAX as usize, |(layout, _)| layout.mean_block())
+        }
+        _ => outgoing.operation.len,
+    }
+}
+
+fn is_same(a: &Rule, b: &Rule) -> bool {
+    a.1.map(ptr::from_ref) == b.1.map(ptr::from_ref)
+}
+
 impl Table {
     pub(crate) fn new(peer: &PeerKind) -> Self {
         Self(CLASSES.map(|(class, _)| {
-            let mut rules = Vec::<(usize, _)>::new();
-            for protocol in PROTOCOLS {
-                let least = (protocol.probe)(peer, class);
-                let serves_some =
-                    |least: &usize| rules.last().is_none_or(|(taken, _)| least < taken);
-                rules.extend(least.filter(serves_some).map(|least| (least, protocol)));
+            let offers = PROTOCOLS.map(|protocol| (protocol.probe)(peer, class));
+            let mut bounds: SmallVec<[usize; 8]> = offers.iter().flat_map(Sizes::bounds).collect();
+            bounds.sort_unstable();
+            let best = |size| offers.iter().position(|sizes| sizes.contains(size));
+            let rule = |least| (least, best(least).map(|index| PROTOCOLS[index]));
+            let mut rules = SmallVec::<[Rule; 2]>::new();
+            for rule in bounds.into_iter().map(rule) {
+                if rules.first().is_none_or(|below| !is_same(below, &rule)) {
+                    rules.insert(0, rule);
+                }
             }
             rules
         }))
     }
 
     #[inline]
-    pub(super) fn select(&self, class: Class, len: usize) -> &'static Protocol {
-        let rule = self.0[class as usize].iter().find(|&&(least, _)| len >= least);
-        rule.expect("some protocol serves every size of a class that occurs").1
+    pub(super) fn find(&self, class: Class, size: usize) -> Option<&'static Protocol> {
+        self.0[class as usize].iter().find(|&&(least, _)| size >= least)?.1
+    }
+
+    #[inline]
+    pub(super) fn select(&self, class: Class, size: usize) -> &'static Protocol {
+        self.find(class, size).expect("some protocol serves every size of a class that occurs")
     }
 
     /// The name of the protocol for an operation on host buffers that are contiguous.
     pub(crate) fn name(&self, is_atomic: bool, target: Footprint) -> &'static str {
         let class = match (is_atomic, target.contiguous) {
             (true, _) => Class::Accumulate,
-            (false, true) => Class::Contiguous,
+            (false, true) => Class::Put,
             (false, false) => Class::Noncontiguous,
         };
         self.select(class, target.len).name
@@ -92,21 +124,31 @@ impl Table {
     /// The classes that are mapped at every size, one bit each.
     pub(crate) fn mapped_classes(&self) -> u8 {
         let is_mapped =
-            |rules: &[(usize, &Protocol)]| matches!(rules, &[(0, only)] if ptr::eq(only, &MAPPED));
-        (0..).zip(&self.0).map(|(class, rules)| u8::from(is_mapped(rules)) << class).sum()
+            |rules: &[Rule]| matches!(rules, [(0, Some(only))] if ptr::eq(*only, &MAPPED));
+        (0..u8::BITS).zip(&self.0).map(|(class, rules)| u8::from(is_mapped(rules)) << class).sum()
     }
 }
 
 /// A line for each rule: operations, sizes and protocol, with tabs between them.
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for ((_, operations), rules) in CLASSES.iter().zip(&self.0) {
+        let [puts, gets, ..] = &self.0;
+        let are_alike = puts.len() == gets.len()
+            && puts.iter().zip(gets).all(|(put, get)| put.0 == get.0 && is_same(put, get));
+        for (&(class, operations), rules) in CLASSES.iter().zip(&self.0) {
+            let operations = match class {
+                Class::Put if are_alike => "put, get",
+                Class::Get if are_alike => continue,
+                _ => operations,
+            };
+            let of = if class == Class::Noncontiguous { "blocks " } else { "" };
             for (index, &(least, protocol)) in rules.iter().enumerate().rev() {
+                let Some(protocol) = protocol else { continue };
                 let sizes = match (least, rules[..index].last()) {
                     (0, None) => "any size".into(),
-                    (0, Some((end, _))) => format!("under {end} B"),
-                    (_, None) => format!("from {least} B"),
-                    (_, Some((end, _))) => format!("{least} B to under {end} B"),
+                    (0, Some((end, _))) => format!("{of}under {end} B"),
+                    (_, None) => format!("{of}from {least} B"),
+                    (_, Some((end, _))) => format!("{of}{least} B to under {end} B"),
                 };
                 writeln!(f, "{operations}\t{sizes}\t{}", protocol.name)?;
             }
@@ -117,29 +159,50 @@ impl fmt::Display for Table {
 
 #[cfg(all(test, not(loom)))]
 mod tests {
-    use super::*;
+    use super::{super::RdmaRules, *};
+
+    const LARGE: Sizes = Sizes::starting_at(1024);
+    const RULES: RdmaRules =
+        RdmaRules { is_offloaded: false, put: LARGE, get: LARGE, blocks: LARGE, bypass: LARGE };
 
     const REMOTE: PeerKind = PeerKind {
         is_mapped: false,
         is_device_mapped: false,
         is_neighbour: false,
         is_dynamic: false,
-        rdma_threshold: Some(1024),
+        rdma: Some(RULES),
         nic_atomics: NicAtomics::NONE,
         has_device: false,
     };
 
     #[test]
-    fn rdma_is_for_large_plain_copies() {
+    fn without_a_nic_rdma_is_for_large_plain_copies() {
         let expected = "put, get\tunder 1024 B\tmessage\nput, get\tfrom 1024 B\trdma\n\
             noncontiguous put, get\tany size\tmessage\nnotified put, get\tany size\tmessage\n\
             accumulate\tany size\tmessage\n";
         assert_eq!(Table::new(&REMOTE).to_string(), expected);
-        let select = |peer, len| Table::new(&peer).select(Class::Contiguous, len).name;
+        let select = |peer, len| Table::new(&peer).select(Class::Put, len).name;
         assert_eq!([select(REMOTE, 1023), select(REMOTE, 1024)], ["message", "rdma"]);
         let dynamic = PeerKind { is_dynamic: true, ..REMOTE };
-        assert_eq!([select(dynamic, 4095), select(dynamic, 4096)], ["message", "rendezvous"]);
-        assert_eq!(select(PeerKind { rdma_threshold: None, ..REMOTE }, usize::MAX), "message");
+        assert_eq!([select(dynamic, 1023), select(dynamic, 1024)], ["message", "rendezvous"]);
+        assert_eq!(select(PeerKind { rdma: None, ..REMOTE }, 1 << 40), "message");
+    }
+
+    #[test]
+    fn a_nic_serves_the_sizes_that_it_is_given_on_dynamic_windows_too() {
+        let get = Sizes::union([0..8, 64..128]).unwrap();
+        let rdma = Some(RdmaRules { is_offloaded: true, put: Sizes::ALL, get, ..RULES });
+        let table = Table::new(&PeerKind { rdma, is_dynamic: true, ..REMOTE }).to_string();
+        let expected = [
+            "put\tany size\trdma",
+            "get\tunder 8 B\trdma",
+            "get\t8 B to under 64 B\tmessage",
+            "get\t64 B to under 128 B\trdma",
+            "get\tfrom 128 B\tmessage",
+            "noncontiguous put, get\tblocks under 1024 B\tmessage",
+            "noncontiguous put, get\tblocks from 1024 B\trdma-vector",
+        ];
+        assert_eq!(table.lines().take(7).collect::<Vec<_>>(), expected);
     }
 
     #[test]
@@ -149,7 +212,7 @@ mod tests {
             Table::new(&PeerKind { is_mapped: true, nic_atomics, has_device: true, ..REMOTE });
         let served = CLASSES.into_iter().filter(|&(class, _)| table.serves(class));
         let names: Vec<_> = served.map(|(class, _)| table.select(class, 1 << 20).name).collect();
-        assert_eq!(names, ["mapped", "mapped", "mapped", "mapped", "nic-atomic", "staged"]);
-        assert_eq!((table.mapped_classes(), Table::new(&REMOTE).mapped_classes()), (0b1111, 0));
+        assert_eq!(names, [&["mapped"; 5][..], &["nic-atomic", "staged"]].concat());
+        assert_eq!((table.mapped_classes(), Table::new(&REMOTE).mapped_classes()), (0b11111, 0));
     }
 }

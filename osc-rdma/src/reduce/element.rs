@@ -87,6 +87,11 @@ impl Element {
         }
     }
 
+    /// The unsigned integer of so many bytes, if that fits a register.
+    pub(crate) fn unsigned_of_size(size: usize) -> Option<Self> {
+        [Self::U8, Self::U16, Self::U32, Self::U64].into_iter().find(|bits| bits.size() == size)
+    }
+
     /// Whether compare-and-swap is legal on it: integers, logicals and bytes.
     #[inline]
     pub const fn is_comparable(self) -> bool {

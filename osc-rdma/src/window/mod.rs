@@ -30,7 +30,7 @@ use self::{
 };
 pub use self::{
     observe::Route,
-    options::{Hints, Memory},
+    options::{Hints, Memory, Preference},
     passive::LockKind,
 };
 use crate::{
@@ -191,6 +191,11 @@ impl Window {
     /// Withdraws the region that was attached at `start`. No access touches it after this returns.
     pub fn detach(&self, start: *const u8) -> Result<()> {
         self.origin.detach(start.addr())
+    }
+
+    /// Says whether this rank's accumulates on the same bytes must take effect in order, as at first.
+    pub fn order_accumulates(&self, are_ordered: bool) -> Result<()> {
+        self.origin.order_accumulates(are_ordered)
     }
 
     /// How operations reach a rank: `"mapped"`, or the name of a BTL.

@@ -37,6 +37,14 @@ impl Memory {
     }
 }
 
+/// What is to carry puts and gets of all sizes, where there is a choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Preference {
+    Message,
+    Rdma,
+}
+
 /// What the user promises or asks of a window.
 #[derive(Clone, Copy, Debug)]
 pub struct Hints {
@@ -46,6 +54,8 @@ pub struct Hints {
     pub single_intrinsic: bool,
     /// Neither this rank's memory nor its buffers will be a device's, so no address need be looked up.
     pub host_only: bool,
+    /// Overrides the sizes at which RDMA is used.
+    pub preference: Option<Preference>,
     /// The most regions that may be attached at once.
     pub max_attach: usize,
     /// What [`Runtime::describe_call`](crate::Runtime::describe_call) knows the window by.
@@ -58,6 +68,7 @@ impl Default for Hints {
             no_locks: false,
             single_intrinsic: false,
             host_only: false,
+            preference: None,
             max_attach: usize::MAX,
             label: 0,
         }

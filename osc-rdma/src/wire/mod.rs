@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Changes with the format of packets, of set-up records or of the control block.
-pub(crate) const VERSION: u8 = 3;
+pub(crate) const VERSION: u8 = 4;
 
 /// How many datatype descriptions a process remembers for each peer.
 pub(crate) const LAYOUT_SLOTS: usize = 8;
@@ -91,6 +91,11 @@ pub(crate) enum Command {
     },
     /// Gives up the registration that is the payload.
     KeyRelease,
+    /// Asks for the attached region around an address and its registration, which come as [`Reply::Data`].
+    /// The payload is the registration of a flag, by which the owner can revoke that.
+    RegionRequest {
+        address: u64,
+    },
     /// Asks how many notification counters the target has, which comes as one byte of [`Reply::Data`].
     CountersRequest,
 }
@@ -190,6 +195,7 @@ mod tag {
     pub const KEY_RELEASE: u8 = 25;
     pub const START: u8 = 26;
     pub const COUNTERS_REQUEST: u8 = 27;
+    pub const REGION_REQUEST: u8 = 28;
 }
 
 /// Stands for an absent element, slot or counter.
@@ -208,7 +214,9 @@ impl Record {
             Self::Command(Command::Fragment(fragment)) => {
                 fragment.action.operand_len(fragment.len as usize)
             }
-            Self::Command(Command::KeyRelease) => Registration::PUBLISHED_LEN,
+            Self::Command(Command::KeyRelease | Command::RegionRequest { .. }) => {
+                Registration::PUBLISHED_LEN
+            }
             _ => 0,
         }
     }
@@ -276,6 +284,10 @@ impl Record {
                 writer.u64(len);
             }
             Self::Command(Command::KeyRelease) => writer.u8(tag::KEY_RELEASE),
+            Self::Command(Command::RegionRequest { address }) => {
+                writer.u8(tag::REGION_REQUEST);
+                writer.u64(address);
+            }
             Self::Command(Command::CountersRequest) => writer.u8(tag::COUNTERS_REQUEST),
             Self::Reply(Reply::Data { len }) => {
                 writer.u8(tag::DATA);
@@ -338,6 +350,7 @@ impl Record {
                 Self::Command(Command::KeyRequest { offset: reader.u64()?, len: reader.u64()? })
             }
             tag::KEY_RELEASE => Self::Command(Command::KeyRelease),
+            tag::REGION_REQUEST => Self::Command(Command::RegionRequest { address: reader.u64()? }),
             tag::COUNTERS_REQUEST => Self::Command(Command::CountersRequest),
             _ => return None,
         };
@@ -478,6 +491,7 @@ mod tests {
             Record::Command(Command::Flush),
             Record::Command(Command::KeyRequest { offset: 1 << 46, len: 1 << 33 }),
             Record::Command(Command::KeyRelease),
+            Record::Command(Command::RegionRequest { address: 1 << 46 }),
             Record::Command(Command::CountersRequest),
             Record::Reply(Reply::Data { len: 5 }),
             Record::Reply(Reply::Flushed),

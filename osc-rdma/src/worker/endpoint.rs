@@ -258,7 +258,13 @@ impl EndpointMut<'_> {
     /// Has the progress thread go on soon, should the application not come back.
     #[inline]
     pub(crate) fn start_send_timer(&mut self) {
-        self.activity.timed = self.activity.timed.with(self.state.interface);
+        self.start_timer_of(self.state.interface);
+    }
+
+    /// As [`Self::start_send_timer`], for any interface.
+    #[inline]
+    pub(crate) fn start_timer_of(&mut self, interface: InterfaceId) {
+        self.activity.timed = self.activity.timed.with(interface);
     }
 
     /// Sends what there is room for, once the endpoint has been taken out of [`Activity::unsent`].

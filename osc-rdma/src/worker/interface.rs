@@ -3,7 +3,7 @@
 use std::ops::{Index, IndexMut};
 
 use crate::{
-    btl::{Btl, BtlError, Capabilities, Wakeup},
+    btl::{Btl, BtlError, Capabilities, Offload, Wakeup},
     error::Error,
     statistics::PathStatistics,
 };
@@ -80,6 +80,7 @@ pub(crate) struct Interface {
     pub(crate) id: InterfaceId,
     pub(crate) btl: Box<dyn Btl>,
     pub(crate) capabilities: Capabilities,
+    pub(crate) offload: Option<Offload>,
     /// The bytes that may be under way on each endpoint.
     pub(crate) credit: usize,
     /// Whether peers are woken by a doorbell. Sending then costs no system call.
@@ -97,6 +98,7 @@ impl Interface {
         Self {
             id,
             capabilities,
+            offload: btl.offload(),
             credit: 0,
             has_doorbells: btl.wait_object().wakeup() == Wakeup::Doorbell,
             counts: PathStatistics::new(name),

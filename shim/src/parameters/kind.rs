@@ -2,6 +2,8 @@
 
 use std::ops::RangeInclusive;
 
+use osc_rdma::Sizes;
+
 /// A way to read a parameter's text.
 pub trait Kind {
     type Value;
@@ -81,6 +83,35 @@ impl Kind for Alignment {
 
     fn parse(&self, text: &str) -> Option<usize> {
         Number(1..=1 << 30).parse(text).filter(|bytes| bytes.is_power_of_two())
+    }
+}
+
+/// Sizes in bytes, or `None` for `auto`. A range has its start and lacks its end, and a lone number starts one.
+pub struct SizeRanges;
+
+impl Kind for SizeRanges {
+    type Value = Option<Sizes>;
+
+    fn accepts(&self) -> String {
+        format!("auto, none, all, or up to {} ranges of bytes such as 4k-1M,8M-", Sizes::MAX_RANGES)
+    }
+
+    fn parse(&self, text: &str) -> Option<Self::Value> {
+        let number = |text: &str| Number(0..=isize::MAX as usize).parse(text.trim());
+        let range = |word: &str| {
+            let (start, end) = word.split_once('-').unwrap_or((word, ""));
+            let end = if end.is_empty() { usize::MAX } else { number(end)? };
+            Some(number(start)?..end).filter(|range| !range.is_empty())
+        };
+        match OneOf(&["auto", "none", "all"]).parse(text) {
+            Some("auto") => Some(None),
+            Some("none") => Some(Some(Sizes::NONE)),
+            Some(_) => Some(Some(Sizes::ALL)),
+            None => {
+                let ranges: Vec<_> = words(text).map(range).collect::<Option<_>>()?;
+                Sizes::union(ranges).filter(|&sizes| sizes != Sizes::NONE).map(Some)
+            }
+        }
     }
 }
 
@@ -202,6 +233,20 @@ mod tests {
         assert_eq!(Number(1..=8).parse("9"), None);
         assert_eq!(Number(1..=1 << 20).accepts(), "a number from 1 to 1M");
         assert_eq!((Alignment.parse("4k"), Alignment.parse("48")), (Some(4096), None));
+    }
+
+    #[test]
+    fn sizes_are_words_thresholds_or_ranges() {
+        let from_4k = Some(Some(Sizes::starting_at(4096)));
+        for text in ["4k", "4096-", "4k - 1M, 8M-, 512KiB-9m,"] {
+            assert_eq!(SizeRanges.parse(text), from_4k, "{text}");
+        }
+        assert_eq!(SizeRanges.parse("0-8,1M-"), Some(Sizes::union([0..8, 1 << 20..usize::MAX])));
+        let words = ["Auto", "none", "ALL", "0"].map(|text| SizeRanges.parse(text).unwrap());
+        assert_eq!(words, [None, Some(Sizes::NONE), Some(Sizes::ALL), Some(Sizes::ALL)]);
+        for text in ["-1", "-", ",", "8-4", "4-4", "1-2-3", "1.5M", "big", "1-2,3-4,5-6,7-8,9-"] {
+            assert_eq!(SizeRanges.parse(text), None, "{text}");
+        }
     }
 
     #[test]

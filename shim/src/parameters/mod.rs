@@ -6,7 +6,10 @@ pub mod kind;
 
 use std::path::PathBuf;
 
-use kind::{Alignment, Directory, Flag, Interfaces, Kind, Names, Number, OneOf, SomeOf};
+use kind::{
+    Alignment, Directory, Flag, Interfaces, Kind, Names, Number, OneOf, SizeRanges, SomeOf,
+};
+use osc_rdma::{RdmaSizes, Sizes};
 
 /// One row of the table.
 pub struct Parameter {
@@ -123,6 +126,27 @@ parameters! {
     /// The most operations to hand to one interface at a time. 0 is the provider's own limit.
     ofi_queue_size: usize = "0", Number(0..=1 << 20);
 
+    /// The puts to a neighbour's private memory that go by cross-memory attach, and not as messages.
+    sm_rdma_put: Option<Sizes> = "auto", SizeRanges;
+    /// The same for gets.
+    sm_rdma_get: Option<Sizes> = "auto", SizeRanges;
+    /// The same for puts on dynamic windows.
+    sm_rdma_dynamic_put: Option<Sizes> = "auto", SizeRanges;
+    /// The same for gets on dynamic windows.
+    sm_rdma_dynamic_get: Option<Sizes> = "auto", SizeRanges;
+    /// The puts and gets that go so to a neighbour that computes, even beyond the first 8 since a flush.
+    sm_rdma_bypass: Option<Sizes> = "auto", SizeRanges;
+    /// The contiguous puts through libfabric that go by RDMA, and not as messages.
+    ofi_rdma_put: Option<Sizes> = "auto", SizeRanges;
+    /// The same for gets.
+    ofi_rdma_get: Option<Sizes> = "auto", SizeRanges;
+    /// The same for puts on dynamic windows.
+    ofi_rdma_dynamic_put: Option<Sizes> = "auto", SizeRanges;
+    /// The same for gets on dynamic windows.
+    ofi_rdma_dynamic_get: Option<Sizes> = "auto", SizeRanges;
+    /// The noncontiguous puts and gets that go by a NIC's RDMA, by the mean length of their blocks at the target.
+    ofi_rdma_blocks: Option<Sizes> = "auto", SizeRanges;
+
     /// The default of the info key no_locks: a promise to use no passive target epoch.
     no_locks: bool = "false", Flag, or "osc_rdma_no_locks";
     /// The default of the info key acc_single_intrinsic: a promise that every accumulate is of one
@@ -149,6 +173,23 @@ impl Parameter {
 }
 
 impl Settings {
+    /// When to use RDMA, by transport.
+    pub fn rdma_sizes(&self) -> Vec<(&'static str, RdmaSizes)> {
+        let sm = RdmaSizes {
+            contiguous: [self.sm_rdma_put, self.sm_rdma_get],
+            dynamic: [self.sm_rdma_dynamic_put, self.sm_rdma_dynamic_get],
+            blocks: None,
+            bypass: self.sm_rdma_bypass,
+        };
+        let ofi = RdmaSizes {
+            contiguous: [self.ofi_rdma_put, self.ofi_rdma_get],
+            dynamic: [self.ofi_rdma_dynamic_put, self.ofi_rdma_dynamic_get],
+            blocks: self.ofi_rdma_blocks,
+            bypass: None,
+        };
+        vec![("sm", sm), ("ofi", ofi)]
+    }
+
     /// The settings that the ranks of a window must share, each in one spelling.
     pub fn agreed(&self) -> Vec<(String, String)> {
         vec![

@@ -5,7 +5,9 @@ use std::{
     ptr,
 };
 
-use super::{our_head, slot};
+use osc_rdma::Preference;
+
+use super::{Module, our_head, slot};
 use crate::{
     fault::contain,
     gpu::MemoryKinds,
@@ -27,12 +29,13 @@ pub struct Info {
     chosen: Chosen,
     /// Whether the window has been made, after which `chosen` cannot change.
     is_fixed: bool,
-    // Later changes to these do not affect the engine. They are only kept for `MPI_Win_get_info`.
+    // Of later changes to these, only those to `orderings` reach the engine. All show in `MPI_Win_get_info`.
     no_locks: bool,
     same_size: bool,
     same_disp_unit: bool,
     operations: &'static str,
     orderings: Vec<&'static str>,
+    protocol: &'static str,
     granularity: usize,
     asserted_kinds: Option<String>,
     /// The latest answer, which Open MPI copies before it asks again.
@@ -46,6 +49,8 @@ pub struct Info {
 pub struct Chosen {
     pub no_locks: bool,
     pub single_intrinsic: bool,
+    pub orders_accumulates: bool,
+    pub preference: Option<Preference>,
     pub noncontiguous: bool,
     pub alignment: usize,
     pub kinds: MemoryKinds,
@@ -57,6 +62,8 @@ impl Info {
             chosen: Chosen {
                 no_locks: settings.no_locks,
                 single_intrinsic: settings.acc_single_intrinsic,
+                orders_accumulates: true,
+                preference: None,
                 noncontiguous: false,
                 alignment: settings.minimum_memory_alignment,
                 kinds: MemoryKinds::new(settings),
@@ -67,6 +74,7 @@ impl Info {
             same_disp_unit: false,
             operations: "same_op_no_op",
             orderings: ORDERINGS.into(),
+            protocol: "auto",
             granularity: 0,
             asserted_kinds: None,
             answer: CString::default(),
@@ -78,6 +86,12 @@ impl Info {
     pub fn fix(&mut self) -> Chosen {
         self.is_fixed = true;
         self.chosen.no_locks = self.no_locks;
+        self.chosen.orders_accumulates = !self.orderings.is_empty();
+        self.chosen.preference = match self.protocol {
+            "message" => Some(Preference::Message),
+            "rdma" => Some(Preference::Rdma),
+            _ => None,
+        };
         self.chosen
     }
 
@@ -106,6 +120,9 @@ impl Info {
             "alloc_shared_noncontig" => take(Flag, early_text, &mut self.chosen.noncontiguous),
             "mpi_minimum_memory_alignment" => {
                 take(Alignment, early_text, &mut self.chosen.alignment)
+            }
+            "rsrdma_protocol" => {
+                take(OneOf(&["auto", "message", "rdma"]), early_text, &mut self.protocol)
             }
             "rsrdma_alloc_kind" => self.chosen.kinds.offer_allocation(early_text).into(),
             "mpi_assert_memory_alloc_kinds" => {
@@ -146,6 +163,7 @@ pub unsafe fn subscribe(win: Win, hints: abi::Hints, flavor: c_int) {
         c"accumulate_ordering",
         c"mpi_accumulate_granularity",
         c"acc_single_intrinsic",
+        c"rsrdma_protocol",
     ]
     .into_iter()
     .chain(is_shared.then_some(c"alloc_shared_noncontig"))
@@ -196,6 +214,11 @@ unsafe extern "C" fn subscriber(
         if !info.is_fixed && !text.is_empty() && text != info.answer.as_c_str() {
             let correction = (key.into(), info.answer.clone());
             info.overruled.push(correction);
+        }
+        if info.is_fixed && key.to_bytes().starts_with(b"accumulate_order") {
+            // SAFETY: a window whose hints are fixed, and that is still ours, has its whole module.
+            let module = unsafe { &*slot(win).read().cast::<Module>() };
+            module.window.order_accumulates(!info.orderings.is_empty()).ok()?;
         }
         Some(info.answer.as_ptr())
     };

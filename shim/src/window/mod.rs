@@ -224,6 +224,7 @@ pub unsafe fn create<W: Widths>(
         label: win.0.expose_provenance(),
         no_locks: chosen.no_locks,
         single_intrinsic: chosen.single_intrinsic && settings().acc_use_amo,
+        preference: chosen.preference,
         host_only: chosen.kinds.serves_gpu().is_err(),
         max_attach: Some(settings().max_attach).filter(|&most| most > 0).unwrap_or(usize::MAX),
     };
@@ -252,6 +253,9 @@ pub unsafe fn create<W: Widths>(
                 return Ok(Err(Refusal { fault: error.into(), is_reporter: ranks.is_reporter() }));
             }
         };
+        if !chosen.orders_accumulates {
+            window.order_accumulates(false)?;
+        }
         if matches!(flavor, mpi::WIN_FLAVOR_ALLOCATE | mpi::WIN_FLAVOR_SHARED) {
             base.write(window.memory().start());
         }

@@ -6,6 +6,7 @@
 
 mod modex;
 mod negotiate;
+mod rdma_rules;
 mod registration;
 mod round;
 mod storage;

@@ -7,11 +7,16 @@ use crate::{
     btl::{BtlError, Registration, RemoteRegion},
     drivers::Candidate,
     error::Result,
-    memory::device::MemoryKind,
-    protocol::{Dispatcher, NicAtomics, RemoteKeys},
+    protocol::{Dispatcher, NicAtomics, RdmaRules, RemoteKeys},
     span::Span,
+    warnings::Warnings,
     wire::{Reader, Writer},
-    worker::{Worker, endpoint::EndpointId, interface::InterfaceId, network::WorkerAddress},
+    worker::{
+        Worker,
+        endpoint::EndpointId,
+        interface::{Interface, InterfaceId},
+        network::WorkerAddress,
+    },
 };
 
 /// What a rank publishes for one BTL.
@@ -48,8 +53,8 @@ impl Published {
 pub(super) struct LocalKey {
     worker: Arc<Worker<Dispatcher>>,
     interface: InterfaceId,
-    pub(super) rdma_threshold: usize,
-    /// Nothing for an empty window.
+    pub(super) rdma: Option<RdmaRules>,
+    /// Nothing for an empty window, or for one that only messages can reach.
     registration: Option<Registration>,
 }
 
@@ -63,13 +68,20 @@ impl LocalKey {
         interface: InterfaceId,
         memory: Span,
         wants_atomics: bool,
+        (choose_rdma, warnings): (impl FnOnce(&Interface) -> Option<RdmaRules>, &Warnings),
         record: &mut Vec<u8>,
     ) -> Result<Self> {
         worker.with(|locked| {
             let open = locked.network.interface(interface);
             // SAFETY: the caller's promise, and `drop` deregisters.
             let registration = (!memory.is_empty()).then(|| unsafe { open.btl.register(memory) });
-            let registration = registration.transpose().map_err(|cause| open.error(cause))?;
+            let (registration, wants_atomics) = match registration.transpose() {
+                Err(BtlError::Unregistered(cause)) => {
+                    warnings.unregistered(&cause);
+                    (None, false)
+                }
+                outcome => (outcome.map_err(|cause| open.error(cause))?, wants_atomics),
+            };
             let published = Published {
                 worker: worker.address,
                 address: open.btl.address().into(),
@@ -83,8 +95,7 @@ impl LocalKey {
                 },
             };
             published.encode(record);
-            let rdma_threshold = open.capabilities.rdma_threshold;
-            Ok(Self { worker: worker.clone(), interface, rdma_threshold, registration })
+            Ok(Self { worker: worker.clone(), interface, rdma: choose_rdma(open), registration })
         })
     }
 
@@ -99,7 +110,7 @@ impl LocalKey {
                 let connected =
                     locked.network.connect(self.interface, published.worker, &published.address);
                 let error = |cause| locked.network.interface(self.interface).error(cause);
-                let needs_key = info.size > 0 && info.kind == MemoryKind::Host;
+                let needs_key = info.size > 0 && published.registration != Registration::NOTHING;
                 let covers_window = |region: &RemoteRegion| {
                     !needs_key || region.slice(0, info.size as usize).is_some()
                 };

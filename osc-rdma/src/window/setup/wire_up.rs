@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::{
     modex::RankInfo,
-    negotiate,
+    negotiate, rdma_rules,
     registration::{LocalKey, Published},
     round::{Failure, agree, agreed_failure, gather, gather_keeping},
     storage::Storage,
@@ -135,8 +135,21 @@ impl WireUp<'_> {
         let mut record = Vec::new();
         let register = |((driver, _), interface): (&(&Candidate, _), _)| {
             let wants_atomics = wants_atomics && driver.reach == Reach::Anywhere;
+            let Engine { pool, warnings, .. } = self.engine;
+            let rdma = |open: &_| {
+                rdma_rules::choose(&pool.config, (self.flavor, self.hints), driver, open)
+            };
             // SAFETY: the caller's promise.
-            unsafe { LocalKey::new(&worker, interface, memory, wants_atomics, &mut record) }
+            unsafe {
+                LocalKey::new(
+                    &worker,
+                    interface,
+                    memory,
+                    wants_atomics,
+                    (rdma, warnings),
+                    &mut record,
+                )
+            }
         };
         let keys = chosen.iter().zip(interfaces).map(register).collect::<Result<_>>()?;
         Ok(((worker, keys), record))
@@ -213,14 +226,12 @@ impl WireUp<'_> {
             let path = if memory.is_some() || is_device_mapped { MAPPED } else { keys[btl].btl };
             tracing::info!(window = self.own().window.0, peer = rank, path, why);
 
-            let has_rdma =
-                |&threshold: &usize| threshold < usize::MAX && info.kind == MemoryKind::Host;
             let kind = PeerKind {
                 is_mapped: memory.is_some(),
                 is_device_mapped,
                 is_neighbour: local.is_some(),
                 is_dynamic: flavor == Flavor::Dynamic,
-                rdma_threshold: Some(bindings.keys[btl].rdma_threshold).filter(has_rdma),
+                rdma: bindings.keys[btl].rdma.filter(|_| info.kind == MemoryKind::Host),
                 nic_atomics,
                 has_device: device.is_some(),
             };
@@ -269,6 +280,7 @@ impl WireUp<'_> {
             control: storage.control,
             device: device.cloned(),
             shared_memory: engine.shared_memory.clone(),
+            warnings: engine.warnings.clone(),
         };
         // SAFETY: the caller has the storage and the bindings outlive the origin.
         let origin =

@@ -4,14 +4,16 @@ use std::{ptr::NonNull, sync::Arc};
 
 use osc_rdma::{
     btl::{
-        Armed, Atomic, AtomicKind, Btl, BtlError, Capabilities, Driver, Event, Key, Offers, PeerId,
-        Posted, Reach, Registration, RemoteSlice, Token, WaitObject, Wakeup,
+        Armed, Atomic, AtomicKind, Btl, BtlError, Capabilities, Driver, Event, Key, Offers,
+        Offload, PeerId, Posted, Reach, Registration, RemoteSlice, Token, WaitObject, Wakeup,
     },
     cpu,
     memory::Span,
     range_lock::RangeLocks,
     reduce::{Element, Op, Reduction},
 };
+
+use crate::Scaffolding;
 
 use super::{
     Fault, Network,
@@ -96,23 +98,58 @@ struct SimBtl {
 
 pub(super) struct Transfer {
     owner: usize,
-    remote: RemoteSlice,
-    local: Span,
+    remote: Vec<RemoteSlice>,
+    local: Vec<Span>,
     action: Action,
 }
 
 enum Action {
     Write,
+    /// With the copy of its source.
+    BufferedWrite(Vec<u8>),
     Read,
-    Atomic { kind: AtomicKind, element: Element, operand: Vec<u8>, compare: Vec<u8> },
+    Atomic {
+        kind: AtomicKind,
+        element: Element,
+        operand: Vec<u8>,
+        compare: Vec<u8>,
+    },
+}
+
+/// The bytes of some spans.
+///
+/// # Safety
+/// They must be readable.
+unsafe fn gather(spans: &[Span]) -> Vec<u8> {
+    let _scaffolding = Scaffolding::enter();
+    let mut bytes = Vec::<u8>::with_capacity(spans.iter().map(|span| span.len()).sum());
+    for span in spans {
+        // SAFETY: the caller's promise, and there is room.
+        unsafe {
+            bytes.as_mut_ptr().add(bytes.len()).copy_from(span.start(), span.len());
+            bytes.set_len(bytes.len() + span.len());
+        }
+    }
+    bytes
+}
+
+/// Fills some spans with as many bytes.
+///
+/// # Safety
+/// They must be writable.
+unsafe fn scatter(mut bytes: &[u8], spans: &[Span]) {
+    for span in spans {
+        let part = bytes.split_off(..span.len()).expect("the lengths were checked");
+        // SAFETY: the caller's promise.
+        unsafe { span.start().copy_from(part.as_ptr(), part.len()) };
+    }
 }
 
 impl Transfer {
-    /// The memory behind the remote operand, or `None` if its owner has shut down.
-    fn resolve(&self, state: &mut State) -> Option<Span> {
-        let Self { owner, remote, .. } = *self;
-        let Interface { rank: owner, is_open, regions, .. } = &state.interfaces[owner];
-        is_open.then(|| {
+    /// The memory behind the remote operands, or `None` if its owner has shut down.
+    fn resolve(&self, state: &mut State) -> Option<Vec<Span>> {
+        let Interface { rank: owner, is_open, regions, .. } = &state.interfaces[self.owner];
+        let resolve = |remote: &RemoteSlice| {
             let region = regions.get(&remote.key());
             let region = region.unwrap_or_else(|| panic!("rank {owner} has no key for {remote:?}"));
             let memory = region
@@ -120,23 +157,29 @@ impl Transfer {
                 .slice(remote.address().wrapping_sub(region.base) as usize, remote.len());
             memory
                 .unwrap_or_else(|| panic!("{remote:?} is outside its registration at rank {owner}"))
-        })
+        };
+        is_open.then(|| self.remote.iter().map(resolve).collect())
+    }
+
+    fn len(&self) -> usize {
+        self.remote.iter().map(RemoteSlice::len).sum()
     }
 
     fn carry_out(self, state: &mut State, rank: usize) -> Result<(), BtlError> {
         state.check(rank, Fault::Transfer)?;
-        let remote =
-            self.resolve(state).ok_or_else(|| BtlError::Failed("the peer is gone".into()))?.start();
-        let (local, len) = (self.local.start(), self.remote.len());
+        let there =
+            self.resolve(state).ok_or_else(|| BtlError::Failed("the peer is gone".into()))?;
+        let (remote, local, len) = (there[0].start(), self.local[0].start(), self.len());
         record("transfer", len);
         // The fabric knows nothing of a window's locks.
         let locks = RangeLocks::default();
         // SAFETY: the remote memory is registered, the local memory is lent until the transfer's event,
-        // and `atomic` has checked the lengths of the operands.
+        // and `start` and `atomic` have checked the lengths of the operands.
         unsafe {
             match self.action {
-                Action::Write => remote.copy_from(local, len),
-                Action::Read => local.copy_from(remote, len),
+                Action::Write => scatter(&gather(&self.local), &there),
+                Action::BufferedWrite(bytes) => scatter(&bytes, &there),
+                Action::Read => scatter(&gather(&there), &self.local),
                 Action::Atomic { kind: AtomicKind::CompareSwap, operand, compare, .. } => {
                     cpu::compare_and_swap(
                         remote,
@@ -155,7 +198,7 @@ impl Transfer {
                     ..
                 } => {
                     let reduction = Reduction::new(op, Some(element)).expect("a legal operation");
-                    let result = NonNull::new(local).filter(|_| !self.local.is_empty());
+                    let result = NonNull::new(local).filter(|_| !self.local[0].is_empty());
                     cpu::accumulate_contiguous(
                         remote,
                         0,
@@ -190,33 +233,50 @@ impl SimBtl {
         peer
     }
 
+    fn check_vector(&self, spans: &[Span]) {
+        let len: usize = spans.iter().map(|span| span.len()).sum();
+        assert!(self.offload().is_some_and(|nic| len <= nic.max_vector), "a vector of {len} bytes");
+    }
+
     fn start(
         &self,
-        remote: RemoteSlice,
-        local: Span,
+        remote: &[RemoteSlice],
+        local: &[Span],
         token: Token,
         action: impl FnOnce() -> Action,
     ) -> Result<Posted, BtlError> {
         let mut state = self.enter();
+        assert!(remote.iter().all(|other| other.peer() == remote[0].peer()), "several peers");
         let transfer = Transfer {
-            owner: self.peer(&mut state, remote.peer()),
-            remote,
-            local,
+            owner: self.peer(&mut state, remote[0].peer()),
+            remote: remote.into(),
+            local: local.into(),
             action: action(),
         };
         transfer.resolve(&mut state);
+        let queue = &state.interfaces[self.index].queue;
         let is_in_use = |(_, item): &(u16, Item)| matches!(item, Item::Start(t, _) | Item::End(t, _) if *t == token);
-        assert!(!state.interfaces[self.index].queue.iter().any(is_in_use), "{token:?} is in use");
+        assert!(!queue.iter().any(is_in_use), "{token:?} is in use");
         if matches!(transfer.action, Action::Atomic { .. }) {
-            state.counts(self.rank).atomics += 1;
+            let is_atomic = |(_, item): &&(u16, Item)| {
+                matches!(item, Item::Start(_, Transfer { action: Action::Atomic { .. }, .. }))
+            };
+            let overlapping = 1 + queue.iter().filter(is_atomic).count();
+            let counts = state.counts(self.rank);
+            counts.atomics += 1;
+            counts.overlapping_atomics = counts.overlapping_atomics.max(overlapping);
         } else {
-            assert_eq!(local.len(), remote.len(), "the operands of a transfer differ in length");
-            if state.refuses() {
-                return Err(BtlError::Failed("a simulated refusal".into()));
+            let len = local.iter().map(|span| span.len()).sum();
+            assert_eq!(len, transfer.len(), "the operands of a transfer differ in length");
+            if !matches!(transfer.action, Action::BufferedWrite(_)) {
+                state.check(self.rank, Fault::LockedMemory)?;
+                if state.refuses() {
+                    return Err(BtlError::Failed("a simulated refusal".into()));
+                }
             }
             let counts = state.counts(self.rank);
             counts.transfers += 1;
-            counts.longest_transfer = counts.longest_transfer.max(local.len());
+            counts.longest_transfer = counts.longest_transfer.max(len);
         }
         if state.rng.u8(..100) < state.behavior.immediate && state.faults.is_empty() {
             return transfer.carry_out(&mut state, self.rank).map(|()| Posted::Done);
@@ -260,6 +320,7 @@ unsafe impl Btl for SimBtl {
         assert!(!memory.is_empty(), "an empty registration");
         let mut state = self.enter();
         state.check(self.rank, Fault::Registration)?;
+        state.check(self.rank, Fault::LockedMemory)?;
         let (base, key) = (state.rng.u64(..1 << 62), Key(state.rng.u128(..).to_le_bytes()));
         state.interfaces[self.index].regions.insert(key, Region { base, memory });
         Ok(Registration { id: !base, base, len: memory.len() as u64, key })
@@ -319,7 +380,13 @@ unsafe impl Btl for SimBtl {
         to: RemoteSlice,
         token: Token,
     ) -> Result<Posted, BtlError> {
-        self.start(to, from, token, || Action::Write)
+        self.start(&[to], &[from], token, || match self.offload() {
+            // SAFETY: the caller's promise.
+            Some(nic) if from.len() <= nic.max_buffered => {
+                Action::BufferedWrite(unsafe { gather(&[from]) })
+            }
+            _ => Action::Write,
+        })
     }
 
     unsafe fn read(
@@ -328,6 +395,31 @@ unsafe impl Btl for SimBtl {
         to: Span,
         token: Token,
     ) -> Result<Posted, BtlError> {
+        self.start(&[from], &[to], token, || Action::Read)
+    }
+
+    fn offload(&self) -> Option<Offload> {
+        self.network.behavior.offload
+    }
+
+    unsafe fn write_vector(
+        &mut self,
+        from: &[Span],
+        to: &[RemoteSlice],
+        token: Token,
+    ) -> Result<Posted, BtlError> {
+        self.check_vector(from);
+        // SAFETY: the caller's promise.
+        self.start(to, from, token, || Action::BufferedWrite(unsafe { gather(from) }))
+    }
+
+    unsafe fn read_vector(
+        &mut self,
+        from: &[RemoteSlice],
+        to: &[Span],
+        token: Token,
+    ) -> Result<Posted, BtlError> {
+        self.check_vector(to);
         self.start(from, to, token, || Action::Read)
     }
 
@@ -336,6 +428,11 @@ unsafe impl Btl for SimBtl {
         use Element::*;
         let limit = self.network.behavior.atomic_limit;
         match (kind, element) {
+            (AtomicKind::Update(op) | AtomicKind::Fetch(op), _)
+                if self.network.behavior.lacks == Some(op) =>
+            {
+                0
+            }
             (AtomicKind::CompareSwap, I32 | I64 | U32 | U64) => limit.min(1),
             (AtomicKind::Update(op) | AtomicKind::Fetch(op), I32 | I64 | U32 | U64 | F32 | F64) => {
                 Reduction::new(op, Some(element)).map_or(0, |_| limit)
@@ -356,7 +453,7 @@ unsafe impl Btl for SimBtl {
             AtomicKind::CompareSwap => [len; 3],
         };
         assert_eq!([operand.len(), compare.len(), result.len()], lens, "{atomic:?}");
-        self.start(target, result, token, || Action::Atomic {
+        self.start(&[target], &[result], token, || Action::Atomic {
             kind,
             element,
             operand: operand.into(),

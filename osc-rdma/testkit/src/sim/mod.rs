@@ -18,7 +18,8 @@ pub use device::SimDevice;
 use fastrand::Rng;
 pub use memory::Heaps;
 pub use network::{Counts, Fault, Network};
-use osc_rdma::btl::{Capabilities, Driver, Reach, Wakeup};
+use osc_rdma::btl::{Capabilities, Driver, Offload, Reach, Wakeup};
+use osc_rdma::reduce::Op;
 pub use scheduler::TraceEvent;
 
 use crate::{Equipment, Subject};
@@ -40,6 +41,10 @@ pub struct Behavior {
     pub wakeup: Wakeup,
     /// How many elements a fabric atomic may cover.
     pub atomic_limit: usize,
+    /// An operation that its atomics lack.
+    pub lacks: Option<Op>,
+    /// Whether it says that its transfers need no CPU at the target, which is always so.
+    pub offload: Option<Offload>,
 }
 
 impl Behavior {
@@ -57,6 +62,8 @@ impl Behavior {
         queue: usize::MAX,
         wakeup: Wakeup::Traffic,
         atomic_limit: 0,
+        lacks: None,
+        offload: None,
     };
 
     /// Late, out of order and as cramped as the engine permits.
@@ -73,6 +80,16 @@ impl Behavior {
         queue: 6,
         wakeup: Wakeup::Doorbell,
         atomic_limit: 4,
+        lacks: None,
+        offload: None,
+    };
+
+    /// As [`HOSTILE`](Self::HOSTILE), with a NIC that refuses nothing.
+    pub const NIC: Self = Self {
+        refusals: 0,
+        lacks: Some(Op::Prod),
+        offload: Some(Offload { max_buffered: 64, max_vector: 1024 }),
+        ..Self::HOSTILE
     };
 
     /// Anything between the two.
@@ -93,6 +110,11 @@ impl Behavior {
             queue: *pick(rng, &[1, 8, usize::MAX]),
             wakeup: *pick(rng, &[Wakeup::Doorbell, Wakeup::Traffic, Wakeup::Never]),
             atomic_limit: *pick(rng, &[0, 1, 16]),
+            lacks: *pick(rng, &[None, Some(Op::Sum), Some(Op::Replace), Some(Op::NoOp)]),
+            offload: (rdma_threshold < usize::MAX && rng.bool()).then(|| Offload {
+                max_buffered: *pick(rng, &[1, 64, 4096]),
+                max_vector: *pick(rng, &[7, 100, 4096]),
+            }),
         }
     }
 }
@@ -136,7 +158,12 @@ impl Simulation {
     pub fn seeded(topology: Topology, [near, far]: [Behavior; 2], seed: u64) -> Self {
         Self {
             topology,
-            near: Network::new("near", Reach::Host, Behavior { atomic_limit: 0, ..near }, seed),
+            near: Network::new(
+                "near",
+                Reach::Host,
+                Behavior { atomic_limit: 0, offload: None, ..near },
+                seed,
+            ),
             far: Network::new("far", Reach::Anywhere, far, !seed),
             heaps: Heaps::default(),
         }

@@ -26,6 +26,8 @@ pub enum Fault {
     FirstOffer,
     /// Its registrations fail.
     Registration,
+    /// It may lock no more memory, so its registrations fail, and so do its transfers that are not buffered.
+    LockedMemory,
     /// Its transfers are accepted, and end in an error.
     Transfer,
     /// Its messages are lost, and it is told so.
@@ -38,7 +40,12 @@ pub enum Fault {
 
 impl Fault {
     pub(super) fn error(self) -> BtlError {
-        BtlError::Failed(format!("simulated {self:?} fault"))
+        let cause = format!("simulated {self:?} fault");
+        if self == Self::LockedMemory {
+            BtlError::Unregistered(cause)
+        } else {
+            BtlError::Failed(cause)
+        }
     }
 }
 
@@ -59,6 +66,8 @@ pub struct Counts {
     pub longest_transfer: usize,
     /// The atomics that it has started.
     pub atomics: usize,
+    /// The most of them that were under way at once.
+    pub overlapping_atomics: usize,
     /// The peers that it has sent anything to.
     pub connections: usize,
     /// The registrations that it holds.

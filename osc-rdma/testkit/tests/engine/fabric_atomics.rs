@@ -1,9 +1,13 @@
 //! One actor applies a window's atomics: the fabric for all ranks, or for none.
 
-use osc_rdma::{ErrorClass, Hints, reduce::Op};
+use osc_rdma::{
+    ErrorClass, Hints, Target,
+    layout::{Buffer, Layout},
+    reduce::{Element, Op},
+};
 use osc_testkit::{
-    Flavor, Job,
-    sim::{Behavior, Simulation, Topology},
+    Calls, Flavor, Job,
+    sim::{Behavior, Fault, Simulation, Topology},
 };
 
 use crate::refused;
@@ -62,4 +66,62 @@ fn a_long_array_never_becomes_an_atomic_for_each_element() {
         );
         window.free()
     });
+}
+
+#[test]
+fn an_operation_that_the_nic_lacks_is_still_the_nics_and_loses_no_update() {
+    const TURNS: u32 = 8;
+    let simulation = Simulation::new(Topology::RanksPerHost(2), Behavior::NIC);
+    Job::new(&simulation, 4).run(|rank| {
+        let hints = Hints { single_intrinsic: true, ..Hints::default() };
+        let window = rank.world().window(Flavor::Allocated, 24, 8, hints)?;
+        window.active().fence(false)?;
+        if rank.index == 0 {
+            window.write(0, 0, &[1, 1, f64::NAN.to_bits()])?;
+        }
+        window.active().fence(false)?;
+        let (messages, mut fetched) = (simulation.far.counts(rank.index).messages, Vec::new());
+        for _ in 0..TURNS {
+            fetched.push(window.fetch(0, 0, Op::Prod, &[3, 2])?);
+            window.update(0, 0, Op::Sum, &[0])?;
+        }
+        // No attempt on a NaN could succeed if values were compared.
+        let (layout, factor) = (Layout::of(Element::F64), rank.words(&[2f64.to_bits()]));
+        let (origin, target) =
+            (Buffer { layout, ..factor.buffer() }, Target { layout, ..window.target(0, 2, 1) });
+        // SAFETY: the words live as long as the job.
+        unsafe { window.accumulate(origin, target, Op::Prod) }?;
+        assert_eq!(simulation.far.counts(rank.index).messages, messages);
+        window.active().fence(false)?;
+        assert!(fetched.is_sorted_by(|a, b| a.read()[0] < b.read()[0]));
+        if rank.index == 0 {
+            assert_eq!(window.local()[..2], [3u64.pow(4 * TURNS), 1 << (4 * TURNS)]);
+            assert!(f64::from_bits(window.local()[2]).is_nan());
+        }
+        window.free()
+    });
+}
+
+#[test]
+fn atomics_overlap_unless_they_have_to_keep_their_order() {
+    for (stride, is_ordered, overlapping) in [(1, true, 8), (0, false, 8), (0, true, 1)] {
+        let behavior = Behavior { immediate: 0, ..Behavior::NIC };
+        let simulation = Simulation::new(Topology::RanksPerHost(1), behavior);
+        Job::new(&simulation, 2).run(|rank| {
+            let hints = Hints { single_intrinsic: true, ..Hints::default() };
+            let window = rank.world().window(Flavor::Allocated, 64, 8, hints)?;
+            window.order_accumulates(is_ordered)?;
+            window.active().fence(false)?;
+            if overlapping > 1 {
+                simulation.far.inject(rank.index, Fault::Congestion);
+            }
+            (0..8)
+                .try_for_each(|turn| window.update(rank.after(1), turn * stride, Op::Sum, &[1]))?;
+            simulation.far.mend(rank.index, Fault::Congestion);
+            window.active().fence(false)?;
+            assert_eq!(window.local().iter().sum::<u64>(), 8);
+            assert_eq!(simulation.far.counts(rank.index).overlapping_atomics, overlapping);
+            window.free()
+        });
+    }
 }

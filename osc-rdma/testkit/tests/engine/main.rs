@@ -6,6 +6,7 @@ mod devices;
 mod fabric_atomics;
 mod faults;
 mod locks;
+mod offload;
 mod ordering;
 mod packets;
 mod threads;

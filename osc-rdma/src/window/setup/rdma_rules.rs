@@ -1,0 +1,53 @@
+//! When a window uses a BTL's RDMA: as its hints say, or else the parameters, or else the BTL.
+
+use crate::{
+    btl::Reach,
+    drivers::Candidate,
+    platform::Config,
+    protocol::RdmaRules,
+    sizes::Sizes,
+    window::options::{Flavor, Hints, Preference},
+    worker::interface::Interface,
+};
+
+/// The round trip for a key pays only for data this many times longer than plain RDMA needs.
+const RENDEZVOUS_FACTOR: usize = 4;
+
+/// A NIC takes about as long for each block as a CPU takes to pack and unpack so many bytes.
+const LONG_BLOCKS: Sizes = Sizes::starting_at(512);
+
+/// From this size on, a system call for each operation beats waking the target for all of them.
+const WORTH_A_CALL: Sizes = Sizes::starting_at(16 << 10);
+
+/// `None` if the BTL has no RDMA.
+pub(super) fn choose(
+    config: &Config,
+    (flavor, hints): (Flavor, Hints),
+    driver: &Candidate,
+    interface: &Interface,
+) -> Option<RdmaRules> {
+    let threshold =
+        Some(interface.capabilities.rdma_threshold).filter(|&size| size < usize::MAX)?;
+    let is_offloaded = interface.offload.is_some() && driver.reach == Reach::Anywhere;
+    let all_by_rdma = RdmaRules {
+        is_offloaded,
+        put: Sizes::ALL,
+        get: Sizes::ALL,
+        blocks: Sizes::ALL,
+        bypass: Sizes::ALL,
+    };
+    if let Some(preference) = hints.preference {
+        return (preference == Preference::Rdma).then_some(all_by_rdma);
+    }
+    let wanted = config.rdma_sizes.iter().find(|(btl, _)| *btl == driver.name);
+    let wanted = wanted.map(|&(_, sizes)| sizes).unwrap_or_default();
+    let (contiguous, threshold) = match flavor {
+        Flavor::Dynamic => (wanted.dynamic, threshold.saturating_mul(RENDEZVOUS_FACTOR)),
+        _ => (wanted.contiguous, threshold),
+    };
+    let usual = Sizes::starting_at(if is_offloaded { 0 } else { threshold });
+    let [put, get] = contiguous.map(|sizes| sizes.unwrap_or(usual));
+    let (blocks, bypass) =
+        (wanted.blocks.unwrap_or(LONG_BLOCKS), wanted.bypass.unwrap_or(WORTH_A_CALL));
+    Some(RdmaRules { is_offloaded, put, get, blocks, bypass })
+}
