@@ -12,6 +12,10 @@
 #define FI_MR_LEGACY_BASIC 1
 #define FI_LEGACY_LOCAL_MR (1ULL << 55)
 
+/* These follow FI_OPT_EFA_RNR_RETRY from 1.18 on. */
+#define FI_EFA_OPTION_EMULATED_READ (-FI_PROV_SPECIFIC_EFA + 1)
+#define FI_EFA_OPTION_EMULATED_WRITE (-FI_PROV_SPECIFIC_EFA + 2)
+
 /* Version 2 moved this field into an unnamed union. */
 static inline void fi_set_manual_progress(struct fi_domain_attr *attr)
 {

@@ -31,6 +31,8 @@ pub struct Config {
     pub mr_mode: MrMode,
     /// The most operations to hand to one rail at a time. `None` for the provider's own limit.
     pub queue_size: Option<usize>,
+    /// Whether writes and reads count as needing no CPU at the target. `None` goes by the provider.
+    pub offload: Option<bool>,
     /// Where the MPI library is. A libfabric there is preferred to the system's.
     pub library_directory: Option<PathBuf>,
 }
@@ -46,6 +48,7 @@ impl Default for Config {
             rails: 1,
             mr_mode: MrMode::Auto,
             queue_size: None,
+            offload: None,
             library_directory: None,
         }
     }

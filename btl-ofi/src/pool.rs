@@ -8,8 +8,10 @@ use crate::{
     registry::{Operand, Registry},
 };
 
-/// How much a pool grows by, unless one buffer is larger.
-const CHUNK: usize = 256 << 10;
+/// What a pool starts with, unless one buffer is larger. It is small, since it may be locked memory.
+const FIRST_CHUNK: usize = 16 << 10;
+/// How often the size of the next chunk doubles.
+const DOUBLINGS: usize = 4;
 const CACHE_LINE: usize = 64;
 
 /// Grows on demand and never shrinks, so its users bound how much they take. It must outlive the
@@ -52,7 +54,7 @@ impl Pool {
     #[cold]
     fn grow(&mut self, registry: &mut Registry, rails: &[Rail]) -> Result<(), BtlError> {
         let stride = self.size.next_multiple_of(CACHE_LINE);
-        let count = (CHUNK / stride).max(1);
+        let count = ((FIRST_CHUNK << self.chunks.len().min(DOUBLINGS)) / stride).max(1);
         let chunk = MmapMut::map_anon(count * stride).map(MmapRaw::from).map_err(|error| {
             BtlError::Failed(format!("cannot allocate message buffers: {error}"))
         })?;

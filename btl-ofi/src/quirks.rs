@@ -22,6 +22,28 @@ pub enum Wait {
     Never,
 }
 
+/// How the origin learns that a write is visible at its target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    /// `FI_DELIVERY_COMPLETE` means what it says.
+    Complete,
+    /// It reads the last byte back, at once, since a read never passes a write.
+    OrderedRead,
+    /// It reads the last byte back when the write has completed.
+    LaterRead,
+}
+
+/// What carries out writes and reads at the target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rdma {
+    /// The provider's code, when the target polls.
+    Software,
+    /// The NIC.
+    Hardware,
+    /// Either, by the generation of the device, which the endpoint tells.
+    Efa,
+}
+
 /// How to treat one provider.
 #[derive(Clone, Copy, Debug)]
 pub struct Quirks {
@@ -33,8 +55,14 @@ pub struct Quirks {
     pub over_ip: bool,
     /// A fabric that it lists, but that cannot carry long messages.
     pub unfit_network: Option<&'static str>,
-    /// `FI_DELIVERY_COMPLETE` means what it says. If not, writes are read back and atomics fetch.
-    pub delivers: bool,
+    /// Unless it is asked for `FI_REMOTE_COMM` alone, it starts `shm` too, and has no wait object.
+    pub has_own_shm: bool,
+    /// It sizes the NIC's event queue by the completion queue, and aborts if many senders overflow it.
+    pub needs_default_queue: bool,
+    /// When a write is visible. Where that takes a read, atomics fetch.
+    pub delivery: Delivery,
+    /// What carries out writes and reads.
+    pub rdma: Rdma,
     /// Its atomics, if it claims any, work.
     pub atomics: bool,
     /// An injected message needs no more polling, and its loss is reported.
@@ -56,7 +84,10 @@ const UNKNOWN: Quirks = Quirks {
     host_only: false,
     over_ip: false,
     unfit_network: None,
-    delivers: false,
+    has_own_shm: false,
+    needs_default_queue: false,
+    delivery: Delivery::LaterRead,
+    rdma: Rdma::Software,
     atomics: true,
     injects: false,
     last_polls: 0,
@@ -74,7 +105,7 @@ const UNKNOWN: Quirks = Quirks {
 /// injected message is no faster here, and could wait behind a full socket or be lost unnoticed.
 const TCP: Quirks = Quirks {
     over_ip: true,
-    delivers: true,
+    delivery: Delivery::Complete,
     receives: 8,
     capabilities: Capabilities {
         max_message: 256 * KIB + HEADERS,
@@ -98,13 +129,37 @@ const TCP_RXM: Quirks = Quirks {
 ///
 /// `ofi_rxm` sends an atomic as a message, and frees its buffer when the answer comes. Unlike TCP, verbs
 /// may report the send later than that. The buffer is then freed twice, and some atomic never ends.
-const VERBS_RXM: Quirks =
-    Quirks { atomics: false, injects: true, last_polls: RXM_LAST_POLLS, ..UNKNOWN };
+const VERBS_RXM: Quirks = Quirks {
+    delivery: Delivery::OrderedRead,
+    rdma: Rdma::Hardware,
+    atomics: false,
+    injects: true,
+    last_polls: RXM_LAST_POLLS,
+    ..UNKNOWN
+};
+
+const CXI: Quirks = Quirks {
+    needs_default_queue: true,
+    delivery: Delivery::Complete,
+    rdma: Rdma::Hardware,
+    injects: true,
+    ..UNKNOWN
+};
+
+/// A message of more than 64 KiB waits a round trip for the receiver's consent.
+const EFA: Quirks = Quirks {
+    unfit_network: Some("efa-direct"),
+    has_own_shm: true,
+    delivery: Delivery::Complete,
+    rdma: Rdma::Efa,
+    capabilities: Capabilities { max_message: 64 * KIB, ..UNKNOWN.capabilities },
+    ..UNKNOWN
+};
 
 /// Best first. Providers that are not listed rank where `UNKNOWN` stands.
 const TABLE: &[Quirks] = &[
-    Quirks { provider: "cxi", delivers: true, injects: true, ..UNKNOWN },
-    Quirks { provider: "efa", delivers: true, unfit_network: Some("efa-direct"), ..UNKNOWN },
+    Quirks { provider: "cxi", ..CXI },
+    Quirks { provider: "efa", ..EFA },
     Quirks { provider: "opx", wait: Wait::Never, ..UNKNOWN },
     Quirks { provider: "psm2", wait: Wait::Never, ..UNKNOWN },
     Quirks { provider: "verbs;ofi_rxm", ..VERBS_RXM },
@@ -117,7 +172,13 @@ const TABLE: &[Quirks] = &[
     Quirks { provider: "psm3", wait: Wait::Never, ..UNKNOWN },
     UNKNOWN,
     // Under manual progress, traffic does not touch the descriptors of these.
-    Quirks { provider: "sockets", over_ip: true, delivers: true, wait: Wait::Never, ..UNKNOWN },
+    Quirks {
+        provider: "sockets",
+        over_ip: true,
+        delivery: Delivery::Complete,
+        wait: Wait::Never,
+        ..UNKNOWN
+    },
     Quirks { provider: "verbs;ofi_rxd", wait: Wait::Never, ..UNKNOWN },
     Quirks { provider: "udp;ofi_rxd", over_ip: true, wait: Wait::Never, ..UNKNOWN },
     // In 1.17, an atomic that asks for delivery-complete and does not fetch frees its buffer twice.

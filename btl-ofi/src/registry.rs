@@ -1,7 +1,7 @@
 //! Registered memory, shared by page range.
 //!
-//! A region lives as long as it has a user, and is never kept for later: the application may free
-//! its memory at any moment after. It takes on new users only while one that spans all its pages
+//! A region lives as long as it has a user. Only the provider's cache, which hears of freed memory, may
+//! keep it for later. It takes on new users only while one that spans all its pages
 //! remains. Once those have left, some pages may be unmapped and mapped anew, and the region would
 //! still lead to the old ones.
 
@@ -171,11 +171,13 @@ impl Registry {
             rails.iter().map(|rail| unsafe { rail.register(span, access, key) }).collect()
         };
         // A short random key may be taken.
-        let rails = attempt().or_else(|_| attempt()).or_else(|_| attempt()).map_err(|cause| {
-            BtlError::Failed(format!(
+        let retry = |cause| if self.modes.provider_keys { Err(cause) } else { attempt() };
+        let rails = attempt().or_else(retry).or_else(retry).map_err(|cause| match cause {
+            BtlError::Unsupported(_) => cause,
+            _ => BtlError::Unregistered(format!(
                 "cannot register {} bytes (is `ulimit -l` low?): {cause}",
                 span.len()
-            ))
+            )),
         })?;
         let key = match access {
             Access::Window => keys.pack(rails.iter().map(MemoryRegion::key))?,

@@ -7,9 +7,10 @@ use osc_rdma::btl::{Capabilities, Offers};
 
 use crate::{
     Config, MrMode,
-    fabric::{self, Demands, Info},
+    fabric::{self, Atomics, Demands, Info},
     interface::{self, Filter},
-    quirks,
+    quirks::{self, Rdma},
+    transfers::MAX_ATOMIC,
     transport::Plan,
 };
 
@@ -55,15 +56,30 @@ pub fn offers(library: &'static Library, config: &Config) -> Offers {
 
 /// How to open a provider.
 pub fn plan(library: &'static Library, config: &Config, provider: &str) -> Result<Plan, String> {
+    let mut quirks = *quirks::of(provider);
+    quirks.rdma = match config.offload {
+        Some(true) => Rdma::Hardware,
+        Some(false) => Rdma::Software,
+        None => quirks.rdma,
+    };
     let query = |atomics| {
-        let demands = Demands::Transport { mr_mode: config.mr_mode, atomics };
+        let (mr_mode, remote_only) = (config.mr_mode, quirks.has_own_shm);
+        let demands = Demands::Transport { mr_mode, atomics, remote_only };
         rails(&Info::query(library, Some(provider), demands), provider, config)
     };
-    let (plain, quirks) = (query(false)?, *quirks::of(provider));
+    let plain = query(Atomics::None)?;
     // Atomics are asked for only if that changes nothing else about the endpoint.
     let outline = |info: &Info| (info.interface(), info.modes(), info.max_operation());
-    let with_atomics = (quirks.atomics.then(|| query(true).ok()).flatten())
-        .filter(|rails| rails.iter().map(outline).eq(plain.iter().map(outline)));
+    let with_atomics = ([Atomics::Ordered, Atomics::Unordered].into_iter())
+        .filter(|_| quirks.atomics)
+        .filter_map(|atomics| {
+            // Order has its price, and is of no use unless it holds for atomics of every size.
+            let is_fit = |rails: &Vec<Info>| {
+                atomics == Atomics::Unordered || rails[0].ordered_atomics() >= MAX_ATOMIC
+            };
+            query(atomics).ok().filter(is_fit)
+        })
+        .find(|rails| rails.iter().map(outline).eq(plain.iter().map(outline)));
     Ok(Plan {
         atomics: with_atomics.is_some(),
         rails: with_atomics.unwrap_or(plain),
@@ -73,7 +89,7 @@ pub fn plan(library: &'static Library, config: &Config, provider: &str) -> Resul
 }
 
 fn demands(mr_mode: MrMode) -> Demands {
-    Demands::Transport { mr_mode, atomics: false }
+    Demands::Transport { mr_mode, atomics: Atomics::None, remote_only: false }
 }
 
 /// The entries of `found` that `provider` would be opened on: at least one.
@@ -81,7 +97,7 @@ fn rails(found: &[Info], provider: &str, config: &Config) -> Result<Vec<Info>, S
     let quirks = quirks::of(provider);
     let (infos, interfaces): (Vec<_>, Vec<_>) = (found.iter())
         .filter(|info| {
-            info.provider() == provider && info.max_operation() >= Capabilities::MIN_MESSAGE
+            info.provider() == provider && info.max_operation() > Capabilities::MIN_MESSAGE
         })
         .map(|info| (info, info.interface()))
         .filter(|(_, interface)| quirks.unfit_network != Some(&interface.network))

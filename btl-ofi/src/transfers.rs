@@ -1,27 +1,35 @@
 //! Writes, reads and atomics.
 //!
-//! A transfer is cut into pieces, one operation each, and is over when the last piece is. Where
-//! delivery-complete cannot be trusted, a piece of a write ends only when its last byte has been read
-//! back over the same rail, and every atomic fetches.
+//! A transfer is cut into pieces, one operation each, and is over when the last piece is. Short operands
+//! and vectors go through a bounce buffer, and longer ones are registered. Where delivery-complete cannot
+//! be trusted, the last byte of a write is read back over the same rail, and every atomic fetches.
 
 use std::ops::Range;
 
 use osc_rdma::{
-    btl::{Atomic, AtomicKind, BtlError, Event, RemoteSlice, Token},
+    btl::{Atomic, AtomicKind, BtlError, Event, Offload, RemoteSlice, Token},
     memory::Span,
     reduce::Element,
 };
 use slab::Slab;
+use smallvec::SmallVec;
 
 use crate::{
     fabric::{Access, AtomicCall, Fault, Remote, Request},
     pool::Pool,
     queue::{Operation, Owner, Queue, Route},
+    quirks::Delivery,
     registry::{Operand, Registry},
 };
 
 /// Up to this size, copying an operand is cheaper than registering it.
 const SCRATCH: usize = 6 << 10;
+
+/// The sizes of the two kinds of bounce buffer.
+pub const OFFLOAD: Offload = Offload { max_buffered: SCRATCH, max_vector: 32 << 10 };
+
+/// The most bytes that an atomic covers. Its buffer has the operand, the value to compare with and the result.
+pub const MAX_ATOMIC: usize = SCRATCH / 3;
 
 /// The shortest stripe for which another rail is used.
 const MIN_STRIPE: usize = 64 << 10;
@@ -35,12 +43,21 @@ pub enum Direction {
     Read,
 }
 
+/// How the bytes of a transfer lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    /// In one span and one range, of any length.
+    Contiguous,
+    /// In any number of them, within a bounce buffer's length.
+    Vector,
+}
+
 /// What a transfer holds until it is over.
 enum Holding {
     /// The caller's own memory.
     Memory(Operand),
-    /// A scratch buffer, whose bytes from `offset` go to `result` in the end.
-    Scratch { buffer: Operand, offset: usize, result: Span },
+    /// A bounce buffer, whose bytes from `offset` go to `results` in the end.
+    Bounce { buffer: Operand, offset: usize, results: SmallVec<[Span; 1]> },
 }
 
 struct Transfer {
@@ -54,9 +71,12 @@ struct Transfer {
 /// The transfers under way. They must outlive the queue's endpoints.
 pub struct Transfers {
     active: Slab<Transfer>,
+    /// The bounce buffers: short ones, and long ones if the NIC does the work.
     scratch: Pool,
-    /// Where the bytes that are read back go. `None` if delivery-complete is trusted.
-    sink: Option<Operand>,
+    vectors: Option<Pool>,
+    delivery: Delivery,
+    /// Where the bytes that are read back go.
+    sink: Operand,
     max_piece: usize,
 }
 
@@ -66,11 +86,14 @@ impl Transfers {
         queue: &Queue,
         registry: &mut Registry,
         max_piece: usize,
-        delivers: bool,
+        delivery: Delivery,
+        is_offloaded: bool,
     ) -> Result<Self, BtlError> {
         let mut scratch = Pool::new(SCRATCH, registry, queue.rails())?;
-        let sink = (!delivers).then(|| scratch.take(registry, queue.rails())).transpose()?;
-        Ok(Self { active: Slab::new(), scratch, sink, max_piece })
+        let sink = scratch.take(registry, queue.rails())?.part(0, 1);
+        let vectors = is_offloaded.then(|| Pool::new(OFFLOAD.max_vector, registry, queue.rails()));
+        let vectors = vectors.transpose()?;
+        Ok(Self { active: Slab::new(), scratch, vectors, delivery, sink, max_piece })
     }
 
     /// Whether all are over.
@@ -78,7 +101,20 @@ impl Transfers {
         self.active.is_empty()
     }
 
-    /// Starts a write or a read.
+    /// Whether the NIC carries them out.
+    pub fn is_offloaded(&self) -> bool {
+        self.vectors.is_some()
+    }
+
+    fn pool(&mut self, len: usize) -> Option<&mut Pool> {
+        [Some(&mut self.scratch), self.vectors.as_mut()]
+            .into_iter()
+            .flatten()
+            .find(|pool| len <= pool.size())
+    }
+
+    /// Starts a write or a read. Each range of a vector is an operation of its own, since no NIC's
+    /// provider takes more than one.
     ///
     /// # Safety
     /// `memory` must stay readable, and for a read writable, until the transfer's event.
@@ -86,50 +122,84 @@ impl Transfers {
         &mut self,
         queue: &mut Queue,
         registry: &mut Registry,
-        direction: Direction,
-        memory: Span,
-        target: RemoteSlice,
+        (direction, shape): (Direction, Shape),
+        memory: &[Span],
+        targets: &[RemoteSlice],
         token: Token,
     ) -> Result<(), BtlError> {
-        let len = target.len();
-        if memory.len() != len {
-            return Err(BtlError::Failed(format!(
-                "{} local bytes do not match {len} remote",
-                memory.len()
-            )));
+        let len = memory.iter().map(|span| span.len()).sum();
+        let remote_len: usize = targets.iter().map(RemoteSlice::len).sum();
+        if len != remote_len || len == 0 {
+            let cause = format!("{len} local bytes do not match {remote_len} remote");
+            return Err(BtlError::Failed(cause));
         }
-        let (what, access, request): (_, _, fn(Remote) -> Request) = match direction {
-            Direction::Write => ("write", Access::Source, Request::Write),
-            Direction::Read => ("read", Access::Destination, Request::Read),
+        let (what, access) = match direction {
+            Direction::Write => ("write", Access::Source),
+            Direction::Read => ("read", Access::Destination),
         };
-        let (operand, holding) = if registry.registers_operands() && len <= SCRATCH {
-            let buffer = self.scratch.take(registry, queue.rails())?;
-            let result = if direction == Direction::Read { memory } else { Span::EMPTY };
-            if direction == Direction::Write {
-                // SAFETY: the caller vouches for `memory`, and the buffer is long enough.
-                unsafe { buffer.span.start().copy_from_nonoverlapping(memory.start(), len) };
+        let is_short = len <= SCRATCH && (registry.registers_operands() || self.is_offloaded());
+        let (operand, holding) = if shape == Shape::Vector || is_short {
+            let too_long = || BtlError::Unsupported(format!("a vector cannot have {len} bytes"));
+            let buffer = self.pool(len).ok_or_else(too_long)?.take(registry, queue.rails())?;
+            let mut results = SmallVec::new();
+            match direction {
+                Direction::Read => results.extend_from_slice(memory),
+                Direction::Write => {
+                    for (span, packed) in packed(memory, buffer, 0) {
+                        // SAFETY: the caller vouches for `memory`, and the buffer is ours.
+                        unsafe { packed.copy_from_nonoverlapping(span.start(), span.len()) };
+                    }
+                }
             }
-            (buffer, Holding::Scratch { buffer, offset: 0, result })
+            (buffer, Holding::Bounce { buffer, offset: 0, results })
         } else {
             // SAFETY: the caller vouches for `memory`.
-            let operand = unsafe { registry.acquire(queue.rails(), memory, access) }?;
+            let operand = unsafe { registry.acquire(queue.rails(), memory[0], access) }?;
             (operand, Holding::Memory(operand))
         };
         let index = self.active.insert(Transfer { token, what, holding, pieces: 0, failure: None });
-        for (rail, bytes) in pieces(len, queue.rails_to(target.peer()), self.max_piece) {
-            self.active[index].pieces += 1;
-            let (route, remote) = locate(registry, target, rail, bytes.start);
-            let local = registry.on_rail(operand.part(bytes.start, bytes.len()), rail);
-            let owner = Owner::Transfer(index);
-            // SAFETY: the transfer holds the operand until its last piece has ended.
-            unsafe { queue.submit(Operation { route, request: request(remote), local, owner }) };
+        let (owner, mut position) = (Owner::Transfer(index), 0);
+        let mut last_pieces = SmallVec::<[Operation; 1]>::new();
+        for &target in targets {
+            let rails = queue.rails_to(target.peer());
+            for (rail, bytes) in pieces(target.len(), rails, self.max_piece) {
+                let (route, remote) = locate(registry, target, rail, bytes.start);
+                let request = match direction {
+                    Direction::Write => Request::Write(remote),
+                    Direction::Read => Request::Read(remote),
+                };
+                let part = operand.part(position + bytes.start, bytes.len());
+                let piece =
+                    Operation { route, request, local: registry.on_rail(part, rail), owner };
+                self.active[index].pieces += 1;
+                // SAFETY: the transfer holds the operand until its last piece has ended.
+                unsafe { queue.submit(piece) };
+                if self.delivery == Delivery::OrderedRead {
+                    last_pieces.retain(|earlier| earlier.route != route);
+                    last_pieces.push(piece);
+                }
+            }
+            position += target.len();
+        }
+        for piece in last_pieces {
+            self.active[index].pieces += usize::from(self.read_back(queue, registry, piece));
         }
         Ok(())
     }
 
+    /// Reads the last byte of a piece, if that is a write.
+    fn read_back(&self, queue: &mut Queue, registry: &Registry, piece: Operation) -> bool {
+        let Request::Write(start) = piece.request else { return false };
+        let last = Remote { address: start.address + piece.local.span.len() as u64 - 1, ..start };
+        let local = registry.on_rail(self.sink, piece.route.rail);
+        // SAFETY: the sink is never given back, and never read.
+        unsafe { queue.submit(Operation { request: Request::Read(last), local, ..piece }) };
+        true
+    }
+
     fn atomic_call(&self, kind: AtomicKind, element: Element) -> Option<AtomicCall> {
         match kind {
-            AtomicKind::Update(op) if self.sink.is_some() => {
+            AtomicKind::Update(op) if self.delivery != Delivery::Complete => {
                 AtomicCall::new(kind, element).and(AtomicCall::new(AtomicKind::Fetch(op), element))
             }
             _ => AtomicCall::new(kind, element),
@@ -139,7 +209,7 @@ impl Transfers {
     /// How many elements an atomic may cover, on an endpoint that has atomics.
     pub fn atomic_limit(&self, queue: &Queue, kind: AtomicKind, element: Element) -> usize {
         self.atomic_call(kind, element).map_or(0, |call| {
-            queue.rails()[0].atomic_limit(call).min(SCRATCH / 3 / call.element_size)
+            queue.rails()[0].atomic_limit(call).min(MAX_ATOMIC / call.element_size)
         })
     }
 
@@ -158,7 +228,7 @@ impl Transfers {
         let len = target.len();
         let fits = |call: &AtomicCall| {
             let lengths = [operand.len(), compare.len(), result.len()];
-            len <= SCRATCH / 3
+            len <= MAX_ATOMIC
                 && len.is_multiple_of(call.element_size)
                 && lengths.iter().all(|&other| other == 0 || other == len)
         };
@@ -176,7 +246,8 @@ impl Transfers {
                     .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
             };
         }
-        let holding = Holding::Scratch { buffer, offset: 2 * len, result };
+        let results = SmallVec::from_iter(Some(result).filter(|result| !result.is_empty()));
+        let holding = Holding::Bounce { buffer, offset: 2 * len, results };
         let transfer = Transfer { token, what: "atomic", holding, pieces: 1, failure: None };
         let owner = Owner::Transfer(self.active.insert(transfer));
         let (route, remote) = locate(registry, target, 0, 0);
@@ -197,12 +268,8 @@ impl Transfers {
         piece: Operation,
         outcome: Result<usize, Fault>,
     ) -> Option<Event> {
-        if let (Request::Write(start), Some(sink), Ok(_)) = (piece.request, self.sink, &outcome) {
-            let last =
-                Remote { address: start.address + piece.local.span.len() as u64 - 1, ..start };
-            let local = registry.on_rail(sink.part(0, 1), piece.route.rail);
-            // SAFETY: the sink is never given back, and never read.
-            unsafe { queue.submit(Operation { request: Request::Read(last), local, ..piece }) };
+        let is_read_later = self.delivery == Delivery::LaterRead && outcome.is_ok();
+        if is_read_later && self.read_back(queue, registry, piece) {
             return None;
         }
         let transfer = &mut self.active[index];
@@ -214,21 +281,28 @@ impl Transfers {
         let Transfer { token, what, holding, failure, .. } = self.active.remove(index);
         match holding {
             Holding::Memory(operand) => registry.release(operand),
-            Holding::Scratch { buffer, offset, result } => {
-                if failure.is_none() && !result.is_empty() {
-                    let fetched = buffer.part(offset, result.len()).span;
-                    // SAFETY: whoever started the transfer vouched for `result` until this event.
-                    unsafe {
-                        result.start().copy_from_nonoverlapping(fetched.start(), result.len())
-                    };
+            Holding::Bounce { buffer, offset, results } => {
+                for (result, fetched) in packed(&results, buffer, offset) {
+                    if failure.is_none() {
+                        // SAFETY: whoever started the transfer vouched for `result` until this event.
+                        unsafe { result.start().copy_from_nonoverlapping(fetched, result.len()) };
+                    }
                 }
-                self.scratch.give(buffer);
+                self.pool(buffer.span.len()).expect("a buffer has its pool").give(buffer);
             }
         }
         let error = failure
             .map(|fault| BtlError::Failed(format!("a fabric {what} failed: {}", fault.text)));
         Some(Event::Transferred(token, error.map_or(Ok(()), Err)))
     }
+}
+
+/// Each span, with where its bytes lie when all are packed into `buffer` from `offset` on.
+fn packed(spans: &[Span], buffer: Operand, offset: usize) -> impl Iterator<Item = (Span, *mut u8)> {
+    spans.iter().scan(offset, move |next, &span| {
+        let offset = std::mem::replace(next, *next + span.len());
+        Some((span, buffer.part(offset, span.len()).span.start()))
+    })
 }
 
 /// The route and the remote address, on `rail`, of the byte at `offset` in `target`.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use osc_rdma::{
     btl::{
-        Armed, Atomic, AtomicKind, Btl, BtlError, Capabilities, Event, PeerId, Posted,
+        Armed, Atomic, AtomicKind, Btl, BtlError, Capabilities, Event, Offload, PeerId, Posted,
         Registration, RemoteSlice, Token, WaitObject, Wakeup,
     },
     memory::Span,
@@ -17,9 +17,9 @@ use crate::{
     keys::KeyLayout,
     messages::{Inbox, Outbox},
     queue::{Ended, Owner, Queue},
-    quirks::{Quirks, Wait},
+    quirks::{Quirks, Rdma, Wait},
     registry::Registry,
-    transfers::{Direction, Transfers},
+    transfers::{Direction, MAX_ATOMIC, OFFLOAD, Shape, Transfers},
     wait::FdWait,
 };
 
@@ -53,6 +53,7 @@ pub struct Transport {
     description: String,
     capabilities: Capabilities,
     atomics: bool,
+    orders_atomics: bool,
     last_polls: usize,
     /// Whether the last poll found an event.
     had_event: bool,
@@ -70,31 +71,45 @@ impl Transport {
         let description = format!("{} on {}", first.provider(), interfaces.join(","));
 
         let max_piece = infos.iter().map(Info::max_operation).fold(MAX_PIECE, usize::min);
-        let capabilities = Capabilities {
-            max_message: quirks.capabilities.max_message.min(max_piece),
-            ..quirks.capabilities
-        };
         let receives = quirks.receives.min(first.receive_depth()).min(queue_size).max(1);
-        let rails = infos.iter().map(|info| Rail::open(info, quirks.wait, receives));
+        let rails = infos.iter().map(|info| Rail::open(info, &quirks, receives));
         let mut queue = Queue::new(rails.collect::<Result<_, _>>()?, queue_size);
         let mut registry = Registry::new(modes);
 
-        let address = Address::new(
-            (first.provider(), registry.keys(), modes.virtual_addresses, capabilities.max_message),
-            quirks.host_only || first.interface().is_loopback(),
-            queue.rails().iter().map(Rail::name).collect::<Result<_, _>>()?,
-        );
+        let is_offloaded = match quirks.rdma {
+            Rdma::Software => false,
+            Rdma::Hardware => true,
+            Rdma::Efa => queue.rails().iter().all(Rail::has_efa_rdma),
+        };
         let descriptors = (quirks.wait != Wait::Never)
             .then(|| queue.rails().iter().map(Rail::wait_descriptor).collect::<Option<_>>());
         let wait_object = Arc::new(FdWait::new(descriptors.flatten().unwrap_or_default())?);
-        let transfers = Transfers::new(&queue, &mut registry, max_piece, quirks.delivers)?;
+        let buffer_len = quirks.capabilities.max_message.min(max_piece);
+        let capabilities = Capabilities { max_message: buffer_len, ..quirks.capabilities };
+
+        let address = Address::new(
+            (first.provider(), registry.keys(), modes.virtual_addresses, buffer_len),
+            quirks.host_only || first.interface().is_loopback(),
+            queue.rails().iter().map(Rail::name).collect::<Result<_, _>>()?,
+        );
+        let transfers =
+            Transfers::new(&queue, &mut registry, max_piece, quirks.delivery, is_offloaded)?;
         let max_inject = if quirks.injects { first.max_inject() } else { 0 };
-        let outbox = Outbox::new(&queue, &mut registry, capabilities.max_message, max_inject)?;
+        let outbox = Outbox::new(&queue, &mut registry, buffer_len, max_inject)?;
         // Nothing may fail after this, since only `drop` takes the buffers back from the provider.
-        let inbox = Inbox::open(&mut queue, &mut registry, capabilities.max_message, receives)?;
+        let inbox = Inbox::open(&mut queue, &mut registry, buffer_len, receives)?;
+        let orders_atomics = atomics && first.ordered_atomics() >= MAX_ATOMIC;
         tracing::info!(
-            "opened {description} (registration: {modes}; {} atomics; the progress thread {})",
-            if atomics { "with" } else { "no" },
+            "opened {description} (registration: {modes}; RDMA in {}; {} atomics; \
+             the progress thread {})",
+            if is_offloaded { "hardware" } else { "software" },
+            if orders_atomics {
+                "ordered"
+            } else if atomics {
+                "unordered"
+            } else {
+                "no"
+            },
             if wait_object.wakeup() == Wakeup::Traffic { "sleeps" } else { "polls" },
         );
         let published = address.to_bytes();
@@ -110,6 +125,7 @@ impl Transport {
             description,
             capabilities,
             atomics,
+            orders_atomics,
             last_polls: quirks.last_polls,
             had_event: false,
         })
@@ -131,6 +147,21 @@ impl Transport {
                 self.transfers.piece_ended(queue, registry, index, operation, outcome)
             }
         }
+    }
+
+    /// # Safety
+    /// As for [`Transfers::copy`].
+    unsafe fn copy(
+        &mut self,
+        kind: (Direction, Shape),
+        memory: &[Span],
+        targets: &[RemoteSlice],
+        token: Token,
+    ) -> Result<Posted, BtlError> {
+        let Self { transfers, queue, registry, .. } = self;
+        // SAFETY: the caller's promise.
+        unsafe { transfers.copy(queue, registry, kind, memory, targets, token) }?;
+        Ok(Posted::Pending)
     }
 
     /// The next event among the operations that are known to be over.
@@ -189,10 +220,8 @@ unsafe impl Btl for Transport {
         to: RemoteSlice,
         token: Token,
     ) -> Result<Posted, BtlError> {
-        let Self { transfers, queue, registry, .. } = self;
         // SAFETY: the contracts are the same.
-        unsafe { transfers.copy(queue, registry, Direction::Write, from, to, token) }?;
-        Ok(Posted::Pending)
+        unsafe { self.copy((Direction::Write, Shape::Contiguous), &[from], &[to], token) }
     }
 
     unsafe fn read(
@@ -201,14 +230,40 @@ unsafe impl Btl for Transport {
         to: Span,
         token: Token,
     ) -> Result<Posted, BtlError> {
-        let Self { transfers, queue, registry, .. } = self;
         // SAFETY: the contracts are the same.
-        unsafe { transfers.copy(queue, registry, Direction::Read, to, from, token) }?;
-        Ok(Posted::Pending)
+        unsafe { self.copy((Direction::Read, Shape::Contiguous), &[to], &[from], token) }
+    }
+
+    fn offload(&self) -> Option<Offload> {
+        self.transfers.is_offloaded().then_some(OFFLOAD)
+    }
+
+    unsafe fn write_vector(
+        &mut self,
+        from: &[Span],
+        to: &[RemoteSlice],
+        token: Token,
+    ) -> Result<Posted, BtlError> {
+        // SAFETY: a vector is copied at once.
+        unsafe { self.copy((Direction::Write, Shape::Vector), from, to, token) }
+    }
+
+    unsafe fn read_vector(
+        &mut self,
+        from: &[RemoteSlice],
+        to: &[Span],
+        token: Token,
+    ) -> Result<Posted, BtlError> {
+        // SAFETY: the contracts are the same.
+        unsafe { self.copy((Direction::Read, Shape::Vector), to, from, token) }
     }
 
     fn atomic_limit(&self, kind: AtomicKind, element: Element) -> usize {
         if self.atomics { self.transfers.atomic_limit(&self.queue, kind, element) } else { 0 }
+    }
+
+    fn orders_atomics(&self) -> bool {
+        self.orders_atomics
     }
 
     unsafe fn atomic(&mut self, atomic: Atomic<'_>, token: Token) -> Result<Posted, BtlError> {

@@ -143,6 +143,7 @@ pub fn ofi_config(settings: &Settings) -> btl_ofi::Config {
         rails: settings.ofi_rails,
         mr_mode: if settings.ofi_mr_mode == "basic" { MrMode::Basic } else { MrMode::Auto },
         queue_size: Some(settings.ofi_queue_size).filter(|&size| size > 0),
+        offload: (settings.ofi_offload != "auto").then_some(settings.ofi_offload == "on"),
         library_directory: library().file().and_then(|file| Some(file.parent()?.into())),
     }
 }

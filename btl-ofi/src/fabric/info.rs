@@ -21,6 +21,22 @@ const CAPABILITIES: u64 = sys::FI_MSG
 
 const BASIC_MODES: i32 = sys::FI_MR_VIRT_ADDR | sys::FI_MR_ALLOCATED | sys::FI_MR_PROV_KEY;
 
+const ATOMIC_ORDER: u64 = sys::FI_ORDER_ATOMIC_RAR
+    | sys::FI_ORDER_ATOMIC_RAW
+    | sys::FI_ORDER_ATOMIC_WAR
+    | sys::FI_ORDER_ATOMIC_WAW;
+
+/// Which atomics a provider must have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomics {
+    /// It needs none.
+    None,
+    /// They may pass each other.
+    Unordered,
+    /// Those to one peer take effect in order.
+    Ordered,
+}
+
 /// What a provider must be able to do.
 #[derive(Clone, Copy, Debug)]
 pub enum Demands {
@@ -31,7 +47,9 @@ pub enum Demands {
         /// How memory is to be registered.
         mr_mode: MrMode,
         /// Atomics as well.
-        atomics: bool,
+        atomics: Atomics,
+        /// No way of its own to the processes of this host.
+        remote_only: bool,
     },
 }
 
@@ -142,9 +160,15 @@ impl Info {
             let domain = (*hints).domain_attr;
             match demands {
                 Demands::Nothing => (*hints).mode = u64::MAX,
-                Demands::Transport { mr_mode, atomics } => {
-                    (*hints).caps = CAPABILITIES | if atomics { sys::FI_ATOMIC } else { 0 };
-                    (*hints).mode = sys::FI_CONTEXT | sys::FI_CONTEXT2;
+                Demands::Transport { mr_mode, atomics, remote_only } => {
+                    (*hints).caps = CAPABILITIES
+                        | if atomics == Atomics::None { 0 } else { sys::FI_ATOMIC }
+                        | if remote_only { sys::FI_REMOTE_COMM } else { 0 };
+                    if atomics == Atomics::Ordered {
+                        (*(*hints).tx_attr).msg_order = ATOMIC_ORDER;
+                        (*(*hints).rx_attr).msg_order = ATOMIC_ORDER;
+                    }
+                    (*hints).mode = sys::FI_CONTEXT | sys::FI_CONTEXT2 | sys::FI_ASYNC_IOV;
                     (*(*hints).ep_attr).type_ = sys::FI_EP_RDM;
                     (*domain).threading = sys::FI_THREAD_DOMAIN;
                     (*domain).resource_mgmt = sys::FI_RM_ENABLED;
@@ -161,7 +185,8 @@ impl Info {
         list.entries().map(|raw| Self { list: list.clone(), raw }).collect()
     }
 
-    pub(super) fn library(&self) -> &'static Library {
+    /// The libfabric that it came from.
+    pub fn library(&self) -> &'static Library {
         self.list.library
     }
 
@@ -232,6 +257,16 @@ impl Info {
     /// The most bytes in one operation.
     pub fn max_operation(&self) -> usize {
         field!(self, ep_attr.max_msg_size)
+    }
+
+    /// Up to how many bytes atomics to one peer take effect in order. That takes both the order bits and
+    /// the sizes: cxi has the bits, but no size at which a read keeps its place beside a write.
+    pub fn ordered_atomics(&self) -> usize {
+        let order = field!(self, tx_attr.msg_order) & field!(self, rx_attr.msg_order);
+        let size = (field!(self, ep_attr.max_order_raw_size))
+            .min(field!(self, ep_attr.max_order_war_size))
+            .min(field!(self, ep_attr.max_order_waw_size));
+        if order & ATOMIC_ORDER == ATOMIC_ORDER { size } else { 0 }
     }
 
     /// The most bytes that `fi_inject` takes.

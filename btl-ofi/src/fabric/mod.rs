@@ -12,7 +12,7 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-pub use info::{Demands, Info, Modes, providers};
+pub use info::{Atomics, Demands, Info, Modes, providers};
 use libfabric_sys::{self as sys, Library};
 use osc_rdma::btl::BtlError;
 pub use rail::{Access, Completion, Descriptor, Fault, MemoryRegion, Rail};

@@ -13,10 +13,13 @@ use nix::errno::Errno;
 use osc_rdma::{btl::BtlError, memory::Span};
 
 use super::{Context, Info, Modes, Object, check, text};
-use crate::quirks::Wait;
+use crate::quirks::{Quirks, Wait};
 
 /// The most completions that one read of the queue takes.
 const BATCH: usize = 64;
+
+/// The most operations that a completion queue is sized for.
+const MAX_DEPTH: usize = 1 << 16;
 
 /// How long a shortage of file descriptors is taken to last after its latest sign. `ofi_rxm` tries to
 /// accept a connection only every 10 ms.
@@ -104,15 +107,19 @@ pub struct Rail {
     fabric: Object<sys::fid_fabric>,
     pub(super) library: &'static Library,
     modes: Modes,
-    has_string_addresses: bool,
+    /// The length of every address, unless they are C strings.
+    address_len: Option<usize>,
     /// When the provider last failed to get a file descriptor, if that was recently.
     shortage: Option<Instant>,
 }
 
 impl Rail {
     /// Opens an endpoint that will have up to `receives` buffers posted.
-    pub fn open(info: &Info, wait: Wait, receives: usize) -> Result<Self, BtlError> {
-        let (library, none) = (info.library(), ptr::null_mut());
+    pub fn open(info: &Info, quirks: &Quirks, receives: usize) -> Result<Self, BtlError> {
+        let (library, wait, none) = (info.library(), quirks.wait, ptr::null_mut());
+        // opx has no transmit queue, and states the largest number.
+        let depth = info.transmit_depth().min(MAX_DEPTH);
+        let size = if quirks.needs_default_queue { 0 } else { depth + receives };
         // SAFETY: each call gets an entry from `fi_getinfo`, objects opened just before, and attributes
         // that outlive it.
         unsafe {
@@ -131,7 +138,7 @@ impl Rail {
             let wait_set = wait_set.transpose()?;
             let open_queue = |wait_obj| {
                 let mut attributes = sys::fi_cq_attr {
-                    size: info.transmit_depth() + receives,
+                    size,
                     format: sys::FI_CQ_FORMAT_MSG,
                     wait_obj,
                     wait_set: wait_set.as_ref().map_or(ptr::null_mut(), |set| set.0),
@@ -161,7 +168,7 @@ impl Rail {
                 check(library, "fi_ep_bind", sys::fi_ep_bind(endpoint.0, object, flags))?;
             }
             check(library, "fi_enable", sys::fi_enable(endpoint.0))?;
-            Ok(Self {
+            let mut rail = Self {
                 endpoint,
                 addresses,
                 completions,
@@ -170,10 +177,27 @@ impl Rail {
                 fabric,
                 library,
                 modes: info.modes(),
-                has_string_addresses: info.has_string_addresses(),
+                address_len: None,
                 shortage: None,
-            })
+            };
+            if !info.has_string_addresses() {
+                rail.address_len = Some(rail.name()?.len());
+            }
+            Ok(rail)
         }
+    }
+
+    /// Whether efa says that the device, and not its software, carries out both writes and reads.
+    pub fn has_efa_rdma(&self) -> bool {
+        [sys::FI_EFA_OPTION_EMULATED_READ, sys::FI_EFA_OPTION_EMULATED_WRITE].iter().all(|&name| {
+            let (mut is_emulated, mut len, level) = (1_u8, 1, sys::FI_OPT_ENDPOINT as c_int);
+            let value = (&raw mut is_emulated).cast();
+            // SAFETY: the endpoint is open, and the value is as long as `len` says.
+            let code = unsafe {
+                sys::fi_getopt(self.endpoint.fid(), level, name as c_int, value, &mut len)
+            };
+            code == 0 && is_emulated == 0
+        })
     }
 
     /// Ends all operations. Under `FI_MR_ENDPOINT` that may have to wait until the rail is dropped.
@@ -198,11 +222,7 @@ impl Rail {
 
     /// Learns the [`name`](Self::name) of another endpoint. Nothing is connected yet.
     pub fn insert(&mut self, name: &[u8]) -> Result<sys::fi_addr_t, BtlError> {
-        let well_formed = match self.has_string_addresses {
-            true => name.contains(&0),
-            false => name.len() == self.name()?.len(),
-        };
-        if !well_formed {
+        if !self.address_len.map_or_else(|| name.contains(&0), |len| name.len() == len) {
             return Err(BtlError::Unsupported(
                 "its address is of another family than this process's".into(),
             ));
@@ -237,9 +257,19 @@ impl Rail {
         let (start, len, bits) = (memory.start().cast(), memory.len(), access.bits());
         // SAFETY: the objects are open, and the caller vouches for the memory.
         unsafe {
+            let mut code = 0;
             let region = Object::open(self.library, "fi_mr_reg", |out| {
-                sys::fi_mr_reg(self.domain.0, start, len, bits, 0, key, 0, out, ptr::null_mut())
-            })?;
+                let none = ptr::null_mut();
+                code = sys::fi_mr_reg(self.domain.0, start, len, bits, 0, key, 0, out, none);
+                code
+            });
+            let region = match region {
+                // The cache of verbs registers all memory as writable, which constants are not.
+                Err(cause) if access == Access::Source && code == -libc::EFAULT => {
+                    return Err(BtlError::Unsupported(cause.to_string()));
+                }
+                outcome => outcome?,
+            };
             if self.modes.endpoint {
                 check(
                     self.library,

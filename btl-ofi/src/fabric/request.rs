@@ -3,7 +3,7 @@
 use std::{
     cell::UnsafeCell,
     ffi::{c_int, c_void},
-    ptr::{self, NonNull},
+    ptr::NonNull,
 };
 
 use libfabric_sys as sys;
@@ -21,7 +21,19 @@ pub struct Context(NonNull<Record>);
 #[repr(C)]
 struct Record {
     for_provider: UnsafeCell<sys::fi_context2>,
+    vectors: UnsafeCell<Vectors>,
     index: usize,
+}
+
+/// What a call names by pointer. Under `FI_ASYNC_IOV` the provider reads it until the completion.
+#[derive(Default)]
+struct Vectors {
+    local: sys::iovec,
+    remote: sys::fi_rma_iov,
+    /// An atomic's operand, value to compare with and result.
+    operands: [sys::fi_ioc; 3],
+    target: sys::fi_rma_ioc,
+    descriptor: [*mut c_void; 1],
 }
 
 // SAFETY: the record is owned like a box, and only the provider looks at its pointers.
@@ -30,7 +42,8 @@ unsafe impl Send for Context {}
 impl Context {
     /// A context that completions will name by `index`.
     pub fn new(index: usize) -> Self {
-        Self(Box::leak(Box::new(Record { for_provider: UnsafeCell::default(), index })).into())
+        let (for_provider, vectors) = Default::default();
+        Self(Box::leak(Box::new(Record { for_provider, vectors, index })).into())
     }
 
     /// # Safety
@@ -167,22 +180,26 @@ impl Rail {
         peer: sys::fi_addr_t,
         context: &Context,
     ) -> Result<bool, Fault> {
+        // SAFETY: the context serves no other operation, so nobody reads its vectors.
+        let vectors = unsafe { &mut *context.0.as_ref().vectors.get() };
         let (endpoint, context) = (self.endpoint.0, context.0.as_ptr().cast());
         let (start, len) = (local.span.start().cast(), local.span.len());
-        let mut descriptor = local.descriptor.0;
-        // SAFETY: the caller vouches for what outlives the call. Without `FI_ASYNC_IOV`, which we do not
-        // offer, the vectors need not.
+        let descriptor = local.descriptor.0;
+        // SAFETY: the caller vouches for what outlives the call.
         let code = unsafe {
             match request {
                 Request::Receive => sys::fi_recv(endpoint, start, len, descriptor, peer, context),
                 Request::Send => sys::fi_send(endpoint, start, len, descriptor, peer, context),
                 Request::Write(remote) | Request::Read(remote) => {
+                    vectors.local = sys::iovec { iov_base: start, iov_len: len };
+                    vectors.remote = sys::fi_rma_iov { addr: remote.address, len, key: remote.key };
+                    vectors.descriptor = [descriptor];
                     let message = sys::fi_msg_rma {
-                        msg_iov: &sys::iovec { iov_base: start, iov_len: len },
-                        desc: &mut descriptor,
+                        msg_iov: &vectors.local,
+                        desc: vectors.descriptor.as_mut_ptr(),
                         iov_count: 1,
                         addr: peer,
-                        rma_iov: &sys::fi_rma_iov { addr: remote.address, len, key: remote.key },
+                        rma_iov: &vectors.remote,
                         rma_iov_count: 1,
                         context,
                         data: 0,
@@ -193,7 +210,7 @@ impl Rail {
                     }
                 }
                 Request::Atomic(remote, call) => {
-                    post_atomic(endpoint, call, local, peer, remote, context)
+                    post_atomic(endpoint, call, local, peer, remote, vectors, context)
                 }
             }
         };
@@ -215,34 +232,37 @@ unsafe fn post_atomic(
     local: Local,
     peer: sys::fi_addr_t,
     remote: Remote,
+    vectors: &mut Vectors,
     context: *mut c_void,
 ) -> isize {
     let third = local.span.len() / 3;
     let count = third / call.element_size;
-    let [operand, compare, mut result] = [0, 1, 2].map(|part| sys::fi_ioc {
+    vectors.operands = [0, 1, 2].map(|part| sys::fi_ioc {
         addr: local.span.start().wrapping_add(part * third).cast(),
         count,
     });
-    let mut descriptor = local.descriptor.0;
-    let descriptor = ptr::from_mut(&mut descriptor);
+    vectors.target = sys::fi_rma_ioc { addr: remote.address, count, key: remote.key };
+    vectors.descriptor = [local.descriptor.0];
+    let [operand, compare, result] = &mut vectors.operands;
+    let descriptor = vectors.descriptor.as_mut_ptr();
     let message = sys::fi_msg_atomic {
-        msg_iov: &operand,
+        msg_iov: operand,
         desc: descriptor,
         iov_count: 1,
         addr: peer,
-        rma_iov: &sys::fi_rma_ioc { addr: remote.address, count, key: remote.key },
+        rma_iov: &vectors.target,
         rma_iov_count: 1,
         datatype: call.datatype,
         op: call.op,
         context,
         data: 0,
     };
-    let (result, fetched) = (&mut result, sys::FI_COMPLETION);
+    let fetched = sys::FI_COMPLETION;
     // SAFETY: the caller vouches for the operands.
     unsafe {
         match call.class {
             sys::FI_COMPARE_ATOMIC => sys::fi_compare_atomicmsg(
-                endpoint, &message, &compare, descriptor, 1, result, descriptor, 1, fetched,
+                endpoint, &message, compare, descriptor, 1, result, descriptor, 1, fetched,
             ),
             sys::FI_FETCH_ATOMIC => {
                 sys::fi_fetch_atomicmsg(endpoint, &message, result, descriptor, 1, fetched)

@@ -13,7 +13,16 @@ const ROOMY: Option<usize> = None;
 const TINY: Option<usize> = Some(1);
 
 fn on(provider: &str, mr_mode: MrMode, queue_size: Option<usize>) -> impl Subject {
-    let config = Config { queue_size, ..config(provider, mr_mode) };
+    with(Config { queue_size, ..config(provider, mr_mode) })
+}
+
+/// As if the provider were a NIC.
+fn offloaded(provider: &str, mr_mode: MrMode) -> impl Subject {
+    with(Config { offload: Some(true), ..config(provider, mr_mode) })
+}
+
+fn with(config: Config) -> impl Subject {
+    let provider = config.provider_include[0].as_str();
     let has_atomics = ![plain_tcp(), "verbs;ofi_rxm"].contains(&provider);
     move |_rank: usize| {
         let driver = OfiDriver::new(config.clone());
@@ -26,6 +35,7 @@ fn on(provider: &str, mr_mode: MrMode, queue_size: Option<usize>) -> impl Subjec
 
 conformance!(tcp, on(plain_tcp(), MrMode::Auto, ROOMY));
 conformance!(tcp_basic_tiny, on(plain_tcp(), MrMode::Basic, TINY));
+conformance!(tcp_offloaded, offloaded(plain_tcp(), MrMode::Auto));
 conformance!(tcp_rxm_basic, on("tcp;ofi_rxm", MrMode::Basic, ROOMY));
 conformance!(sockets, on("sockets", MrMode::Auto, ROOMY));
 conformance!(shm, on("shm", MrMode::Auto, ROOMY));
@@ -54,6 +64,12 @@ conformance!(
     #[ignore = "make test-fabrics"]
     shm_basic_tiny,
     on("shm", MrMode::Basic, TINY)
+);
+
+conformance!(
+    #[ignore = "make test-fabrics"]
+    tcp_rxm_basic_offloaded,
+    offloaded("tcp;ofi_rxm", MrMode::Basic)
 );
 
 conformance!(

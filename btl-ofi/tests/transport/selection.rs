@@ -70,6 +70,24 @@ fn a_peer_in_another_mode_is_refused() {
     assert!(auto.add_peer(b"junk").unwrap_err().to_string().contains("malformed"));
 }
 
+#[test]
+fn a_software_provider_offloads_only_if_told_to() {
+    let _watchdog = Watchdog::start();
+    let offloads = |offload| {
+        open(&Config { offload, ..config(plain_tcp(), MrMode::Auto) }).offload().is_some()
+    };
+    assert_eq!([None, Some(true), Some(false)].map(offloads), [false, true, false]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device: make test-verbs"]
+fn verbs_offloads_unless_told_not_to() {
+    let offloads = |offload| {
+        open(&Config { offload, ..config("verbs;ofi_rxm", MrMode::Auto) }).offload().is_some()
+    };
+    assert_eq!([None, Some(false)].map(offloads), [true, false]);
+}
+
 /// As the engine does for its workers, and when another rank could not open the provider.
 #[test]
 fn a_driver_opens_many_transports_that_close_in_any_order() {

@@ -63,6 +63,7 @@ unsafe impl Btl for Apart<Box<dyn Btl>> {
         [unsafe] write([&mut] self, from: Span, to: RemoteSlice, token: Token) -> Result<Posted, BtlError>;
         [unsafe] read([&mut] self, from: RemoteSlice, to: Span, token: Token) -> Result<Posted, BtlError>;
         [] atomic_limit([&] self, kind: AtomicKind, element: Element) -> usize;
+        [] orders_atomics([&] self) -> bool;
         [unsafe] atomic([&mut] self, atomic: Atomic<'_>, token: Token) -> Result<Posted, BtlError>;
         [] poll([&mut] self) -> Option<Event>;
         [] is_drained([&] self) -> bool;

@@ -122,6 +122,9 @@ parameters! {
     ofi_mr_mode: &'static str = "auto", OneOf(&["auto", "basic"]);
     /// The most operations to hand to one interface at a time. 0 is the provider's own limit.
     ofi_queue_size: usize = "0", Number(0..=1 << 20);
+    /// Whether puts and gets go by RDMA as if the NIC needed no CPU at the target. With auto, only where
+    /// that is so. All ranks must agree.
+    ofi_offload: &'static str = "auto", OneOf(&["auto", "on", "off"]);
 
     /// The default of the info key no_locks: a promise to use no passive target epoch.
     no_locks: bool = "false", Flag, or "osc_rdma_no_locks";
@@ -154,6 +157,7 @@ impl Settings {
         vec![
             ("osc_rsrdma_btls".into(), self.btls.join(",")),
             ("osc_rsrdma_ofi_mr_mode".into(), self.ofi_mr_mode.into()),
+            ("osc_rsrdma_ofi_offload".into(), self.ofi_offload.into()),
         ]
     }
 }

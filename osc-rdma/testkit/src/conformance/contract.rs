@@ -11,8 +11,8 @@ use std::{
 
 use osc_rdma::{
     btl::{
-        Atomic, AtomicKind, Btl, Capabilities, Event, PeerId, Posted, Registration, RemoteRegion,
-        Token, Wakeup,
+        Atomic, AtomicKind, Btl, Capabilities, Event, Offload, PeerId, Posted, Registration,
+        RemoteRegion, Token, Wakeup,
     },
     memory::Span,
     reduce::{Element, Op},
@@ -50,6 +50,12 @@ fn contents(span: Span) -> Vec<u8> {
     unsafe { std::slice::from_raw_parts(span.start(), span.len()) }.to_vec()
 }
 
+fn fill(span: Span, bytes: &[u8]) {
+    assert_eq!(span.len(), bytes.len());
+    // SAFETY: spans come from `Pair::memory`, and no transfer needs this one any more.
+    unsafe { span.start().copy_from(bytes.as_ptr(), bytes.len()) };
+}
+
 impl Pair {
     fn open(subject: &dyn Subject) -> Self {
         let _watchdog = Watchdog::start();
@@ -84,8 +90,7 @@ impl Pair {
         let mut words = vec![0; bytes.len().div_ceil(8)];
         let span = Span::new(words.as_mut_ptr().cast(), bytes.len());
         self.memory.push(words);
-        // SAFETY: the words have room for the bytes.
-        unsafe { span.start().copy_from(bytes.as_ptr(), bytes.len()) };
+        fill(span, bytes);
         span
     }
 
@@ -253,6 +258,72 @@ pub fn transfers_move_exactly_their_bytes(subject: &dyn Subject) {
     }
 }
 
+pub fn an_offloading_btl_has_copied_a_short_write_when_it_returns(subject: &dyn Subject) {
+    let mut pair = Pair::open(subject);
+    assert_eq!(pair.ends[0].btl.offload(), pair.ends[1].btl.offload());
+    let Some(Offload { max_buffered, .. }) = pair.ends[0].btl.offload() else { return };
+    // More than the first few buffers hold, and all from one source that changes at once.
+    let lens = [1, max_buffered.div_ceil(2), max_buffered].repeat(20);
+    for (from, to) in ROUTES {
+        let (source, mut expected) = (pair.memory(&vec![0; max_buffered]), Vec::new());
+        let remote = pair.memory(&vec![0; lens.iter().sum()]);
+        let (registration, region) = pair.expose(remote, to, from);
+        for (index, &len) in lens.iter().enumerate() {
+            let local = source.slice(0, len).unwrap();
+            let target = region.slice(expected.len() as u64, len).unwrap();
+            fill(local, &pattern(index, len));
+            expected.extend(contents(local));
+            // SAFETY: the memory outlives the BTL.
+            pair.post(from, |btl, token| unsafe { btl.write(local, target, token) });
+            fill(local, &vec![0xee; len]);
+        }
+        pair.finish_transfers();
+        assert!(contents(remote) == expected, "{from} to {to}");
+        pair.ends[to].btl.deregister(registration);
+    }
+}
+
+pub fn an_offloading_btl_moves_exactly_the_bytes_of_a_vector(subject: &dyn Subject) {
+    let mut pair = Pair::open(subject);
+    let Some(Offload { max_vector, .. }) = pair.ends[0].btl.offload() else { return };
+    // The two sides are cut differently, with three bytes before each block.
+    let blocks = |total: usize, block: usize| {
+        let starts = (0..total).step_by(block).enumerate();
+        starts.map(move |(index, start)| (start + 3 * (index + 1), block.min(total - start)))
+    };
+    let shapes =
+        [(1, 1, 1), (100, 7, 100), (max_vector / 2, max_vector, 1000), (max_vector, 500, 333)];
+    for ((from, to), (total, near, far)) in
+        ROUTES.into_iter().flat_map(|route| shapes.map(|shape| (route, shape)))
+    {
+        let data = pattern(total + from, total);
+        let spread = |block| {
+            let chunks = data.chunks(block).flat_map(|chunk| [&[0; 3], chunk].concat());
+            chunks.chain([0; 3]).collect::<Vec<u8>>()
+        };
+        let (local_image, remote_image) = (spread(near), spread(far));
+        let [local, remote] =
+            [&local_image, &vec![0; remote_image.len()]].map(|bytes| pair.memory(bytes));
+        let (registration, region) = pair.expose(remote, to, from);
+        let spans: Vec<_> =
+            blocks(total, near).map(|(at, len)| local.slice(at, len).unwrap()).collect();
+        let ranges: Vec<_> =
+            blocks(total, far).map(|(at, len)| region.slice(at as u64, len).unwrap()).collect();
+
+        // SAFETY: the memory outlives the BTL.
+        pair.post(from, |btl, token| unsafe { btl.write_vector(&spans, &ranges, token) });
+        fill(local, &vec![0; local.len()]);
+        pair.finish_transfers();
+        assert!(contents(remote) == remote_image, "{from} wrote {total} bytes to {to}");
+
+        // SAFETY: the memory outlives the BTL.
+        pair.post(from, |btl, token| unsafe { btl.read_vector(&ranges, &spans, token) });
+        pair.finish_transfers();
+        assert!(contents(local) == local_image, "{from} read {total} bytes from {to}");
+        pair.ends[to].btl.deregister(registration);
+    }
+}
+
 pub fn overlapping_registrations_are_independent(subject: &dyn Subject) {
     let mut pair = Pair::open(subject);
     let (memory, source) = (pair.memory(&[0; 9000]), pair.memory(&[7; 10]));
@@ -290,7 +361,9 @@ pub fn atomics_do_what_they_offer(subject: &dyn Subject) {
         ROUTES.into_iter().flat_map(|route| cases.map(|case| (route, case)))
     {
         let count = pair.ends[from].btl.atomic_limit(kind, element).min(3);
-        assert_eq!(count > 0, pair.ends[from].equipment.has_atomics, "{kind:?}");
+        // A NIC with atomics may lack the product, as Slingshot's does.
+        let is_optional = kind == Update(Op::Prod) && count == 0;
+        assert!(is_optional || (count > 0) == pair.ends[from].equipment.has_atomics, "{kind:?}");
         if count == 0 {
             continue;
         }
@@ -316,6 +389,31 @@ pub fn atomics_do_what_they_offer(subject: &dyn Subject) {
         assert_eq!(contents(result), fetched, "{kind:?}");
         pair.ends[to].btl.deregister(registration);
     }
+}
+
+pub fn atomics_keep_the_order_that_is_promised(subject: &dyn Subject) {
+    let mut pair = Pair::open(subject);
+    if !pair.ends[0].btl.orders_atomics() {
+        return;
+    }
+    const ROUNDS: u64 = 50;
+    let (memory, results) = (pair.memory(&[0; 8]), pair.memory(&[0; 8 * ROUNDS as usize]));
+    let (_registration, region) = pair.expose(memory, 1, 0);
+    let (element, target) = (Element::U64, region.slice(0, 8).unwrap());
+    for round in 0..ROUNDS {
+        let (value, start) = ((round + 1).to_ne_bytes(), 8 * round as usize);
+        for (kind, operand, len) in [
+            (AtomicKind::Update(Op::Replace), &value[..], 0),
+            (AtomicKind::Fetch(Op::NoOp), &[], 8),
+        ] {
+            let result = results.slice(start, len).unwrap();
+            let atomic = Atomic { kind, element, target, operand, compare: &[], result };
+            // SAFETY: the result outlives the BTL.
+            pair.post(0, |btl, token| unsafe { btl.atomic(atomic, token) });
+        }
+    }
+    pair.finish_transfers();
+    assert_eq!(contents(results), (1..=ROUNDS).flat_map(u64::to_ne_bytes).collect::<Vec<_>>());
 }
 
 pub fn a_sleeper_is_woken(subject: &dyn Subject) {

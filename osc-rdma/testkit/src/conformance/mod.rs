@@ -19,8 +19,11 @@ macro_rules! conformance {
                 messages_of_every_size_arrive_once_and_whole,
                 a_flood_meets_back_pressure_and_loses_nothing,
                 transfers_move_exactly_their_bytes,
+                an_offloading_btl_has_copied_a_short_write_when_it_returns,
+                an_offloading_btl_moves_exactly_the_bytes_of_a_vector,
                 overlapping_registrations_are_independent,
                 atomics_do_what_they_offer,
+                atomics_keep_the_order_that_is_promised,
                 a_sleeper_is_woken,
                 a_bad_address_is_an_error,
             );
