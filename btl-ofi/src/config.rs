@@ -1,6 +1,8 @@
 //! What a user can choose.
 
-use std::path::PathBuf;
+use std::{ffi::c_void, fmt::Debug, path::PathBuf};
+
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 /// How memory is registered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -12,8 +14,17 @@ pub enum MrMode {
     Basic,
 }
 
+/// The MPI library's hooks on `munmap` and its relatives, which keep registration caches right.
+pub trait MemoryHooks: Debug + Sync {
+    /// Has `release` called before any range of pages is unmapped or replaced. False if it cannot.
+    fn start(&self, release: fn(*const c_void, usize)) -> bool;
+
+    /// Undoes a successful [`start`](Self::start).
+    fn stop(&self);
+}
+
 /// The settings of the libfabric transport.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Config {
     /// The only providers to use, best first. Empty for any.
     pub provider_include: Vec<String>,
@@ -35,6 +46,10 @@ pub struct Config {
     pub offload: Option<bool>,
     /// Where the MPI library is. A libfabric there is preferred to the system's.
     pub library_directory: Option<PathBuf>,
+    /// Without them, providers cache no registration on our account.
+    pub memory_hooks: Option<&'static dyn MemoryHooks>,
+    /// How many bytes the process may lock, if there is a limit. By default, `ulimit -l`.
+    pub lockable: Option<usize>,
 }
 
 impl Default for Config {
@@ -50,6 +65,9 @@ impl Default for Config {
             queue_size: None,
             offload: None,
             library_directory: None,
+            memory_hooks: None,
+            lockable: (getrlimit(Resource::RLIMIT_MEMLOCK).ok())
+                .and_then(|(soft, _)| (soft != RLIM_INFINITY).then_some(soft as usize)),
         }
     }
 }

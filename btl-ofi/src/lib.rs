@@ -33,6 +33,6 @@ mod transfers;
 mod transport;
 mod wait;
 
-pub use config::{Config, MrMode};
+pub use config::{Config, MemoryHooks, MrMode};
 pub use driver::{OfiDriver, Survey, survey};
 pub use signals::with_asynchronous_signals_blocked;

@@ -57,6 +57,8 @@ pub struct Quirks {
     pub unfit_network: Option<&'static str>,
     /// Unless it is asked for `FI_REMOTE_COMM` alone, it starts `shm` too, and has no wait object.
     pub has_own_shm: bool,
+    /// It caches only the registrations that it makes itself, as it does unless it is offered `FI_MR_LOCAL`.
+    pub caches_only_its_own: bool,
     /// It sizes the NIC's event queue by the completion queue, and aborts if many senders overflow it.
     pub needs_default_queue: bool,
     /// When a write is visible. Where that takes a read, atomics fetch.
@@ -85,6 +87,7 @@ const UNKNOWN: Quirks = Quirks {
     over_ip: false,
     unfit_network: None,
     has_own_shm: false,
+    caches_only_its_own: false,
     needs_default_queue: false,
     delivery: Delivery::LaterRead,
     rdma: Rdma::Software,
@@ -150,6 +153,7 @@ const CXI: Quirks = Quirks {
 const EFA: Quirks = Quirks {
     unfit_network: Some("efa-direct"),
     has_own_shm: true,
+    caches_only_its_own: true,
     delivery: Delivery::Complete,
     rdma: Rdma::Efa,
     capabilities: Capabilities { max_message: 64 * KIB, ..UNKNOWN.capabilities },

@@ -1,9 +1,8 @@
 //! Registered memory, shared by page range.
 //!
 //! A region lives as long as it has a user. Only the provider's cache, which hears of freed memory, may
-//! keep it for later. It takes on new users only while one that spans all its pages
-//! remains. Once those have left, some pages may be unmapped and mapped anew, and the region would
-//! still lead to the old ones.
+//! keep it for later. A region takes on new users only while one that spans all its pages remains. Once
+//! those have left, some pages may be unmapped and mapped anew, and it would still lead to the old ones.
 
 use std::{collections::BTreeMap, ops::Range};
 

@@ -14,6 +14,9 @@ use crate::{
     transport::Plan,
 };
 
+/// A NIC's receive buffers take one part in this many of the memory that may be locked.
+const RECEIVE_SHARE: usize = 32;
+
 /// The providers that this process could open, and why it could not open the others.
 pub fn offers(library: &'static Library, config: &Config) -> Offers {
     let found = Info::query(library, None, demands(config.mr_mode));
@@ -54,9 +57,28 @@ pub fn offers(library: &'static Library, config: &Config) -> Offers {
     offers
 }
 
-/// How to open a provider.
-pub fn plan(library: &'static Library, config: &Config, provider: &str) -> Result<Plan, String> {
+/// Whether to try first without `FI_MR_LOCAL`, so that the provider's cache serves origin buffers.
+///
+/// The provider then does not open without a memory monitor. And if it ran out of locked memory, the
+/// operation would fail when it is too late to send messages instead.
+pub fn may_leave_registering(config: &Config, provider: &str) -> bool {
+    quirks::of(provider).caches_only_its_own
+        && config.memory_hooks.is_some()
+        && config.lockable.is_none()
+}
+
+/// How to open a provider. `local_mr` lets it ask that local operands be registered.
+pub fn plan(
+    library: &'static Library,
+    config: &Config,
+    provider: &str,
+    local_mr: bool,
+) -> Result<Plan, String> {
     let mut quirks = *quirks::of(provider);
+    if let Some(lockable) = config.lockable.filter(|_| quirks.rdma != Rdma::Software) {
+        let fitting = lockable / RECEIVE_SHARE / quirks.capabilities.max_message;
+        quirks.receives = quirks.receives.min(fitting.max(2));
+    }
     quirks.rdma = match config.offload {
         Some(true) => Rdma::Hardware,
         Some(false) => Rdma::Software,
@@ -64,7 +86,7 @@ pub fn plan(library: &'static Library, config: &Config, provider: &str) -> Resul
     };
     let query = |atomics| {
         let (mr_mode, remote_only) = (config.mr_mode, quirks.has_own_shm);
-        let demands = Demands::Transport { mr_mode, atomics, remote_only };
+        let demands = Demands::Transport { mr_mode, atomics, remote_only, local_mr };
         rails(&Info::query(library, Some(provider), demands), provider, config)
     };
     let plain = query(Atomics::None)?;
@@ -85,11 +107,12 @@ pub fn plan(library: &'static Library, config: &Config, provider: &str) -> Resul
         rails: with_atomics.unwrap_or(plain),
         quirks,
         queue_size: config.queue_size.unwrap_or(usize::MAX).max(1),
+        memory_hooks: config.memory_hooks,
     })
 }
 
 fn demands(mr_mode: MrMode) -> Demands {
-    Demands::Transport { mr_mode, atomics: Atomics::None, remote_only: false }
+    Demands::Transport { mr_mode, atomics: Atomics::None, remote_only: false, local_mr: true }
 }
 
 /// The entries of `found` that `provider` would be opened on: at least one.

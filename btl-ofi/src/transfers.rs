@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use memmap2::MmapMut;
 use osc_rdma::{
     btl::{Atomic, AtomicKind, BtlError, Event, Offload, RemoteSlice, Token},
     memory::Span,
@@ -56,6 +57,8 @@ pub enum Shape {
 enum Holding {
     /// The caller's own memory.
     Memory(Operand),
+    /// A copy of it, which is unmapped after its release.
+    Copy(Operand, MmapMut),
     /// A bounce buffer, whose bytes from `offset` go to `results` in the end.
     Bounce { buffer: Operand, offset: usize, results: SmallVec<[Span; 1]> },
 }
@@ -154,8 +157,7 @@ impl Transfers {
             (buffer, Holding::Bounce { buffer, offset: 0, results })
         } else {
             // SAFETY: the caller vouches for `memory`.
-            let operand = unsafe { registry.acquire(queue.rails(), memory[0], access) }?;
-            (operand, Holding::Memory(operand))
+            unsafe { hold(queue, registry, memory[0], access) }?
         };
         let index = self.active.insert(Transfer { token, what, holding, pieces: 0, failure: None });
         let (owner, mut position) = (Owner::Transfer(index), 0);
@@ -281,6 +283,7 @@ impl Transfers {
         let Transfer { token, what, holding, failure, .. } = self.active.remove(index);
         match holding {
             Holding::Memory(operand) => registry.release(operand),
+            Holding::Copy(operand, _copy) => registry.release(operand),
             Holding::Bounce { buffer, offset, results } => {
                 for (result, fetched) in packed(&results, buffer, offset) {
                     if failure.is_none() {
@@ -295,6 +298,32 @@ impl Transfers {
             .map(|fault| BtlError::Failed(format!("a fabric {what} failed: {}", fault.text)));
         Some(Event::Transferred(token, error.map_or(Ok(()), Err)))
     }
+}
+
+/// Makes an operand of the caller's memory, or of a copy if the provider refuses it for being read-only.
+///
+/// # Safety
+/// `memory` must allow `access` for as long as it is held.
+unsafe fn hold(
+    queue: &Queue,
+    registry: &mut Registry,
+    memory: Span,
+    access: Access,
+) -> Result<(Operand, Holding), BtlError> {
+    // SAFETY: the caller vouches for `memory`.
+    match unsafe { registry.acquire(queue.rails(), memory, access) } {
+        Err(BtlError::Unsupported(_)) if access == Access::Source => {}
+        outcome => return outcome.map(|operand| (operand, Holding::Memory(operand))),
+    }
+    let mut copy = MmapMut::map_anon(memory.len())
+        .map_err(|error| BtlError::Unregistered(format!("cannot copy read-only data: {error}")))?;
+    let span = Span::new(copy.as_mut_ptr(), copy.len());
+    // SAFETY: the copy is as long as `memory`, and is held with the operand.
+    let operand = unsafe {
+        span.start().copy_from_nonoverlapping(memory.start(), memory.len());
+        registry.acquire(queue.rails(), span, access)
+    }?;
+    Ok((operand, Holding::Copy(operand, copy)))
 }
 
 /// Each span, with where its bytes lie when all are packed into `buffer` from `offset` on.

@@ -12,8 +12,9 @@ use osc_rdma::{
 };
 
 use crate::{
+    MemoryHooks,
     address::Address,
-    fabric::{Info, Rail},
+    fabric::{Info, Monitor, Rail},
     keys::KeyLayout,
     messages::{Inbox, Outbox},
     queue::{Ended, Owner, Queue},
@@ -36,16 +37,19 @@ pub struct Plan {
     pub atomics: bool,
     /// The most operations to hand to a rail at a time.
     pub queue_size: usize,
+    /// What keeps the provider's registration cache right.
+    pub memory_hooks: Option<&'static dyn MemoryHooks>,
 }
 
 /// The fields are dropped in order, after the endpoints have closed: registrations, then their
-/// domains, then the buffers.
+/// domains, then the buffers and the monitor.
 pub struct Transport {
     registry: Registry,
     queue: Queue,
     inbox: Inbox,
     outbox: Outbox,
     transfers: Transfers,
+    _monitor: Monitor,
     wait_object: Arc<FdWait>,
     address: Address,
     published: Vec<u8>,
@@ -62,7 +66,7 @@ pub struct Transport {
 impl Transport {
     /// Opens the rails and posts the receive buffers.
     pub fn open(plan: Plan) -> Result<Self, BtlError> {
-        let Plan { rails: mut infos, quirks, atomics, queue_size } = plan;
+        let Plan { rails: mut infos, quirks, atomics, queue_size, memory_hooks } = plan;
         let first = infos[0].clone();
         let modes = first.modes();
         infos.retain(|info| info.modes() == modes);
@@ -72,6 +76,7 @@ impl Transport {
 
         let max_piece = infos.iter().map(Info::max_operation).fold(MAX_PIECE, usize::min);
         let receives = quirks.receives.min(first.receive_depth()).min(queue_size).max(1);
+        let monitor = Monitor::import(first.library(), memory_hooks);
         let rails = infos.iter().map(|info| Rail::open(info, &quirks, receives));
         let mut queue = Queue::new(rails.collect::<Result<_, _>>()?, queue_size);
         let mut registry = Registry::new(modes);
@@ -119,6 +124,7 @@ impl Transport {
             inbox,
             outbox,
             transfers,
+            _monitor: monitor,
             wait_object,
             address,
             published,

@@ -10,6 +10,7 @@ mod fault;
 mod gpu;
 mod loader;
 mod log;
+mod memory_hooks;
 mod mpool;
 pub mod ompi;
 mod osc;

@@ -50,6 +50,8 @@ pub enum Demands {
         atomics: Atomics,
         /// No way of its own to the processes of this host.
         remote_only: bool,
+        /// It may ask that local operands be registered.
+        local_mr: bool,
     },
 }
 
@@ -160,7 +162,7 @@ impl Info {
             let domain = (*hints).domain_attr;
             match demands {
                 Demands::Nothing => (*hints).mode = u64::MAX,
-                Demands::Transport { mr_mode, atomics, remote_only } => {
+                Demands::Transport { mr_mode, atomics, remote_only, local_mr } => {
                     (*hints).caps = CAPABILITIES
                         | if atomics == Atomics::None { 0 } else { sys::FI_ATOMIC }
                         | if remote_only { sys::FI_REMOTE_COMM } else { 0 };
@@ -173,7 +175,9 @@ impl Info {
                     (*domain).threading = sys::FI_THREAD_DOMAIN;
                     (*domain).resource_mgmt = sys::FI_RM_ENABLED;
                     sys::fi_set_manual_progress(domain);
-                    (*domain).mr_mode = BASIC_MODES | sys::FI_MR_LOCAL | sys::FI_MR_ENDPOINT;
+                    (*domain).mr_mode = BASIC_MODES
+                        | sys::FI_MR_ENDPOINT
+                        | if local_mr { sys::FI_MR_LOCAL } else { 0 };
                     if mr_mode == MrMode::Basic {
                         (*domain).mr_mode = sys::FI_MR_LEGACY_BASIC;
                         (*hints).mode |= sys::FI_LEGACY_LOCAL_MR;

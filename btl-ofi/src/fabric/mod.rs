@@ -14,6 +14,7 @@ use std::{
 
 pub use info::{Atomics, Demands, Info, Modes, providers};
 use libfabric_sys::{self as sys, Library};
+pub use mr_cache::Monitor;
 use osc_rdma::btl::BtlError;
 pub use rail::{Access, Completion, Descriptor, Fault, MemoryRegion, Rail};
 pub use request::{AtomicCall, Context, Local, Remote, Request};
@@ -31,7 +32,6 @@ pub fn library(directory: Option<&Path>) -> Result<&'static Library, BtlError> {
         .map_err(|cause| BtlError::Failed(format!("cannot load libfabric: {cause}")))?;
     // The first query makes libfabric load its providers, and the libraries that they need.
     sys::keeping_signal_handlers(|| providers(&library));
-    mr_cache::disable(&library);
     Ok(loaded.insert(Box::leak(Box::new(library))))
 }
 

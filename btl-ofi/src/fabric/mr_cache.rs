@@ -1,53 +1,130 @@
-//! Keeps libfabric's registration cache from starting on our account.
+//! Gives libfabric's registration cache the MPI library's memory hooks as its monitor.
 //!
-//! The cache needs a memory monitor. The default one patches `munmap` and its relatives over Open MPI's
-//! own patches, so that Open MPI's caches go stale. `FI_MR_CACHE_MAX_COUNT=0` would prevent that, but a
-//! library must not change the environment of a process that may have threads.
+//! The cache has to hear of every page that goes away. libfabric's own monitor patches `munmap` and its
+//! relatives over Open MPI's patches, so that Open MPI's caches go stale. So we import a monitor that
+//! passes Open MPI's notices on, as Open MPI 5 does for its own OFI components. libfabric starts it with
+//! the first domain that has a cache, and stops it with the last. If it cannot start, they have none.
 //!
-//! So this module imports a monitor and closes it again. libfabric then has no default monitor, and
-//! domains open without a cache. Open MPI 5 leaves the same state when it closes its OFI components.
-//!
-//! The import is refused if Open MPI has exported its own hooks, or if a monitor runs already. The cache
-//! then stays on, with a monitor that works, and the transport is correct with it too.
+//! The import is refused if Open MPI has made its own, or if another monitor runs already. The cache then
+//! works with that one.
 
-use std::{env, ptr};
+use std::{
+    env,
+    ffi::{c_int, c_void},
+    ptr,
+    sync::{
+        Mutex, OnceLock, PoisonError,
+        atomic::{AtomicBool, AtomicPtr, Ordering::SeqCst},
+    },
+};
 
 use libfabric_sys::{self as sys, Library, Version};
 
 use super::Object;
-
-/// A user who sets one of these has chosen how libfabric caches.
-const USER_SETTINGS: [&str; 2] = ["FI_MR_CACHE_MAX_COUNT", "FI_MR_CACHE_MONITOR"];
+use crate::MemoryHooks;
 
 /// The version that introduced the `mr_cache` object.
 const INTERFACE: Version = Version::new(1, 13);
 
-/// Turns the cache off for the domains that are opened from now on, unless it is in use or configured.
-pub(super) fn disable(library: &Library) {
-    if USER_SETTINGS.iter().any(|name| env::var_os(name).is_some()) {
-        return;
+static OPERATIONS: sys::fi_ops_mem_monitor = sys::fi_ops_mem_monitor {
+    size: size_of::<sys::fi_ops_mem_monitor>(),
+    start: Some(start),
+    stop: Some(stop),
+    subscribe: Some(subscribe),
+    unsubscribe: Some(unsubscribe),
+    valid: Some(is_valid),
+};
+
+static HOOKS: OnceLock<&dyn MemoryHooks> = OnceLock::new();
+/// Null while none is imported. It is never freed, since a hook may be running on any thread.
+static MONITOR: AtomicPtr<sys::fid_mem_monitor> = AtomicPtr::new(ptr::null_mut());
+static IS_STARTED: AtomicBool = AtomicBool::new(false);
+/// The number of [`Monitor`]s.
+static USERS: Mutex<usize> = Mutex::new(0);
+
+/// Keeps the monitor imported. It must outlive the domains that are opened after it.
+pub struct Monitor(());
+
+impl Monitor {
+    /// Imports the monitor, unless it is there or the user has chosen one.
+    pub fn import(library: &Library, hooks: Option<&'static dyn MemoryHooks>) -> Self {
+        let mut users = USERS.lock().unwrap_or_else(PoisonError::into_inner);
+        *users += 1;
+        if let Some(hooks) = hooks {
+            HOOKS.get_or_init(|| hooks);
+        }
+        if *users > 1 || env::var_os("FI_MR_CACHE_MONITOR").is_some() {
+            return Self(());
+        }
+        let export_ops = ptr::from_ref(&OPERATIONS).cast_mut();
+        let mut monitor = Box::new(sys::fid_mem_monitor { export_ops, ..Default::default() });
+        monitor.fid.fclass = sys::FI_CLASS_MEM_MONITOR as usize;
+        let (monitor, none) = (Box::into_raw(monitor), ptr::null_mut());
+        // SAFETY: the monitor is complete, and is freed only if libfabric has not taken it.
+        unsafe {
+            let cache = Object::open(library, "fi_open", |out| {
+                (library.open)(INTERFACE.0, c"mr_cache".as_ptr(), none, 0, 0, out, none)
+            });
+            if cache.is_ok_and(|cache| sys::fi_import_fid(cache.fid(), monitor.cast(), 0) == 0) {
+                MONITOR.store(monitor, SeqCst);
+            } else {
+                drop(Box::from_raw(monitor));
+            }
+        }
+        Self(())
     }
-    let mut operations = sys::fi_ops_mem_monitor {
-        size: size_of::<sys::fi_ops_mem_monitor>(),
-        start: Some(refuse_to_start),
-        ..Default::default()
-    };
-    let mut monitor = sys::fid_mem_monitor { export_ops: &mut operations, ..Default::default() };
-    monitor.fid.fclass = sys::FI_CLASS_MEM_MONITOR as usize;
-    let (monitor, none) = ((&raw mut monitor).cast(), ptr::null_mut());
-    // SAFETY: libfabric forgets the monitor when it is closed, which is before it goes out of scope.
-    // Its other operations are called only after a successful `start`.
-    unsafe {
-        let cache = Object::open(library, "fi_open", |out| {
-            (library.open)(INTERFACE.0, c"mr_cache".as_ptr(), none, 0, 0, out, none)
-        });
-        if cache.is_ok_and(|cache| sys::fi_import_fid(cache.fid(), monitor, 0) == 0) {
-            sys::fi_close(monitor);
-            tracing::debug!("turned libfabric's registration cache off");
+}
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        let mut users = USERS.lock().unwrap_or_else(PoisonError::into_inner);
+        *users -= 1;
+        if *users > 0 {
+            return;
+        }
+        // Some other library's domain still uses the monitor, but the hooks end with MPI. Its cache
+        // finds no entry valid from now on.
+        if IS_STARTED.load(SeqCst) {
+            return stop(ptr::null_mut());
+        }
+        let monitor = MONITOR.swap(ptr::null_mut(), SeqCst);
+        if !monitor.is_null() {
+            // SAFETY: it was imported, and no cache uses it.
+            unsafe { sys::fi_close(monitor.cast()) };
         }
     }
 }
 
-extern "C" fn refuse_to_start(_: *mut sys::fid_mem_monitor) -> libc::c_int {
-    -sys::FI_ENOSYS
+extern "C" fn start(_: *mut sys::fid_mem_monitor) -> c_int {
+    let is_started = HOOKS.get().is_some_and(|hooks| hooks.start(release));
+    IS_STARTED.store(is_started, SeqCst);
+    tracing::info!("libfabric's registration cache is {}", if is_started { "on" } else { "off" });
+    if is_started { 0 } else { -sys::FI_ENOSYS }
+}
+
+extern "C" fn stop(_: *mut sys::fid_mem_monitor) {
+    if IS_STARTED.swap(false, SeqCst) {
+        HOOKS.get().inspect(|hooks| hooks.stop());
+    }
+}
+
+fn release(start: *const c_void, len: usize) {
+    let monitor = MONITOR.load(SeqCst);
+    // SAFETY: a monitor is never freed, and libfabric filled in its `import_ops` when it took it.
+    unsafe {
+        if let Some(notify) = monitor.as_ref().and_then(|monitor| (*monitor.import_ops).notify) {
+            notify(monitor, start, len);
+        }
+    }
+}
+
+/// The hooks report every range, so there is nothing to subscribe to.
+extern "C" fn subscribe(_: *mut sys::fid_mem_monitor, _: *const c_void, _: usize) -> c_int {
+    0
+}
+
+extern "C" fn unsubscribe(_: *mut sys::fid_mem_monitor, _: *const c_void, _: usize) {}
+
+extern "C" fn is_valid(_: *mut sys::fid_mem_monitor, _: *const c_void, _: usize) -> bool {
+    IS_STARTED.load(SeqCst)
 }

@@ -128,7 +128,7 @@ impl Handles {
 
 /// The Open MPI of this process.
 pub struct Library {
-    symbols: Symbols,
+    pub(super) symbols: Symbols,
     pub(super) internals: Internals,
     /// Its name and version, such as `Open MPI v5.0.7`.
     pub version: String,

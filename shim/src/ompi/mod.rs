@@ -9,6 +9,7 @@ mod declare;
 pub mod abi;
 mod internals;
 mod library;
+mod memory_hooks;
 pub mod mpi;
 mod objects;
 mod runtime;
