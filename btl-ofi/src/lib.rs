@@ -10,6 +10,8 @@
 #![deny(unsafe_code)]
 
 mod address;
+#[allow(unsafe_code)]
+mod bulk;
 mod config;
 mod driver;
 #[allow(unsafe_code)]

@@ -8,6 +8,7 @@ use osc_rdma::{
 };
 
 use crate::{
+    bulk::Bulk,
     fabric::{Fault, Request},
     pool::Pool,
     queue::{Operation, Owner, Queue, Route},
@@ -65,12 +66,25 @@ impl Inbox {
     }
 
     /// Handles the end of a receive. [`reclaim`](Self::reclaim) comes between any two calls.
-    pub fn received(&mut self, buffer: Operand, outcome: Result<usize, Fault>) -> Option<Event> {
+    pub fn received(
+        &mut self,
+        buffer: Operand,
+        outcome: Result<usize, Fault>,
+        bulk: Option<&mut Bulk>,
+    ) -> Option<Event> {
         self.lent = Some(buffer);
         match outcome {
             // No peer sends an empty or an overlong message, so those are a stranger's.
             Ok(0) | Err(Fault { truncated: true, .. }) => None,
-            Ok(len) => buffer.span.slice(0, len).map(Event::Message),
+            Ok(len) => match bulk {
+                None => buffer.span.slice(0, len).map(Event::Message),
+                Some(_) if len > 1 => buffer.span.slice(0, len - 1).map(Event::Message),
+                Some(bulk) => {
+                    // SAFETY: the receive has ended, and has filled this byte.
+                    bulk.handle_notice(unsafe { buffer.span.start().read() });
+                    None
+                }
+            },
             Err(fault) => Some(Event::Failed(
                 None,
                 BtlError::Failed(format!("a receive failed: {}", fault.text)),
@@ -91,7 +105,7 @@ struct Class {
 pub struct Outbox {
     classes: [Class; 2],
     max_inject: usize,
-    /// The buffer that the engine is filling, and the message's length.
+    /// The buffer that the engine is filling, and the message's length with its padding.
     reserved: Option<(Operand, usize)>,
     refusals: u64,
 }
@@ -137,8 +151,9 @@ impl Outbox {
         if let Some((abandoned, _)) = self.reserved.take() {
             self.class(abandoned.span.len()).pool.give(abandoned);
         }
-        let class = self.class(len);
-        if len == 0 || len > class.pool.size() {
+        let padded = len + usize::from(queue.bulk.is_some());
+        let class = self.class(padded);
+        if len == 0 || padded > class.pool.size() {
             return Err(BtlError::Unsupported(format!("a message cannot have {len} bytes")));
         }
         let held = usize::from(class.by_peer[to.0 as usize]);
@@ -151,7 +166,7 @@ impl Outbox {
             Err(_) if class.in_use > 0 => return Ok(None),
             taken => taken?,
         };
-        self.reserved = Some((buffer, len));
+        self.reserved = Some((buffer, padded));
         // SAFETY: the buffer holds `len` initialised bytes, and is lent to nobody else.
         Ok(Some(unsafe { slice::from_raw_parts_mut(buffer.span.start(), len) }))
     }

@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use crate::{
+    bulk::{self, Bulk},
     fabric::{Completion, Context, Fault, Local, Rail, Request},
     registry::Operand,
 };
@@ -36,6 +37,8 @@ pub enum Owner {
     Outbox(PeerId, Operand),
     /// A piece of the transfer with this index.
     Transfer(usize),
+    /// A notice of bulk data, whose loss would only slow that.
+    Nobody,
 }
 
 /// One call to the provider.
@@ -67,6 +70,8 @@ pub struct Queue {
     turns: VecDeque<Route>,
     ended: VecDeque<Ended>,
     retries: u64,
+    /// Where peers have to be kept polling.
+    pub bulk: Option<Bulk>,
 }
 
 impl Queue {
@@ -82,6 +87,7 @@ impl Queue {
             turns: VecDeque::new(),
             ended: VecDeque::new(),
             retries: 0,
+            bulk: None,
         }
     }
 
@@ -128,6 +134,7 @@ impl Queue {
     /// # Safety
     /// Its operand must stay valid and registered, and serve nothing else, until then.
     pub unsafe fn submit(&mut self, operation: Operation) {
+        self.announce(operation, Bulk::begin);
         let index = self.operations.insert(operation);
         if index == self.contexts.len() {
             self.contexts.push(Context::new(index));
@@ -139,6 +146,19 @@ impl Queue {
                 VecDeque::new()
             });
             waiting.push_back(index);
+        }
+    }
+
+    /// Tells the peer, if need be, that a long operation begins or has ended.
+    #[inline]
+    fn announce(&mut self, operation: Operation, count: fn(&mut Bulk, PeerId) -> Option<Local>) {
+        if let (Some(bulk), Some(peer)) = (&mut self.bulk, operation.route.peer)
+            && operation.local.span.len() >= bulk::LONG
+            && let Some(local) = count(bulk, peer)
+        {
+            let (route, owner) = (Route { rail: 0, ..operation.route }, Owner::Nobody);
+            // SAFETY: a notice never changes, and outlives the endpoints.
+            unsafe { self.submit(Operation { route, request: Request::Send, local, owner }) };
         }
     }
 
@@ -191,7 +211,11 @@ impl Queue {
 
     /// The next operation that is over.
     pub fn next_ended(&mut self) -> Option<Ended> {
-        self.ended.pop_front()
+        let ended = self.ended.pop_front()?;
+        if let Some(operation) = ended.0 {
+            self.announce(operation, Bulk::end);
+        }
+        Some(ended)
     }
 
     /// Whether [`next_ended`](Self::next_ended) has something.

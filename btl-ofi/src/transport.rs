@@ -14,6 +14,7 @@ use osc_rdma::{
 use crate::{
     MemoryHooks,
     address::Address,
+    bulk::Bulk,
     fabric::{Info, Monitor, Rail},
     keys::KeyLayout,
     messages::{Inbox, Outbox},
@@ -89,8 +90,14 @@ impl Transport {
         let descriptors = (quirks.wait != Wait::Never)
             .then(|| queue.rails().iter().map(Rail::wait_descriptor).collect::<Option<_>>());
         let wait_object = Arc::new(FdWait::new(descriptors.flatten().unwrap_or_default())?);
-        let buffer_len = quirks.capabilities.max_message.min(max_piece);
-        let capabilities = Capabilities { max_message: buffer_len, ..quirks.capabilities };
+        // Peers must agree on the padding, so this does not depend on what one host's library can do.
+        if quirks.wait == Wait::Never {
+            queue.bulk = Some(Bulk::new(&mut registry, queue.rails())?);
+        }
+        let padding = usize::from(queue.bulk.is_some());
+        let buffer_len = (quirks.capabilities.max_message + padding).min(max_piece);
+        let capabilities =
+            Capabilities { max_message: buffer_len - padding, ..quirks.capabilities };
 
         let address = Address::new(
             (first.provider(), registry.keys(), modes.virtual_addresses, buffer_len),
@@ -146,7 +153,8 @@ impl Transport {
             return outcome.err().map(|fault| Event::Failed(None, BtlError::Failed(fault.text)));
         };
         match operation.owner {
-            Owner::Inbox(buffer) => self.inbox.received(buffer, outcome),
+            Owner::Inbox(buffer) => self.inbox.received(buffer, outcome, self.queue.bulk.as_mut()),
+            Owner::Nobody => None,
             Owner::Outbox(to, buffer) => self.outbox.sent(to, buffer, outcome),
             Owner::Transfer(index) => {
                 let (queue, registry) = (&mut self.queue, &mut self.registry);
@@ -303,7 +311,7 @@ unsafe impl Btl for Transport {
 
     fn arm(&mut self) -> Armed {
         self.inbox.reclaim(&mut self.queue, &self.registry);
-        if self.queue.has_ended() {
+        if self.queue.has_ended() || self.queue.bulk.as_ref().is_some_and(Bulk::needs_polling) {
             return Armed::No;
         }
         // A connection that cannot be accepted keeps the wait descriptor readable, and each sleep would

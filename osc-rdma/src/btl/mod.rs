@@ -279,7 +279,7 @@ pub unsafe trait Btl: Send {
 /// The answer to [`Btl::arm`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Armed {
-    /// There is something to poll first.
+    /// There is something to poll first, or bulk data that moves only while this end polls.
     No,
     /// There is work that no wake-up will announce, so the sleep has to be short.
     Briefly,

@@ -103,7 +103,8 @@ impl Policy {
             Wakeup::Traffic => is_in_the_way.then_some(Self::back_off()),
             Wakeup::Doorbell | Wakeup::Never if lingers => Some(Next::Poll),
             Wakeup::Doorbell => None,
-            Wakeup::Never => Some(Self::back_off()),
+            Wakeup::Never => (seen.application_polls || seen.application_communicates)
+                .then_some(Self::back_off()),
         }
     }
 
@@ -112,6 +113,7 @@ impl Policy {
         match armed {
             Armed::No if seen.application_polls => Self::back_off(),
             Armed::No => Next::Poll,
+            _ if seen.wakeup == Wakeup::Never => Self::back_off(),
             Armed::Briefly => Next::Sleep(Self::SEND_DELAY),
             Armed::Yes if has_work => Next::Sleep(Self::BACK_OFF),
             Armed::Yes => Next::Sleep(Self::LONG_SLEEP),
