@@ -168,14 +168,17 @@ test-6.0: build-tests
 	$(CARGO) test -p rsrdma-shim --lib $(IN_DEBIAN_SID) -- --include-ignored datatype::
 
 # Every provider that needs no hardware, in both registration modes, on Debian's libfabric and on conda-forge's.
+# psm3 comes with Intel MPI's.
 TEST_FABRICS := $(CARGO) test -p libfabric-sys -p btl-ofi -- --include-ignored --skip verbs && \
-	$(CARGO) test -p rsrdma-harness --test fabrics -- --include-ignored
+	$(CARGO) test -p rsrdma-harness --test fabrics --test strict -- --include-ignored --skip psm3
 
 .PHONY: test-fabrics
 test-fabrics: test-packages
 	$(CARGO) build
 	$(TEST_FABRICS)
 	prefix=$$($(NEED_CONDA) openmpi5 'openmpi=5.0') && export RSRDMA_TEST_MPI=$$prefix && $(TEST_FABRICS)
+	prefix=$$($(NEED_CONDA) intel-mpi 'impi_rt=2021') && \
+		RSRDMA_TEST_PSM3=$$prefix $(CARGO) test -p rsrdma-harness --test fabrics -- --ignored psm3
 
 # ONLY=text runs the jobs whose lines in tests/verbs/jobs contain it.
 .PHONY: test-verbs

@@ -25,11 +25,13 @@ mod job;
 mod locations;
 mod mpi;
 mod route;
+mod strict;
 mod time_limit;
 
 pub use hosts::{Hosts, Outcome, Session};
 pub use job::{Job, Running};
 pub use locations::{build_directory, rsrdma_binary, source_root};
 pub use mpi::Mpi;
-pub use route::Route;
+pub use route::{FABRIC_PROGRAMS, Route};
+pub use strict::{strict_misuse, strict_providers};
 pub use time_limit::{InTime, wait_in_time};

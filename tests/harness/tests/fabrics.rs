@@ -1,6 +1,8 @@
 //! libfabric under real `mpirun`: the choice of provider and interface, atomics, and rails.
 
-use rsrdma_harness::{Job, Outcome};
+use std::{env, path::PathBuf};
+
+use rsrdma_harness::{FABRIC_PROGRAMS as PROGRAMS, Job, Outcome};
 
 /// The provider that speaks TCP with no layer above it: `net` in libfabric 1.17, then `tcp`.
 fn plain_tcp(job: Job) -> Job {
@@ -9,6 +11,18 @@ fn plain_tcp(job: Job) -> Job {
 
 fn provider(job: Job, name: &str) -> Job {
     job.param("ofi_provider_include", name)
+}
+
+/// Intel's build of psm3, over sockets. `make test-fabrics` names its prefix in `RSRDMA_TEST_PSM3`.
+fn psm3(job: Job) -> Job {
+    let prefix =
+        env::var_os("RSRDMA_TEST_PSM3").expect("RSRDMA_TEST_PSM3 names Intel MPI's prefix");
+    let libraries = PathBuf::from(prefix).join("lib");
+    (provider(job, "psm3").env("LD_PRELOAD", libraries.join("libfabric.so.1")))
+        .env("FI_PROVIDER_PATH", libraries)
+        .env("FI_PROVIDER", "psm3")
+        .env("PSM3_HAL", "sockets")
+        .env("PSM3_TCP_SKIPPOLL_COUNT", "0:0")
 }
 
 /// Gives the ranks of each host their own `FI_PROVIDER`.
@@ -20,22 +34,6 @@ fn fi_provider_by_host(job: Job, [first, second]: [&str; 2]) -> Job {
 /// Each provider in each registration mode, with libfabric between all ranks.
 mod matrix {
     use super::*;
-
-    /// `make test-fabrics` runs these on every provider.
-    const PROGRAMS: &[&str] = &[
-        "active_target",
-        "atomicity",
-        "bad_calls",
-        "datatypes",
-        "dynamic",
-        "fabric_bulk",
-        "notified_access",
-        "operations",
-        "passive_target",
-        "requests",
-        "threads",
-        "windows",
-    ];
 
     macro_rules! on_providers {
         ($($name:ident: $choose:expr, hosts: $hosts:literal;)*) => {$(
@@ -93,6 +91,51 @@ mod matrix {
         tcp_rxm: |job| provider(job, "tcp;ofi_rxm"), hosts: 2;
         sockets: |job| provider(job, "sockets"), hosts: 2;
         shm: |job| provider(job, "shm"), hosts: 1;
+    }
+}
+
+/// Providers that move bulk data only while both ends poll, and give the target no event for it.
+mod software_rdma {
+    use super::*;
+
+    fn rxd(job: Job) -> Job {
+        provider(job, "udp;ofi_rxd")
+    }
+
+    fn keeps_a_sleeping_target_polling(choose: fn(Job) -> Job) {
+        print!("{}", choose(Job::program("sleeping_target")).on(2, 1).succeeds().stdout);
+    }
+
+    fn runs_every_program(choose: fn(Job) -> Job) {
+        let job = |program| choose(Job::program(program)).on(2, 1).param("btls", "ofi");
+        for program in PROGRAMS {
+            job(program).succeeds();
+        }
+        job("random_programs").args(["1", "100"]).succeeds();
+        job("accumulate_to_all").on(2, 2).param("btls", "sm,ofi").succeeds();
+    }
+
+    #[test]
+    fn rxd_keeps_a_sleeping_target_polling() {
+        keeps_a_sleeping_target_polling(rxd);
+    }
+
+    #[test]
+    #[ignore = "make test-fabrics"]
+    fn psm3_keeps_a_sleeping_target_polling() {
+        keeps_a_sleeping_target_polling(psm3);
+    }
+
+    #[test]
+    #[ignore = "make test-fabrics"]
+    fn rxd_runs_every_program() {
+        runs_every_program(rxd);
+    }
+
+    #[test]
+    #[ignore = "make test-fabrics"]
+    fn psm3_runs_every_program() {
+        runs_every_program(psm3);
     }
 }
 

@@ -1,0 +1,95 @@
+//! The transport on the strict provider of `tests/strict`, in the guise of each NIC's provider.
+//!
+//! It is a program of its own, because libfabric looks for providers once.
+
+#[path = "transport/support.rs"]
+#[allow(dead_code, reason = "the other tests use the rest")]
+mod support;
+
+use std::{env, ffi::c_void, sync::Once};
+
+use btl_ofi::{Config, MemoryHooks, MrMode, OfiDriver};
+use osc_rdma::{
+    btl::{AtomicKind, Wakeup},
+    reduce::{Element, Op},
+};
+use osc_testkit::{Equipment, Subject, conformance};
+
+use crate::support::open;
+
+fn config(profile: &str) -> Config {
+    static SET: Once = Once::new();
+    // SAFETY: every test comes here before it runs C code that reads the environment.
+    SET.call_once(|| unsafe {
+        env::set_var("FI_PROVIDER_PATH", rsrdma_harness::strict_providers())
+    });
+    Config { interface: Some("strict0".into()), ..support::config(profile, MrMode::Auto) }
+}
+
+/// The strict provider has no cache that would start them.
+#[derive(Debug)]
+struct NoHooks;
+
+impl MemoryHooks for NoHooks {
+    fn start(&self, _: fn(*const c_void, usize)) -> bool {
+        false
+    }
+
+    fn stop(&self) {}
+}
+
+/// As on a cluster, where efa is left to register origin buffers itself.
+fn unlimited(profile: &str) -> Config {
+    Config { memory_hooks: Some(&NoHooks), lockable: None, ..config(profile) }
+}
+
+fn with(config: Config) -> impl Subject {
+    move |_rank: usize| Equipment {
+        drivers: vec![Box::new(OfiDriver::new(config.clone()))],
+        shared_memory: None,
+        has_transfers: true,
+        has_atomics: config.provider_include != ["opx"],
+    }
+}
+
+conformance!(efa, with(config("efa")));
+conformance!(cxi, with(unlimited("cxi")));
+conformance!(opx, with(config("opx")));
+
+conformance!(
+    #[ignore = "make test-fabrics"]
+    efa_unlimited,
+    with(unlimited("efa"))
+);
+conformance!(
+    #[ignore = "make test-fabrics"]
+    cxi_tiny,
+    with(Config { queue_size: Some(1), ..config("cxi") })
+);
+conformance!(
+    #[ignore = "make test-fabrics"]
+    opx_offloaded,
+    with(Config { offload: Some(true), ..config("opx") })
+);
+
+#[test]
+fn efa_offloads_sleeps_and_keeps_to_medium_messages() {
+    let btl = open(&config("efa"));
+    assert!(btl.offload().is_some() && btl.orders_atomics());
+    assert_eq!(btl.wait_object().wakeup(), Wakeup::Traffic);
+    assert_eq!(btl.capabilities().max_message, 64 << 10);
+}
+
+#[test]
+fn cxi_offloads_and_offers_the_atomics_that_it_has_in_no_order() {
+    let btl = open(&config("cxi"));
+    assert!(btl.offload().is_some() && !btl.orders_atomics());
+    let kinds = [AtomicKind::Fetch(Op::Sum), AtomicKind::CompareSwap, AtomicKind::Fetch(Op::Prod)];
+    assert_eq!(kinds.map(|kind| btl.atomic_limit(kind, Element::I64)), [1, 1, 0]);
+}
+
+#[test]
+fn opx_needs_its_targets_to_poll() {
+    let btl = open(&config("opx"));
+    assert_eq!((btl.offload(), btl.wait_object().wakeup()), (None, Wakeup::Never));
+}

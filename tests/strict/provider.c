@@ -1,0 +1,73 @@
+/* The entry point, the answer to fi_getinfo, and the fabric. */
+#include <rdma/providers/fi_prov.h>
+#include <unistd.h>
+
+#include "strict.h"
+
+#define BOTH_COMMS (FI_LOCAL_COMM | FI_REMOTE_COMM)
+#define CAPS (FI_MSG | FI_RMA | FI_ATOMIC | FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE | BOTH_COMMS)
+
+static bool can_meet(const struct fi_info *hints) {
+    const struct fi_domain_attr *domain = hints->domain_attr;
+    return !(hints->caps & ~CAPS) && !(profile->mode & ~hints->mode) &&
+           (!hints->ep_attr || hints->ep_attr->type == FI_EP_UNSPEC || hints->ep_attr->type == FI_EP_RDM) &&
+           (!hints->tx_attr || !(hints->tx_attr->msg_order & ~profile->order)) &&
+           (!domain || (!(profile->mr_mode & ~domain->mr_mode) && domain->mr_mode != 1 /* FI_MR_BASIC */));
+}
+
+static int get_info(uint32_t version, const char *node, const char *service, uint64_t flags,
+                    const struct fi_info *hints, struct fi_info **answer) {
+    if (hints && !can_meet(hints)) return -FI_ENODATA;
+    struct fi_info *info = *answer = fi_allocinfo();
+    if (!info) return -FI_ENOMEM;
+    info->caps = hints && hints->caps ? hints->caps : CAPS;
+    if (!(info->caps & BOTH_COMMS)) info->caps |= BOTH_COMMS;
+    info->mode = profile->mode;
+    info->fabric_attr->name = strdup(profile->name);
+    info->domain_attr->name = strdup("strict0");
+    info->domain_attr->threading = FI_THREAD_DOMAIN;
+    info->domain_attr->av_type = FI_AV_TABLE;
+    info->domain_attr->mr_key_size = profile->key_size;
+    info->domain_attr->mr_mode = profile->mr_mode;
+    if (profile->takes_local_mr && hints && hints->domain_attr) info->domain_attr->mr_mode |= hints->domain_attr->mr_mode & FI_MR_LOCAL;
+    info->ep_attr->type = FI_EP_RDM;
+    info->ep_attr->max_msg_size = profile->max_msg_size;
+    info->ep_attr->max_order_raw_size = info->ep_attr->max_order_war_size = profile->max_read_write_order;
+    info->ep_attr->max_order_waw_size = SIZE_MAX;
+    info->tx_attr->msg_order = info->rx_attr->msg_order = hints && hints->tx_attr ? hints->tx_attr->msg_order : 0;
+    info->tx_attr->inject_size = profile->inject_size;
+    info->tx_attr->size = profile->transmit_size;
+    info->rx_attr->size = profile->receive_size;
+    info->tx_attr->iov_limit = info->tx_attr->rma_iov_limit = info->rx_attr->iov_limit = 1;
+    return 0;
+}
+
+static int try_wait(struct fid_fabric *fabric, struct fid **queues, int count) {
+    struct nic *nic = NIC_OF(queues[0], cq);
+    if (!nic->has_descriptor) return refuse(FI_EINVAL, "fi_trywait on a queue without a wait descriptor");
+    for (char rings[64]; read(nic->bell[0], rings, sizeof rings) > 0;) {}
+    nic->shared->is_armed = true;
+    bool has_message = nic->shared->unread && nic->receives.count;
+    return has_message || nic->transmits.count || nic->error.err ? -FI_EAGAIN : 0;
+}
+
+static int close_fabric(struct fid *fabric) {
+    free(fabric);
+    return 0;
+}
+
+static int open_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **fabric, void *context) {
+    static struct fi_ops base = {.size = sizeof base, .close = close_fabric};
+    static struct fi_ops_fabric operations = {.size = sizeof operations, .domain = open_domain, .trywait = try_wait};
+    if (!(*fabric = malloc(sizeof **fabric))) return -FI_ENOMEM;
+    **fabric = (struct fid_fabric){.fid = {FI_CLASS_FABRIC, context, &base}, .ops = &operations};
+    return 0;
+}
+
+__attribute__((visibility("default"))) struct fi_provider *fi_prov_ini(void) {
+    /* Of two providers with one name, libfabric keeps the newer. */
+    static struct fi_provider provider = {
+        .version = FI_VERSION(9999, 0), .fi_version = FI_VERSION(1, 18), .getinfo = get_info, .fabric = open_fabric};
+    provider.name = profile->name;
+    return &provider;
+}

@@ -1,0 +1,105 @@
+/* Registered memory, and the checks of local and remote operands against it. */
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "strict.h"
+
+struct handle {
+    struct fid_mr mr;
+    struct nic *nic;
+    struct region *region;
+};
+
+static bool holds(const struct region *region, uint64_t offset, size_t bytes, uint64_t access) {
+    return region->is_open && region->is_enabled && !(access & ~region->access) && offset <= region->bytes &&
+           bytes <= region->bytes - offset;
+}
+
+static struct region *find(struct shared *shared, uint64_t key) {
+    for (size_t i = 0; i < shared->regions_used; i++)
+        if (shared->regions[i].is_open && shared->regions[i].key == key) return &shared->regions[i];
+    return NULL;
+}
+
+bool is_registered(const struct nic *nic, const void *descriptor, const void *start, size_t bytes, uint64_t access) {
+    const struct region *region = descriptor, *own = nic->shared->regions;
+    if (!region) return !(nic->mr_mode & FI_MR_LOCAL);
+    return region >= own && region < own + MAX_REGIONS && holds(region, (const char *)start - region->start, bytes, access);
+}
+
+char *locate(const struct operation *operation, uint64_t access) {
+    const struct region *region = find(operation->peer->shared, operation->key);
+    if (!region) return NULL;
+    uint64_t offset = operation->address - (profile->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)region->start : 0);
+    return holds(region, offset, operation->bytes, access) ? region->start + offset : NULL;
+}
+
+static int bind_region(struct fid *mr, struct fid *endpoint, uint64_t flags) {
+    struct handle *handle = (struct handle *)mr;
+    if (endpoint != &handle->nic->ep.fid || !handle->nic->is_enabled || handle->region->is_bound || handle->region->is_enabled)
+        return refuse(FI_EINVAL, "binding a region twice, or to no enabled endpoint of its domain");
+    handle->region->is_bound = true;
+    handle->nic->bound_regions++;
+    return 0;
+}
+
+static int enable_region(struct fid *mr, int command, void *argument) {
+    struct handle *handle = (struct handle *)mr;
+    if (command != FI_ENABLE || !handle->region->is_bound) return refuse(FI_EINVAL, "enabling a region that is not bound");
+    handle->region->is_enabled = true;
+    handle->mr.key = handle->region->key;
+    return 0;
+}
+
+static int close_region(struct fid *mr) {
+    struct handle *handle = (struct handle *)mr;
+    struct nic *nic = handle->nic;
+    nic->open_regions--;
+    nic->bound_regions -= handle->region->is_bound;
+    nic->locked -= handle->region->bytes;
+    pthread_mutex_lock(&nic->shared->regions_lock);
+    handle->region->is_open = false;
+    pthread_mutex_unlock(&nic->shared->regions_lock);
+    free(handle);
+    return 0;
+}
+
+static bool is_mapped(const char *start, size_t bytes) {
+    size_t into_page = (uintptr_t)start % getpagesize();
+    return msync((char *)start - into_page, bytes + into_page, MS_ASYNC) == 0;
+}
+
+static int open_region(struct fid *domain, const void *start, size_t bytes, uint64_t access, uint64_t offset,
+                       uint64_t key, uint64_t flags, struct fid_mr **mr, void *context) {
+    static struct fi_ops base = {.size = sizeof base, .close = close_region, .bind = bind_region, .control = enable_region};
+    struct nic *nic = NIC_OF(domain, domain);
+    struct shared *shared = nic->shared;
+    if (bytes == 0) return refuse(FI_EINVAL, "an empty region");
+    if (nic->mr_mode & FI_MR_ALLOCATED && !is_mapped(start, bytes)) return refuse(FI_EFAULT, "a region that is not mapped");
+    if (nic->locked + bytes > setting("STRICT_LOCKED", SIZE_MAX)) return refuse(FI_ENOMEM, "locking more memory than is allowed");
+    if (nic->mr_mode & FI_MR_PROV_KEY) {
+        do key = 0;
+        while (getrandom(&key, profile->key_size, 0) < 0 || find(shared, key));
+    } else if (find(shared, key)) {
+        return refuse(FI_ENOKEY, "a key that is taken");
+    }
+    size_t slot = 0;
+    while (slot < shared->regions_used && shared->regions[slot].is_open) slot++;
+    struct handle *handle = slot < MAX_REGIONS ? malloc(sizeof *handle) : NULL;
+    if (!handle) return refuse(FI_ENOMEM, "more regions than the device has");
+
+    bool is_ready = !(nic->mr_mode & FI_MR_ENDPOINT);
+    struct region *region = &shared->regions[slot];
+    pthread_mutex_lock(&shared->regions_lock);
+    *region = (struct region){key, access, (char *)start, bytes, .is_open = true, .is_enabled = is_ready};
+    if (slot == shared->regions_used) shared->regions_used++;
+    pthread_mutex_unlock(&shared->regions_lock);
+    nic->open_regions++;
+    nic->locked += bytes;
+    *handle = (struct handle){{{FI_CLASS_MR, context, &base}, region, is_ready ? key : FI_KEY_NOTAVAIL}, nic, region};
+    *mr = &handle->mr;
+    return 0;
+}
+
+struct fi_ops_mr region_operations = {.size = sizeof region_operations, .reg = open_region};

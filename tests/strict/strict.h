@@ -1,0 +1,161 @@
+/* A libfabric provider for tests, which takes the name of efa, cxi or opx and enforces that provider's rules.
+ *
+ * It has no network. A domain publishes its registrations and a ring for messages in a memfd, and the origin
+ * of a transfer copies by cross-memory attach. So it reaches the processes of one PID namespace, such as the
+ * test hosts, and like a NIC it needs no CPU at the target. All that libfabric leaves open is done the awkward
+ * way: operations run late and in random order, and a write completes before it lands unless told otherwise.
+ *
+ * A broken rule gives the error that the call can return. Where hardware would corrupt memory, it aborts.
+ *
+ *   STRICT_CONTEXTS=N   the contexts that the host has left for this process (128)
+ *   STRICT_LOCKED=N     the bytes that a domain may register (no limit)
+ *   STRICT_NO_RDMA=1    efa's first generation, which does writes and reads in software */
+#ifndef STRICT_H
+#define STRICT_H
+
+#include <pthread.h>
+#include <rdma/fabric.h>
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_errno.h>
+#include <rdma/fi_rma.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define ATOMIC_ORDER (FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW)
+
+enum { MAX_REGIONS = 4096, MAX_POSTED = 4096, MAX_PEERS = 256, RING_BYTES = 2 << 20, MAX_ATOMIC_BYTES = 8192 };
+
+/* ---- profiles.c ---- */
+
+struct profile {
+    const char *name;
+    uint64_t mode;
+    int mr_mode;
+    size_t key_size, inject_size, transmit_size, receive_size, max_msg_size;
+    uint64_t order;
+    size_t max_read_write_order; /* max_order_raw_size and max_order_war_size */
+    size_t atomic_bytes;         /* 0 for one element */
+    size_t default_queue_size;
+    bool takes_local_mr;         /* it asks for FI_MR_LOCAL if that is offered */
+    bool counts_domains;         /* a domain takes a context, and not an endpoint */
+    bool has_own_shm;            /* with FI_LOCAL_COMM it has no wait descriptor */
+    bool has_wait_descriptor, has_product, has_atomic_query, has_efa_options;
+    bool rdma_in_software, atomics_in_software;
+    bool completes_writes_early; /* even with FI_DELIVERY_COMPLETE */
+    bool aborts_on_overflow;     /* of the completion queue, by messages that have come */
+};
+
+extern const struct profile *const profile;
+
+size_t setting(const char *name, size_t otherwise);
+bool rdma_is_in_software(void);
+/* Says which rule was broken, and returns `-error`. */
+int refuse(int error, const char *rule);
+__attribute__((noreturn)) void crash(const char *rule);
+
+/* ---- What peers map ---- */
+
+struct region {
+    uint64_t key, access;
+    char *start;
+    size_t bytes;
+    bool is_open, is_bound, is_enabled;
+};
+
+struct shared {
+    pthread_mutex_t regions_lock, ring_lock;
+    size_t regions_used;
+    struct region regions[MAX_REGIONS];
+    atomic_ulong polls, unread;
+    atomic_bool is_armed, is_closed;
+    size_t head, tail;
+    char ring[RING_BYTES];
+};
+
+/* An endpoint's address: its process, and the descriptors there of its `shared` and of the pipe that wakes it. */
+struct name { int pid, shared, bell; };
+
+struct peer {
+    int pid, bell;
+    struct shared *shared;
+};
+
+/* ---- A domain, with its one address vector, completion queue and endpoint ---- */
+
+enum kind { RECEIVE, SEND, WRITE, READ, ATOMIC };
+
+struct operation {
+    enum kind kind;
+    void *context, *buffer, *descriptor;
+    size_t bytes;
+    struct peer *peer;
+    uint64_t address, key, flags;
+    const struct iovec *vector; /* under FI_ASYNC_IOV, the caller's */
+    unsigned long due;          /* in software, the target's poll that lets it happen */
+    unsigned long posted_at, completed_at; /* the latter is 0 unless it has completed without landing */
+    enum fi_datatype datatype;
+    enum fi_op op;
+    void *compare, *result;
+};
+
+struct list {
+    size_t count;
+    struct operation items[MAX_POSTED];
+};
+
+struct nic {
+    struct fid_domain domain;
+    struct fid_av av;
+    struct fid_cq cq;
+    struct fid_ep ep;
+    bool has_av, has_cq, has_ep, has_descriptor, is_enabled;
+    uint64_t caps, order;
+    int mr_mode, bound_objects, open_regions, bound_regions, bell[2];
+    size_t locked, queue_size, peer_count;
+    unsigned long clock;
+    unsigned random;
+    struct name name;
+    struct shared *shared;
+    struct peer peers[MAX_PEERS];
+    struct list transmits, receives;
+    struct fi_cq_err_entry error;
+};
+
+#define NIC_OF(pointer, field) ((struct nic *)((char *)(pointer) - offsetof(struct nic, field)))
+
+/* ---- domain.c ---- */
+
+int open_domain(struct fid_fabric *, struct fi_info *, struct fid_domain **, void *context);
+bool take_context(void);
+void give_context(void);
+
+/* ---- regions.c ---- */
+
+extern struct fi_ops_mr region_operations;
+/* Whether a local operand is registered as the domain's mode demands. */
+bool is_registered(const struct nic *, const void *descriptor, const void *start, size_t bytes, uint64_t access);
+/* Where the operation's bytes lie in its peer, or NULL if it may not touch them. It needs the peer's lock. */
+char *locate(const struct operation *, uint64_t access);
+
+/* ---- endpoint.c ---- */
+
+int open_endpoint(struct fid_domain *, struct fi_info *, struct fid_ep **, void *context);
+uint64_t local_access(enum kind);
+
+/* ---- progress.c ---- */
+
+ssize_t read_completions(struct fid_cq *, void *entries, size_t room);
+/* Puts a message into a peer's ring, if there is room. */
+bool deliver(struct peer *, const void *message, size_t bytes);
+
+/* ---- atomics.c ---- */
+
+int query_atomic(struct fid_domain *, enum fi_datatype, enum fi_op, struct fi_atomic_attr *, uint64_t flags);
+void apply_atomic(const struct operation *, void *target);
+
+#endif
