@@ -10,6 +10,8 @@
 #![deny(unsafe_code)]
 
 mod address;
+#[allow(unsafe_code)]
+mod bulk;
 mod config;
 mod driver;
 #[allow(unsafe_code)]
@@ -33,6 +35,6 @@ mod transfers;
 mod transport;
 mod wait;
 
-pub use config::{Config, MrMode};
+pub use config::{Config, MemoryHooks, MrMode};
 pub use driver::{OfiDriver, Survey, survey};
 pub use signals::with_asynchronous_signals_blocked;

@@ -7,11 +7,15 @@ use osc_rdma::btl::{Capabilities, Offers};
 
 use crate::{
     Config, MrMode,
-    fabric::{self, Demands, Info},
+    fabric::{self, Atomics, Demands, Info},
     interface::{self, Filter},
-    quirks,
+    quirks::{self, Rdma},
+    transfers::MAX_ATOMIC,
     transport::Plan,
 };
+
+/// A NIC's receive buffers take one part in this many of the memory that may be locked.
+const RECEIVE_SHARE: usize = 32;
 
 /// The providers that this process could open, and why it could not open the others.
 pub fn offers(library: &'static Library, config: &Config) -> Offers {
@@ -53,27 +57,62 @@ pub fn offers(library: &'static Library, config: &Config) -> Offers {
     offers
 }
 
-/// How to open a provider.
-pub fn plan(library: &'static Library, config: &Config, provider: &str) -> Result<Plan, String> {
+/// Whether to try first without `FI_MR_LOCAL`, so that the provider's cache serves origin buffers.
+///
+/// The provider then does not open without a memory monitor. And if it ran out of locked memory, the
+/// operation would fail when it is too late to send messages instead.
+pub fn may_leave_registering(config: &Config, provider: &str) -> bool {
+    quirks::of(provider).caches_only_its_own
+        && config.memory_hooks.is_some()
+        && config.lockable.is_none()
+}
+
+/// How to open a provider. `local_mr` lets it ask that local operands be registered.
+pub fn plan(
+    library: &'static Library,
+    config: &Config,
+    provider: &str,
+    local_mr: bool,
+) -> Result<Plan, String> {
+    let mut quirks = *quirks::of(provider);
+    if let Some(lockable) = config.lockable.filter(|_| quirks.rdma != Rdma::Software) {
+        let fitting = lockable / RECEIVE_SHARE / quirks.capabilities.max_message;
+        quirks.receives = quirks.receives.min(fitting.max(2));
+    }
+    quirks.rdma = match config.offload {
+        Some(true) => Rdma::Hardware,
+        Some(false) => Rdma::Software,
+        None => quirks.rdma,
+    };
     let query = |atomics| {
-        let demands = Demands::Transport { mr_mode: config.mr_mode, atomics };
+        let (mr_mode, remote_only) = (config.mr_mode, quirks.has_own_shm);
+        let demands = Demands::Transport { mr_mode, atomics, remote_only, local_mr };
         rails(&Info::query(library, Some(provider), demands), provider, config)
     };
-    let (plain, quirks) = (query(false)?, *quirks::of(provider));
+    let plain = query(Atomics::None)?;
     // Atomics are asked for only if that changes nothing else about the endpoint.
     let outline = |info: &Info| (info.interface(), info.modes(), info.max_operation());
-    let with_atomics = (quirks.atomics.then(|| query(true).ok()).flatten())
-        .filter(|rails| rails.iter().map(outline).eq(plain.iter().map(outline)));
+    let with_atomics = ([Atomics::Ordered, Atomics::Unordered].into_iter())
+        .filter(|_| quirks.atomics)
+        .filter_map(|atomics| {
+            // Order has its price, and is of no use unless it holds for atomics of every size.
+            let is_fit = |rails: &Vec<Info>| {
+                atomics == Atomics::Unordered || rails[0].ordered_atomics() >= MAX_ATOMIC
+            };
+            query(atomics).ok().filter(is_fit)
+        })
+        .find(|rails| rails.iter().map(outline).eq(plain.iter().map(outline)));
     Ok(Plan {
         atomics: with_atomics.is_some(),
         rails: with_atomics.unwrap_or(plain),
         quirks,
         queue_size: config.queue_size.unwrap_or(usize::MAX).max(1),
+        memory_hooks: config.memory_hooks,
     })
 }
 
 fn demands(mr_mode: MrMode) -> Demands {
-    Demands::Transport { mr_mode, atomics: false }
+    Demands::Transport { mr_mode, atomics: Atomics::None, remote_only: false, local_mr: true }
 }
 
 /// The entries of `found` that `provider` would be opened on: at least one.
@@ -81,7 +120,7 @@ fn rails(found: &[Info], provider: &str, config: &Config) -> Result<Vec<Info>, S
     let quirks = quirks::of(provider);
     let (infos, interfaces): (Vec<_>, Vec<_>) = (found.iter())
         .filter(|info| {
-            info.provider() == provider && info.max_operation() >= Capabilities::MIN_MESSAGE
+            info.provider() == provider && info.max_operation() > Capabilities::MIN_MESSAGE
         })
         .map(|info| (info, info.interface()))
         .filter(|(_, interface)| quirks.unfit_network != Some(&interface.network))
