@@ -10,6 +10,8 @@ mod info;
 mod install;
 mod launcher;
 mod report;
+#[cfg(feature = "engine")]
+mod tune;
 
 use std::{
     fmt::Display,
@@ -46,6 +48,8 @@ enum Command {
     Report(report::Arguments),
     Bench(bench::Arguments),
     #[cfg(feature = "engine")]
+    Tune(tune::Arguments),
+    #[cfg(feature = "engine")]
     Install(install::Install),
     #[cfg(feature = "engine")]
     Uninstall(install::Uninstall),
@@ -62,6 +66,10 @@ fn main() -> ExitCode {
         Command::Report(arguments) => report::run(arguments),
         Command::Bench(arguments) => {
             launcher::adopt_its_library().and_then(|()| bench::run(&arguments))
+        }
+        #[cfg(feature = "engine")]
+        Command::Tune(arguments) => {
+            launcher::adopt_its_library().and_then(|()| tune::run(&arguments))
         }
         #[cfg(feature = "engine")]
         Command::Install(arguments) => install::install(arguments),

@@ -347,3 +347,58 @@ mod info {
         fails(rsrdma(&home).env("MPI_LOCALNRANKS", "2").arg("info"), 1, "another kind of MPI");
     }
 }
+
+mod tune {
+    use super::*;
+
+    fn tune(file: &Path) -> Job {
+        let job = Job::executable(rsrdma_binary()).without_exec();
+        job.args(
+            ["tune", "--seconds", "2", "--output"]
+                .map(OsStr::new)
+                .into_iter()
+                .chain([file.as_os_str()]),
+        )
+    }
+
+    #[test]
+    fn each_path_joins_the_file_which_open_mpi_then_applies() {
+        let folder = TempDir::new().unwrap();
+        let file = folder.path().join("site.conf");
+        fs::write(&file, "osc_rsrdma_sm_rdma_bypass = 777").unwrap();
+        for (hosts, path) in [(1, "sm"), (2, "ofi"), (1, "sm")] {
+            let outcome = tune(&file).spread(2, hosts).succeeds();
+            assert!(outcome.stderr.contains(&format!("{path}: round 1 of")), "{outcome}");
+        }
+        let text = fs::read_to_string(&file).unwrap();
+        let settings: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
+        let names: Vec<_> = settings.iter().filter_map(|line| line.split(' ').next()).collect();
+        let kinds = ["put", "get", "dynamic_put", "dynamic_get"];
+        let tuned =
+            ["sm", "ofi"].map(|path| kinds.map(|kind| format!("osc_rsrdma_{path}_rdma_{kind}")));
+        assert!(names[0].ends_with("bypass") && names[1..] == tuned.concat(), "{text}");
+
+        let info = Job::executable(rsrdma_binary()).args(["info"]).without_exec().on(2, 2);
+        let outcome = info.mca("mca_base_param_files", file.display()).succeeds();
+        assert!(outcome.stdout.contains("from 777 B"), "{outcome}");
+        let program = Job::program("operations").on(2, 2);
+        program.mca("mca_base_param_files", file.display()).succeeds();
+    }
+
+    #[test]
+    fn what_cannot_work_is_refused_before_anything_is_measured() {
+        let folder = TempDir::new().unwrap();
+        for (ranks, file, words) in [
+            (1, "site.conf", "needs two ranks"),
+            (2, "no/site.conf", "cannot use"),
+            (2, "", "not a plain file"),
+        ] {
+            let outcome = tune(&folder.path().join(file)).on(1, ranks).fails();
+            assert!(
+                outcome.stderr.matches(words).count() == 1 && !outcome.stderr.contains("round"),
+                "{outcome}"
+            );
+        }
+        assert!(tree(folder.path()).is_empty());
+    }
+}

@@ -7,6 +7,7 @@ mod text;
 
 use std::{
     env,
+    error::Error,
     io::{self, Write},
     process::ExitCode,
 };
@@ -15,8 +16,10 @@ use mpi::{
     datatype::PartitionMut,
     traits::{Communicator, CommunicatorCollectives},
 };
+use rsrdma::Universe;
 use serde::{Serialize, de::DeserializeOwned};
 
+pub use self::host::Component;
 use self::{host::Host, paths::Trial};
 use crate::{Outcome, launcher};
 
@@ -45,7 +48,8 @@ struct Report {
     ok: bool,
 }
 
-pub fn run(arguments: &Arguments) -> Outcome {
+/// Starts MPI with the component, for a command that tries the paths between ranks.
+pub fn start() -> Result<(Component, Universe), Box<dyn Error>> {
     if !launcher::has_open_mpi() {
         let library = launcher::loaded_library();
         return Err(format!(
@@ -66,8 +70,12 @@ pub fn run(arguments: &Arguments) -> Outcome {
         return Err(launcher::restart_with(unset).into());
     }
     // An Open MPI that the component declines would end the process in `MPI_Init`.
-    let component = host::Component::load()?;
-    let mpi = rsrdma::initialize()?;
+    let component = Component::load()?;
+    Ok((component, rsrdma::initialize()?))
+}
+
+pub fn run(arguments: &Arguments) -> Outcome {
+    let (component, mpi) = start()?;
     let world = mpi.world();
 
     // The first rank of each host speaks for it.
@@ -113,7 +121,7 @@ fn try_with_two_ranks(host: &mut Host) -> Option<Vec<Trial>> {
 }
 
 /// Every rank's value, in the order of the ranks.
-fn all_gather<T: Serialize + DeserializeOwned>(world: &impl Communicator, mine: &T) -> Vec<T> {
+pub fn all_gather<T: Serialize + DeserializeOwned>(world: &impl Communicator, mine: &T) -> Vec<T> {
     let mine = serde_json::to_vec(mine).expect("plain data serialises");
     let mut lengths = vec![0; world.size() as usize];
     world.all_gather_into(&i32::try_from(mine.len()).expect("a report is short"), &mut lengths[..]);
