@@ -1,4 +1,6 @@
 /* Dynamic windows: what is attached can be reached at once, to the byte, and nothing else can. */
+#include <sys/mman.h>
+
 #include "support.h"
 
 /* A window with nothing attached, inside lock_all, and a block on each rank to attach parts of. */
@@ -199,6 +201,28 @@ static void a_fetch_stays_behind_an_accumulate_across_regions(void) {
     close_pool(&p);
 }
 
+/* A key for the pages that were there before would let a NIC write to those, with no error. */
+static void other_pages_come_at_the_same_address(void) {
+    enum { BYTES = 1 << 20 };
+    struct pool p = open_pool(1);
+    char *pages = NULL;
+    for (int round = 1; round <= 4; round++) {
+        int flags = MAP_PRIVATE | MAP_ANONYMOUS | (pages ? MAP_FIXED : 0), bytes = round % 2 ? BYTES : 8;
+        CHECK((pages = mmap(pages, BYTES, PROT_READ | PROT_WRITE, flags, -1, 0)) != MAP_FAILED);
+        OK(MPI_Win_attach(p.win, pages, BYTES));
+        p.theirs = exchange_address(pages);
+        void *data = new_pattern(bytes, round);
+        OK(put(&p, data, bytes, 0));
+        MPI_Barrier(MPI_COMM_WORLD);
+        MPI_Win_sync(p.win);
+        CHECK_BYTES(pages, data, bytes);
+        OK(MPI_Win_detach(p.win, pages));
+        free(data);
+    }
+    munmap(pages, BYTES);
+    close_pool(&p);
+}
+
 int main(void) {
     start();
     for (int pass = 0; pass < 2; is_shareable = ++pass) {
@@ -210,5 +234,7 @@ int main(void) {
         RUN(bad_attaches_change_nothing);
         RUN(a_hundred_thousand_regions);
     }
+    is_shareable = false;
+    RUN(other_pages_come_at_the_same_address);
     return finish();
 }

@@ -1,22 +1,9 @@
 /* On one host, these operations need nothing of their target, which is stopped meanwhile. */
-#include <signal.h>
 #include <time.h>
-#include <unistd.h>
 
-#include "support.h"
+#include "process.h"
 
 static pid_t target;
-
-static void stop_target(void) {
-    char path[64], state = 0;
-    kill(target, SIGSTOP);
-    snprintf(path, sizeof path, "/proc/%d/stat", target);
-    while (state != 'T') {
-        FILE *status = fopen(path, "r");
-        CHECK(status && fscanf(status, "%*d %*s %c", &state) == 1);
-        fclose(status);
-    }
-}
 
 static void on_regions_of_alloc_mem(void) {
     enum { REGIONS = 50, WORDS = 4 };
@@ -35,7 +22,7 @@ static void on_regions_of_alloc_mem(void) {
         }
         MPI_Bcast(addresses, REGIONS, MPI_AINT, 1, MPI_COMM_WORLD);
         if (world_rank == 0) {
-            stop_target();
+            stop_process(target);
             MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 1, 0, win);
             for (int i = 0; i < REGIONS; i++) {
                 MPI_Put(&round, 1, MPI_LONG, 1, addresses[i] + sizeof(long), 1, MPI_LONG, win);
@@ -70,7 +57,7 @@ static void on_malloc_memory_of_a_rank_that_computes(void) {
             nanosleep(&(struct timespec){0, 10 * 1000 * 1000}, NULL);
             MPI_Fetch_and_op(&value, &fetched, MPI_LONG, 1, 0, MPI_NO_OP, w.win), MPI_Win_flush(1, w.win);
         }
-        stop_target();
+        stop_process(target);
         for (; value < 50; value++) {
             MPI_Put(&value, 1, MPI_LONG, 1, 0, 1, MPI_LONG, w.win), MPI_Win_flush(1, w.win);
             MPI_Get(&fetched, 1, MPI_LONG, 1, 0, 1, MPI_LONG, w.win), MPI_Win_flush(1, w.win);

@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <signal.h>
 #include <stddef.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -77,7 +78,22 @@ static inline bool is_mapped(const struct window *w, int peer) {
     return strcmp(RSRDMA_Win_path(w->win, peer), "mapped") == 0;
 }
 
+static inline bool is_stopped(pid_t process) {
+    char path[64], state;
+    snprintf(path, sizeof path, "/proc/%d/stat", process);
+    FILE *status = fopen(path, "r");
+    CHECK(status && fscanf(status, "%*d %*s %c", &state) == 1);
+    fclose(status);
+    return state == 'T';
+}
+
 /* ---- Restricting ---- */
+
+/* Stops another rank's process, until it gets SIGCONT. */
+static inline void stop_process(pid_t process) {
+    kill(process, SIGSTOP);
+    while (!is_stopped(process)) usleep(100);
+}
 
 /* For good, in the calling thread and those that it starts: two system calls get one verdict, the rest another. */
 static inline void filter_calls(int first, int second, uint32_t verdict, uint32_t otherwise) {

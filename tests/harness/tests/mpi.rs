@@ -47,6 +47,41 @@ over_every_route!(without_helper_thread: Job::program("passive_target").param("h
 
 over_every_route!(threads_on_one_worker: Job::program("threads").param("workers", 1).env("ONLY", "threads_make_windows_at_once"));
 
+/// The protocols for a NIC, and thresholds as a user might set them, on whatever carries the bytes here.
+mod any_protocol {
+    use super::*;
+
+    fn check(job: impl Fn(&str) -> Job) {
+        for program in ["datatypes", "dynamic", "requests"] {
+            job(program).on(2, 2).succeeds();
+        }
+        job("random_programs").args(["1", "50"]).on(2, 2).succeeds();
+    }
+
+    fn with_sizes(program: &str, sizes: &str) -> Job {
+        let kinds = ["put", "get", "dynamic_put", "dynamic_get"];
+        let names = ["sm", "ofi"].map(|path| kinds.map(|kind| format!("{path}_rdma_{kind}")));
+        names.concat().iter().fold(Job::program(program), |job, name| job.param(name, sizes))
+    }
+
+    #[test]
+    fn as_on_a_nic() {
+        check(|program| {
+            Job::program(program).param("ofi_offload", "on").param("ofi_rdma_blocks", 4)
+        });
+    }
+
+    #[test]
+    fn rdma_for_odd_ranges() {
+        check(|program| with_sizes(program, "0-9,100-3k,64k-"));
+    }
+
+    #[test]
+    fn messages_alone() {
+        check(|program| with_sizes(program, "none"));
+    }
+}
+
 over_every_route!(lenient: Job::program("lenient").param("lenient", 1));
 
 /// The same calls are refused by default, and each message names the way out.
