@@ -2,6 +2,8 @@
 
 use std::{
     ffi::{c_int, c_void},
+    fs::{self, File},
+    os::unix::fs::FileExt,
     ptr,
 };
 
@@ -34,11 +36,11 @@ impl Library {
         let Some((calls, framework)) = self.memory_framework() else { return false };
         // SAFETY: the framework counts its users, and the hook is never unloaded.
         unsafe {
-            let is_patched = || (calls.support)() & FULL_SUPPORT == FULL_SUPPORT;
-            if !is_patched() && ucx_may_have_patched() || (calls.open)(framework, 0) != 0 {
+            let are_on = || (calls.support)() & FULL_SUPPORT == FULL_SUPPORT;
+            if !are_on() && is_munmap_taken() || (calls.open)(framework, 0) != 0 {
                 return false;
             }
-            let is_added = is_patched() && (calls.register)(hook, ptr::null_mut()) == 0;
+            let is_added = are_on() && (calls.register)(hook, ptr::null_mut()) == 0;
             if !is_added {
                 (calls.close)(framework);
             }
@@ -58,11 +60,47 @@ impl Library {
     }
 }
 
-/// Unless Open MPI lends it its hooks, UCX patches `munmap` itself. A second patch would cut its cache off.
-fn ucx_may_have_patched() -> bool {
-    // SAFETY: this loads nothing, and gives back the reference that it takes.
-    unsafe {
-        let handle = libc::dlopen(c"libucm.so.0".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        !handle.is_null() && libc::dlclose(handle) == 0
+/// Whether a library such as UCX may have patched `munmap`. A second patch would cut its cache off.
+fn is_munmap_taken() -> bool {
+    // SAFETY: this loads nothing, and the C library is never unloaded.
+    let munmap = unsafe {
+        let library = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        libc::dlsym(library, c"munmap".as_ptr())
+    };
+    // SAFETY: code is readable, and a function is longer than the jump that a patch puts at its start.
+    munmap.is_null()
+        || file_bytes_at(munmap.addr()) != Some(unsafe { munmap.cast::<[u8; 16]>().read() })
+}
+
+/// What the file that is mapped at an address holds there.
+fn file_bytes_at(address: usize) -> Option<[u8; 16]> {
+    let hex = |text: &str| usize::from_str_radix(text, 16).ok();
+    fs::read_to_string("/proc/self/maps").ok()?.lines().find_map(|line| {
+        let mut words = line.split(' ');
+        let (start, end) = words.next()?.split_once('-')?;
+        let into = address.checked_sub(hex(start)?).filter(|_| Some(address) < hex(end))?;
+        let (offset, mut bytes) = (hex(words.nth(1)?)? + into, [0; 16]);
+        let file = File::open(&line[line.find('/')?..]).ok()?;
+        file.read_exact_at(&mut bytes, offset as u64).ok().map(|()| bytes)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use super::*;
+
+    #[test]
+    fn a_patch_shows_as_a_difference_from_the_file() {
+        static BYTES: Mutex<[u8; 16]> = Mutex::new(*b"as it was linked");
+        let mut bytes = BYTES.lock().unwrap();
+        bytes[0] = 0xe9;
+        assert_eq!(file_bytes_at(bytes.as_ptr().addr()), Some(*b"as it was linked"));
+    }
+
+    #[test]
+    fn the_c_librarys_own_munmap_is_free() {
+        assert!(!is_munmap_taken());
     }
 }
