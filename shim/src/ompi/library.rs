@@ -40,7 +40,9 @@ impl Series {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unsupported {
     /// The process uses only Open MPI's lower layers, or a series whose library has another name.
-    #[error("this process has no libmpi.so.40: rsrdma works with Open MPI 4.1, 5.0 and 6.0")]
+    #[error(
+        "this process has no libmpi.so.40 or libmpi.so.0: rsrdma works with Open MPI 4.1, 5.0 and 6.0"
+    )]
     NoLibrary,
     /// The library's version is none that we know the inside of.
     #[error("{0} is not supported: rsrdma works with Open MPI 4.1, 5.0 and 6.0")]
@@ -50,7 +52,7 @@ pub enum Unsupported {
     Symbol(String),
 }
 
-/// The symbols of `libmpi.so.40` and of the libraries that it needs.
+/// The symbols of `libmpi` and of the libraries that it needs.
 #[derive(Clone, Copy)]
 pub(super) struct Symbols(NonNull<c_void>);
 
@@ -61,12 +63,18 @@ unsafe impl Sync for Symbols {}
 
 impl Symbols {
     fn open() -> Option<Self> {
-        const NAME: &CStr = c"libmpi.so.40";
-        Self::dlopen(NAME, libc::RTLD_NOLOAD).or_else(|| {
+        // Releases number the library 40, and builds from Git 0.
+        [40, 0].into_iter().find_map(Self::open_numbered)
+    }
+
+    fn open_numbered(number: u32) -> Option<Self> {
+        let name = format!("libmpi.so.{number}");
+        let loaded = |name: &str| Self::dlopen(&CString::new(name).ok()?, libc::RTLD_NOLOAD);
+        loaded(&name).or_else(|| {
             // 6.0's `ompi_info` and applications on its standard ABI load only the core of the library.
-            let core = Self::dlopen(c"libopen_mpi.so.40", libc::RTLD_NOLOAD)?;
+            let core = loaded(&format!("libopen_mpi.so.{number}"))?;
             let core = file_of(Self::find(core.0.as_ptr(), "ompi_win_t_class")?)?;
-            let beside = core.with_file_name(NAME.to_str().ok()?).into_os_string();
+            let beside = core.with_file_name(name).into_os_string();
             Self::dlopen(&CString::new(beside.into_vec()).ok()?, libc::RTLD_LOCAL)
         })
     }
@@ -210,7 +218,28 @@ pub fn library() -> &'static Library {
 
 #[cfg(test)]
 mod tests {
-    use super::Series;
+    use std::{fs, process::Command};
+
+    use super::*;
+
+    #[test]
+    fn a_build_from_git_is_found() {
+        let folder = tempfile::tempdir().unwrap();
+        let (source, library) = (folder.path().join("mpi.c"), folder.path().join("libmpi.so.0"));
+        let code = r#"void PMPI_Get_library_version(char *text) { __builtin_strcpy(text, "Open MPI v5.0.9a1, git"); }"#;
+        fs::write(&source, code).unwrap();
+        let mut compiler = Command::new("cc");
+        compiler
+            .args(["-shared", "-fPIC", "-Wl,-soname,libmpi.so.0", "-o"])
+            .args([&library, &source]);
+        assert!(compiler.status().unwrap().success());
+
+        assert!(Symbols::open_numbered(0).is_none());
+        let path = CString::new(library.into_os_string().into_vec()).unwrap();
+        Symbols::dlopen(&path, libc::RTLD_LOCAL).unwrap();
+        let found = version(Symbols::open_numbered(0).unwrap()).unwrap();
+        assert_eq!(Series::of(&found), Some(Series::V5_0));
+    }
 
     #[test]
     fn only_known_series_are_recognised() {
