@@ -68,6 +68,11 @@ ptx:
 test-vendor: build-packages
 	CARGO=$(CARGO) tests/vendor $(TARGET)/vendor
 
+# ONLY=text runs the tests whose names contain it.
+.PHONY: test-arm
+test-arm: build-packages
+	tests/arm $(TARGET)/arm $(ONLY)
+
 .PHONY: test-programs
 test-programs:
 	RSRDMA_TEST_PROGRAMS=$(or $(PROGRAMS),20000) $(CARGO) test --release -p osc-testkit -- random_hosts packets::

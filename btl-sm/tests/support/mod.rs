@@ -1,14 +1,13 @@
 //! What the tests share.
 
-use std::{env, process::Command, thread};
+use std::{env, process::Command};
 
 const INSIDE: &str = "BTL_SM_TEST_INSIDE";
 
 /// The command that runs the current test again, in a process of its own.
 pub fn this_test_again(message: &str) -> Command {
-    let mut command = Command::new(env::current_exe().unwrap());
-    let test = thread::current().name().unwrap().to_owned();
-    command.args(["--exact", &test, "--include-ignored", "--nocapture"]).env(INSIDE, message);
+    let mut command = osc_testkit::this_test_alone();
+    command.args(["--include-ignored", "--nocapture"]).env(INSIDE, message);
     command
 }
 

@@ -10,6 +10,7 @@
 //!
 //! This crate is internal to rsrdma: its interface may change in any release.
 
+mod again;
 mod calls;
 pub mod conformance;
 pub mod fuzz;
@@ -21,6 +22,7 @@ mod words;
 
 use std::cell::Cell;
 
+pub use again::this_test_alone;
 pub use calls::Calls;
 pub use job::{Equipment, Group, Job, Rank, Subject};
 pub use time_limit::{Watchdog, time_limit};

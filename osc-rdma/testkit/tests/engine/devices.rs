@@ -1,6 +1,6 @@
 //! Memory that the CPU may not touch. The random programs run on it too, in `conformance.rs`.
 
-use std::{env, os::unix::process::ExitStatusExt, process::Command, thread};
+use std::{env, os::unix::process::ExitStatusExt};
 
 use osc_rdma::{ErrorClass, LockKind, Target, layout::Buffer, reduce::Op};
 use osc_testkit::{Calls, Flavor, Job, program::seeds};
@@ -22,9 +22,8 @@ fn a_touch_by_the_cpu_ends_the_test() {
             Ok(())
         });
     }
-    let mut again = Command::new(env::current_exe().unwrap());
-    again.args(["--exact", thread::current().name().unwrap()]).env(TOUCHES, "1");
-    assert_eq!(again.output().unwrap().status.signal(), Some(libc::SIGSEGV));
+    let again = osc_testkit::this_test_alone().env(TOUCHES, "1").output().unwrap();
+    assert_eq!(again.status.signal(), Some(libc::SIGSEGV));
 }
 
 #[test]
