@@ -196,8 +196,13 @@ pub fn draw_programs(results: &Results, path: &Path) -> Result<()> {
         .light_line_style(TRANSPARENT)
         .y_labels(bars.len());
     mesh.x_label_formatter(&|ratio| format!("{ratio}x")).y_label_formatter(&name).draw()?;
-    let style = Histogram::horizontal(&chart).style(VERMILION.filled()).margin(6).baseline(1.0);
-    chart.draw_series(style.data(bars.iter().rev().map(|bar| bar.1).enumerate()))?;
+    // Not a `Histogram`, which draws its bars in the order of a hash map.
+    chart.draw_series(bars.iter().rev().enumerate().map(|(place, &(_, ratio))| {
+        let corners = [(1.0, SegmentValue::Exact(place)), (ratio, SegmentValue::Exact(place + 1))];
+        let mut bar = Rectangle::new(corners, VERMILION.filled());
+        bar.set_margin(6, 6, 0, 0);
+        bar
+    }))?;
     Ok(root.present()?)
 }
 

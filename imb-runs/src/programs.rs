@@ -1,6 +1,5 @@
 //! `imb-runs programs`: whole programs on Debian's Open MPI 4.1 with and without rsrdma, and on Debian's MPICH.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
@@ -78,7 +77,6 @@ pub fn run(rounds: u32, locations: &Locations) -> Result<()> {
 
     let mut results = Results { facts: machine::describe()?, rows: Vec::new() };
     results.note("Run", format!("best of {rounds} rounds"));
-    let mut failed = BTreeSet::new();
     for round in 1..=rounds {
         for (hosts, program) in
             (1..=2).flat_map(|hosts| PROGRAMS.iter().map(move |one| (hosts, one)))
@@ -89,13 +87,15 @@ pub fn run(rounds: u32, locations: &Locations) -> Result<()> {
                 .iter()
                 .filter(|peer| hosts == 1 || peer.crosses_hosts && peer.name != SHARE_HEAP)
             {
-                if failed.contains(&(hosts, program.0, peer.name)) {
+                let has_failed = |row: &Row| {
+                    (row.hosts, &*row.case) == (hosts, program.0) && row.status.is_failure()
+                };
+                if results.of(peer.name).any(has_failed) {
                     continue;
                 }
                 let launcher =
                     Launcher { setup: &setup, peer, hosts, cores, scratch: &scratch, exec: None };
                 let time = program.time(&launcher, &sources, &built)?;
-                failed.extend(time.is_err().then_some((hosts, program.0, peer.name)));
                 results.add(Row::new(
                     peer.name,
                     Setting { hosts, memory: None },
@@ -115,7 +115,7 @@ pub fn run(rounds: u32, locations: &Locations) -> Result<()> {
         report::publish_programs(&results)?;
     }
     ensure!(
-        failed.iter().all(|(.., peer)| ![OURS, SHARE_HEAP].contains(peer)),
+        !results.of(OURS).chain(results.of(SHARE_HEAP)).any(|row| row.status.is_failure()),
         "rsrdma failed some programs"
     );
     Ok(())
