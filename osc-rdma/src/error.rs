@@ -51,10 +51,15 @@ pub enum Error {
     CountOverflow { count: usize },
     #[error("target {target}: {from} bytes of data do not match a buffer of {to}")]
     SizeMismatch { target: usize, from: usize, to: usize },
-    #[error("target {target}: {op:?} is not defined from {origin:?} to {element:?} elements")]
+    #[error(
+        "target {target}: {op} is not defined from {} to {}",
+        elements(origin),
+        elements(element)
+    )]
     UndefinedOp { target: usize, op: Op, origin: Option<Element>, element: Option<Element> },
     #[error(
-        "target {target}: compare-and-swap takes one integer, logical or byte, not {element:?}"
+        "target {target}: compare-and-swap takes one integer, logical or byte, not {}",
+        elements(element)
     )]
     NotComparable { target: usize, element: Option<Element> },
     #[error("the target datatype cannot be sent: {0}")]
@@ -100,6 +105,11 @@ pub enum Error {
     WindowFreed,
     #[error("the engine has been shut down")]
     ShutDown,
+}
+
+fn elements(element: &Option<Element>) -> String {
+    let Some(element) = element else { return "mixed or non-numeric elements".into() };
+    format!("{}-byte {}", element.size(), element.family())
 }
 
 /// A device's failure, in its driver's words.
@@ -212,3 +222,22 @@ impl Error {
 
 /// The result of an engine call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn operations_and_elements_are_named_in_a_users_words() {
+        let error = Error::UndefinedOp {
+            target: 1,
+            op: Op::BitOr,
+            origin: Some(Element::F64),
+            element: None,
+        };
+        assert_eq!(
+            error.to_string(),
+            "target 1: MPI_BOR is not defined from 8-byte reals to mixed or non-numeric elements"
+        );
+    }
+}

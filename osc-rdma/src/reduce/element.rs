@@ -47,6 +47,23 @@ super::coded_enum! {
 }
 
 impl Element {
+    /// What such elements are, for messages.
+    pub(crate) fn family(self) -> &'static str {
+        use Element::*;
+        match self {
+            I8 | I16 | I32 | I64 | I128 => "integers",
+            U8 | U16 | U32 | U64 | U128 => "unsigned integers",
+            F16 | F32 | F64 | F128 | LongDouble => "reals",
+            ComplexF16 | ComplexF32 | ComplexF64 | ComplexF128 | ComplexLongDouble => {
+                "complex numbers"
+            }
+            Logical8 | Logical16 | Logical32 | Logical64 | Logical128 => "logicals",
+            Byte => "raw data",
+            PairI16I32 | PairI32I32 | PairI64I32 | PairI64I64 | PairF32I32 | PairF64I32
+            | PairLongDoubleI32 | PairF32F32 | PairF64F64 => "pairs",
+        }
+    }
+
     /// No element's [`size`](Self::size) is greater.
     pub const MAX_SIZE: usize = 32;
 

@@ -60,6 +60,27 @@ coded_enum! {
     }
 }
 
+impl std::fmt::Display for Op {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Sum => "MPI_SUM",
+            Self::Prod => "MPI_PROD",
+            Self::Min => "MPI_MIN",
+            Self::Max => "MPI_MAX",
+            Self::LogicalAnd => "MPI_LAND",
+            Self::LogicalOr => "MPI_LOR",
+            Self::LogicalXor => "MPI_LXOR",
+            Self::BitAnd => "MPI_BAND",
+            Self::BitOr => "MPI_BOR",
+            Self::BitXor => "MPI_BXOR",
+            Self::MinLoc => "MPI_MINLOC",
+            Self::MaxLoc => "MPI_MAXLOC",
+            Self::Replace => "MPI_REPLACE",
+            Self::NoOp => "MPI_NO_OP",
+        })
+    }
+}
+
 /// An operation on an element that MPI allows it for, with the best code that this CPU has for it.
 #[derive(Clone, Copy, Debug)]
 pub struct Reduction(&'static Entry);
