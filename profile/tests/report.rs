@@ -1,10 +1,10 @@
 //! Recording and reporting without MPI: bounds, damaged files and large jobs.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeSet, fs, path::Path};
 
 use rsrdma_profile::{
     format::{Header, Profile, Stack},
-    record::{Call, Operation, Outcome, Program, Recorder},
+    record::{Call, Operation, Outcome, Program, Recorder, Timing},
     report::Report,
 };
 
@@ -37,11 +37,12 @@ fn record(rank: u32, ranks: u32, windows: u64, name: fn(u64) -> String) -> Profi
     });
     let mut now = 0;
     for number in 0..windows {
-        let (window, program) =
-            (recorder.add_window(vec![(0, number)]), Named(name(number), number));
-        recorder.identify(&window, Box::new(Default::default), now);
+        let (mut window, program) =
+            (recorder.add_window(vec![(0, number)], now), Named(name(number), number));
+        recorder.identify(&mut window, false, Box::new(Default::default), now);
         for target in [(rank as usize + 1) % ranks as usize, 0] {
-            let call = Call { name: "MPI_Put", target: Some(target), start: now };
+            let call =
+                Call { name: "MPI_Put", target: Some(target), start: now, timing: Timing::Waiting };
             let bytes = 8 << (rank % 12);
             let operation = Operation {
                 protocol: "message",
@@ -87,6 +88,44 @@ fn a_long_run_has_a_bounded_file_and_exact_sums() {
 }
 
 #[test]
+fn short_operations_have_exact_counts_and_a_fair_estimate_of_their_time() {
+    const CALLS: u64 = 640_000;
+    const STOP: u64 = 10_000_000;
+    let (recorder, program) = (Recorder::new(Header::default()), Named(String::new(), 0));
+    let window = recorder.add_window(Stack::new(), 0);
+    let operation = Operation {
+        protocol: "mapped",
+        bytes: 8,
+        fetches: false,
+        is_mapped: true,
+        is_private: false,
+    };
+    let (mut now, mut stop) = (0, STOP);
+    for number in 0..CALLS {
+        let start = now;
+        // A loop in step with the sampling, and one stop of the thread in a sampled call.
+        now += if number % 16 == 0 { 400 } else { 40 };
+        let Some(timing) = window.short_timing() else {
+            window.count_short("MPI_Put", operation, 0, &program);
+            continue;
+        };
+        if timing == Timing::Sampled {
+            now += std::mem::take(&mut stop);
+        }
+        let call = Call { name: "MPI_Put", target: Some(0), start, timing };
+        let outcome = Outcome::Started { operation, target: 0, rebuilt_datatype: None };
+        recorder.leave(&window, call, || now, outcome, &program);
+    }
+    let profile = recorder.profile(now, true);
+    for totals in [profile.targets[0].1, profile.windows[0].rows.iter().map(|row| row.totals).sum()]
+    {
+        assert_eq!((totals.calls, totals.operations, totals.bytes), (CALLS, CALLS, 8 * CALLS));
+        assert!(totals.nanos.abs_diff(now) < now / 10, "{} of {now}", totals.nanos);
+    }
+    assert_eq!(profile.spans[1].nanos, 400);
+}
+
+#[test]
 fn a_missing_or_cut_file_gives_a_partial_report() {
     let directory = tempfile::tempdir().unwrap();
     let text = || {
@@ -124,5 +163,8 @@ fn the_page_stays_small_at_1000_ranks_and_names_stay_text() {
     report.write_trace(&mut trace).unwrap();
     let trace: serde_json::Value = serde_json::from_slice(&trace).unwrap();
     let is_call = |event: &&serde_json::Value| event["ph"] == "X" && event["dur"] == 50.0;
-    assert_eq!(trace["traceEvents"].as_array().unwrap().iter().filter(is_call).count(), 6000);
+    let calls = || trace["traceEvents"].as_array().unwrap().iter().filter(is_call);
+    assert_eq!(calls().count(), 6000);
+    let threads: BTreeSet<_> = calls().map(|call| call["tid"].as_u64().unwrap()).collect();
+    assert!(threads.len() == 1000 && threads.first() >= Some(&1000), "Perfetto would join some");
 }

@@ -182,11 +182,12 @@ impl Runtime for OpenMpi {
     }
 
     fn describe_call(&self, label: usize) -> Option<String> {
+        if IS_OUTSIDE_MPI.get() {
+            return None;
+        }
         let call = stack::mpi_call().unwrap_or_else(|| "a call".into());
         // SAFETY: the label is the window that this thread waits in.
-        let name = (!IS_OUTSIDE_MPI.get()).then(|| unsafe {
-            window::name_of(mpi::Win(ptr::with_exposed_provenance_mut(label)))
-        })?;
+        let name = unsafe { window::name_of(mpi::Win(ptr::with_exposed_provenance_mut(label))) };
         Some(if name.is_empty() {
             format!("{call} on a window with no name")
         } else {

@@ -1,7 +1,7 @@
 //! The calling thread's stack, split where the application has called MPI.
 
 use std::{
-    ffi::{CStr, OsStr, c_int},
+    ffi::{CStr, OsStr, c_int, c_void},
     mem::MaybeUninit,
     ops::Range,
     os::unix::ffi::OsStrExt,
@@ -14,44 +14,70 @@ use rsrdma_profile::format::Stack;
 
 use crate::{loader, process::lock};
 
-/// How many of the application's frames are kept. Libraries such as Global Arrays take several.
-const DEPTH: usize = 8;
+/// No walk goes further.
+const MOST_FRAMES: usize = 24;
 
 struct Object {
     path: PathBuf,
     addresses: Range<usize>,
     /// What loading has added to the addresses in its file.
     bias: usize,
+    is_mpi: bool,
 }
 
 /// Those that stacks have passed through. A [`Stack`] has indices of it.
 static OBJECTS: Mutex<Vec<Object>> = Mutex::new(Vec::new());
 
-fn return_addresses() -> Vec<usize> {
-    let mut frames = [ptr::null_mut(); 24];
-    // SAFETY: it is told the room.
-    let found = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as c_int) };
-    frames[..found as usize].iter().map(|frame| frame.addr()).collect()
+// The unwinder that Rust's own panics use. Unlike `backtrace`, it can stop early.
+unsafe extern "C" {
+    fn _Unwind_Backtrace(
+        step: unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int,
+        argument: *mut c_void,
+    ) -> c_int;
+    fn _Unwind_GetIP(frame: *mut c_void) -> usize;
 }
 
-/// The frames above MPI and this component.
-pub fn of_application() -> Stack {
-    let (frames, mut objects) = (return_addresses(), lock(&OBJECTS));
-    let locate = |address: usize| {
-        let index = objects.iter().position(|object| object.addresses.contains(&address)).or_else(
-            || {
-                objects.push(load_object_at(address)?);
-                Some(objects.len() - 1)
-            },
-        )?;
-        let name = objects[index].path.file_name().unwrap_or_default().as_bytes();
-        let is_mpi = [&b"libmpi"[..], b"libopen_mpi", b"libopen-pal", b"mca_"]
-            .iter()
-            .any(|start| name.starts_with(start));
-        Some((is_mpi, (index as u32, (address - objects[index].bias) as u64)))
-    };
-    let frames = frames.into_iter().map_while(locate).skip_while(|&(is_mpi, _)| is_mpi);
-    frames.map(|(_, frame)| frame).take(DEPTH).collect()
+/// Gives `visit` the return addresses from here outwards, for as long as it returns true.
+fn walk<F: FnMut(usize) -> bool>(visit: F) {
+    unsafe extern "C" fn step<F: FnMut(usize) -> bool>(
+        frame: *mut c_void,
+        state: *mut c_void,
+    ) -> c_int {
+        const GO_ON: c_int = 0;
+        const END_OF_STACK: c_int = 5;
+        // SAFETY: the unwinder passes its own frame, and the argument below.
+        let ((visit, left), address) =
+            unsafe { (&mut *state.cast::<(F, usize)>(), _Unwind_GetIP(frame)) };
+        *left -= 1;
+        if visit(address) && *left > 0 { GO_ON } else { END_OF_STACK }
+    }
+    // SAFETY: the argument outlives the walk.
+    unsafe { _Unwind_Backtrace(step::<F>, ptr::from_mut(&mut (visit, MOST_FRAMES)).cast()) };
+}
+
+/// Up to `depth` frames above MPI and this component.
+pub fn of_application(depth: usize) -> Stack {
+    let mut stack = Stack::with_capacity(depth);
+    walk(|address| {
+        let Some((is_mpi, frame)) = locate(address) else { return false };
+        if !(is_mpi && stack.is_empty()) {
+            stack.push(frame);
+        }
+        stack.len() < depth
+    });
+    stack
+}
+
+/// Whether an address is in MPI or a component, and its place in [`OBJECTS`].
+fn locate(address: usize) -> Option<(bool, (u32, u64))> {
+    let mut objects = lock(&OBJECTS);
+    let known = objects.iter().position(|object| object.addresses.contains(&address));
+    let index = known.or_else(|| {
+        objects.push(load_object_at(address)?);
+        Some(objects.len() - 1)
+    })?;
+    let Object { is_mpi, bias, .. } = objects[index];
+    Some((is_mpi, (index as u32, (address - bias) as u64)))
 }
 
 /// The files that stacks refer to.
@@ -66,12 +92,22 @@ fn load_object_at(address: usize) -> Option<Object> {
     let (addresses, bias, path) = found?;
     let path = if path.is_empty() { c"/proc/self/exe" } else { &path };
     let path = Path::new(OsStr::from_bytes(path.to_bytes()));
-    Some(Object { path: path.canonicalize().unwrap_or_else(|_| path.into()), addresses, bias })
+    let path = path.canonicalize().unwrap_or_else(|_| path.into());
+    let name = path.file_name().unwrap_or_default().as_bytes();
+    let is_mpi = [&b"libmpi"[..], b"libopen_mpi", b"libopen-pal", b"mca_"]
+        .iter()
+        .any(|start| name.starts_with(start));
+    Some(Object { path, addresses, bias, is_mpi })
 }
 
 /// The MPI function that this thread is in.
 pub fn mpi_call() -> Option<String> {
-    return_addresses().into_iter().find_map(|address| {
+    let mut addresses = Vec::new();
+    walk(|address| {
+        addresses.push(address);
+        true
+    });
+    addresses.into_iter().find_map(|address| {
         let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
         // SAFETY: it fills the record, whose name is null or a string of an object that is on the stack.
         let name = unsafe {

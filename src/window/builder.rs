@@ -1,7 +1,9 @@
 //! Making windows.
 
 use std::{
+    ffi::CString,
     marker::PhantomData,
+    panic::Location,
     ptr::{self, NonNull},
     sync::Mutex,
 };
@@ -47,12 +49,14 @@ use crate::{
 pub struct WindowBuilder<'mpi, 'comm> {
     communicator: &'comm dyn Communicator,
     hints: Hints,
+    made_at: &'static Location<'static>,
     _mpi: PhantomData<&'mpi Universe>,
 }
 
 impl<'mpi, 'comm> WindowBuilder<'mpi, 'comm> {
     /// Starts with no hints. The universe may be this crate's or rsmpi's. A window borrows it, but not
-    /// the communicator.
+    /// the communicator. It is named after the caller's file and line, for profiles and messages.
+    #[track_caller]
     pub fn new(_: &'mpi Universe, communicator: &'comm impl Communicator) -> Self {
         // SAFETY: MPI runs while the universe lives.
         unsafe { Self::assume_initialized(communicator) }
@@ -62,8 +66,9 @@ impl<'mpi, 'comm> WindowBuilder<'mpi, 'comm> {
     ///
     /// # Safety
     /// MPI must be initialised, and not be finalised while a window or layout made from this lives.
+    #[track_caller]
     pub unsafe fn assume_initialized(communicator: &'comm impl Communicator) -> Self {
-        Self { communicator, hints: Hints::DEFAULT, _mpi: PhantomData }
+        Self { communicator, hints: Hints::DEFAULT, made_at: Location::caller(), _mpi: PhantomData }
     }
 
     /// Gives each rank `count` counters, up to 128, for [notified access](crate::Epoch::put_notify).
@@ -279,6 +284,11 @@ impl<'mpi, 'comm> WindowBuilder<'mpi, 'comm> {
         part: *mut [T],
         state: F::State<T>,
     ) -> Result<Window<'mpi, T, F>> {
+        let file = self.made_at.file().rsplit('/').next().unwrap_or_default();
+        // Open MPI keeps 63 bytes.
+        let name = CString::new(format!("{file:.48}:{}", self.made_at.line())).unwrap_or_default();
+        // SAFETY: the window is live, and the name is a string.
+        sys::or_abort(unsafe { call!(MPI_Win_set_name(handle.raw, name.as_ptr())) });
         let counters = Counters::new(&handle, self.hints.counters)?;
         Ok(Window { handle, counters, sets: Sets::default(), part, state })
     }

@@ -3,7 +3,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "support.h"
+#include "gpu.h"
 
 enum { TIMES = 3000 };
 static bool is_cured;
@@ -60,6 +60,35 @@ static void late_rank(struct window *w) {
     }
 }
 
+/* These reach a neighbour by more than loads and stores, and would on any memory. */
+static void add_from(const long *operand, struct window *w) {
+    MPI_Win_lock_all(0, w->win);
+    for (int i = 0; i < TIMES; i++) MPI_Accumulate(operand, 1, MPI_LONG, w->next, at(w, w->next, 0), 1, MPI_LONG, MPI_SUM, w->win);
+    MPI_Win_unlock_all(w->win);
+}
+
+static void device_buffer(void) {
+    open_gpu();
+    struct window w = open_window(ALLOCATE, 64);
+    add_from(lend(DEVICE, &one, sizeof one, 0), &w);
+    close_window(&w);
+}
+
+static void device_window(void) {
+    open_gpu();
+    struct window w = open_window_in(DEVICE, MPI_COMM_WORLD, ALLOCATE, 64);
+    add_from(&one, &w);
+    close_window_in(DEVICE, &w);
+}
+
+static void nic_atomics(void) {
+    MPI_Info info = info_with("acc_single_intrinsic", "true");
+    struct window w = open_window_on(MPI_COMM_WORLD, CREATE_MALLOC, 64, info);
+    MPI_Info_free(&info);
+    add_from(&one, &w);
+    close_window(&w);
+}
+
 /* Rank 1 takes the lock of rank 0, and keeps it until rank 2 has waited for long. Then the job is killed. */
 static void stuck(struct window *w) {
     if (w->rank == 1) MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, w->win), MPI_Put(&one, 1, MPI_LONG, 0, 0, 1, MPI_LONG, w->win), MPI_Win_flush(0, w->win);
@@ -74,6 +103,9 @@ int main(int argc, char **argv) {
     const struct { const char *name; void (*run)(struct window *); } habits[] = {
         HABIT(round_trip), HABIT(rebuilt_datatype), HABIT(private_memory), HABIT(hot_lock), HABIT(overloaded_target), HABIT(late_rank), HABIT(stuck)};
     start();
+    if (strcmp(argv[1], "device_buffer") == 0) return device_buffer(), finish();
+    if (strcmp(argv[1], "device_window") == 0) return device_window(), finish();
+    if (strcmp(argv[1], "nic_atomics") == 0) return nic_atomics(), finish();
     is_cured = argc > 2;
     int i = 0;
     while (strcmp(habits[i].name, argv[1]) != 0) CHECK(++i < LENGTH(habits));

@@ -45,7 +45,9 @@ impl MappedRegions {
     /// Lets the neighbours map a region that this rank has attached, if its memory allows that.
     pub(super) fn offer(&self, directory: &Directory, region: Span) {
         let start = region.start().addr() as u64;
-        if let Some(share) = self.memory.export(region).filter(|_| !region.is_empty()) {
+        if !region.is_empty()
+            && let Some(share) = self.memory.export(region)
+        {
             directory.add(start..start + region.len() as u64, share);
         }
     }

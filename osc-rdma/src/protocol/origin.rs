@@ -25,6 +25,7 @@ use super::{
     mapped,
     mapped_regions::MappedRegions,
     message::{self, MESSAGE},
+    nic_atomic::NIC_ATOMIC,
     outstanding::{FlushLevel, RequestId},
     peer::{Peer, PeerTable},
     rdma, region_keys, rendezvous,
@@ -172,8 +173,24 @@ impl Origin {
         }
     }
 
-    pub(crate) fn mapped_operations(&self) -> u64 {
-        self.thread().mapped_operations.load(Relaxed)
+    #[inline]
+    pub(crate) fn has_device(&self) -> bool {
+        self.device.is_some()
+    }
+
+    /// Runs `start`, which starts one operation. Unless that was done by loads and stores, it also returns
+    /// the protocol's name, and whether that is a GPU's or a NIC's, which no mapping would replace.
+    #[inline]
+    pub(crate) fn with_protocol<T>(
+        &self,
+        start: impl FnOnce() -> T,
+    ) -> (T, Option<(&'static str, bool)>) {
+        let (answer, protocol) = self.thread().with_protocol(start);
+        let protocol = protocol.filter(|&protocol| !ptr::eq(protocol, &mapped::MAPPED));
+        let needs_device = |protocol| {
+            [&DEVICE_MAPPED, &STAGED, &NIC_ATOMIC].into_iter().any(|one| ptr::eq(one, protocol))
+        };
+        (answer, protocol.map(|protocol| (protocol.name, needs_device(protocol))))
     }
 
     pub(crate) fn protocols(&self, peer: &Peer) -> &Table {
@@ -353,6 +370,7 @@ impl Origin {
                 {
                     protocol = table.find(class, len).unwrap_or(protocol);
                 }
+                self.thread().note_protocol(protocol);
                 if ptr::eq(protocol, &MESSAGE)
                     && context.may_start()
                     && message::try_send_whole(&mut context, checked)
@@ -395,6 +413,7 @@ impl Origin {
         } else if !is_in_place && on_device == OnDevice::NONE {
             return Ok(self.try_mapped_region(peer, class, checked));
         }
+        self.thread().note_protocol(protocol);
         let may_wait_in_queue = ptr::eq(protocol, &STAGED) && len <= staged::BURST_LEN;
         let awaited = self.step(rank, |context| -> Result<_> {
             context.window.check()?;

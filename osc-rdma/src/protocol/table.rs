@@ -20,7 +20,6 @@ use super::{
     staged::STAGED,
 };
 use crate::{
-    layout::Footprint,
     operation::{Action, Operand, Outgoing},
     sizes::Sizes,
 };
@@ -104,16 +103,6 @@ impl Table {
     #[inline]
     pub(super) fn select(&self, class: Class, size: usize) -> &'static Protocol {
         self.find(class, size).expect("some protocol serves every size of a class that occurs")
-    }
-
-    /// The name of the protocol for an operation on host buffers that are contiguous.
-    pub(crate) fn name(&self, is_atomic: bool, target: Footprint) -> &'static str {
-        let class = match (is_atomic, target.contiguous) {
-            (true, _) => Class::Accumulate,
-            (false, true) => Class::Put,
-            (false, false) => Class::Noncontiguous,
-        };
-        self.select(class, target.len).name
     }
 
     #[inline]

@@ -5,13 +5,14 @@ use std::{
     ptr,
     sync::{
         Arc, Mutex, PoisonError,
-        atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
 
 use rustc_hash::FxHashMap;
 use spin::{Yield, mutex::SpinMutex};
 
+use super::context::Protocol;
 use crate::{
     statistics::{MAPPED, PathStatistics, Statistics},
     wire::WindowId,
@@ -32,8 +33,10 @@ pub(super) struct PendingLock {
 #[derive(Default)]
 #[repr(align(128))]
 pub(super) struct ThreadState {
-    pub(super) mapped_operations: AtomicU64,
+    mapped_operations: AtomicU64,
     mapped_bytes: AtomicU64,
+    /// For a profiler: that of its last operation which was not applied at once.
+    last_protocol: AtomicPtr<Protocol>,
     polling_calls: AtomicU32,
     /// The entry of a directory that its last operation on a dynamic window was in.
     pub(super) last_region: AtomicUsize,
@@ -46,6 +49,22 @@ impl ThreadState {
     pub(super) fn count_mapped(&self, bytes: usize) {
         self.mapped_operations.store(self.mapped_operations.load(Relaxed) + 1, Relaxed);
         self.mapped_bytes.store(self.mapped_bytes.load(Relaxed) + bytes as u64, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn note_protocol(&self, protocol: &'static Protocol) {
+        self.last_protocol.store(ptr::from_ref(protocol).cast_mut(), Relaxed);
+    }
+
+    /// Runs `start`, and returns the protocol that it has noted, if any.
+    #[inline]
+    pub(super) fn with_protocol<T>(
+        &self,
+        start: impl FnOnce() -> T,
+    ) -> (T, Option<&'static Protocol>) {
+        self.last_protocol.store(ptr::null_mut(), Relaxed);
+        // SAFETY: it is null, or from a static reference.
+        (start(), unsafe { self.last_protocol.load(Relaxed).as_ref() })
     }
 
     /// Counts a call with which the program may be polling, and returns whether it should drive progress.

@@ -3,7 +3,7 @@
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::Window;
-use crate::{layout::Footprint, statistics::MAPPED};
+use crate::statistics::MAPPED;
 
 /// How an operation went to its target.
 #[derive(Clone, Copy)]
@@ -16,6 +16,11 @@ pub struct Route {
     pub is_private: bool,
 }
 
+impl Route {
+    /// That of loads and stores.
+    pub const MAPPED: Self = Self { protocol: MAPPED, is_mapped: true, is_private: false };
+}
+
 impl Window {
     /// Whether a flush of a rank, or of all, has nothing to wait for.
     #[inline]
@@ -26,34 +31,34 @@ impl Window {
         }
     }
 
-    /// Whether all of a rank's memory is reached by loads and stores.
+    /// Whether every operation on a rank is done by loads and stores.
     #[inline]
     pub fn is_mapped(&self, rank: usize) -> bool {
         self.origin.peer(rank).is_ok_and(|peer| peer.memory.is_some())
+            && self.origin.table.nic_atomics.elements == 0
+            && !self.origin.has_device()
     }
 
-    /// How many operations this thread has done by loads and stores, on any window.
-    #[inline]
-    pub fn mapped_operations(&self) -> u64 {
-        self.origin.mapped_operations()
+    /// Whether several threads may be in its calls at once.
+    pub fn is_threaded(&self) -> bool {
+        self.origin.is_threaded()
     }
 
-    /// The route of an operation that has just been started, given [`Self::mapped_operations`] from before it.
-    ///
-    /// Unless it was mapped, this is what the table says for host buffers and a target that polls.
+    /// Runs `start`, which starts one operation on a rank, and returns the route that was chosen for it.
     #[inline]
-    pub fn route(
-        &self,
-        rank: usize,
-        is_atomic: bool,
-        target: Footprint,
-        mapped_before: u64,
-    ) -> Option<Route> {
-        let peer = self.origin.peer(rank).ok()?;
-        let is_mapped = self.mapped_operations() != mapped_before;
-        let protocol =
-            if is_mapped { MAPPED } else { self.origin.protocols(peer).name(is_atomic, target) };
-        Some(Route { protocol, is_mapped, is_private: !is_mapped && peer.control.is_some() })
+    pub fn with_route<T>(&self, rank: usize, start: impl FnOnce() -> T) -> (T, Route) {
+        let (answer, chosen) = self.origin.with_protocol(start);
+        let Some((protocol, needs_device)) = chosen else { return (answer, Route::MAPPED) };
+        let may_be_on_device = match self.origin.is_dynamic() {
+            true => self.origin.has_device(),
+            false => !self.origin.table.device_memory.is_empty(),
+        };
+        let is_unshared = self
+            .origin
+            .peer(rank)
+            .is_ok_and(|peer| peer.control.is_some() && peer.memory.is_none());
+        let is_private = is_unshared && !needs_device && !may_be_on_device;
+        (answer, Route { protocol, is_mapped: false, is_private })
     }
 
     /// How many of this rank's requests for a lock on its own host have found it taken.

@@ -30,6 +30,13 @@ use crate::format::{Habit, Header, Profile, Span, Stack, Totals};
 pub const MOST_SPANS: usize = 2048;
 const MOST_GROUPS: usize = 256;
 
+/// A mapped operation of up to so many bytes is short: reading the clock twice would double its time.
+pub const SHORT: usize = 4096;
+/// One short operation in so many is timed, after a window's first so many, which are slower than the rest.
+const SHORT_PER_SAMPLE: u64 = 16;
+/// What a short operation takes beyond this is a stop of its thread, and says nothing of the untimed ones.
+const LONGEST_SHORT: u64 = 100_000;
+
 /// What the recorder asks about the window that a call is on. It asks seldom, on the calling thread.
 pub trait Program {
     /// The window's name, or an empty one.
@@ -49,6 +56,19 @@ pub struct Call {
     pub target: Option<usize>,
     /// When it began.
     pub start: u64,
+    /// How it is timed.
+    pub timing: Timing,
+}
+
+/// How a call is timed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Timing {
+    /// It may wait, so it is noted when it begins, and shows even if it never returns.
+    Waiting,
+    /// It cannot wait.
+    Immediate,
+    /// It is a short operation, whose time also stands for those that are not timed.
+    Sampled,
 }
 
 /// An operation that has been started.
@@ -116,25 +136,87 @@ struct WindowState {
     /// With their threads.
     unfinished: Vec<(u32, Call)>,
     lock_waits: Option<LockWaits>,
-    idle_flushes: Arc<[AtomicU64; FLUSHES.len()]>,
+    idle_flushes: Arc<[AtomicU64; Flush::ALL.len()]>,
 }
 
 /// The recorder's part in one window.
 pub struct Window {
     key: usize,
     state: Arc<SpinMutex<WindowState, Yield>>,
-    idle_flushes: Arc<[AtomicU64; FLUSHES.len()]>,
+    idle_flushes: Arc<[AtomicU64; Flush::ALL.len()]>,
+    is_threaded: bool,
+    /// These choose the short operations that are timed. A race on them only repeats a choice.
+    first_short: AtomicU64,
+    random: AtomicU64,
 }
 
-/// The calls that [`Window::count_idle_flush`] takes, by their index.
-pub const FLUSHES: [&str; 4] =
-    ["MPI_Win_flush", "MPI_Win_flush_all", "MPI_Win_flush_local", "MPI_Win_flush_local_all"];
+/// The calls that only complete operations.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub enum Flush {
+    One,
+    All,
+    LocalOne,
+    LocalAll,
+}
+
+impl Flush {
+    const ALL: [Self; 4] = [Self::One, Self::All, Self::LocalOne, Self::LocalAll];
+
+    /// MPI's name for it.
+    #[inline]
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::One => "MPI_Win_flush",
+            Self::All => "MPI_Win_flush_all",
+            Self::LocalOne => "MPI_Win_flush_local",
+            Self::LocalAll => "MPI_Win_flush_local_all",
+        }
+    }
+
+    /// What it does if it has anything to wait for.
+    #[inline]
+    pub fn outcome(self) -> Outcome {
+        Outcome::Flushed { is_local: matches!(self, Self::LocalOne | Self::LocalAll) }
+    }
+}
 
 impl Window {
     /// Counts a flush that has nothing to wait for. Timing it would take several times as long as it does.
     #[inline]
-    pub fn count_idle_flush(&self, index: usize) {
-        self.idle_flushes[index].fetch_add(1, Relaxed);
+    pub fn count_idle_flush(&self, flush: Flush) {
+        let count = &self.idle_flushes[flush as usize];
+        // An atomic addition would wait for the stores of the operation before it.
+        match self.is_threaded {
+            true => _ = count.fetch_add(1, Relaxed),
+            false => count.store(count.load(Relaxed) + 1, Relaxed),
+        }
+    }
+
+    /// How to time the next short operation, if at all.
+    #[inline]
+    pub fn short_timing(&self) -> Option<Timing> {
+        if let left @ 1.. = self.first_short.load(Relaxed) {
+            self.first_short.store(left - 1, Relaxed);
+            return Some(Timing::Immediate);
+        }
+        // Every so many would fall in step with a loop.
+        let next =
+            self.random.load(Relaxed).wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        self.random.store(next, Relaxed);
+        (next <= u64::MAX / SHORT_PER_SAMPLE).then_some(Timing::Sampled)
+    }
+
+    /// Counts a short operation that has not been timed.
+    #[inline]
+    pub fn count_short(
+        &self,
+        name: &'static str,
+        operation: Operation,
+        target: usize,
+        program: &impl Program,
+    ) {
+        self.state.lock().calls.count_untimed(name, operation, target, program);
     }
 }
 
@@ -167,11 +249,9 @@ impl Sums {
         }
         let counts = self.groups.entry(Group::clone(&window.group)).or_default();
         counts.add(window.calls.counts.clone());
-        for (name, calls) in
-            FLUSHES.into_iter().zip(window.idle_flushes.iter().map(|calls| calls.load(Relaxed)))
-        {
-            if calls > 0 {
-                counts.add_call(name, None, Totals { calls, ..Totals::default() });
+        for flush in Flush::ALL {
+            if let calls @ 1.. = window.idle_flushes[flush as usize].load(Relaxed) {
+                counts.add_call(flush.name(), None, Totals { calls, ..Totals::default() });
             }
         }
         if let Some((calls @ 1.., time)) = window.lock_waits.as_ref().map(|waits| waits()) {
@@ -222,8 +302,8 @@ impl Recorder {
         Self { header, shared, sample_period: samples::SHORTEST_PERIOD.into(), shortest_span }
     }
 
-    /// Adds a window that is about to be made, by a call from `stack`.
-    pub fn add_window(&self, stack: Stack) -> Window {
+    /// Adds a window that is about to be made, by a call from `stack` that began at `now`.
+    pub fn add_window(&self, stack: Stack, now: u64) -> Window {
         let mut calls = Calls::default();
         calls.counts = Counts::new(stack.clone());
         let idle_flushes = Arc::<[AtomicU64; _]>::default();
@@ -235,11 +315,26 @@ impl Recorder {
             unfinished: Vec::new(),
             lock_waits: None,
         }));
-        Window { key: lock(&self.shared).windows.insert(state.clone()), state, idle_flushes }
+        let key = lock(&self.shared).windows.insert(state.clone());
+        Window {
+            key,
+            state,
+            idle_flushes,
+            is_threaded: true,
+            first_short: SHORT_PER_SAMPLE.into(),
+            random: now.into(),
+        }
     }
 
-    /// Notes that the window has been made.
-    pub fn identify(&self, window: &Window, lock_waits: LockWaits, now: u64) {
+    /// Notes that the window has been made, and whether its calls may overlap.
+    pub fn identify(
+        &self,
+        window: &mut Window,
+        is_threaded: bool,
+        lock_waits: LockWaits,
+        now: u64,
+    ) {
+        window.is_threaded = is_threaded;
         lock(&self.shared).first_window.get_or_insert(now);
         let mut state = window.state.lock();
         state.lock_waits = Some(lock_waits);
@@ -253,9 +348,12 @@ impl Recorder {
         shared.freed.add(&window.state.lock(), self.header.rank);
     }
 
-    /// Notes that a call begins, so that it shows even if it never returns. One that cannot wait needs no note.
+    /// Notes that a call begins.
     #[inline]
     pub fn enter(&self, window: &Window, call: Call, program: &impl Program) {
+        if call.timing != Timing::Waiting {
+            return;
+        }
         let mut state = window.state.lock();
         if !state.has_asked_name {
             state.ask_name(program);
@@ -287,12 +385,16 @@ impl Recorder {
             state.unfinished.remove(index);
         }
         let (end, period) = (now(), self.sample_period.load(Relaxed));
-        let nanos = end.saturating_sub(call.start);
+        let own = end.saturating_sub(call.start);
+        let nanos = match call.timing {
+            Timing::Sampled => own + (SHORT_PER_SAMPLE - 1) * own.min(LONGEST_SHORT),
+            Timing::Waiting | Timing::Immediate => own,
+        };
         let due = unsampled + nanos;
         let sampled = if due < period { 0 } else { due - due % period };
         THREAD.with(|thread| thread.unsampled.set(due - sampled));
         let habits = state.calls.count(call, nanos, outcome, program);
-        let is_long = nanos > self.shortest_span.load(Relaxed);
+        let is_long = own > self.shortest_span.load(Relaxed);
         if sampled == 0 && !is_long {
             return;
         }
@@ -310,7 +412,7 @@ impl Recorder {
             self.sample_period.store(shared.samples.period(), Relaxed);
         }
         if is_long {
-            shared.spans.insert((nanos, call.start, thread), span);
+            shared.spans.insert((own, call.start, thread), span);
             if shared.spans.len() > MOST_SPANS
                 && let Some(((shortest, ..), _)) = shared.spans.pop_first()
             {

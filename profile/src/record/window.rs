@@ -135,6 +135,21 @@ impl Calls {
         target
     }
 
+    /// Counts a mapped operation, but no time.
+    #[inline]
+    pub fn count_untimed(
+        &mut self,
+        name: &'static str,
+        operation: Operation,
+        target: usize,
+        program: &impl Program,
+    ) {
+        let totals =
+            Totals { calls: 1, operations: 1, bytes: operation.bytes, ..Totals::default() };
+        self.target(target, program).totals += totals;
+        self.counts.add_call(name, Some(operation), totals);
+    }
+
     /// Counts a call that has returned, and says which habits it shows.
     #[inline]
     pub fn count(

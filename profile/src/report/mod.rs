@@ -144,8 +144,9 @@ impl Report {
         let Self { program, ranks, elapsed, total, .. } = self;
         let (inside, all) = (units::time(total.nanos), units::time(*elapsed));
         let share = units::share(total.nanos, *elapsed);
+        let plural = if *ranks == 1 { "" } else { "s" };
         format!(
-            "{program}, {ranks} ranks: one-sided calls took {share} of the ranks' time, {inside} of {all}."
+            "{program}, {ranks} rank{plural}: one-sided calls took {share} of the ranks' time, {inside} of {all}."
         )
     }
 

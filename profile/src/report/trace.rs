@@ -1,6 +1,9 @@
 //! The timeline, in the Chrome trace format. Its times are in microseconds.
 
-use std::io::{self, Write};
+use std::{
+    collections::BTreeSet,
+    io::{self, Write},
+};
 
 use serde_json::json;
 
@@ -17,9 +20,17 @@ impl Report {
             let at = |moment: f64| ((header.started - first) as f64 + moment) / 1e3;
             let name = format!("rank {} on {}", header.rank, header.host);
             let title = json!({"ph": "M", "pid": header.rank, "name": "process_name", "args": {"name": name}});
-            let calls = profile.spans.iter().chain(&profile.unfinished).map(|span| {
+            // Perfetto takes thread 0 for the one numbered as its process, and a number for one thread of the whole trace.
+            let tid = |thread: u32| {
+                (u64::from(thread) + 1) * u64::from(header.ranks) + u64::from(header.rank)
+            };
+            let spans = || profile.spans.iter().chain(&profile.unfinished);
+            let threads = BTreeSet::from_iter(spans().map(|span| span.thread)).into_iter().map(|thread| {
+                json!({"ph": "M", "pid": header.rank, "tid": tid(thread), "name": "thread_name", "args": {"name": format!("thread {thread}")}})
+            });
+            let calls = spans().map(|span| {
                 json!({
-                    "ph": "X", "pid": header.rank, "tid": span.thread, "name": span.call,
+                    "ph": "X", "pid": header.rank, "tid": tid(span.thread), "name": span.call,
                     "ts": at(span.start as f64), "dur": span.nanos as f64 / 1e3,
                     "args": {"window": span.window.and_then(|index| windows.get(index)), "target": span.target},
                 })
@@ -31,7 +42,7 @@ impl Report {
                     "ts": at(index as f64 * interval), "args": {"percent": 100.0 * nanos as f64 / interval},
                 })
             });
-            for event in [title].into_iter().chain(calls).chain(shares) {
+            for event in [title].into_iter().chain(threads).chain(calls).chain(shares) {
                 write!(file, "{}{event}", std::mem::replace(&mut separator, ",\n"))?;
             }
         }

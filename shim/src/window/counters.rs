@@ -10,10 +10,11 @@ use std::{
 
 use gpu_cuda::proxy::StreamWork;
 use osc_rdma::{Error, RequestId};
+use rsrdma_profile::record::Outcome;
 
 use super::{
     Module,
-    extension::{extend, place},
+    extension::{extend_as, place},
     module, peer,
 };
 use crate::{
@@ -87,14 +88,14 @@ fn complete_if(outcome: impl Fn(&Threshold) -> Option<Result<(), Error>>) -> usi
         .count()
 }
 
-/// Defines functions of the header. Each body has its window's module, and may use `?`.
+/// Defines functions of the header, with their outcomes for the profile. Each body has its window's module, and may use `?`.
 macro_rules! extensions {
-    ($($header_name:literal $name:ident($win:ident $(, $argument:ident: $type:ty)*) |$module:ident| $body:expr;)*) => {$(
+    ($($outcome:ident $header_name:literal $name:ident($win:ident $(, $argument:ident: $type:ty)*) |$module:ident| $body:expr;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($win: Win $(, $argument: $type)*) -> c_int {
             // SAFETY: the application passes a window, and any stream is its own.
             unsafe {
-                extend($win, $header_name, |$module| {
+                extend_as($win, $header_name, Outcome::$outcome, |$module| {
                     $body;
                     Ok(())
                 })
@@ -104,10 +105,10 @@ macro_rules! extensions {
 }
 
 extensions! {
-    "RSRDMA_Notify_read" rsrdma_notify_read(win, counter: c_int, value: Option<&mut u64>) |module|
+    Other "RSRDMA_Notify_read" rsrdma_notify_read(win, counter: c_int, value: Option<&mut u64>) |module|
         *place(value)? = module.read_counter(index(counter)?)?;
 
-    "RSRDMA_Notify_wait" rsrdma_notify_wait(win, counter: c_int, at_least: u64, value: Option<&mut u64>) |module| {
+    Synchronised "RSRDMA_Notify_wait" rsrdma_notify_wait(win, counter: c_int, at_least: u64, value: Option<&mut u64>) |module| {
         let (index, counters) = (index(counter)?, module.window.counters());
         counters.wait(index, |count| module.has_reached(index, count, at_least))?;
         if let Some(value) = value {
@@ -115,7 +116,7 @@ extensions! {
         }
     };
 
-    "RSRDMA_Win_reset_notify_value" rsrdma_notify_reset(win, counter: c_int, value: Option<&mut u64>) |module| {
+    Other "RSRDMA_Win_reset_notify_value" rsrdma_notify_reset(win, counter: c_int, value: Option<&mut u64>) |module| {
         let (index, value) = (index(counter)?, place(value)?);
         *value = match module.proxy.get() {
             Some(proxy) => proxy.reset(index)?,
@@ -123,7 +124,7 @@ extensions! {
         };
     };
 
-    "RSRDMA_Win_notify_threshold" rsrdma_notify_threshold(win, counter: c_int, at_least: u64, request: Option<&mut Request>) |module| {
+    Other "RSRDMA_Win_notify_threshold" rsrdma_notify_threshold(win, counter: c_int, at_least: u64, request: Option<&mut Request>) |module| {
         let (index, request) = (index(counter)?, place(request)?);
         module.window.counters().peek(index)?;
         let (started, id) = request::start(win)?;
@@ -133,19 +134,19 @@ extensions! {
         HAS_THRESHOLDS.store(true, Relaxed);
     };
 
-    "RSRDMA_Notify_wait_on_stream" rsrdma_notify_wait_on_stream(win, counter: c_int, at_least: u64, stream: *mut c_void) |module| {
+    Other "RSRDMA_Notify_wait_on_stream" rsrdma_notify_wait_on_stream(win, counter: c_int, at_least: u64, stream: *mut c_void) |module| {
         let counter = index(counter)?;
         module.window.check_passive("RSRDMA_Notify_wait_on_stream")?;
         module.window.counters().peek(counter)?;
         module.proxy()?.enqueue(stream, StreamWork::Wait { counter, at_least })?;
     };
 
-    "RSRDMA_Win_set_num_notify" rsrdma_set_counters(win, number: c_int) |module| {
+    Other "RSRDMA_Win_set_num_notify" rsrdma_set_counters(win, number: c_int) |module| {
         let negative = |_| Fault::new(mpi::ERR_ARG, format_args!("a rank cannot have {number} counters"));
         module.window.counters().set_number(number.try_into().map_err(negative)?)?;
         module.proxy.get().map(|proxy| proxy.zero_counters()).transpose()?;
     };
 
-    "RSRDMA_Win_get_num_notify" rsrdma_get_counters(win, rank: c_int, number: Option<&mut c_int>) |module|
+    Other "RSRDMA_Win_get_num_notify" rsrdma_get_counters(win, rank: c_int, number: Option<&mut c_int>) |module|
         *place(number)? = module.window.counters().number(peer(rank))? as c_int;
 }

@@ -39,11 +39,21 @@ pub(super) unsafe fn extend(
     call: &'static str,
     body: impl FnOnce(&Module) -> Result<(), Fault>,
 ) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { extend_as(win, call, Outcome::Other, body) }
+}
+
+/// As [`extend`], for a call that the profile counts as `outcome`.
+#[inline]
+pub(super) unsafe fn extend_as(
+    win: Win,
+    call: &'static str,
+    outcome: Outcome,
+    body: impl FnOnce(&Module) -> Result<(), Fault>,
+) -> c_int {
     // SAFETY: `win` is a window, and is served only if it is ours.
     unsafe {
         let Some(module) = ours(win) else { return mpi::ERR_UNSUPPORTED_OPERATION };
-        let outcome =
-            if call == "RSRDMA_Notify_wait" { Outcome::Synchronised } else { Outcome::Other };
         let code = super::timed(&module.profiled, win, call, outcome, || serve(win, call, body));
         if code != mpi::SUCCESS {
             (library().calls.win_call_errhandler)(win, code);

@@ -41,6 +41,7 @@ use crate::{
         mpi::{self, Win},
     },
     process::{self, lock, settings},
+    profile::{self, Profile},
 };
 
 /// The part of a [`Module`] that exists while the window is still being made.
@@ -121,7 +122,7 @@ fn timed<T>(
 ) -> T {
     match profiled {
         None => body(),
-        Some(profiled) => profiled.time(win, call, None, true, || (body(), outcome)),
+        Some(profiled) => profiled.time(win, call, None, || (body(), outcome)),
     }
 }
 
@@ -176,7 +177,7 @@ pub unsafe fn create<W: Widths>(
     arguments: &CreateArguments<W>,
 ) -> Result<Result<(), Refusal>, Fault> {
     let &CreateArguments { win, base, size: len, unit, comm, flavor, model, .. } = arguments;
-    let mut profiled = Profiled::new();
+    let began = profile::active().map_or(0, Profile::now);
     // Open MPI has refused a unit below 1, unless its checks are off; the engine refuses 0.
     let unit = unit.try_into().unwrap_or(0);
     MODULE_OFFSET.store(library().module_offset(), Relaxed);
@@ -195,7 +196,7 @@ pub unsafe fn create<W: Widths>(
         device::wait_for_proxy(&mut head.calls);
     }
 
-    profiled.iter_mut().for_each(|profiled| profiled.take_over::<W>(&mut head.calls));
+    let mut profiled = Profiled::new::<W>(&mut head.calls, began);
     let constructor = match flavor {
         mpi::WIN_FLAVOR_CREATE => "MPI_Win_create",
         mpi::WIN_FLAVOR_ALLOCATE => "MPI_Win_allocate",
@@ -242,9 +243,9 @@ pub unsafe fn create<W: Widths>(
         let ranks = Communicator::new(comm, objection)?;
         let engine = process::engine()?;
         let make = || Window::new(&engine, &ranks, memory, unit, hints);
-        let made = match &profiled {
+        let made = match &mut profiled {
             None => make(),
-            Some(profiled) => profiled.construct(win, constructor, make),
+            Some(profiled) => profiled.construct(win, constructor, began, make),
         };
         let window = match made {
             Ok(window) => window,

@@ -11,10 +11,10 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use osc_rdma::{Error, Window};
+use osc_rdma::{Error, Route, Window};
 use rsrdma_profile::{
     format::Stack,
-    record::{self, Call, Operation, Outcome, Program},
+    record::{self, Call, Flush, Operation, Outcome, Program, Timing},
 };
 use rustc_hash::FxBuildHasher;
 
@@ -29,13 +29,16 @@ use crate::{
     stack,
 };
 
+/// How many of the application's frames a call site has. Libraries such as Global Arrays take several.
+const SITE_DEPTH: usize = 8;
+/// A window goes by its first frame that is not a tool's wrapper. Each frame costs about a microsecond.
+const WINDOW_DEPTH: usize = 2;
+
 pub(super) struct Profiled {
     profile: &'static Profile,
     window: record::Window,
     /// The table that it has taken the place of.
-    calls: Option<OscModule<Narrow>>,
-    /// When the constructor began.
-    began: u64,
+    calls: OscModule<Narrow>,
 }
 
 struct Caller(Win);
@@ -52,49 +55,33 @@ impl Program for Caller {
     }
 
     fn stack(&self) -> Stack {
-        stack::of_application()
+        stack::of_application(SITE_DEPTH)
     }
 }
 
 impl Profiled {
-    /// Starts the profile of a window that is about to be made, if there is one.
-    pub(super) fn new() -> Option<Box<Self>> {
+    /// If there is a profile, takes the place of the `calls` of a window whose constructor `began` then.
+    pub(super) fn new<W: Widths>(calls: &mut OscModule<Narrow>, began: u64) -> Option<Box<Self>> {
         let profile = profile::active()?;
-        let began = profile.now();
-        Some(Box::new(Self {
-            profile,
-            window: profile.recorder.add_window(stack::of_application()),
-            began,
-            calls: None,
-        }))
-    }
-
-    pub(super) fn take_over<W: Widths>(&mut self, calls: &mut OscModule<Narrow>) {
+        let window = profile.recorder.add_window(stack::of_application(WINDOW_DEPTH), began);
         // SAFETY: the tables differ only in the arguments of their functions.
-        self.calls = Some(unsafe {
-            std::mem::replace(calls, transmute_copy(&table::<W>(transmute_copy(calls))))
-        });
+        let timed = unsafe { transmute_copy(&table::<W>(transmute_copy(calls))) };
+        Some(Box::new(Self { profile, window, calls: std::mem::replace(calls, timed) }))
     }
 
-    /// Runs the collective part of the constructor, which has this name.
+    /// Runs the collective part of a constructor, which has this name and began at `start`.
     pub(super) fn construct(
-        &self,
+        &mut self,
         win: Win,
         name: &'static str,
+        start: u64,
         make: impl FnOnce() -> Result<Window, Error>,
     ) -> Result<Window, Error> {
-        let (recorder, call) =
-            (&self.profile.recorder, Call { name, target: None, start: self.began });
-        recorder.enter(&self.window, call, &Caller(win));
-        let made = make();
-        recorder.leave(&self.window, call, || self.profile.now(), Outcome::Other, &Caller(win));
-        made.inspect(|window| {
-            recorder.identify(
-                &self.window,
-                Box::new(window.remote_lock_waits()),
-                self.profile.now(),
-            )
-        })
+        let call = Call { name, target: None, start, timing: Timing::Waiting };
+        let window = self.record(win, call, || (make(), Outcome::Other))?;
+        let (lock_waits, now) = (Box::new(window.remote_lock_waits()), self.profile.now());
+        self.profile.recorder.identify(&mut self.window, window.is_threaded(), lock_waits, now);
+        Ok(window)
     }
 
     /// No call tells us of a new name, so it is asked once more before the window goes.
@@ -102,38 +89,91 @@ impl Profiled {
         self.profile.recorder.ask_name(&self.window, &Caller(win));
     }
 
-    #[inline]
+    /// Runs `body` as a call that may wait. It is kept apart, so that an idle flush needs no frame.
+    #[inline(never)]
     pub(super) fn time<T>(
         &self,
         win: Win,
         name: &'static str,
         rank: Option<c_int>,
-        may_wait: bool,
         body: impl FnOnce() -> (T, Outcome),
     ) -> T {
-        let (Profile { recorder, .. }, caller) = (self.profile, Caller(win));
-        let call = Call {
-            name,
-            target: rank.and_then(|rank| rank.try_into().ok()),
-            start: self.profile.now(),
-        };
-        if may_wait {
-            recorder.enter(&self.window, call, &caller);
-        }
+        self.record(win, self.begin(name, rank, Timing::Waiting), body)
+    }
+
+    #[inline]
+    fn begin(&self, name: &'static str, rank: Option<c_int>, timing: Timing) -> Call {
+        let target = rank.and_then(|rank| rank.try_into().ok());
+        Call { name, target, start: self.profile.now(), timing }
+    }
+
+    #[inline]
+    fn record<T>(&self, win: Win, call: Call, body: impl FnOnce() -> (T, Outcome)) -> T {
+        let (recorder, caller) = (&self.profile.recorder, Caller(win));
+        recorder.enter(&self.window, call, &caller);
         let (answer, outcome) = body();
         recorder.leave(&self.window, call, || self.profile.now(), outcome, &caller);
         answer
+    }
+
+    #[inline]
+    fn flush(
+        &self,
+        (win, window): (Win, &Window),
+        flush: Flush,
+        rank: Option<c_int>,
+        call: impl FnOnce() -> c_int,
+    ) -> c_int {
+        if window.is_idle(rank.map(|rank| rank as usize)) {
+            self.window.count_idle_flush(flush);
+            return call();
+        }
+        self.time(win, flush.name(), rank, move || (call(), flush.outcome()))
+    }
+
+    /// Makes the call of an operation.
+    ///
+    /// # Safety
+    /// The target's datatype must be a datatype.
+    #[inline]
+    unsafe fn operate(
+        &self,
+        (win, window): (Win, &Window),
+        (name, kind): (&'static str, Kind),
+        target @ (rank, count, datatype): (c_int, usize, Datatype),
+        call: impl FnOnce() -> c_int,
+    ) -> c_int {
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { datatype::known_layout(datatype) }
+            .map_or(0, |layout| layout.size().saturating_mul(count));
+        let timing = match (window.is_mapped(rank as usize), bytes) {
+            (false, _) => Some(Timing::Waiting),
+            (true, 1..=record::SHORT) => self.window.short_timing(),
+            (true, _) => Some(Timing::Immediate),
+        };
+        let Some(timing) = timing else {
+            let code = call();
+            if code != mpi::SUCCESS {
+                return self.time(win, name, Some(rank), || (code, Outcome::Other));
+            }
+            let operation = kind.operation(Route::MAPPED, bytes);
+            self.window.count_short(name, operation, rank as usize, &Caller(win));
+            return code;
+        };
+        // SAFETY: the caller's promise.
+        let body = || unsafe { self.describe(window, target, kind, call) };
+        self.record(win, self.begin(name, Some(rank), timing), body)
     }
 
     /// Makes the call, and describes its operation.
     ///
     /// # Safety
     /// `datatype` must be a datatype.
-    #[inline]
-    unsafe fn operate(
+    #[inline(never)]
+    unsafe fn describe(
         &self,
         window: &Window,
-        (rank, count, datatype): (usize, usize, Datatype),
+        (rank, count, datatype): (c_int, usize, Datatype),
         kind: Kind,
         call: impl FnOnce() -> c_int,
     ) -> (c_int, Outcome) {
@@ -142,25 +182,17 @@ impl Profiled {
         // SAFETY: the caller's promise.
         let layout = unsafe { datatype::layout(datatype, &uncached) }.ok();
         let analysis = new_since.map(|since| self.profile.now().saturating_sub(since));
-        let (mapped_before, code) = (window.mapped_operations(), call());
-        let footprint =
-            layout.and_then(|layout| layout.footprint(count)).filter(|whole| whole.len > 0);
-        let (mpi::SUCCESS, Some(footprint)) = (code, footprint) else {
-            return (code, Outcome::Other);
+        let target = rank as usize;
+        let (code, route) = window.with_route(target, call);
+        let started = || {
+            let layout = layout.filter(|_| code == mpi::SUCCESS && rank >= 0)?;
+            let footprint = layout.footprint(count).filter(|whole| whole.len > 0)?;
+            let rebuilt_datatype =
+                analysis.filter(|_| was_seen((footprint.len, footprint.high - footprint.low)));
+            let operation = kind.operation(route, footprint.len);
+            Some(Outcome::Started { operation, target, rebuilt_datatype })
         };
-        let Some(route) = window.route(rank, kind.is_atomic, footprint, mapped_before) else {
-            return (code, Outcome::Other);
-        };
-        let operation = Operation {
-            protocol: route.protocol,
-            bytes: footprint.len as u64,
-            fetches: kind.fetches,
-            is_mapped: route.is_mapped,
-            is_private: route.is_private,
-        };
-        let rebuilt_datatype =
-            analysis.filter(|_| was_seen((footprint.len, footprint.high - footprint.low)));
-        (code, Outcome::Started { operation, target: rank, rebuilt_datatype })
+        (code, started().unwrap_or(Outcome::Other))
     }
 }
 
@@ -177,16 +209,24 @@ fn was_seen(shape: (usize, isize)) -> bool {
     RECENT[hash as usize % RECENT.len()].swap(hash, Relaxed) == hash
 }
 
-#[derive(Clone, Copy)]
-struct Kind {
-    is_atomic: bool,
-    fetches: bool,
+/// Whether an operation brings data back.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Writes,
+    Fetches,
 }
 
-const PUT: Kind = Kind { is_atomic: false, fetches: false };
-const GET: Kind = Kind { is_atomic: false, fetches: true };
-const ACCUMULATE: Kind = Kind { is_atomic: true, fetches: false };
-const FETCH: Kind = Kind { is_atomic: true, fetches: true };
+impl Kind {
+    #[inline]
+    fn operation(
+        self,
+        Route { protocol, is_mapped, is_private }: Route,
+        bytes: usize,
+    ) -> Operation {
+        let fetches = self == Self::Fetches;
+        Operation { protocol, bytes: bytes as u64, fetches, is_mapped, is_private }
+    }
+}
 
 /// Times a lock call, which is contended if the window's count of such requests has grown.
 fn lock(window: &Window, rank: c_int, call: impl FnOnce() -> c_int) -> (c_int, Outcome) {
@@ -204,55 +244,63 @@ fn lock(window: &Window, rank: c_int, call: impl FnOnce() -> c_int) -> (c_int, O
 
 /// `calls`, with each that moves data or synchronises timed.
 fn table<W: Widths>(mut calls: OscModule<W>) -> OscModule<W> {
-    macro_rules! timed {
-        ($mpi_name:literal $name:ident($($argument:ident: $type:ty),*) $win:ident, $rank:expr, |$profiled:pat_param, $window:pat_param, $call:ident| $body:expr) => {{
+    macro_rules! replace {
+        ($name:ident($($argument:ident: $type:ty),*) $win:ident, |$profiled:ident, $window:pat_param, $call:ident| $body:expr) => {{
             unsafe extern "C" fn $name<W: Widths>($($argument: $type),*) -> c_int {
-                // SAFETY: only a profiled window has this table, and its own takes the same arguments.
+                // SAFETY: Open MPI passes a window of ours, whose own table takes the same arguments.
                 unsafe {
                     let module = module($win);
-                    let profiled = module.profiled.as_deref().unwrap_unchecked();
-                    let own = (*ptr::from_ref(profiled.calls.as_ref().unwrap_unchecked()).cast::<OscModule<W>>()).$name;
-                    let ($profiled, $window, $call) = (profiled, &module.window, || own($($argument),*));
-                    let rank: Option<c_int> = $rank;
-                    if let Some(index) = record::FLUSHES.iter().position(|&flush| flush == $mpi_name)
-                        && module.window.is_idle(rank.map(|rank| rank as usize))
-                    {
-                        profiled.window.count_idle_flush(index);
-                        return own($($argument),*);
-                    }
-                    let is_operation = !$mpi_name.starts_with("MPI_Win_");
-                    let may_wait = !(is_operation && rank.is_some_and(|rank| module.window.is_mapped(rank as usize)));
-                    profiled.time($win, $mpi_name, rank, may_wait, || $body)
+                    let $profiled = module.profiled.as_deref().expect("only a profiled window has this table");
+                    let own = (*ptr::from_ref(&$profiled.calls).cast::<OscModule<W>>()).$name;
+                    let ($window, $call) = (&module.window, move || own($($argument),*));
+                    $body
                 }
             }
             calls.$name = $name::<W>;
         }};
     }
+    macro_rules! operation {
+        ($mpi_name:literal $name:ident $arguments:tt $win:ident, $kind:ident, $target:expr) => {
+            replace!($name $arguments $win, |profiled, window, call| profiled.operate(($win, window), ($mpi_name, Kind::$kind), $target, call))
+        };
+    }
     macro_rules! operations {
         ($($mpi_name:literal $name:ident, $request_mpi_name:literal $request_name:ident, $kind:ident($($before:ident: $type:ty),*) $($op:ident)?;)*) => {$(
-            timed!($mpi_name $name($($before: $type,)* rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype, $($op: Op,)? win: Win)
-                win, Some(rank), |profiled, window, call| profiled.operate(window, (rank as usize, count.try_into().unwrap_or(0), datatype), $kind, call));
-            timed!($request_mpi_name $request_name($($before: $type,)* rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype, $($op: Op,)? win: Win, request: *mut Request)
-                win, Some(rank), |profiled, window, call| profiled.operate(window, (rank as usize, count.try_into().unwrap_or(0), datatype), $kind, call));
+            operation!($mpi_name $name($($before: $type,)* rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype, $($op: Op,)? win: Win)
+                win, $kind, (rank, count.try_into().unwrap_or(0), datatype));
+            operation!($request_mpi_name $request_name($($before: $type,)* rank: c_int, displacement: Aint, count: W::Count, datatype: Datatype, $($op: Op,)? win: Win, request: *mut Request)
+                win, $kind, (rank, count.try_into().unwrap_or(0), datatype));
+        )*};
+    }
+    macro_rules! flushes {
+        ($($flush:ident $name:ident $arguments:tt $win:ident, $rank:expr;)*) => {$(
+            replace!($name $arguments $win, |profiled, window, call| profiled.flush(($win, window), Flush::$flush, $rank, call));
         )*};
     }
     macro_rules! synchronisation {
         ($($mpi_name:literal $name:ident $arguments:tt $win:ident, $rank:expr, $outcome:expr;)*) => {$(
-            timed!($mpi_name $name $arguments $win, $rank, |_, _, call| (call(), $outcome));
+            replace!($name $arguments $win, |profiled, _, call| profiled.time($win, $mpi_name, $rank, || (call(), $outcome)));
         )*};
     }
     operations! {
-        "MPI_Put" put, "MPI_Rput" rput, PUT(origin: *mut u8, origin_count: W::Count, origin_type: Datatype);
-        "MPI_Get" get, "MPI_Rget" rget, GET(origin: *mut u8, origin_count: W::Count, origin_type: Datatype);
-        "MPI_Accumulate" accumulate, "MPI_Raccumulate" raccumulate, ACCUMULATE(origin: *mut u8, origin_count: W::Count, origin_type: Datatype) op;
+        "MPI_Put" put, "MPI_Rput" rput, Writes(origin: *mut u8, origin_count: W::Count, origin_type: Datatype);
+        "MPI_Get" get, "MPI_Rget" rget, Fetches(origin: *mut u8, origin_count: W::Count, origin_type: Datatype);
+        "MPI_Accumulate" accumulate, "MPI_Raccumulate" raccumulate, Writes(origin: *mut u8, origin_count: W::Count, origin_type: Datatype) op;
         "MPI_Get_accumulate" get_accumulate, "MPI_Rget_accumulate" rget_accumulate,
-            FETCH(origin: *mut u8, origin_count: W::Count, origin_type: Datatype, result: *mut u8, result_count: W::Count, result_type: Datatype) op;
+            Fetches(origin: *mut u8, origin_count: W::Count, origin_type: Datatype, result: *mut u8, result_count: W::Count, result_type: Datatype) op;
     }
-    timed!("MPI_Fetch_and_op" fetch_and_op(origin: *mut u8, result: *mut u8, datatype: Datatype, rank: c_int, displacement: Aint, op: Op, win: Win)
-        win, Some(rank), |profiled, window, call| profiled.operate(window, (rank as usize, 1, datatype), FETCH, call));
-    timed!("MPI_Compare_and_swap" compare_and_swap(origin: *const u8, compare: *const u8, result: *mut u8, datatype: Datatype, rank: c_int, displacement: Aint, win: Win)
-        win, Some(rank), |profiled, window, call| profiled.operate(window, (rank as usize, 1, datatype), FETCH, call));
-    timed!("MPI_Win_lock" lock(kind: c_int, rank: c_int, modes: c_int, win: Win) win, Some(rank), |_, window, call| self::lock(window, rank, call));
+    operation!("MPI_Fetch_and_op" fetch_and_op(origin: *mut u8, result: *mut u8, datatype: Datatype, rank: c_int, displacement: Aint, op: Op, win: Win)
+        win, Fetches, (rank, 1, datatype));
+    operation!("MPI_Compare_and_swap" compare_and_swap(origin: *const u8, compare: *const u8, result: *mut u8, datatype: Datatype, rank: c_int, displacement: Aint, win: Win)
+        win, Fetches, (rank, 1, datatype));
+    replace!(lock(kind: c_int, rank: c_int, modes: c_int, win: Win)
+        win, |profiled, window, call| profiled.time(win, "MPI_Win_lock", Some(rank), || self::lock(window, rank, call)));
+    flushes! {
+        One flush(rank: c_int, win: Win) win, Some(rank);
+        All flush_all(win: Win) win, None;
+        LocalOne flush_local(rank: c_int, win: Win) win, Some(rank);
+        LocalAll flush_local_all(win: Win) win, None;
+    }
     synchronisation! {
         "MPI_Win_fence" fence(modes: c_int, win: Win) win, None, Outcome::EndedEpoch;
         "MPI_Win_post" post(group: Group, modes: c_int, win: Win) win, None, Outcome::Synchronised;
@@ -264,10 +312,6 @@ fn table<W: Widths>(mut calls: OscModule<W>) -> OscModule<W> {
         "MPI_Win_sync" sync(win: Win) win, None, Outcome::Synchronised;
         "MPI_Win_unlock" unlock(rank: c_int, win: Win) win, Some(rank), Outcome::Flushed { is_local: false };
         "MPI_Win_unlock_all" unlock_all(win: Win) win, None, Outcome::Flushed { is_local: false };
-        "MPI_Win_flush" flush(rank: c_int, win: Win) win, Some(rank), Outcome::Flushed { is_local: false };
-        "MPI_Win_flush_all" flush_all(win: Win) win, None, Outcome::Flushed { is_local: false };
-        "MPI_Win_flush_local" flush_local(rank: c_int, win: Win) win, Some(rank), Outcome::Flushed { is_local: true };
-        "MPI_Win_flush_local_all" flush_local_all(win: Win) win, None, Outcome::Flushed { is_local: true };
         "MPI_Win_attach" win_attach(win: Win, start: *mut u8, len: usize) win, None, Outcome::Other;
         "MPI_Win_detach" win_detach(win: Win, start: *const u8) win, None, Outcome::Other;
     }

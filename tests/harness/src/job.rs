@@ -142,6 +142,13 @@ impl Job {
         self
     }
 
+    /// Gives the ranks a mock of the CUDA driver.
+    pub fn mock_cuda(self) -> Self {
+        let driver = Mpi::selected().compile_library("mock_cuda", "libcuda.so.1");
+        // From 5.0 on, Open MPI would load the driver itself.
+        self.env("LD_LIBRARY_PATH", driver.parent().unwrap()).mca("accelerator", "null")
+    }
+
     /// Gives `rsrdma exec` its option `--profile`.
     pub fn profile(mut self, directory: impl AsRef<OsStr>) -> Self {
         self.exec_options.extend(["--profile".into(), directory.as_ref().into()]);

@@ -3,17 +3,10 @@
 
 use std::{path::PathBuf, process::Command, sync::LazyLock};
 
-use rsrdma_harness::{InTime, Job, Mpi, Route, build_directory, rsrdma_binary, source_root};
+use rsrdma_harness::{InTime, Job, Route, build_directory, rsrdma_binary, source_root};
 
 fn on_mock(program: &str) -> Job {
-    with_mock_driver(Job::program(program))
-}
-
-fn with_mock_driver(job: Job) -> Job {
-    let driver = Mpi::selected().compile_library("mock_cuda", "libcuda.so.1");
-    let job = job.env("LD_LIBRARY_PATH", driver.parent().unwrap());
-    // From 5.0 on, Open MPI would load the driver itself.
-    job.mca("accelerator", "null")
+    Job::program(program).mock_cuda()
 }
 
 #[test]
@@ -57,8 +50,7 @@ fn random_programs() {
 
 #[test]
 fn info_shows_the_gpus_and_tries_their_memory() {
-    let outcome =
-        with_mock_driver(Job::executable(rsrdma_binary())).args(["info"]).on(2, 2).succeeds();
+    let outcome = Job::executable(rsrdma_binary()).mock_cuda().args(["info"]).on(2, 2).succeeds();
     // Neighbours take different GPUs, and the mock's cannot map each other.
     for line in [
         "GPU          Mock 0",
@@ -72,7 +64,7 @@ fn info_shows_the_gpus_and_tries_their_memory() {
 #[test]
 fn bench_times_gpu_memory() {
     let arguments = "bench --memory cuda --cases core,apps,variety --budget 1".split(' ');
-    let outcome = with_mock_driver(Job::executable(rsrdma_binary())).args(arguments).succeeds();
+    let outcome = Job::executable(rsrdma_binary()).mock_cuda().args(arguments).succeeds();
     assert!(
         outcome.stdout.contains("rsrdma/sm") && outcome.stdout.contains("get-strided"),
         "{outcome}"

@@ -42,6 +42,24 @@ advice! {
 }
 
 #[test]
+fn what_no_memory_would_map_is_not_called_private() {
+    let habit = |name| Job::program("habits").args([name]);
+    let by_nic = habit("nic_atomics")
+        .param("ofi_provider_include", "tcp;ofi_rxm")
+        .param("ofi_mr_mode", "basic");
+    for (job, protocol) in [
+        (habit("device_buffer").mock_cuda(), "staged"),
+        (habit("device_window").mock_cuda(), "device-mapped"),
+        (by_nic.spread(3, 2), "nic-atomic"),
+    ] {
+        let (outcome, report) = profile(job);
+        assert!(outcome.succeeded(), "{outcome}");
+        assert!(report.contains(&format!("\n  {protocol} ")), "{report}");
+        assert!(!report.contains("private memory"), "{report}");
+    }
+}
+
+#[test]
 fn a_killed_job_leaves_a_profile_and_its_stall_names_the_holder() {
     let stuck = |hosts| {
         profile(Job::program("habits").args(["stuck"]).spread(3, hosts).param("stall_seconds", 1))

@@ -213,3 +213,36 @@ fn memory_that_cannot_be_registered_is_reached_by_messages_with_one_warning() {
         });
     }
 }
+
+#[test]
+fn a_profiler_is_told_the_protocol_that_was_chosen() {
+    let sizes = RdmaSizes {
+        contiguous: [Some(Sizes::ALL), Some(Sizes::NONE)],
+        blocks: Some(Sizes::starting_at(16)),
+        ..RdmaSizes::default()
+    };
+    let configure = |_, config: &mut Config| config.rdma_sizes = vec![("far", sizes)];
+    Job::new(&with_nics(), 2).configure(configure).run(|rank| {
+        let window = rank.window(Flavor::Private, WORDS)?;
+        window.passive().lock_all(true)?;
+        let (words, word, next) = (rank.words(&[0; 8]), Layout::of(Element::U64), rank.after(1));
+        let protocols = |block: usize| -> Result<_, Error> {
+            let blocks = word.array(block).unwrap().repeat(8 / block, 16 * block as isize).unwrap();
+            let target = Target { layout: &blocks, ..window.target(next, 0, 1) };
+            // SAFETY: the words live as long as the job.
+            let (put, there) =
+                window.with_route(next, || unsafe { window.put(words.buffer(), target) });
+            put.and(window.flush(next))?;
+            // SAFETY: as above.
+            let (get, back) =
+                window.with_route(next, || unsafe { window.get(words.buffer(), target) });
+            get.and(window.flush(next))?;
+            Ok([there.protocol, back.protocol])
+        };
+        assert_eq!(protocols(8)?, ["rdma", "message"]);
+        assert_eq!(protocols(2)?, ["rdma-vector"; 2]);
+        assert_eq!(protocols(1)?, ["message"; 2]);
+        window.passive().unlock_all()?;
+        window.free()
+    });
+}
