@@ -74,7 +74,7 @@ impl Inbox {
     ) -> Option<Event> {
         self.lent = Some(buffer);
         match outcome {
-            // No peer sends an empty or an overlong message, so those are a stranger's.
+            // No peer sends an empty or an overlong message, so those are a stranger's, or the warm-up.
             Ok(0) | Err(Fault { truncated: true, .. }) => None,
             Ok(len) => match bulk {
                 None => buffer.span.slice(0, len).map(Event::Message),

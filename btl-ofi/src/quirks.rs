@@ -59,6 +59,8 @@ pub struct Quirks {
     pub has_own_shm: bool,
     /// It caches only the registrations that it makes itself, as it does unless it is offered `FI_MR_LOCAL`.
     pub caches_only_its_own: bool,
+    /// It locks memory for buffers of its own only when it first needs them.
+    pub locks_late: bool,
     /// It sizes the NIC's event queue by the completion queue, and aborts if many senders overflow it.
     pub needs_default_queue: bool,
     /// When a write is visible. Where that takes a read, atomics fetch.
@@ -88,6 +90,7 @@ const UNKNOWN: Quirks = Quirks {
     unfit_network: None,
     has_own_shm: false,
     caches_only_its_own: false,
+    locks_late: false,
     needs_default_queue: false,
     delivery: Delivery::LaterRead,
     rdma: Rdma::Software,
@@ -135,6 +138,7 @@ const TCP_RXM: Quirks = Quirks {
 const VERBS_RXM: Quirks = Quirks {
     delivery: Delivery::OrderedRead,
     rdma: Rdma::Hardware,
+    locks_late: true,
     atomics: false,
     injects: true,
     last_polls: RXM_LAST_POLLS,

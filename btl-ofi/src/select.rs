@@ -108,6 +108,7 @@ pub fn plan(
         quirks,
         queue_size: config.queue_size.unwrap_or(usize::MAX).max(1),
         memory_hooks: config.memory_hooks,
+        warms_up: quirks.locks_late && config.lockable.is_some(),
     })
 }
 

@@ -40,6 +40,8 @@ pub struct Plan {
     pub queue_size: usize,
     /// What keeps the provider's registration cache right.
     pub memory_hooks: Option<&'static dyn MemoryHooks>,
+    /// The provider has to lock its own buffers at once.
+    pub warms_up: bool,
 }
 
 /// The fields are dropped in order, after the endpoints have closed: registrations, then their
@@ -67,7 +69,7 @@ pub struct Transport {
 impl Transport {
     /// Opens the rails and posts the receive buffers.
     pub fn open(plan: Plan) -> Result<Self, BtlError> {
-        let Plan { rails: mut infos, quirks, atomics, queue_size, memory_hooks } = plan;
+        let Plan { rails: mut infos, quirks, atomics, queue_size, memory_hooks, warms_up } = plan;
         let first = infos[0].clone();
         let modes = first.modes();
         infos.retain(|info| info.modes() == modes);
@@ -78,7 +80,10 @@ impl Transport {
         let max_piece = infos.iter().map(Info::max_operation).fold(MAX_PIECE, usize::min);
         let receives = quirks.receives.min(first.receive_depth()).min(queue_size).max(1);
         let monitor = Monitor::import(first.library(), memory_hooks);
-        let rails = infos.iter().map(|info| Rail::open(info, &quirks, receives));
+        let rails = infos.iter().map(|info| {
+            let rail = Rail::open(info, &quirks, receives)?;
+            if warms_up { rail.warmed_up() } else { Ok(rail) }
+        });
         let mut queue = Queue::new(rails.collect::<Result<_, _>>()?, queue_size);
         let mut registry = Registry::new(modes);
 

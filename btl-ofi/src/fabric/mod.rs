@@ -4,6 +4,7 @@ mod info;
 mod mr_cache;
 mod rail;
 mod request;
+mod warm_up;
 
 use std::{
     ffi::{CStr, c_char, c_int},

@@ -1,8 +1,13 @@
 //! Registrations are shared, counted, and never stale.
 
-use btl_ofi::{Config, MrMode};
+use btl_ofi::{Config, MrMode, OfiDriver};
 use memmap2::{MmapMut, MmapRaw};
-use osc_rdma::memory::Span;
+use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
+use osc_rdma::{
+    btl::{BtlError, Driver, Event, Token},
+    memory::Span,
+};
+use osc_testkit::Watchdog;
 
 use crate::support::{Group, config, plain_tcp};
 
@@ -116,4 +121,72 @@ fn software_providers_refuse_closed_memory() {
 #[ignore = "needs an RDMA device: make test-verbs"]
 fn verbs_refuses_closed_memory() {
     a_write_to_closed_memory_fails_in_libfabrics_words("verbs;ofi_rxm");
+}
+
+/// A limit on locked memory, until it is dropped. The thread gives up root's exemption from it.
+struct LockedLimit;
+
+impl LockedLimit {
+    fn set(bytes: usize) -> Self {
+        const VERSION_3: u32 = 0x2008_0522;
+        let (header, no_capabilities) = ([VERSION_3, 0], [0_u32; 6]);
+        // SAFETY: the arrays have the layouts that the call takes.
+        assert_eq!(unsafe { libc::syscall(libc::SYS_capset, &header, &no_capabilities) }, 0);
+        setrlimit(Resource::RLIMIT_MEMLOCK, bytes as u64, RLIM_INFINITY).unwrap();
+        Self
+    }
+}
+
+impl Drop for LockedLimit {
+    fn drop(&mut self) {
+        setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY).unwrap();
+    }
+}
+
+fn locked_bytes() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:")).unwrap();
+    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
+}
+
+#[test]
+#[ignore = "needs an RDMA device: make test-verbs"]
+fn verbs_sends_messages_when_nothing_more_can_be_registered() {
+    /// For two transports, nearly all of it for the buffers of `ofi_rxm`.
+    const LIMIT: usize = 96 << 20;
+    let _watchdog = Watchdog::start();
+    let (small, large, origin) = (Pages::new(UNIT), Pages::new(LIMIT), Pages::new(UNIT));
+    let _limit = LockedLimit::set(LIMIT);
+    let mut group = Group::new(&config("verbs;ofi_rxm", MrMode::Auto), 2);
+    println!("{} KiB are locked after opening", locked_bytes() >> 10);
+    let (registration, target) = group.register(small.span(0, UNIT));
+
+    // SAFETY: the memory outlives the group.
+    let mut register = |len| unsafe { group.0[0].register(large.span(0, len)) };
+    assert!(matches!(register(LIMIT), Err(BtlError::Unregistered(_))));
+    // Take all that is left, before any message has been sent.
+    let _rest = (1..LIMIT / UNIT).rev().find_map(|units| register(units * UNIT).ok()).unwrap();
+
+    // SAFETY: the memory outlives the group.
+    let outcome = unsafe { group.0[0].write(origin.span(0, UNIT), target, Token(0)) };
+    assert!(matches!(outcome, Err(BtlError::Unregistered(_))), "{outcome:?}");
+    for len in [1, 5000, group.0[0].capabilities().max_message] {
+        assert!(group.send(1, len));
+        assert!(matches!(group.event(), (1, Event::Message(message)) if message.len() == len));
+    }
+    group.0[1].deregister(registration);
+}
+
+#[test]
+#[ignore = "needs an RDMA device: make test-verbs"]
+fn verbs_does_not_open_if_its_provider_could_not_send() {
+    let _watchdog = Watchdog::start();
+    // Too little for either of the two pools of `ofi_rxm`, and enough for one.
+    for limit in [8 << 20, 24 << 20] {
+        let _limit = LockedLimit::set(limit);
+        let mut driver = OfiDriver::new(config("verbs;ofi_rxm", MrMode::Auto));
+        let error = driver.open("verbs;ofi_rxm").err().expect("it must not open").to_string();
+        println!("{error}");
+        assert!(error.contains("ulimit -l") && error.contains("memory"), "{error}");
+    }
 }
