@@ -55,6 +55,18 @@ pub trait Collective {
 
     /// Every rank's bytes, in rank order. All ranks give equally many.
     fn all_gather(&self, mine: &[u8]) -> Result<Vec<u8>>;
+
+    /// Sets each bit that any rank has set. All ranks give equally many.
+    fn all_reduce_or(&self, bits: &mut [u8]) -> Result<()>;
+
+    /// Divides the ranks into groups. Each names the members of its own, in order.
+    fn split(&self, members: &[u32]) -> Result<Box<dyn Collective + '_>>;
+
+    /// Whether the ranks are so few that a collective or a load more costs more than all bytes saved.
+    /// All ranks must answer alike.
+    fn is_small(&self) -> bool {
+        self.size() <= 32
+    }
 }
 
 /// What the engine of one process works with.
@@ -90,6 +102,9 @@ pub struct Config {
     pub stall_is_error: bool,
     /// When to use RDMA, by the name of the BTL.
     pub rdma_sizes: Vec<(&'static str, RdmaSizes)>,
+    /// The bytes of messages that all peers together may have under way to this process, beyond the least
+    /// that each needs.
+    pub credit: usize,
     /// Parameters, with their values, that all ranks of a window must have in common.
     pub agreed: Vec<(String, String)>,
 }
@@ -103,6 +118,7 @@ impl Default for Config {
             stall_after: Duration::from_secs(60),
             stall_is_error: false,
             rdma_sizes: Vec::new(),
+            credit: 48 << 20,
             agreed: Vec::new(),
         }
     }

@@ -131,6 +131,7 @@ fn new_engine(settings: &Settings) -> Arc<Engine> {
         stall_is_error: settings.stall_is_error,
         rdma_sizes: settings.rdma_sizes(),
         agreed: settings.agreed(),
+        ..Default::default()
     };
     Engine::new(platform, config)
 }

@@ -3,6 +3,7 @@
 //! A peer that has mapped the block works on it directly. For any other peer the owner does
 //! the very same on receipt of a message, so both kinds of peer meet in one place.
 
+pub(crate) mod barrier;
 mod directory;
 mod lock;
 mod signals;

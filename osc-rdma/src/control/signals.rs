@@ -13,7 +13,7 @@ pub const DEFAULT_COUNTERS: usize = 64;
 /// See [`DEFAULT_COUNTERS`].
 pub const MAX_COUNTERS: usize = 128;
 
-/// The most rounds of a dissemination barrier.
+/// The most signals that a rank waits for in a barrier.
 pub(crate) const BARRIER_ROUNDS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -49,6 +49,9 @@ use crate::{
 const MAX_TRANSFERS: usize = 256;
 pub(super) const MAX_STEPS: usize = 4;
 
+/// A window keeps the room that its peers' queues have needed, until it has used more peers than this.
+const FEW_PEERS: usize = 32;
+
 /// One way to carry an operation out.
 pub(super) struct Protocol {
     pub(super) name: &'static str,
@@ -213,6 +216,12 @@ pub(super) struct WindowState {
 }
 
 impl WindowState {
+    /// Whether a peer should give its room back when it falls idle.
+    #[inline]
+    pub(super) fn has_many_peers(&self) -> bool {
+        self.peers.len() > FEW_PEERS
+    }
+
     #[inline]
     pub(super) fn check(&self) -> Result<()> {
         self.failure.as_ref().map_or(Ok(()), |error| Err(error.clone()))
@@ -289,6 +298,14 @@ impl PeerState {
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.outstanding.is_idle() && self.queue.is_empty()
+    }
+
+    /// Gives back the room of an idle origin's queues.
+    #[inline(never)]
+    fn shrink(&mut self) {
+        self.queue.shrink_to_fit();
+        self.outstanding.shrink();
+        self.device_transfers.take_if(|transfers| transfers.is_empty());
     }
 
     pub(super) fn queue_len(&self) -> usize {
@@ -588,6 +605,9 @@ impl Context<'_> {
             FlushLevel::Remote => {}
         }
         self.peer.while_away = 0;
+        if self.window.has_many_peers() && self.peer.is_idle() {
+            self.peer.shrink();
+        }
         self.window.table.peer(self.peer.rank).is_busy.store(!self.peer.is_idle(), Release);
         self.peer.outstanding.report()
     }
@@ -719,6 +739,9 @@ impl Context<'_> {
         }
         if waiting > 0 && !self.peer.has_effects() {
             self.endpoint.release_credit();
+            if self.window.has_many_peers() {
+                self.peer.effects.shrink_to_fit();
+            }
         }
         self.peer.effects.len() < waiting
     }

@@ -118,6 +118,10 @@ impl Dispatcher {
 
     #[cold]
     fn add_peer(&mut self, window: usize, rank: usize) -> u32 {
+        if self.peers.len() == self.peers.capacity() {
+            // Doubling could leave as much unused as all peers take.
+            self.peers.reserve_exact(self.peers.len() / 8 + 4);
+        }
         let key = self.peers.vacant_key() as u32;
         let WindowState { table, peers, .. } = &mut self.windows[window];
         self.peers.insert(PeerState::new(key, window, rank, table.peer(rank).endpoint));
@@ -189,8 +193,11 @@ impl Dispatcher {
                 endpoint.state.selected_in = self.select(from, window, rank as usize)
             }
             Record::Describe { slot, last, .. } => self.datatypes.learn(from, slot, last, payload),
-            Record::CreditRequest(spent) => endpoint.handle_credit_request(spent),
-            Record::CreditReturn(spent) => endpoint.handle_credit_return(spent),
+            Record::CreditRequest { spent, wanted } => {
+                endpoint.handle_credit_request(spent, wanted)
+            }
+            Record::CreditReturn { spent, loan } => endpoint.handle_credit_return(spent, loan),
+            Record::CreditRelease => endpoint.handle_credit_release(),
             Record::Command(_) | Record::Reply(_) => {}
         }
         Some(records)
@@ -372,7 +379,7 @@ fn serve_deferred(context: &mut Context<'_>) {
         serve_or_defer(context, command, layout, payload);
     }
     let is_small = commands.capacity() <= KEPT_COMMANDS && payloads.capacity() <= KEPT_BYTES;
-    if is_small && context.peer.deferred.0.is_empty() {
+    if is_small && !context.window.has_many_peers() && context.peer.deferred.0.is_empty() {
         payloads.clear();
         context.peer.deferred = (commands, payloads);
     }

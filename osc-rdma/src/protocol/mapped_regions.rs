@@ -73,9 +73,9 @@ impl MappedRegions {
         thread.last_region.store(listing.index, Relaxed);
 
         let new_views = || (0..ENTRIES).map(|_| View::default()).collect();
-        let view = &self.views[peer.region as usize].get_or_init(new_views)[listing.index];
+        let view = &self.views[peer.place as usize].get_or_init(new_views)[listing.index];
         if view.serial.load(Acquire) != listing.serial {
-            self.map(directory, peer.region, listing.clone(), view)?;
+            self.map(directory, peer.place, listing.clone(), view)?;
         }
         let start = Some(view.start.load(Relaxed)).filter(|&start| start != 0)?;
         Some(std::ptr::with_exposed_provenance_mut(

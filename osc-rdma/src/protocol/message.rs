@@ -14,17 +14,11 @@ use crate::{
     operation::{Checked, Operand, Operation},
     sizes::Sizes,
     wire::{Command, Fragment, Partial, Piggyback, Record, Refusal, Reply},
+    worker::credit::FRAGMENT_COST,
 };
 
 pub(super) static MESSAGE: Protocol =
     Protocol { name: "message", probe, advance, is_ordered: true };
-
-/// The credit that a fragment costs beyond its data, so that tiny ones are bounded too.
-const FRAGMENT_COST: usize = 32;
-
-/// The share of the credit that may follow a lock or start before it is granted. The target keeps that
-/// data, and returns the credit meanwhile.
-const UNGRANTED_SHARE: usize = 8;
 
 const CACHE_LINE: usize = 64;
 
@@ -50,7 +44,7 @@ pub(super) fn advance_to(
     end: usize,
 ) -> Result<bool> {
     let Operation { action, len: total, .. } = checked.operation;
-    let room = context.endpoint.state.max_payload;
+    let room = context.endpoint.state.max_fragment;
     while task.done < end {
         let mut len = end - task.done;
         if len > room {
@@ -91,7 +85,7 @@ pub(super) fn try_send_whole(context: &mut Context<'_>, checked: &Checked<'_>) -
     else {
         return false;
     };
-    let is_whole = checked.place.shape.is_none() && len <= context.endpoint.state.max_payload;
+    let is_whole = checked.place.shape.is_none() && len <= context.endpoint.state.max_fragment;
     let is_sent = is_whole && has_credit(context, len);
     if is_sent {
         let (origin, result) = (Operand::Run(origin), Operand::Run(result));
@@ -108,7 +102,7 @@ fn has_credit(context: &mut Context<'_>, len: usize) -> bool {
         _ if !endpoint.has_credit(cost) => false,
         Grant::NotRequested | Grant::Granted => true,
         Grant::Requested { bytes_behind }
-            if *bytes_behind + cost <= endpoint.interface().credit / UNGRANTED_SHARE =>
+            if *bytes_behind + cost <= endpoint.state.credit.ungranted() =>
         {
             *bytes_behind += cost;
             true

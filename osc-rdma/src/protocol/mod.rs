@@ -8,7 +8,7 @@
 //! | `mapped`, `device_mapped`, `message`, `rdma`, `rdma_vector`, `rendezvous`, `nic_atomic`, `staged` | One protocol each, with both its sides |
 //! | `synchronisation` | Locks, starts and signals by messages |
 //! | `context`, `outstanding`, `device_transfers`, `datatypes`, `region_keys` | The state that protocols share, under the worker's lock |
-//! | `peer`, `thread`, `mapped_regions` | The state that needs no lock |
+//! | `peer`, `peer_store`, `thread`, `mapped_regions` | The state that needs no lock |
 
 mod context;
 mod datatypes;
@@ -22,6 +22,7 @@ mod nic_atomic;
 mod origin;
 mod outstanding;
 mod peer;
+mod peer_store;
 mod rdma;
 mod rdma_vector;
 mod region_keys;
@@ -38,6 +39,7 @@ pub(crate) use self::{
     origin::{Exposed, Mode, Origin},
     outstanding::FlushLevel,
     peer::{NicAtomics, Peer, PeerTable, RemoteKeys},
+    peer_store::{PeerRecord, PeerStore, toggle_size},
     table::Table,
     thread::Threads,
 };

@@ -28,6 +28,7 @@ use super::{
     nic_atomic::NIC_ATOMIC,
     outstanding::{FlushLevel, RequestId},
     peer::{Peer, PeerTable},
+    peer_store::AtHand,
     rdma, region_keys, rendezvous,
     staged::{self, STAGED},
     synchronisation,
@@ -81,7 +82,7 @@ pub(crate) struct Mode {
 pub(crate) struct Origin {
     pub(crate) table: Arc<PeerTable>,
     /// The table's, one load nearer to each operation and flush.
-    peers: Arc<[Peer]>,
+    peers: AtHand,
     protocols: Box<[Table]>,
     worker: Assignment<Dispatcher>,
     /// The window's key in the worker.
@@ -140,7 +141,7 @@ impl Origin {
             threads: is_threaded.then(|| threads.clone()),
             serial: threads.serial.clone(),
             is_unfenced: is_threaded.into(),
-            peers: table.peers.clone(),
+            peers: table.peers.at_hand.clone(),
             mapped_regions: shared_memory
                 .filter(|_| is_dynamic)
                 .map(|memory| MappedRegions::new(memory, table.neighbours.len())),
@@ -167,9 +168,9 @@ impl Origin {
 
     #[inline]
     pub(crate) fn peer(&self, rank: usize) -> Result<&Peer> {
-        match self.peers.get(rank) {
+        match self.peers.get(rank).or_else(|| self.table.peers.get_paged(rank)) {
             Some(peer) => Ok(peer),
-            None => Err(Error::NoSuchRank { rank: rank.cast_signed(), ranks: self.peers.len() }),
+            None => Err(Error::NoSuchRank { rank: rank.cast_signed(), ranks: self.table.ranks() }),
         }
     }
 
@@ -859,7 +860,7 @@ impl Origin {
     fn report_stall(&self, what: Awaited, waited: Duration) -> Result<()> {
         let pool = &self.worker.pool;
         let control = if let Awaited::Lock(rank) = what {
-            self.peers.get(rank).and_then(|peer| peer.control)
+            self.table.get(rank).and_then(|peer| peer.control)
         } else {
             None
         };

@@ -235,6 +235,14 @@ impl Outstanding {
         !self.is_unconfirmed && self.expected.is_empty() && self.transfers.is_empty()
     }
 
+    /// Gives back the room of its queues, but for what a few operations and their flush need.
+    pub(super) fn shrink(&mut self) {
+        self.expected.shrink_to(4);
+        self.transfers.shrink_to(8);
+        self.scattered.shrink_to_fit();
+        self.requests.shrink_to_fit();
+    }
+
     /// Notes an error for the next synchronisation, and for the first request that it may belong to.
     #[cold]
     pub(super) fn note_error(&mut self, error: Error, belongs_to: impl Fn(Counters) -> bool) {

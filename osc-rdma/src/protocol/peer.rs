@@ -10,9 +10,10 @@ use std::{
 
 use smallvec::SmallVec;
 
+use super::peer_store::PeerStore;
 use crate::{
     btl::{AtomicKind, Btl, Reach, RemoteRegion},
-    control::Control,
+    control::{Control, barrier::Steps},
     operation::Action,
     reduce::{Element, Op, Reduction},
     span::Span,
@@ -22,17 +23,21 @@ use crate::{
 
 /// The ranks of a window.
 pub(crate) struct PeerTable {
-    pub(crate) peers: Arc<[Peer]>,
+    pub(crate) peers: PeerStore,
     /// This process's own rank.
     pub(crate) rank: usize,
     /// The ranks on this host.
     pub(crate) neighbours: Box<[u32]>,
+    /// What this rank does in a barrier.
+    pub(crate) barrier: Steps,
     /// Whether the window is one of `MPI_Win_allocate_shared`.
     pub(crate) is_shared: bool,
     /// For this host's BTL, and then for the BTL to other hosts if that is another.
     pub(crate) keys: SmallVec<[RemoteKeys; 2]>,
+    /// By place, the neighbours' registrations with the second of those.
+    pub(crate) fabric_regions: Box<[RemoteRegion]>,
     pub(crate) nic_atomics: NicAtomics,
-    /// By rank, the device memory that this rank's device can reach. It is empty if no rank has any.
+    /// By place, the device memory that this rank's device can reach. It is empty if no rank has any.
     pub(crate) device_memory: Box<[Option<Span>]>,
     /// False only if no peer is busy.
     pub(crate) is_busy: AtomicBool,
@@ -47,20 +52,19 @@ pub(crate) struct LockWaits {
     pub(crate) remote_nanos: AtomicU64,
 }
 
-/// The registrations of all ranks that one BTL reaches, this rank's among them.
+/// A BTL with which all ranks that it reaches have registered, this rank among them.
+#[derive(Clone, Copy)]
 pub(crate) struct RemoteKeys {
     pub(crate) btl: &'static str,
     pub(crate) reach: Reach,
     pub(crate) interface: InterfaceId,
-    /// In rank order, and so by rank if the BTL reaches all.
-    pub(crate) regions: Box<[RemoteRegion]>,
 }
 
 impl PeerTable {
     /// The number of ranks.
     #[inline]
     pub(crate) fn ranks(&self) -> usize {
-        self.peers.len()
+        self.peers.ranks
     }
 
     #[inline]
@@ -71,29 +75,31 @@ impl PeerTable {
     /// A rank that is known to exist.
     #[inline]
     pub(crate) fn peer(&self, rank: usize) -> &Peer {
-        &self.peers[rank]
+        self.get(rank).expect("the window has this rank")
     }
 
     /// A rank's registration with the BTL that serves it.
     #[inline]
     pub(crate) fn region(&self, rank: usize) -> RemoteRegion {
-        let peer = self.peer(rank);
-        self.keys(peer).regions[peer.region as usize]
+        self.peer(rank).region
     }
 
     /// A rank's registration with the last BTL, which reaches all ranks.
     #[inline]
     pub(crate) fn fabric_region(&self, rank: usize) -> RemoteRegion {
-        self.keys.last().expect("a window has a BTL").regions[rank]
+        let peer = self.peer(rank);
+        let is_by_fabric = usize::from(peer.keys) == self.keys.len() - 1;
+        if is_by_fabric { peer.region } else { self.fabric_regions[peer.place as usize] }
     }
 
     /// Whether some rank is served through this endpoint.
     pub(crate) fn has_endpoint(&self, endpoint: EndpointId) -> bool {
-        self.peers.iter().any(|peer| peer.endpoint == endpoint)
+        (0..self.ranks()).any(|rank| self.peers.endpoint(rank) == endpoint)
     }
 
     pub(crate) fn maps_every_control(&self) -> bool {
-        self.peers.iter().all(|peer| peer.control.is_some())
+        self.neighbours.len() == self.ranks()
+            && (0..self.ranks()).all(|rank| self.peer(rank).control.is_some())
     }
 
     /// Whether the program can load and store a rank's memory, even if its control block is not mapped.
@@ -104,7 +110,8 @@ impl PeerTable {
 
     #[inline]
     pub(crate) fn device_memory(&self, rank: usize) -> Option<Span> {
-        *self.device_memory.get(rank)?
+        let peer = self.get(rank).filter(|peer| peer.control.is_some())?;
+        *self.device_memory.get(peer.place as usize)?
     }
 
     /// The keys of the BTL that serves `peer`.
@@ -121,9 +128,11 @@ pub(crate) struct Peer {
     /// Its own name for the window.
     pub(crate) window: WindowId,
     pub(crate) endpoint: EndpointId,
-    /// Which of [`PeerTable::keys`] is for the BTL of `endpoint`, and the peer's place in those.
+    /// Which of [`PeerTable::keys`] is for the BTL of `endpoint`, and its registration there.
     pub(crate) keys: u8,
-    pub(crate) region: u32,
+    pub(crate) region: RemoteRegion,
+    /// Its place in [`PeerTable::neighbours`], if it is one.
+    pub(crate) place: u32,
     /// Which of the window's protocol tables is for it, and the classes that this gives to the mapped
     /// protocol whatever their buffers, one bit each.
     pub(crate) table: u8,
@@ -141,9 +150,6 @@ pub(crate) struct Peer {
 unsafe impl Send for Peer {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Peer {}
-
-// A peer of this host in a window that spans hosts costs the most: it has two registrations.
-const _: () = assert!(size_of::<Peer>() + 2 * size_of::<RemoteRegion>() <= 128);
 
 /// The elements that the NIC applies atomics to, in one window.
 ///

@@ -13,7 +13,7 @@ use spin::{Yield, mutex::SpinMutex};
 use super::epoch::{Access, Epochs, TargetEpoch};
 use crate::{
     btl::Reach,
-    control::{Control, Signal},
+    control::{Control, Signal, barrier::Step},
     error::{Awaited, EpochState, Error, Result},
     protocol::{FlushLevel, Origin},
 };
@@ -24,7 +24,7 @@ pub(super) struct ActiveState {
     control: Control,
     /// The group of `start`.
     started: SpinMutex<Vec<usize>, Yield>,
-    /// For each rank, whether an odd number of its posts has been consumed.
+    /// For each neighbour, whether an odd number of its posts has been consumed.
     post_parity: Box<[AtomicBool]>,
     is_posted: AtomicBool,
     /// The completions that all exposure epochs so far are owed.
@@ -33,9 +33,9 @@ pub(super) struct ActiveState {
 }
 
 impl ActiveState {
-    pub(super) fn new(control: Control, ranks: usize) -> Self {
+    pub(super) fn new(control: Control, neighbours: usize) -> Self {
         let (started, is_posted, completions, barriers) = Default::default();
-        let post_parity = (0..ranks).map(|_| false.into()).collect();
+        let post_parity = (0..neighbours).map(|_| false.into()).collect();
         Self { control, started, post_parity, is_posted, completions, barriers }
     }
 }
@@ -60,19 +60,17 @@ impl Active<'_> {
             _ if no_succeed => Access::Closed,
             _ => Access::AfterFence,
         };
-        // If only the next rank has been written to, the barrier's first signal shares that message.
-        let (own, ranks) = (origin.table.rank, origin.table.ranks());
-        let next = (own + 1) % ranks;
-        let is_signalled = next != own && origin.only_writes_to(next);
-        if is_signalled {
-            origin.signal_behind(
-                next,
-                Signal::Arrive { round: 0, barrier: self.next_barrier() },
-                false,
-            )?;
+        // If only the rank that gets the barrier's first signal has been written to, it shares that message.
+        let mut steps_done = 0;
+        if let Some(&Step::Signal { to, round }) = origin.table.barrier.first()
+            && origin.only_writes_to(to as usize)
+        {
+            let signal = Signal::Arrive { round, barrier: self.next_barrier() };
+            origin.signal_behind(to as usize, signal, false)?;
+            steps_done = 1;
         }
         let completed = origin.await_all_operations(FlushLevel::Remote);
-        self.barrier(is_signalled.into())?;
+        self.barrier(steps_done)?;
         epochs.access.store(after);
         completed
     }
@@ -115,8 +113,9 @@ impl Active<'_> {
         if self.is_across_fabric(rank) {
             return origin.request_start(rank, !origin.table.is_addressable(rank));
         }
-        let parity = !state.post_parity[rank].load(Relaxed);
-        state.post_parity[rank].store(parity, Relaxed);
+        let consumed = &state.post_parity[origin.peer(rank)?.place as usize];
+        let parity = !consumed.load(Relaxed);
+        consumed.store(parity, Relaxed);
         let signals = state.control.signals();
         origin.spin_until(Awaited::Post(rank), || signals.post_parity(rank) == parity)
     }
@@ -189,22 +188,23 @@ impl Active<'_> {
         self.state.barriers.load(Relaxed).wrapping_add(1)
     }
 
-    /// A dissemination barrier, of whose rounds the first `rounds_sent` have been signalled already.
+    /// A barrier, of whose steps some are done already.
     ///
     /// A rank leaves only when every signal meant for it has come, so it may then free its block.
-    pub(super) fn barrier(&self, rounds_sent: u8) -> Result<()> {
+    pub(super) fn barrier(&self, steps_done: usize) -> Result<()> {
         let Self { origin, state, .. } = self;
-        let (own, ranks, barrier) = (origin.table.rank, origin.table.ranks(), self.next_barrier());
+        let (barrier, signals) = (self.next_barrier(), state.control.signals());
         state.barriers.store(barrier, Relaxed);
-        let signals = state.control.signals();
-        let wrap = |rank: usize| if rank < ranks { rank } else { rank - ranks };
-        for round in 0..ranks.next_power_of_two().ilog2() as u8 {
-            let distance = 1 << round;
-            if round >= rounds_sent {
-                origin.announce(wrap(own + distance), Signal::Arrive { round, barrier })?;
+        for &step in &origin.table.barrier[steps_done..] {
+            match step {
+                Step::Signal { to, round } => {
+                    origin.announce(to as usize, Signal::Arrive { round, barrier })?
+                }
+                Step::Await { from, round } => {
+                    let what = Awaited::Barrier(from as usize);
+                    origin.spin_until(what, || signals.has_arrived(round, barrier))?
+                }
             }
-            let sender = wrap(own + ranks - distance);
-            origin.spin_until(Awaited::Barrier(sender), || signals.has_arrived(round, barrier))?;
         }
         Ok(())
     }

@@ -133,7 +133,7 @@ impl Window {
             unsafe { setup::create(engine, ranks, memory, disp_unit, hints) }?;
         Ok(Self {
             epochs: Epochs::new(ranks.size(), origin.is_threaded(), engine.pool.config.lenient),
-            active: ActiveState::new(storage.control, ranks.size()),
+            active: ActiveState::new(storage.control, origin.table.neighbours.len()),
             counters: KnownNumbers::default(),
             no_locks: hints.no_locks,
             origin,

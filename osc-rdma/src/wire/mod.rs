@@ -5,9 +5,11 @@
 //! flush fit one cache line together.
 
 mod bytes;
+mod columns;
 mod trace;
 
 pub(crate) use bytes::{Measure, Reader, Writer};
+pub(crate) use columns::Columns;
 pub(crate) use trace::trace;
 
 use crate::{
@@ -66,9 +68,17 @@ pub(crate) enum Record {
         last: bool,
         len: u32,
     },
-    /// Asks for a `CreditReturn` with the same number, which returns the credit spent so far.
-    CreditRequest(u64),
-    CreditReturn(u64),
+    /// Asks for a `CreditReturn` of the credit spent so far, and for a loan of up to `wanted` bytes.
+    CreditRequest {
+        spent: u64,
+        wanted: u32,
+    },
+    /// The loan is all that the sender has beyond its floor, until its `CreditRelease`.
+    CreditReturn {
+        spent: u64,
+        loan: u32,
+    },
+    CreditRelease,
     Command(Command),
     Reply(Reply),
 }
@@ -168,6 +178,7 @@ pub(crate) enum RecordKind {
 
 /// The first byte of a record. Those of one [`RecordKind`] are consecutive where [`Record::peek`] needs it.
 mod tag {
+    pub const CREDIT_RELEASE: u8 = 0;
     pub const SELECT: u8 = 1;
     pub const DESCRIBE: u8 = 2;
     pub const CREDIT_REQUEST: u8 = 3;
@@ -254,14 +265,17 @@ impl Record {
                 writer.bytes(&[tag::DESCRIBE, slot, last.into()]);
                 writer.u32(len);
             }
-            Self::CreditRequest(spent) => {
+            Self::CreditRequest { spent, wanted } => {
                 writer.u8(tag::CREDIT_REQUEST);
                 writer.u64(spent);
+                writer.u32(wanted);
             }
-            Self::CreditReturn(spent) => {
+            Self::CreditReturn { spent, loan } => {
                 writer.u8(tag::CREDIT_RETURN);
                 writer.u64(spent);
+                writer.u32(loan);
             }
+            Self::CreditRelease => writer.u8(tag::CREDIT_RELEASE),
             Self::Command(Command::Fragment(fragment)) => fragment.encode(writer),
             Self::Command(Command::Lock(LockMode::Shared)) => writer.u8(tag::LOCK_SHARED),
             Self::Command(Command::Lock(LockMode::Exclusive)) => writer.u8(tag::LOCK_EXCLUSIVE),
@@ -331,8 +345,11 @@ impl Record {
                 last: flag(reader)?,
                 len: reader.u32()?,
             },
-            tag::CREDIT_REQUEST => Self::CreditRequest(reader.u64()?),
-            tag::CREDIT_RETURN => Self::CreditReturn(reader.u64()?),
+            tag::CREDIT_REQUEST => {
+                Self::CreditRequest { spent: reader.u64()?, wanted: reader.u32()? }
+            }
+            tag::CREDIT_RETURN => Self::CreditReturn { spent: reader.u64()?, loan: reader.u32()? },
+            tag::CREDIT_RELEASE => Self::CreditRelease,
             tag::LOCK_SHARED => Self::Command(Command::Lock(LockMode::Shared)),
             tag::LOCK_EXCLUSIVE => Self::Command(Command::Lock(LockMode::Exclusive)),
             tag::LOCK_ALL => Self::Command(Command::Lock(LockMode::All)),
@@ -484,8 +501,9 @@ mod tests {
         let mut records = vec![
             Record::Select { window: WindowId(7), rank: 4095 },
             Record::Describe { slot: 7, last: true, len: 3 },
-            Record::CreditRequest(1 << 35),
-            Record::CreditReturn(1 << 35),
+            Record::CreditRequest { spent: 1 << 35, wanted: 1 << 21 },
+            Record::CreditReturn { spent: 1 << 35, loan: 1 << 20 },
+            Record::CreditRelease,
             Record::Command(Command::Unlock),
             Record::Command(Command::Start),
             Record::Command(Command::Flush),

@@ -29,8 +29,13 @@ impl Display for Record {
         match self {
             Self::Select { window, rank } => write!(f, "select window {}, rank {rank}", window.0),
             Self::Describe { slot, len, .. } => write!(f, "datatype for slot {slot}, {len} bytes"),
-            Self::CreditRequest(spent) => write!(f, "credit request up to {spent}"),
-            Self::CreditReturn(spent) => write!(f, "credit return up to {spent}"),
+            Self::CreditRequest { spent, wanted } => {
+                write!(f, "credit request up to {spent}, for a loan of {wanted}")
+            }
+            Self::CreditReturn { spent, loan } => {
+                write!(f, "credit return up to {spent}, with a loan of {loan}")
+            }
+            Self::CreditRelease => write!(f, "credit release"),
             Self::Command(command) => command.fmt(f),
             Self::Reply(Reply::Data { len }) => write!(f, "data, {len} bytes"),
             Self::Reply(Reply::Flushed) => f.write_str("flushed"),

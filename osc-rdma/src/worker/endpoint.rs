@@ -12,7 +12,10 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use super::interface::{Interface, InterfaceId, InterfaceSet, Interfaces};
+use super::{
+    credit::{Credit, Floor, Loan},
+    interface::{Interface, InterfaceId, InterfaceSet, Interfaces},
+};
 use crate::{
     btl::{Btl, BtlError, PeerId},
     error::Error,
@@ -22,12 +25,9 @@ use crate::{
 /// A packet further ahead than this cannot be one of ours, since credit bounds what is under way.
 const MAX_SEQUENCE_GAP: u32 = 1 << 20;
 
-/// A batch leaves at this fraction of the longest message, so that origin and target work at once.
-const BATCHES_PER_MESSAGE: usize = 8;
-
 /// An endpoint's place in its worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct EndpointId(pub(super) u32);
+pub(crate) struct EndpointId(pub(crate) u32);
 
 impl EndpointId {
     /// Its number in the log.
@@ -40,7 +40,7 @@ impl EndpointId {
 /// What the endpoints of a worker have left for it to act on, and their counts.
 #[derive(Default)]
 pub(crate) struct Activity {
-    /// Every endpoint with a batch or a backlog.
+    /// Every endpoint with a batch, a backlog or an idle loan.
     pub(super) unsent: Vec<EndpointId>,
     /// The replies that peers owe on all endpoints.
     pub(super) awaited: usize,
@@ -72,6 +72,8 @@ pub(crate) struct Endpoint {
     pub(crate) batch_len: usize,
     /// The longest payload that fits a message.
     pub(crate) max_payload: usize,
+    /// The longest that also fits the credit. Any longer one might wait for ever.
+    pub(crate) max_fragment: usize,
 
     batch: Box<[u8]>,
     batched: usize,
@@ -84,12 +86,10 @@ pub(crate) struct Endpoint {
     /// The packets that came before their turn, by sequence number.
     early: FxHashMap<u32, Box<[u8]>>,
 
-    /// Credit spent so far, the part of it that has been asked back, and the part that has come back.
-    spent: u64,
-    asked: u64,
-    returned: u64,
+    pub(crate) credit: Credit,
+    loan: Loan,
     /// The peer's requests for credit that are not answered yet, and how many reasons there are to wait.
-    owed_credit: Vec<u64>,
+    owed_credit: Vec<(u64, u32)>,
     credit_holds: u32,
 
     /// The replies that the peer owes, and whether it has sent nothing since the last look.
@@ -109,27 +109,28 @@ impl Endpoint {
         slot: &'a mut Option<Box<Self>>,
         peer: PeerId,
         job_key: u64,
+        floor: Floor,
         interface: &Interface,
     ) -> &'a mut Box<Self> {
-        let max_message = interface.capabilities.max_message;
-        let batch_len = max_message / BATCHES_PER_MESSAGE;
+        let max_payload = interface.capabilities.max_message - MAX_OVERHEAD;
+        let credit = Credit::new(floor, interface.most_credit());
         slot.insert(Box::new(Self {
             peer,
             interface: interface.id,
-            batch_len,
-            max_payload: max_message - MAX_OVERHEAD,
+            batch_len: interface.batch_len(),
+            max_payload,
+            max_fragment: max_payload.min(credit.max_fragment()),
             job_key,
             is_broken: false,
-            batch: vec![0; 2 * batch_len].into(),
+            batch: Box::default(),
             batched: 0,
             backlog: VecDeque::new(),
             next_out: 0,
             is_listed: false,
             next_in: 0,
             early: FxHashMap::default(),
-            spent: 0,
-            asked: 0,
-            returned: 0,
+            credit,
+            loan: Loan::default(),
             owed_credit: Vec::new(),
             credit_holds: 0,
             awaited: 0,
@@ -171,6 +172,9 @@ impl Endpoint {
             return None;
         }
         let records = self.early.remove(&self.next_in)?;
+        if self.early.is_empty() {
+            self.early.shrink_to_fit();
+        }
         self.next_in = self.next_in.wrapping_add(1);
         Some(records)
     }
@@ -223,7 +227,10 @@ impl EndpointMut<'_> {
         if len >= self.state.batch_len {
             return self.append_large(record, fill);
         }
-        let mut space = &mut self.state.batch[self.state.batched..][..len];
+        if self.state.batched + len > self.state.batch.len() {
+            self.grow_batch(len);
+        }
+        let mut space = &mut self.state.batch[self.state.batched..self.state.batched + len];
         record.encode(&mut space);
         fill(space);
         self.state.batched += len;
@@ -232,6 +239,13 @@ impl EndpointMut<'_> {
         } else {
             self.list();
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn grow_batch(&mut self, more: usize) {
+        let Endpoint { interface, batch, batched, .. } = self.state;
+        self.interfaces[*interface].batches.grow(batch, *batched, more);
     }
 
     #[inline(never)]
@@ -270,6 +284,9 @@ impl EndpointMut<'_> {
     /// Sends what there is room for, once the endpoint has been taken out of [`Activity::unsent`].
     #[inline]
     pub(super) fn push_listed(&mut self) {
+        if self.state.credit.has_idle_loan() {
+            self.renew_or_release_loan();
+        }
         self.state.is_listed = false;
         if self.is_congested() {
             self.push_backlog();
@@ -304,18 +321,17 @@ impl EndpointMut<'_> {
             wire::trace("sends", id.0, Reader(packet));
         };
         let is_next = state.backlog.is_empty() && !state.is_broken;
-        let reserved = if is_next {
-            self.interfaces[state.interface].btl.reserve(state.peer, total)
-        } else {
-            Ok(None)
-        };
+        let Interface { btl, batches, .. } = &mut self.interfaces[state.interface];
+        let reserved = if is_next { btl.reserve(state.peer, total) } else { Ok(None) };
         if let Ok(Some(packet)) = reserved {
             assemble(packet);
+            batches.take_back(&mut state.batch);
             return self.send_reserved();
         }
         // If the BTL failed, it says so again when the backlog is pushed.
         let mut packet = vec![0; total].into_boxed_slice();
         assemble(&mut packet);
+        batches.take_back(&mut state.batch);
         state.backlog.push_back(packet);
         self.activity.backlogged += 1;
         self.note_use(self.state.interface);
@@ -337,7 +353,7 @@ impl EndpointMut<'_> {
                 Err(cause) => self.fail(cause),
             }
         }
-        self.state.backlog.clear();
+        self.state.backlog = VecDeque::new();
     }
 
     #[inline]
@@ -360,6 +376,7 @@ impl EndpointMut<'_> {
     #[cold]
     pub(super) fn fail(&mut self, cause: BtlError) {
         self.state.is_broken = true;
+        self.handle_credit_release();
         let error = self.interface().error(cause);
         self.activity.failures.push((self.id, error));
     }
@@ -370,19 +387,17 @@ impl EndpointMut<'_> {
         if self.is_congested() {
             return false;
         }
-        let enough =
-            (self.state.spent - self.state.returned) as usize + cost <= self.interface().credit;
-        if !enough && self.state.asked == self.state.returned {
+        let enough = self.state.credit.covers(cost);
+        if !enough && self.state.credit.run_out() {
             self.request_credit();
         }
         enough
     }
 
-    /// Accounts for records just appended. Credit is asked back early, so that a stream never stops.
+    /// Accounts for records just appended.
     #[inline]
     pub(crate) fn spend(&mut self, cost: usize) {
-        self.state.spent += cost as u64;
-        if (self.state.spent - self.state.asked) as usize >= self.interface().credit / 4 {
+        if self.state.credit.spend(cost) {
             self.request_credit();
         }
     }
@@ -390,30 +405,55 @@ impl EndpointMut<'_> {
     #[cold]
     #[inline(never)]
     fn request_credit(&mut self) {
-        self.state.asked = self.state.spent;
-        self.append(Record::CreditRequest(self.state.spent));
+        let request = self.state.credit.request();
+        self.append(request);
         self.await_reply();
     }
 
-    pub(crate) fn handle_credit_request(&mut self, spent: u64) {
-        match self.state.credit_holds {
-            0 => self.append(Record::CreditReturn(spent)),
-            _ => self.state.owed_credit.push(spent),
+    #[cold]
+    #[inline(never)]
+    fn renew_or_release_loan(&mut self) {
+        if self.state.credit.release() {
+            self.fit_fragments();
+            self.append(Record::CreditRelease);
+        } else {
+            self.request_credit();
         }
     }
 
-    pub(crate) fn handle_credit_return(&mut self, spent: u64) {
-        if self.state.returned < spent && spent <= self.state.asked {
-            self.state.returned = spent;
-            self.forget_replies(1);
+    fn fit_fragments(&mut self) {
+        self.state.max_fragment = self.state.max_payload.min(self.state.credit.max_fragment());
+    }
+
+    pub(crate) fn handle_credit_request(&mut self, spent: u64, wanted: u32) {
+        if self.state.credit_holds > 0 {
+            return self.state.owed_credit.push((spent, wanted));
         }
+        let budget = &self.interfaces[self.state.interface].budget;
+        let answer = self.state.loan.answer(budget, spent, wanted);
+        self.append(answer);
+    }
+
+    pub(crate) fn handle_credit_return(&mut self, spent: u64, loan: u32) {
+        if self.state.credit.handle_return(spent, loan) {
+            self.forget_replies(1);
+            self.fit_fragments();
+            if self.state.credit.has_idle_loan() {
+                self.list();
+                self.start_send_timer();
+            }
+        }
+    }
+
+    pub(crate) fn handle_credit_release(&mut self) {
+        self.state.loan.end(&self.interfaces[self.state.interface].budget);
     }
 
     /// Undoes one [`Endpoint::hold_credit`].
     pub(crate) fn release_credit(&mut self) {
         self.state.credit_holds -= 1;
-        for spent in std::mem::take(&mut self.state.owed_credit) {
-            self.handle_credit_request(spent);
+        for (spent, wanted) in std::mem::take(&mut self.state.owed_credit) {
+            self.handle_credit_request(spent, wanted);
         }
     }
 

@@ -1,15 +1,19 @@
 //! An interface: one open BTL of a worker.
 
-use std::ops::{Index, IndexMut};
+use std::{
+    ops::{Index, IndexMut},
+    sync::Arc,
+};
 
+use super::{batches::Batches, credit::Budget};
 use crate::{
     btl::{Btl, BtlError, Capabilities, Offload, Wakeup},
     error::Error,
     statistics::PathStatistics,
 };
 
-/// The credit that all peers of an interface share, once they are many: what a flood can make it hold.
-const CREDIT_BUDGET: usize = 16 << 20;
+/// A batch leaves at this fraction of the longest message, so that origin and target work at once.
+const BATCHES_PER_MESSAGE: usize = 8;
 
 /// An interface's place in its worker's order of opening.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,15 +85,20 @@ pub(crate) struct Interface {
     pub(crate) btl: Box<dyn Btl>,
     pub(crate) capabilities: Capabilities,
     pub(crate) offload: Option<Offload>,
-    /// The bytes that may be under way on each endpoint.
-    pub(crate) credit: usize,
+    pub(super) batches: Batches,
+    pub(super) budget: Arc<Budget>,
     /// Whether peers are woken by a doorbell. Sending then costs no system call.
     pub(crate) has_doorbells: bool,
     pub(crate) counts: PathStatistics,
 }
 
 impl Interface {
-    pub(super) fn new(id: InterfaceId, name: &'static str, btl: Box<dyn Btl>) -> Self {
+    pub(super) fn new(
+        id: InterfaceId,
+        name: &'static str,
+        btl: Box<dyn Btl>,
+        budget: Arc<Budget>,
+    ) -> Self {
         let capabilities = btl.capabilities();
         assert!(
             capabilities.max_message >= Capabilities::MIN_MESSAGE && capabilities.rdma_step > 0,
@@ -99,17 +108,23 @@ impl Interface {
             id,
             capabilities,
             offload: btl.offload(),
-            credit: 0,
+            // A record that is shorter than a batch joins one that is not full.
+            batches: Batches::new(2 * (capabilities.max_message / BATCHES_PER_MESSAGE)),
+            budget,
             has_doorbells: btl.wait_object().wakeup() == Wakeup::Doorbell,
             counts: PathStatistics::new(name),
             btl,
         }
     }
 
-    /// Divides the credit among so many endpoints.
-    pub(super) fn share_credit(&mut self, endpoints: usize) {
-        let Capabilities { max_message, max_in_flight, .. } = self.capabilities;
-        self.credit = (CREDIT_BUDGET / endpoints).min(max_in_flight).max(2 * max_message);
+    /// The size at which a batch leaves.
+    pub(super) fn batch_len(&self) -> usize {
+        self.capabilities.max_message / BATCHES_PER_MESSAGE
+    }
+
+    /// The most credit that one endpoint can use.
+    pub(super) fn most_credit(&self) -> usize {
+        self.capabilities.max_in_flight.max(2 * self.capabilities.max_message)
     }
 
     pub(crate) fn error(&self, cause: BtlError) -> Error {

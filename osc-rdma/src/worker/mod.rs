@@ -7,6 +7,8 @@
 //!
 //! All workers of a process have one [`Status`]: running, and then for good either shut down or panicked.
 
+mod batches;
+pub(crate) mod credit;
 pub(crate) mod endpoint;
 pub(crate) mod interface;
 mod monitor;
@@ -25,6 +27,7 @@ use crossbeam_utils::atomic::AtomicCell;
 use spin::{Yield, mutex::SpinMutex};
 
 use self::{
+    credit::Budget,
     endpoint::{Activity, EndpointId},
     interface::{InterfaceId, InterfaceSet},
     monitor::{Heartbeat, Monitor},
@@ -82,6 +85,7 @@ enum Status {
 pub(crate) struct Environment {
     pub(crate) runtime: Arc<dyn Runtime>,
     policy: Policy,
+    budget: Arc<Budget>,
     status: AtomicCell<Status>,
 }
 
@@ -137,7 +141,8 @@ impl<H: Handler> Worker<H> {
     fn add_interface(&self, name: &'static str, btl: Box<dyn Btl>) -> Result<InterfaceId> {
         self.with(|locked| {
             let monitor = Monitor::new(name, btl.wait_object());
-            let interface = locked.network.add_interface(name, btl);
+            let interface =
+                locked.network.add_interface(name, btl, self.environment.budget.clone());
             self.monitors[usize::from(interface.0)].get_or_init(|| monitor);
             Ok(interface)
         })

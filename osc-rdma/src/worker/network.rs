@@ -1,10 +1,12 @@
 //! The interfaces of one worker, and its endpoints on them.
 
-use std::time::Duration;
+use std::{hash::BuildHasher, sync::Arc, time::Duration};
 
-use rustc_hash::FxHashMap;
+use hashbrown::HashTable;
+use rustc_hash::FxBuildHasher;
 
 use super::{
+    credit::{Budget, Floor},
     endpoint::{Activity, Endpoint, EndpointId, EndpointMut},
     interface::{Interface, InterfaceId, InterfaceSet, Interfaces},
     policy::Policy,
@@ -26,8 +28,15 @@ pub(crate) struct WorkerAddress {
 struct EndpointSlot {
     interface: InterfaceId,
     peer: PeerId,
-    job_key: u64,
+    worker: WorkerAddress,
+    floor: Floor,
     endpoint: Option<Box<Endpoint>>,
+}
+
+const _: () = assert!(size_of::<EndpointSlot>() <= 32);
+
+fn hash(worker: u64) -> u64 {
+    FxBuildHasher.hash_one(worker)
 }
 
 pub(crate) struct Network {
@@ -35,7 +44,7 @@ pub(crate) struct Network {
     interfaces: Interfaces,
     slots: Vec<EndpointSlot>,
     /// For each interface, its endpoints by the id of the worker at their other end.
-    by_worker: Vec<FxHashMap<u64, EndpointId>>,
+    by_worker: Vec<HashTable<EndpointId>>,
     last_sender: Option<(InterfaceId, u64, EndpointId)>,
     last_doorbell: Duration,
     pub(super) activity: Activity,
@@ -47,13 +56,18 @@ impl Network {
         Self { address, interfaces, slots, by_worker, last_sender: None, last_doorbell, activity }
     }
 
-    pub(super) fn add_interface(&mut self, name: &'static str, btl: Box<dyn Btl>) -> InterfaceId {
+    pub(super) fn add_interface(
+        &mut self,
+        name: &'static str,
+        btl: Box<dyn Btl>,
+        budget: Arc<Budget>,
+    ) -> InterfaceId {
         let id = InterfaceId(self.interfaces.0.len() as u8);
         if btl.wait_object().wakeup() == Wakeup::Traffic {
             self.activity.wake_on_traffic = self.activity.wake_on_traffic.with(id);
         }
-        self.interfaces.0.push(Interface::new(id, name, btl));
-        self.by_worker.push(FxHashMap::default());
+        self.interfaces.0.push(Interface::new(id, name, btl, budget));
+        self.by_worker.push(HashTable::new());
         id
     }
 
@@ -87,27 +101,57 @@ impl Network {
         &mut self.interfaces[id]
     }
 
-    /// The endpoint to a worker, which is added to the interface's BTL if it is new.
+    #[inline]
+    fn find(&self, interface: InterfaceId, worker: u64) -> Option<EndpointId> {
+        let is_it = |id: &EndpointId| self.slots[id.0 as usize].worker.id == worker;
+        self.by_worker[usize::from(interface.0)].find(hash(worker), is_it).copied()
+    }
+
+    /// Whether an interface has the address of the worker with this id. A closed network has none.
+    pub(crate) fn knows(&self, interface: InterfaceId, worker: u64) -> bool {
+        !self.slots.is_empty() && self.find(interface, worker).is_some()
+    }
+
+    /// Makes room for so many `new` workers on an interface, and returns the credit that each may count on.
+    pub(crate) fn admit(&mut self, interface: InterfaceId, new: usize) -> Floor {
+        let (slots, known) = (&mut self.slots, &mut self.by_worker[usize::from(interface.0)]);
+        slots.reserve(new);
+        known.reserve(new, |id| hash(slots[id.0 as usize].worker.id));
+        let interface = &self.interfaces[interface];
+        interface.budget.admit(known.len(), new, interface.most_credit())
+    }
+
+    /// Adds a worker to the interface's BTL, with the credit that it has granted, unless it is known.
     pub(crate) fn connect(
         &mut self,
         interface: InterfaceId,
         worker: WorkerAddress,
+        floor: Floor,
         btl_address: &[u8],
-    ) -> Result<(EndpointId, PeerId), BtlError> {
-        let index = usize::from(interface.0);
-        if let Some(&known) = self.by_worker[index].get(&worker.id) {
-            let slot = &self.slots[known.0 as usize];
-            if slot.endpoint.as_ref().is_some_and(|endpoint| endpoint.is_broken()) {
-                return Err(BtlError::Failed("the connection to a peer has failed before".into()));
-            }
-            return Ok((known, slot.peer));
+    ) -> Result<(), BtlError> {
+        if self.find(interface, worker.id).is_none() {
+            let peer = self.interfaces[interface].btl.add_peer(btl_address)?;
+            let id = EndpointId(self.slots.len() as u32);
+            self.slots.push(EndpointSlot { interface, peer, worker, floor, endpoint: None });
+            let rehash = |id: &EndpointId| hash(self.slots[id.0 as usize].worker.id);
+            self.by_worker[usize::from(interface.0)].insert_unique(hash(worker.id), id, rehash);
         }
-        let peer = self.interfaces[interface].btl.add_peer(btl_address)?;
-        let (id, job_key) = (EndpointId(self.slots.len() as u32), worker.secret ^ self.address.id);
-        self.slots.push(EndpointSlot { interface, peer, job_key, endpoint: None });
-        self.by_worker[index].insert(worker.id, id);
-        self.interfaces[interface].share_credit(self.by_worker[index].len());
-        Ok((id, peer))
+        Ok(())
+    }
+
+    /// The endpoint to a known worker, and the BTL's name for it.
+    pub(crate) fn route(
+        &self,
+        interface: InterfaceId,
+        worker: u64,
+    ) -> Result<(EndpointId, PeerId), BtlError> {
+        let failure = |cause: &str| BtlError::Failed(cause.into());
+        let id = self.find(interface, worker).ok_or_else(|| failure("a peer has no address"))?;
+        let slot = &self.slots[id.0 as usize];
+        if slot.endpoint.as_ref().is_some_and(|endpoint| endpoint.is_broken()) {
+            return Err(failure("the connection to a peer has failed before"));
+        }
+        Ok((id, slot.peer))
     }
 
     /// The endpoint on which a packet with this job key came, if a known worker sent it.
@@ -115,7 +159,7 @@ impl Network {
     pub(super) fn sender(&mut self, interface: InterfaceId, job_key: u64) -> Option<EndpointId> {
         let worker = job_key ^ self.address.secret;
         if self.last_sender.is_none_or(|(on, from, _)| (on, from) != (interface, worker)) {
-            let endpoint = *self.by_worker[usize::from(interface.0)].get(&worker)?;
+            let endpoint = self.find(interface, worker)?;
             self.last_sender = Some((interface, worker, endpoint));
         }
         self.last_sender.map(|(.., endpoint)| endpoint)
@@ -123,11 +167,14 @@ impl Network {
 
     #[inline]
     pub(crate) fn endpoint(&mut self, id: EndpointId) -> EndpointMut<'_> {
-        let Self { slots, interfaces, activity, .. } = self;
-        let EndpointSlot { interface, peer, job_key, endpoint } = &mut slots[id.0 as usize];
+        let Self { address, slots, interfaces, activity, .. } = self;
+        let EndpointSlot { interface, peer, worker, floor, endpoint } = &mut slots[id.0 as usize];
         let state = match endpoint {
             Some(state) => state,
-            None => Endpoint::create(endpoint, *peer, *job_key, &interfaces[*interface]),
+            None => {
+                let job_key = worker.secret ^ address.id;
+                Endpoint::create(endpoint, *peer, job_key, *floor, &interfaces[*interface])
+            }
         };
         EndpointMut { id, state, interfaces, activity }
     }
@@ -167,7 +214,7 @@ impl Network {
         self.last_doorbell = now;
         let interfaces = self.interfaces.0.iter_mut().zip(&self.by_worker);
         for (interface, endpoints) in interfaces.filter(|(interface, _)| interface.has_doorbells) {
-            for id in endpoints.values() {
+            for id in endpoints {
                 if let Some(endpoint) = &mut self.slots[id.0 as usize].endpoint {
                     endpoint.ring_if_silent(&mut *interface.btl);
                 }

@@ -15,8 +15,8 @@ use std::{
 };
 
 use super::{
-    Environment, Handler, Status, Worker, interface::InterfaceId, network::WorkerAddress,
-    policy::Policy, progress_thread::ProgressThread,
+    Environment, Handler, Status, Worker, credit::Budget, interface::InterfaceId,
+    network::WorkerAddress, policy::Policy, progress_thread::ProgressThread,
 };
 use crate::{
     btl::Btl,
@@ -46,7 +46,8 @@ impl<H: Handler> Pool<H> {
         most_interfaces: usize,
     ) -> Self {
         let (policy, limit) = (Policy::new(config.helper_thread), config.workers.max(1));
-        let environment = Arc::new(Environment { runtime, policy, status: Status::Running.into() });
+        let (budget, status) = (Arc::new(Budget::new(config.credit)), Status::Running.into());
+        let environment = Arc::new(Environment { runtime, policy, budget, status });
         Self {
             first: Arc::new(Worker::new(first_address, most_interfaces, environment)),
             further: (1..limit).map(|_| OnceLock::new()).collect(),

@@ -3,6 +3,7 @@
 use std::{
     any::Any,
     collections::HashMap,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
     panic::{self, AssertUnwindSafe},
     sync::{
@@ -27,6 +28,7 @@ use crate::{
         scheduler::{self, ScheduledThread, Scheduler},
     },
     time_limit,
+    turns::Turns,
 };
 
 /// What one process has to work with.
@@ -66,12 +68,13 @@ pub struct Job<'a> {
     subject: &'a dyn Subject,
     ranks: usize,
     threaded: bool,
+    in_turns: bool,
     /// One bit for each of the first ranks.
     devices: u64,
     configure: Box<Configure<'a>>,
 }
 
-/// One all-gather under way.
+/// One collective under way.
 struct Gathering {
     parts: Vec<Option<Vec<u8>>>,
     missing: usize,
@@ -83,6 +86,9 @@ struct World {
     ranks: usize,
     threaded: bool,
     scheduler: Option<Arc<Scheduler>>,
+    turns: Option<Turns>,
+    /// The most ranks of a group that [is small](Collective::is_small).
+    small: usize,
     start: Instant,
     deadline: Instant,
     has_failed: AtomicBool,
@@ -115,11 +121,7 @@ impl Runtime for World {
             panic::resume_unwind(Box::new(AnotherRankFailed));
         }
         assert!(Instant::now() < self.deadline, "the job hangs");
-        // Thousands of threads that only yield would starve the few that have work.
-        match self.ranks {
-            ..64 => self.yield_now(),
-            ranks => sleep(Duration::from_micros(50 * ranks as u64)),
-        }
+        self.turns.as_ref().map_or_else(scheduler::yield_now, Turns::pass);
     }
 
     fn is_threaded(&self) -> bool {
@@ -139,7 +141,9 @@ impl Runtime for World {
     }
 
     fn yield_now(&self) {
-        scheduler::yield_now();
+        if self.turns.is_none() {
+            scheduler::yield_now();
+        }
     }
 
     fn warn(&self, message: &str) {
@@ -150,12 +154,25 @@ impl Runtime for World {
 impl<'a> Job<'a> {
     /// A job with the default configuration.
     pub fn new(subject: &'a dyn Subject, ranks: usize) -> Self {
-        Self { subject, ranks, threaded: false, devices: 0, configure: Box::new(|_, _| ()) }
+        Self {
+            subject,
+            ranks,
+            threaded: false,
+            in_turns: false,
+            devices: 0,
+            configure: Box::new(|_, _| ()),
+        }
     }
 
     /// Says whether the ranks' threads may be in a window at once.
     pub fn threaded(self, threaded: bool) -> Self {
         Self { threaded, ..self }
+    }
+
+    /// Has [`run`](Self::run) give each rank a turn until it waits, since thousands that race would starve the
+    /// few that have work. They must start no thread.
+    pub fn in_turns(self) -> Self {
+        Self { in_turns: true, ..self }
     }
 
     /// Gives a simulated device to each rank whose bit is set.
@@ -202,6 +219,9 @@ impl<'a> Job<'a> {
             ranks: self.ranks,
             threaded: self.threaded,
             scheduler,
+            turns: self.in_turns.then(Turns::default),
+            // So that every test also meets the ways of a large window.
+            small: if rng.bool() { 32 } else { 0 },
             start: Instant::now(),
             deadline: Instant::now() + time_limit(),
             has_failed: AtomicBool::new(false),
@@ -232,6 +252,7 @@ impl<'a> Job<'a> {
         main: impl Fn(&Rank) -> Result<(), Error>,
     ) {
         let _entered = scheduled.map(ScheduledThread::enter);
+        let _turn = world.turns.as_ref().map(Turns::join);
         let device = (self.devices.unbounded_shr(index as u32) & 1 == 1)
             .then(|| SimDevice::new(rng.u64(..)));
         let mut engine = None;
@@ -249,8 +270,14 @@ impl<'a> Job<'a> {
             let mut config = Config { stall_after: time_limit(), ..Config::default() };
             (self.configure)(index, &mut config);
             let engine = engine.insert(Engine::new(platform, config)).clone();
-            let rank =
-                Rank { index, engine, device: device.clone(), shared_memory, world: world.clone() };
+            let rank = Rank {
+                index,
+                engine,
+                device: device.clone(),
+                shared_memory,
+                world: world.clone(),
+                received: 0.into(),
+            };
             main(&rank).unwrap_or_else(|error| panic!("{error}"));
             rank.barrier();
         }));
@@ -270,6 +297,7 @@ pub struct Rank {
     pub device: Option<SimDevice>,
     pub(crate) shared_memory: Option<Arc<dyn SharedMemory>>,
     world: Arc<World>,
+    received: AtomicUsize,
 }
 
 impl Rank {
@@ -323,6 +351,11 @@ impl Rank {
         self.poll_until(|| counter.load(SeqCst) >= value);
     }
 
+    /// The bytes that the collectives of its engine have brought it.
+    pub fn received_in_set_up(&self) -> usize {
+        self.received.load(SeqCst)
+    }
+
     /// Takes the warnings that the job's engines have given.
     pub fn take_warnings(&self) -> Vec<String> {
         std::mem::take(&mut self.world.warnings.lock().unwrap())
@@ -366,6 +399,11 @@ impl Group<'_> {
     }
 
     pub(crate) fn gather(&self, mine: &[u8]) -> Vec<u8> {
+        self.collect(mine, |parts| parts.concat())
+    }
+
+    /// What `combine` makes of all ranks' bytes.
+    fn collect(&self, mine: &[u8], combine: fn(Vec<Vec<u8>>) -> Vec<u8>) -> Vec<u8> {
         let scaffolding = Scaffolding::enter();
         let mut gatherings = self.process.world.gatherings.lock().unwrap();
         let gathering = gatherings.entry(self.name).or_insert_with(|| Gathering {
@@ -383,9 +421,9 @@ impl Group<'_> {
             let parts: Vec<_> = parts.into_iter().flatten().collect();
             assert!(
                 parts.iter().all(|part| part.len() == mine.len()),
-                "unequal parts in an all-gather"
+                "unequal parts in a collective"
             );
-            whole.get_or_init(|| parts.concat());
+            whole.get_or_init(|| combine(parts));
         }
         drop(scaffolding);
         self.process.poll_until(|| whole.get().is_some());
@@ -406,6 +444,30 @@ impl Collective for Group<'_> {
     }
 
     fn all_gather(&self, mine: &[u8]) -> Result<Vec<u8>, Error> {
+        self.process.received.fetch_add(mine.len() * self.size, SeqCst);
         Ok(self.gather(mine))
+    }
+
+    fn all_reduce_or(&self, bits: &mut [u8]) -> Result<(), Error> {
+        // By recursive doubling, each round brings that many.
+        let rounds = self.size.next_power_of_two().ilog2() as usize;
+        self.process.received.fetch_add(bits.len() * rounds, SeqCst);
+        let all = self.collect(bits, |parts| {
+            let or = |a: Vec<u8>, b: Vec<u8>| a.iter().zip(b).map(|(a, b)| a | b).collect();
+            parts.into_iter().reduce(or).unwrap_or_default()
+        });
+        bits.copy_from_slice(&all);
+        Ok(())
+    }
+
+    fn split(&self, members: &[u32]) -> Result<Box<dyn Collective + '_>, Error> {
+        self.barrier();
+        let name = BuildHasherDefault::<DefaultHasher>::new().hash_one((self.name, members));
+        let rank = members.binary_search(&(self.rank as u32)).expect("a rank is in its own part");
+        Ok(Box::new(self.process.group(name as usize, rank, members.len())))
+    }
+
+    fn is_small(&self) -> bool {
+        self.size <= self.process.world.small
     }
 }

@@ -18,6 +18,7 @@ mod job;
 pub mod program;
 pub mod sim;
 mod time_limit;
+mod turns;
 mod words;
 
 use std::cell::Cell;

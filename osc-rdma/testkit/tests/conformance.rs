@@ -22,18 +22,24 @@ conformance!(
 fn run_on_random_hosts(seed: u64, devices: u64) -> Vec<TraceEvent> {
     let mut rng = Rng::with_seed(!seed);
     let ranks = rng.usize(1..=6);
-    let (topology, flavors) = match rng.usize(..4) {
+    let (topology, flavors) = match rng.usize(..5) {
         0 => (Topology::FabricOnly, Flavor::ANYWHERE.to_vec()),
         1 => (Topology::ONE_HOST, [&Flavor::ANYWHERE[..], &[Flavor::Shared]].concat()),
+        2 => (Topology::RoundRobin(rng.usize(2..=3)), Flavor::ANYWHERE.to_vec()),
         _ => (Topology::RanksPerHost(rng.usize(1..=3)), Flavor::ANYWHERE.to_vec()),
     };
     let behaviors = [(); 2].map(|()| Behavior::random(&mut rng));
     let (progress_threads, threaded) = (rng.u8(..), rng.bool());
+    // A few ranks with little credit have the floors and loans of thousands.
+    let credit = [0, 6 << 10, 96 << 10, 48 << 20][rng.usize(..4)];
     println!("RSRDMA_TEST_SEED={seed}: {ranks} ranks, {topology:?}");
     let program = Program::random(seed, ranks, &flavors);
     Job::new(&Simulation::seeded(topology, behaviors, seed), ranks)
         .threaded(threaded)
-        .configure(|rank, config| config.helper_thread = progress_threads >> rank & 1 == 1)
+        .configure(|rank, config| {
+            config.helper_thread = progress_threads >> rank & 1 == 1;
+            config.credit = credit;
+        })
         .devices(devices)
         .run_seeded(seed, |rank| program.run(rank))
 }

@@ -1,76 +1,15 @@
 //! What calls cost in allocations, messages and memory. None of it is timed.
 
-use std::{
-    alloc::{GlobalAlloc, Layout, System},
-    cell::Cell,
-    sync::Mutex,
-};
+mod counting;
 
-use osc_rdma::{Hints, LockKind, Memory, Result, Target, Window, reduce::Op};
+use std::sync::Mutex;
+
+use counting::{HEAP, Heap, job, traffic};
+use osc_rdma::{LockKind, Result, Target, reduce::Op};
 use osc_testkit::{
-    Calls, Flavor, Job, Rank, Scaffolding,
-    sim::{Behavior, Counts, Network, Simulation, Topology},
+    Calls, Flavor,
+    sim::{Behavior, Counts, Simulation, Topology},
 };
-
-#[derive(Clone, Copy)]
-struct Heap {
-    allocations: usize,
-    held: isize,
-    peak: isize,
-}
-
-thread_local!(static HEAP: Cell<Heap> = const { Cell::new(Heap { allocations: 0, held: 0, peak: 0 }) });
-
-/// Counts what each thread allocates for its engine.
-struct Counting;
-
-impl Counting {
-    fn note(bytes: isize) {
-        if !Scaffolding::is_entered() {
-            let Heap { allocations, held, peak } = HEAP.get();
-            let (allocations, held) = (allocations + usize::from(bytes > 0), held + bytes);
-            HEAP.set(Heap { allocations, held, peak: peak.max(held) });
-        }
-    }
-}
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        Self::note(layout.size() as isize);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        Self::note(-(layout.size() as isize));
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-/// A job whose ranks do all their work on their own threads.
-fn job(simulation: &Simulation, ranks: usize) -> Job<'_> {
-    Job::new(simulation, ranks).configure(|_, config| config.helper_thread = false)
-}
-
-/// The messages and bytes that a rank sends while all ranks do `work`.
-fn traffic(
-    btl: &Network,
-    rank: &Rank,
-    work: impl FnOnce() -> Result<()>,
-) -> Result<(usize, usize)> {
-    let before = btl.counts(rank.index);
-    rank.barrier();
-    work()?;
-    rank.barrier();
-    let after = btl.counts(rank.index);
-    rank.barrier();
-    Ok((after.messages - before.messages, after.bytes - before.bytes))
-}
 
 #[test]
 fn small_operations_allocate_nothing_at_the_origin_or_the_target() {
@@ -205,74 +144,4 @@ fn a_flood_grows_no_rank_beyond_its_credit() {
         );
         window.free()
     });
-}
-
-/// Eight ranks to a host. Rank 0 prints its figures.
-fn scale(ranks: usize) {
-    let simulation = Simulation::new(Topology::RanksPerHost(8), Behavior::CALM);
-    let (far, rounds) = (&simulation.far, ranks.ilog2() as usize);
-    job(&simulation, ranks).run(|rank| {
-        let mut windows = Vec::with_capacity(2);
-        let [first, second] = [(); 2].map(|()| {
-            let (before, memory) = (HEAP.get().held, Memory::Allocate { len: 8, align: 8 });
-            // SAFETY: no memory is given.
-            windows.push(
-                unsafe { Window::new(&rank.engine, &rank.world(), memory, 8, Hints::default()) }
-                    .unwrap(),
-            );
-            (HEAP.get().held - before) as usize
-        });
-        // What does not grow with the job, mostly the control block, is allowed for apart.
-        assert!(second <= 120 * ranks + 8192, "{second} bytes for a window of {ranks} ranks");
-        let window = &windows[0];
-
-        let idle = traffic(far, rank, || {
-            window
-                .passive()
-                .lock_all(false)
-                .and(window.flush_all())
-                .and(window.passive().unlock_all())
-        })?;
-        assert_eq!((idle, far.counts(rank.index).connections), ((0, 0), 0));
-
-        let origin = rank.words(&[1]).buffer();
-        let target =
-            Target { rank: rank.after(24), displacement: 0, count: 1, layout: origin.layout };
-        // SAFETY: the origin lives as long as the job.
-        let add = || unsafe { window.accumulate(origin, target, Op::Sum) };
-        let used = traffic(far, rank, || {
-            window.passive().lock_all(false).and(add()).and(window.passive().unlock_all())
-        })?;
-        assert_eq!((used.0, far.counts(rank.index).connections), (2, 2));
-
-        let empty = traffic(far, rank, || window.active().fence(false))?;
-        let busy = traffic(far, rank, || add().and(window.active().fence(false)))?;
-        assert!(
-            empty.0 <= rounds && busy.0 <= rounds + 2 && busy.1 <= 40 * (rounds + 2),
-            "{empty:?}, {busy:?}"
-        );
-        assert!(far.counts(rank.index).connections <= rounds + 2);
-        if rank.index == 0 {
-            println!("{ranks} ranks, as (messages, bytes) sent by rank 0:");
-            println!("lock_all epoch: unused {idle:?}, with one peer {used:?}");
-            println!("fence: empty {empty:?}, with one peer {busy:?}");
-            println!(
-                "bytes for each peer: first window {}, later ones {}",
-                first / ranks,
-                second / ranks
-            );
-        }
-        window.close()
-    });
-}
-
-#[test]
-fn untouched_peers_cost_little_among_128_ranks() {
-    scale(128);
-}
-
-#[test]
-#[ignore = "needs several GiB and an optimised build: make test-scale"]
-fn untouched_peers_cost_little_among_4096_ranks() {
-    scale(4096);
 }

@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     internals::Internals,
-    mpi::{self, Calls, Comm, Datatype, Errhandler, LargeCountCalls},
+    mpi::{self, Calls, Comm, Datatype, Errhandler, LargeCountCalls, Op},
 };
 
 /// A release series of Open MPI. Its internal interfaces stay the same within one.
@@ -116,6 +116,7 @@ impl Symbols {
 #[allow(missing_docs, reason = "these are MPI's names")]
 pub struct Handles {
     pub byte: Datatype,
+    pub bor: Op,
     pub comm_world: Comm,
     pub errors_are_fatal: Errhandler,
     /// 4.1 has none.
@@ -127,6 +128,7 @@ impl Handles {
         let address = |name| from.object(name).map(NonNull::as_ptr);
         Ok(Self {
             byte: Datatype(address("ompi_mpi_byte")?),
+            bor: Op(address("ompi_mpi_op_bor")?),
             comm_world: Comm(address("ompi_mpi_comm_world")?),
             errors_are_fatal: Errhandler(address("ompi_mpi_errors_are_fatal")?),
             errors_abort: address("ompi_mpi_errors_abort").ok().map(Errhandler),

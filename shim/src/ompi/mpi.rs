@@ -113,6 +113,9 @@ functions! {
         initialized = PMPI_Initialized(*mut c_int);
         finalized = PMPI_Finalized(*mut c_int);
         allgather = PMPI_Allgather(*const c_void, c_int, Datatype, *mut c_void, c_int, Datatype, Comm);
+        allreduce = PMPI_Allreduce(*const c_void, *mut c_void, c_int, Datatype, Op, Comm);
+        comm_create = PMPI_Comm_create(Comm, Group, *mut Comm);
+        comm_free = PMPI_Comm_free(*mut Comm);
         comm_rank = PMPI_Comm_rank(Comm, *mut c_int);
         comm_size = PMPI_Comm_size(Comm, *mut c_int);
         comm_group = PMPI_Comm_group(Comm, *mut Group);
@@ -126,6 +129,7 @@ functions! {
         info_free = PMPI_Info_free(*mut Info);
         errhandler_free = PMPI_Errhandler_free(*mut Errhandler);
         group_size = PMPI_Group_size(Group, *mut c_int);
+        group_incl = PMPI_Group_incl(Group, c_int, *const c_int, *mut Group);
         group_free = PMPI_Group_free(*mut Group);
         group_translate_ranks = PMPI_Group_translate_ranks(Group, c_int, *const c_int, Group, *mut c_int);
         grequest_start = PMPI_Grequest_start(GrequestQuery, GrequestFree, GrequestCancel, *mut c_void, *mut Request);

@@ -8,7 +8,7 @@ use crate::{
     fault::{Fault, check},
     ompi::{
         library,
-        mpi::{self, Comm},
+        mpi::{self, Comm, Group},
     },
 };
 
@@ -19,7 +19,7 @@ pub enum Objection {
     GpuMemory,
 }
 
-/// Each gather also carries every rank's [`Objection`], so that all ranks fail and none hangs.
+/// The first collective also carries every rank's [`Objection`], so that all ranks fail and none hangs.
 pub struct Communicator {
     comm: Comm,
     rank: c_int,
@@ -28,6 +28,7 @@ pub struct Communicator {
     objection: Option<(Objection, String)>,
     /// The first rank that has objected, or else 0.
     reporter: Cell<usize>,
+    has_begun: Cell<bool>,
     has_failed: Cell<bool>,
 }
 
@@ -47,6 +48,7 @@ impl Communicator {
             size,
             objection,
             reporter: Cell::new(0),
+            has_begun: Cell::new(false),
             has_failed: Cell::new(false),
         })
     }
@@ -60,6 +62,57 @@ impl Communicator {
     pub fn has_failed(&self) -> bool {
         self.has_failed.get()
     }
+
+    fn check(&self, call: &'static str, code: c_int) -> Result<(), Error> {
+        self.has_failed.set(self.has_failed.get() || code != mpi::SUCCESS);
+        check(call, code)
+            .map_err(|fault| Error::Setup { class: ErrorClass::Other, cause: fault.to_string() })
+    }
+
+    /// Every rank's bytes on `comm`, which is this communicator or a part of it with `size` ranks.
+    fn gather_on(&self, comm: Comm, size: usize, mine: &[u8]) -> Result<Vec<u8>, Error> {
+        let mut all = vec![0u8; mine.len() * size];
+        let (from, to, count) = (mine.as_ptr().cast(), all.as_mut_ptr().cast(), count(mine));
+        let byte = library().handles.byte;
+        // SAFETY: the buffers have the sizes that the counts imply.
+        let code = unsafe { (library().calls.allgather)(from, count, byte, to, count, byte, comm) };
+        self.check("MPI_Allgather", code).map(|()| all)
+    }
+
+    fn reduce_on(&self, comm: Comm, mine: &[u8]) -> Result<Vec<u8>, Error> {
+        let mut all = vec![0u8; mine.len()];
+        let (from, to, handles) =
+            (mine.as_ptr().cast(), all.as_mut_ptr().cast(), &library().handles);
+        // SAFETY: both buffers have that many bytes.
+        let code = unsafe {
+            (library().calls.allreduce)(from, to, count(mine), handles.byte, handles.bor, comm)
+        };
+        self.check("MPI_Allreduce", code).map(|()| all)
+    }
+
+    fn mark(&self) -> u8 {
+        self.objection.as_ref().map_or(0, |&(objection, _)| objection as u8)
+    }
+
+    /// Fails if any rank's mark is an objection.
+    fn check_marks(&self, marks: impl Iterator<Item = u8>) -> Result<(), Error> {
+        let Some((rank, mark)) = marks.enumerate().find(|&(_, mark)| mark != 0) else {
+            return Ok(());
+        };
+        self.reporter.set(rank);
+        let cause = match &self.objection {
+            Some((_, details)) => details.clone(),
+            None if mark == Objection::GpuMemory as u8 => {
+                format!("its rank {rank} cannot have the GPU memory that it asks for")
+            }
+            None => format!("its rank {rank} has a bad MCA setting"),
+        };
+        Err(Error::Setup { class: ErrorClass::Arg, cause })
+    }
+}
+
+fn count<T>(items: &[T]) -> c_int {
+    items.len().try_into().expect("the engine's records are short")
 }
 
 impl Collective for Communicator {
@@ -72,33 +125,92 @@ impl Collective for Communicator {
     }
 
     fn all_gather(&self, mine: &[u8]) -> Result<Vec<u8>, Error> {
-        let failure = |class, cause| Error::Setup { class, cause };
-        let mark = self.objection.as_ref().map_or(0, |&(objection, _)| objection as u8);
-        let marked = [&[mark], mine].concat();
-        let count = c_int::try_from(marked.len()).expect("the engine's records are short");
-        let mut all = vec![0u8; marked.len() * self.size()];
-        let (from, to, byte) =
-            (marked.as_ptr().cast(), all.as_mut_ptr().cast(), library().handles.byte);
-        // SAFETY: the buffers have the sizes that the counts imply.
-        let code =
-            unsafe { (library().calls.allgather)(from, count, byte, to, count, byte, self.comm) };
-        self.has_failed.set(code != mpi::SUCCESS);
-        check("MPI_Allgather", code)
-            .map_err(|fault| failure(ErrorClass::Other, fault.to_string()))?;
-
-        let records = all.chunks_exact(marked.len());
-        if let Some((rank, record)) = records.clone().enumerate().find(|(_, record)| record[0] != 0)
-        {
-            self.reporter.set(rank);
-            let cause = match &self.objection {
-                Some((_, details)) => details.clone(),
-                None if record[0] == Objection::GpuMemory as u8 => {
-                    format!("its rank {rank} cannot have the GPU memory that it asks for")
-                }
-                None => format!("its rank {rank} has a bad MCA setting"),
-            };
-            return Err(failure(ErrorClass::Arg, cause));
+        if self.has_begun.replace(true) {
+            return self.gather_on(self.comm, self.size(), mine);
         }
-        Ok(records.map(|record| &record[1..]).collect::<Vec<_>>().concat())
+        let mut all = self.gather_on(self.comm, self.size(), &[&[self.mark()], mine].concat())?;
+        self.check_marks(all.iter().copied().step_by(1 + mine.len()))?;
+        for rank in 0..self.size() {
+            let start = rank * (1 + mine.len()) + 1;
+            all.copy_within(start..start + mine.len(), rank * mine.len());
+        }
+        all.truncate(self.size() * mine.len());
+        Ok(all)
+    }
+
+    fn all_reduce_or(&self, bits: &mut [u8]) -> Result<(), Error> {
+        self.has_begun.set(true);
+        let all = self.reduce_on(self.comm, &[&[self.mark()], &*bits].concat())?;
+        if all[0] != 0 {
+            self.check_marks(self.gather_on(self.comm, self.size(), &[self.mark()])?.into_iter())?;
+        }
+        bits.copy_from_slice(&all[1..]);
+        Ok(())
+    }
+
+    fn split(&self, members: &[u32]) -> Result<Box<dyn Collective + '_>, Error> {
+        Ok(Box::new(Part::new(self, self.comm, self.rank(), members)?))
+    }
+}
+
+/// A communicator of some of the ranks, which lasts only while the window is made.
+struct Part<'a> {
+    whole: &'a Communicator,
+    comm: Comm,
+    rank: usize,
+    size: usize,
+}
+
+impl<'a> Part<'a> {
+    /// Unlike `MPI_Comm_split`, `MPI_Comm_create` gathers nothing from every rank.
+    fn new(
+        whole: &'a Communicator,
+        parent: Comm,
+        own: usize,
+        members: &[u32],
+    ) -> Result<Self, Error> {
+        let (calls, mut comm) = (&library().calls, Comm::UNSET);
+        let (mut all, mut some) = (Group::UNSET, Group::UNSET);
+        // SAFETY: each group is freed once it has been made, and a rank fits an `int`.
+        unsafe {
+            whole.check("MPI_Comm_group", (calls.comm_group)(parent, &mut all))?;
+            let code = (calls.group_incl)(all, count(members), members.as_ptr().cast(), &mut some);
+            (calls.group_free)(&mut all);
+            whole.check("MPI_Group_incl", code)?;
+            let code = (calls.comm_create)(parent, some, &mut comm);
+            (calls.group_free)(&mut some);
+            whole.check("MPI_Comm_create", code)?;
+        }
+        let rank = members.partition_point(|&member| (member as usize) < own);
+        Ok(Self { whole, comm, rank, size: members.len() })
+    }
+}
+
+impl Collective for Part<'_> {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn all_gather(&self, mine: &[u8]) -> Result<Vec<u8>, Error> {
+        self.whole.gather_on(self.comm, self.size, mine)
+    }
+
+    fn all_reduce_or(&self, bits: &mut [u8]) -> Result<(), Error> {
+        self.whole.reduce_on(self.comm, bits).map(|all| bits.copy_from_slice(&all))
+    }
+
+    fn split(&self, members: &[u32]) -> Result<Box<dyn Collective + '_>, Error> {
+        Ok(Box::new(Part::new(self.whole, self.comm, self.rank, members)?))
+    }
+}
+
+impl Drop for Part<'_> {
+    fn drop(&mut self) {
+        // SAFETY: `new` made it, and all its ranks drop it at the same point of set-up.
+        unsafe { (library().calls.comm_free)(&mut self.comm) };
     }
 }

@@ -1,11 +1,14 @@
 //! Creating a window, which succeeds on all ranks or on none.
 //!
-//! It takes three all-gathers: who the ranks are, how they are reached, and that all are ready. Device
-//! memory adds one. Each step that can fail on one rank alone is followed by a round, and every decision
-//! is drawn from what the rounds said, so that no rank waits in a round that another has skipped.
+//! It takes three rounds: where the ranks are, what their keys are, and that all are ready. Device memory
+//! adds one, and so do addresses, which travel only if some rank lacks one. Each step that can fail on one
+//! rank alone is followed by a round, and every decision is drawn from what the rounds said, so that no
+//! rank waits in a round that another has skipped.
 
 mod modex;
 mod negotiate;
+mod peers;
+mod published;
 mod rdma_rules;
 mod registration;
 mod round;
@@ -15,8 +18,8 @@ mod wire_up;
 use std::sync::Arc;
 
 use self::{
-    modex::{RankInfo, digest},
-    round::{Failure, gather_keeping},
+    modex::{RankInfo, Survey, digest},
+    round::{Failure, exchange},
     wire_up::WireUp,
 };
 pub(super) use self::{storage::Storage, wire_up::Bindings};
@@ -25,10 +28,20 @@ use crate::{
     btl::Reach,
     engine::Engine,
     error::{Error, ErrorClass, Result},
-    memory::{Device, MemoryKind},
+    memory::{Device, MemoryKind, Share},
     platform::Collective,
     protocol::Origin,
+    wire::WindowId,
 };
+
+/// What this rank will publish of its storage.
+struct Own {
+    window: WindowId,
+    disp_unit: u32,
+    kind: MemoryKind,
+    control: Option<Share>,
+    memory: Option<Share>,
+}
 
 /// # Safety
 /// The parts must be dropped in the order in which they are returned, and given memory must outlive them.
@@ -40,21 +53,21 @@ pub(super) unsafe fn create(
     hints: Hints,
 ) -> Result<(Origin, Bindings, Storage)> {
     let prepared = prepare(engine, ranks.size(), memory, disp_unit, hints);
-    let (mut storage, infos) =
-        gather_keeping(ranks, RankInfo::USUAL_LEN, prepared, RankInfo::decode)?;
-    modex::check_agreement(engine, ranks, &infos)?;
+    let ((mut storage, own), infos) = exchange(ranks, RankInfo::LEN, prepared)?;
+    let survey = Survey::new(engine, ranks, infos)?;
     if let Memory::Shared { align, .. } = memory {
-        storage.share(engine, ranks, &infos, align)?;
+        storage.share(engine, ranks, &survey, align)?;
     }
     if let Memory::Allocate { align, .. } | Memory::Shared { align, .. } = memory
-        && infos[ranks.rank()].kind == MemoryKind::Host
-        && infos.iter().filter(|info| info.host == engine.host).count() == 1
+        && own.kind == MemoryKind::Host
+        && survey.neighbours.len() == 1
     {
         storage.make_private(engine, align);
     }
 
+    let flavor = memory.flavor();
     let wire_up =
-        WireUp { engine, ranks, infos: &infos, storage: &storage, flavor: memory.flavor(), hints };
+        WireUp { engine, ranks, own: &own, survey: &survey, storage: &storage, flavor, hints };
     // SAFETY: the caller's promise.
     let connect = |first| unsafe { wire_up.connect(first) };
     let mut reaches = engine.drivers.iter().map(|driver| driver.reach);
@@ -87,7 +100,7 @@ fn prepare(
     memory: Memory,
     disp_unit: usize,
     hints: Hints,
-) -> Result<(Storage, Vec<u8>), Failure> {
+) -> Result<((Storage, Own), Vec<u8>), Failure> {
     let disp_unit = u32::try_from(disp_unit).ok().filter(|&unit| unit > 0).ok_or_else(|| {
         Failure::new(
             ErrorClass::Disp,
@@ -95,26 +108,24 @@ fn prepare(
         )
     })?;
     let storage = Storage::new(engine, ranks, memory)?;
-    let (size, contiguous) = match memory {
+    let (shared_len, contiguous) = match memory {
         Memory::Shared { len, contiguous, .. } => (len, contiguous),
-        _ => (storage.memory.len(), false),
+        _ => (0, false),
     };
     let (control, shared) = storage.export(engine);
     let kind = MemoryKind::of(storage.memory, device(engine, hints).map(Arc::as_ref))
         .map_err(|cause| Failure::new(ErrorClass::Win, cause))?;
     let info = RankInfo {
         host: engine.host,
-        window: engine.next_window_id(),
-        size: size as u64,
-        disp_unit,
+        shared_len: shared_len as u64,
+        settings: digest(&engine.agreed),
         flavor: memory.flavor() as u8,
-        kind,
+        is_on_device: kind == MemoryKind::Device,
+        is_shareable: shared.is_some() || storage.memory.is_empty(),
         contiguous,
         single_intrinsic: hints.single_intrinsic,
-        settings: digest(&engine.agreed),
-        choices: engine.drivers.iter().map(|driver| driver.choice().map_or(0, digest)).collect(),
-        control,
-        memory: shared,
     };
-    Ok((storage, info.encode()))
+    let choices = engine.drivers.iter().map(|driver| driver.choice().map_or(0, digest));
+    let own = Own { window: engine.next_window_id(), disp_unit, kind, control, memory: shared };
+    Ok(((storage, own), info.encode(choices)))
 }

@@ -2,87 +2,141 @@
 
 use std::hash::{BuildHasher, Hash};
 
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 use smallvec::SmallVec;
 
 use super::round::{agreed_failure, gather};
 use crate::{
+    control::barrier::{self, Steps},
     engine::Engine,
     error::{ErrorClass, Result},
-    memory::{Share, device::MemoryKind},
     platform::Collective,
-    wire::{Reader, WindowId, Writer},
+    wire::{Columns, Reader, Writer},
 };
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy)]
 pub(super) struct RankInfo {
     pub(super) host: u64,
-    pub(super) window: WindowId,
-    pub(super) size: u64,
-    pub(super) disp_unit: u32,
-    pub(super) flavor: u8,
-    pub(super) kind: MemoryKind,
-    pub(super) contiguous: bool,
-    pub(super) single_intrinsic: bool,
+    /// The size of its part of a shared window, and zero in any other.
+    pub(super) shared_len: u64,
     /// A digest of [`Engine::agreed`].
     pub(super) settings: u64,
-    /// For each driver, a digest of the offer that it is open with, or zero.
-    pub(super) choices: SmallVec<[u64; 2]>,
-    pub(super) control: Option<Share>,
-    pub(super) memory: Option<Share>,
+    pub(super) flavor: u8,
+    pub(super) is_on_device: bool,
+    /// Whether its neighbours can map all of its memory.
+    pub(super) is_shareable: bool,
+    pub(super) contiguous: bool,
+    pub(super) single_intrinsic: bool,
 }
 
 impl RankInfo {
     /// The same in every version, so that another version is noticed instead of garbling the round.
-    pub(super) const USUAL_LEN: usize = 186;
+    pub(super) const LEN: usize = 186;
 
-    pub(super) fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(Self::USUAL_LEN);
-        [self.host, self.size, self.settings].into_iter().for_each(|word| bytes.u64(word));
-        bytes.u32(self.window.0);
-        bytes.u32(self.disp_unit);
-        bytes.bytes(&[
-            self.flavor,
-            (self.kind == MemoryKind::Device).into(),
-            self.contiguous.into(),
-            self.single_intrinsic.into(),
-            self.choices.len() as u8,
-        ]);
-        self.choices.iter().for_each(|&choice| bytes.u64(choice));
-        encode_share(self.control, &mut bytes);
-        encode_share(self.memory, &mut bytes);
+    /// For each driver there follows a digest of the offer that it is open with, or zero.
+    pub(super) fn encode(&self, choices: impl Iterator<Item = u64>) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(Self::LEN);
+        [self.host, self.shared_len, self.settings].into_iter().for_each(|word| bytes.u64(word));
+        let flags = [self.is_on_device, self.is_shareable, self.contiguous, self.single_intrinsic];
+        bytes.u8(self.flavor);
+        bytes.u8((0..).zip(flags).map(|(bit, flag)| u8::from(flag) << bit).sum());
+        choices.for_each(|choice| bytes.u64(choice));
         bytes
     }
 
-    pub(super) fn decode(reader: &mut Reader<'_>) -> Option<Self> {
-        let host = reader.u64()?;
-        let (size, settings, window, disp_unit) =
-            (reader.u64()?, reader.u64()?, reader.u32()?, reader.u32()?);
-        let [flavor, is_device, contiguous, single_intrinsic, drivers] = reader.array()?;
+    fn decode(reader: &mut Reader<'_>) -> Option<Self> {
+        let (host, shared_len, settings) = (reader.u64()?, reader.u64()?, reader.u64()?);
+        let [flavor, flags] = reader.array()?;
+        let flag = |bit: u8| flags >> bit & 1 == 1;
         Some(Self {
             host,
-            window: WindowId(window),
-            size,
-            disp_unit,
-            flavor,
-            kind: if is_device == 0 { MemoryKind::Host } else { MemoryKind::Device },
-            contiguous: contiguous != 0,
-            single_intrinsic: single_intrinsic != 0,
+            shared_len,
             settings,
-            choices: (0..drivers).map(|_| reader.u64()).collect::<Option<_>>()?,
-            control: decode_share(reader)?,
-            memory: decode_share(reader)?,
+            flavor,
+            is_on_device: flag(0),
+            is_shareable: flag(1),
+            contiguous: flag(2),
+            single_intrinsic: flag(3),
         })
     }
 }
 
-pub(super) fn encode_share(share: Option<Share>, bytes: &mut Vec<u8>) {
-    bytes.u8(share.is_some().into());
-    share.inspect(|share| bytes.bytes(&share.0));
+/// What the modex has shown. Only a shared window keeps something for every rank.
+pub(super) struct Survey {
+    /// The ranks of this host.
+    pub(super) neighbours: Box<[u32]>,
+    /// The first rank that is not on rank 0's host.
+    pub(super) elsewhere: Option<usize>,
+    pub(super) barrier: Steps,
+    /// For each driver, whether all ranks have it open with the same offer.
+    pub(super) is_settled: SmallVec<[bool; 2]>,
+    /// What any rank has said, and what all have.
+    pub(super) has_device_memory: bool,
+    pub(super) contiguous: bool,
+    pub(super) is_shareable: bool,
+    pub(super) single_intrinsic: bool,
+    /// By rank, or empty if no rank has memory in a shared window.
+    pub(super) shared_lens: Vec<usize>,
 }
 
-pub(super) fn decode_share(reader: &mut Reader<'_>) -> Option<Option<Share>> {
-    Some(if reader.u8()? == 0 { None } else { Some(Share(reader.array()?)) })
+impl Survey {
+    /// Fails if the ranks called different constructors or have different settings.
+    pub(super) fn new(engine: &Engine, ranks: &dyn Collective, infos: Columns) -> Result<Self> {
+        let drivers = engine.drivers.iter().count();
+        let mut choices = SmallVec::<[u64; 2]>::new();
+        let first = infos.read(0, |reader| {
+            let first = RankInfo::decode(reader);
+            choices = (0..drivers).map(|_| reader.u64()).collect::<Option<_>>()?;
+            first
+        });
+        let mut survey = Self {
+            neighbours: Box::default(),
+            elsewhere: None,
+            barrier: Steps::new(),
+            is_settled: choices.iter().map(|&choice| choice != 0).collect(),
+            has_device_memory: false,
+            contiguous: false,
+            is_shareable: true,
+            single_intrinsic: true,
+            shared_lens: Vec::new(),
+        };
+        let (mut neighbours, mut leaders) = (Vec::new(), SmallVec::<[u32; 4]>::from_slice(&[0]));
+        let mut other_hosts = FxHashSet::default();
+        for rank in 0..ranks.size() {
+            let info = infos.read(rank, |reader| {
+                let info = RankInfo::decode(reader);
+                for (is_settled, &choice) in survey.is_settled.iter_mut().zip(&choices) {
+                    *is_settled &= reader.u64()? == choice;
+                }
+                info
+            });
+            if info.flavor != first.flavor {
+                let cause = format!("ranks 0 and {rank} create different kinds of window");
+                return Err(agreed_failure(ErrorClass::Arg, cause));
+            }
+            if info.settings != first.settings {
+                return Err(agreed_failure(ErrorClass::Arg, disagreement(engine, ranks, rank)?));
+            }
+            if info.host == engine.host {
+                neighbours.push(rank as u32);
+            }
+            if info.host != first.host && other_hosts.insert(info.host) {
+                leaders.push(rank as u32);
+            }
+            if info.shared_len > 0 {
+                survey.shared_lens.resize(ranks.size(), 0);
+                survey.shared_lens[rank] = info.shared_len as usize;
+            }
+            survey.has_device_memory |= info.is_on_device;
+            survey.contiguous |= info.contiguous;
+            survey.is_shareable &= info.is_shareable;
+            survey.single_intrinsic &= info.single_intrinsic;
+        }
+        survey.elsewhere = leaders.get(1).map(|&rank| rank as usize);
+        survey.barrier = barrier::steps(ranks.rank() as u32, &neighbours, &leaders);
+        survey.neighbours = neighbours.into();
+        Ok(survey)
+    }
 }
 
 /// Never zero.
@@ -90,30 +144,11 @@ pub(super) fn digest(value: impl Hash) -> u64 {
     FxBuildHasher.hash_one(value) | 1
 }
 
-/// Fails if the ranks called different constructors or have different settings.
-pub(super) fn check_agreement(
-    engine: &Engine,
-    ranks: &dyn Collective,
-    infos: &[RankInfo],
-) -> Result<()> {
-    if let Some(rank) = infos.iter().position(|info| info.flavor != infos[0].flavor) {
-        return Err(agreed_failure(
-            ErrorClass::Arg,
-            format!("ranks 0 and {rank} create different kinds of window"),
-        ));
-    }
-    let Some(rank) = infos.iter().position(|info| info.settings != infos[0].settings) else {
-        return Ok(());
-    };
-    let mine = engine.agreed.join("\n").into_bytes();
-    let all =
-        gather(ranks, 0, Ok(mine), |reader| Some(String::from_utf8_lossy(reader.0).into_owned()))?;
-    let (first, other) = all[0]
-        .lines()
-        .zip(all[rank].lines())
-        .find(|(first, other)| first != other)
-        .unwrap_or_default();
-    let cause =
-        format!("rank 0 has {first} but rank {rank} has {other}; all ranks must agree on it");
-    Err(agreed_failure(ErrorClass::Arg, cause))
+/// Names a setting in which `rank` differs from rank 0. It is collective.
+fn disagreement(engine: &Engine, ranks: &dyn Collective, rank: usize) -> Result<String> {
+    let all = gather(ranks, 0, Ok(engine.agreed.join("\n").as_bytes()))?;
+    let [first, other] = [0, rank].map(|rank| String::from_utf8_lossy(all.of(rank)));
+    let (first, other) =
+        first.lines().zip(other.lines()).find(|(first, other)| first != other).unwrap_or_default();
+    Ok(format!("rank 0 has {first} but rank {rank} has {other}; all ranks must agree on it"))
 }

@@ -1,10 +1,10 @@
-//! A window's registration with one BTL, and the exchange of keys with the ranks that the BTL reaches.
+//! A window's registration with one BTL, and the endpoints to the ranks that the BTL reaches.
 
 use std::sync::Arc;
 
-use super::modex::RankInfo;
+use super::published::ForAll;
 use crate::{
-    btl::{BtlError, Registration, RemoteRegion},
+    btl::{BtlError, PeerId, Reach, Registration, RemoteRegion},
     drivers::Candidate,
     error::Result,
     protocol::{Dispatcher, NicAtomics, RdmaRules, RemoteKeys},
@@ -13,63 +13,34 @@ use crate::{
     wire::{Reader, Writer},
     worker::{
         Worker,
+        credit::Floor,
         endpoint::EndpointId,
         interface::{Interface, InterfaceId},
         network::WorkerAddress,
     },
 };
 
-/// What a rank publishes for one BTL.
-pub(super) struct Published {
-    worker: WorkerAddress,
-    address: Vec<u8>,
-    registration: [u8; Registration::PUBLISHED_LEN],
-    pub(super) atomics: NicAtomics,
-}
-
-impl Published {
-    pub(super) const USUAL_LEN: usize = 144;
-
-    fn encode(&self, bytes: &mut Vec<u8>) {
-        bytes.u64(self.worker.id);
-        bytes.u64(self.worker.secret);
-        bytes.blob(&self.address);
-        bytes.bytes(&self.registration);
-        bytes.u64(self.atomics.elements);
-        bytes.u32(self.atomics.limit);
-    }
-
-    pub(super) fn decode(reader: &mut Reader<'_>) -> Option<Self> {
-        Some(Self {
-            worker: WorkerAddress { id: reader.u64()?, secret: reader.u64()? },
-            address: reader.blob()?.to_vec(),
-            registration: reader.array()?,
-            atomics: NicAtomics { elements: reader.u64()?, limit: reader.u32()? },
-        })
-    }
-}
-
 /// This rank's memory, registered with one interface until this is dropped.
 pub(super) struct LocalKey {
     worker: Arc<Worker<Dispatcher>>,
-    interface: InterfaceId,
+    pub(super) btl: RemoteKeys,
     pub(super) rdma: Option<RdmaRules>,
+    pub(super) atomics: NicAtomics,
     /// Nothing for an empty window, or for one that only messages can reach.
     registration: Option<Registration>,
 }
 
 impl LocalKey {
-    /// Registers `memory`, and appends what peers have to know to `record`.
+    /// Registers `memory` with an open interface of `driver`.
     ///
     /// # Safety
     /// `memory` must outlive the result.
     pub(super) unsafe fn new(
         worker: &Arc<Worker<Dispatcher>>,
-        interface: InterfaceId,
+        (driver, interface): (&Candidate, InterfaceId),
         memory: Span,
         wants_atomics: bool,
         (choose_rdma, warnings): (impl FnOnce(&Interface) -> Option<RdmaRules>, &Warnings),
-        record: &mut Vec<u8>,
     ) -> Result<Self> {
         worker.with(|locked| {
             let open = locked.network.interface(interface);
@@ -82,52 +53,77 @@ impl LocalKey {
                 }
                 outcome => (outcome.map_err(|cause| open.error(cause))?, wants_atomics),
             };
-            let published = Published {
-                worker: worker.address,
-                address: open.btl.address().into(),
-                registration: registration
-                    .as_ref()
-                    .map_or(Registration::NOTHING, Registration::publish),
-                atomics: if wants_atomics {
+            let has_atomics = wants_atomics && driver.reach == Reach::Anywhere;
+            Ok(Self {
+                worker: worker.clone(),
+                btl: RemoteKeys { btl: driver.name, reach: driver.reach, interface },
+                rdma: choose_rdma(open),
+                atomics: if has_atomics {
                     NicAtomics::offered_by(&*open.btl)
                 } else {
                     NicAtomics::NONE
                 },
-            };
-            published.encode(record);
-            Ok(Self { worker: worker.clone(), interface, rdma: choose_rdma(open), registration })
+                registration,
+            })
         })
     }
 
-    /// Takes in what the ranks that the BTL reaches have published. Returns their keys and endpoints.
-    pub(super) fn connect<'a>(
+    pub(super) fn publish(&self) -> [u8; Registration::PUBLISHED_LEN] {
+        self.registration.as_ref().map_or(Registration::NOTHING, Registration::publish)
+    }
+
+    /// Whether the interface has the address of the worker with this id.
+    pub(super) fn knows(&self, worker: u64) -> bool {
+        self.worker.inspect(|locked| locked.network.knows(self.btl.interface, worker))
+    }
+
+    /// What another worker needs to reach this one, of whom there are so many `strangers`.
+    pub(super) fn address(&self, strangers: usize) -> Result<Vec<u8>> {
+        self.worker.with(|locked| {
+            let mut bytes = Vec::new();
+            bytes.u64(self.worker.address.id);
+            bytes.u64(self.worker.address.secret);
+            bytes.bytes(&locked.network.admit(self.btl.interface, strangers).0.to_le_bytes());
+            bytes.bytes(locked.network.interface(self.btl.interface).btl.address());
+            Ok(bytes)
+        })
+    }
+
+    /// Takes in another worker's [`Self::address`], unless it is known.
+    pub(super) fn connect(&self, address: &[u8]) -> Result<()> {
+        self.worker.with(|locked| {
+            let (mut reader, interface) = (Reader(address), self.btl.interface);
+            let connected =
+                match (reader.u64(), reader.u64(), reader.array().map(u16::from_le_bytes)) {
+                    (Some(id), Some(secret), Some(floor)) => {
+                        let worker = WorkerAddress { id, secret };
+                        locked.network.connect(interface, worker, Floor(floor), reader.0)
+                    }
+                    _ => Err(BtlError::Failed("a peer's address is cut short".into())),
+                };
+            connected.map_err(|cause| locked.network.interface(interface).error(cause))
+        })
+    }
+
+    /// The way to a rank whose worker is known, given what it has published for this BTL.
+    pub(super) fn route(
         &self,
-        driver: &Candidate,
-        ranks: impl Iterator<Item = (&'a RankInfo, &'a Published)>,
-    ) -> Result<(RemoteKeys, Vec<EndpointId>)> {
-        let connect = |(info, published): (&RankInfo, &Published)| {
-            self.worker.with(|locked| {
-                let connected =
-                    locked.network.connect(self.interface, published.worker, &published.address);
-                let error = |cause| locked.network.interface(self.interface).error(cause);
-                let needs_key = info.size > 0 && published.registration != Registration::NOTHING;
-                let covers_window = |region: &RemoteRegion| {
-                    !needs_key || region.slice(0, info.size as usize).is_some()
-                };
-                let with_region = |(endpoint, peer)| {
-                    let region =
-                        RemoteRegion::parse(peer, &published.registration).filter(covers_window);
-                    let uncovered = || {
-                        BtlError::Failed("a peer's registration does not cover its window".into())
-                    };
-                    Ok((endpoint, region.ok_or_else(uncovered)?))
-                };
-                connected.and_then(with_region).map_err(error)
-            })
-        };
-        let (endpoints, regions): (Vec<_>, Vec<_>) = ranks.map(connect).collect::<Result<_>>()?;
-        let (btl, reach, interface) = (driver.name, driver.reach, self.interface);
-        Ok((RemoteKeys { btl, reach, interface, regions: regions.into() }, endpoints))
+        rank: &ForAll,
+        registration: &[u8; Registration::PUBLISHED_LEN],
+    ) -> Result<(EndpointId, PeerId, RemoteRegion)> {
+        self.worker.with(|locked| {
+            let needs_key = rank.size > 0 && *registration != Registration::NOTHING;
+            let covers_window =
+                |region: &RemoteRegion| !needs_key || region.slice(0, rank.size as usize).is_some();
+            let with_region = |(endpoint, peer)| {
+                let region = RemoteRegion::parse(peer, registration).filter(covers_window);
+                let uncovered =
+                    || BtlError::Failed("a peer's registration does not cover its window".into());
+                Ok((endpoint, peer, region.ok_or_else(uncovered)?))
+            };
+            let route = locked.network.route(self.btl.interface, rank.worker).and_then(with_region);
+            route.map_err(|cause| locked.network.interface(self.btl.interface).error(cause))
+        })
     }
 }
 
@@ -136,7 +132,7 @@ impl Drop for LocalKey {
         let Some(registration) = self.registration.take() else { return };
         // A worker that has stopped has closed its BTLs already.
         _ = self.worker.with(|locked| {
-            locked.network.interface(self.interface).btl.deregister(registration);
+            locked.network.interface(self.btl.interface).btl.deregister(registration);
             Ok(())
         });
     }

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use crate::{
     error::{Error, ErrorClass, Result},
     platform::Collective,
-    wire::{Reader, VERSION, Writer},
+    wire::{Columns, Reader, VERSION, Writer},
 };
 
 /// The classes that a failure can have, by their code less one. Code zero is success.
@@ -32,78 +32,149 @@ pub(super) fn agreed_failure(class: ErrorClass, cause: impl Display) -> Error {
     Error::Setup { class, cause: cause.to_string() }
 }
 
-/// Gathers each rank's bytes and parses them. If any rank has failed, all get the first one's error.
+/// What every rank has said in a round in which none has failed.
+pub(super) struct Gathered {
+    frames: Vec<u8>,
+    frame_len: usize,
+}
+
+impl Gathered {
+    pub(super) fn of(&self, rank: usize) -> &[u8] {
+        let frame = &self.frames[rank * self.frame_len..][..self.frame_len];
+        Reader(&frame[2..]).blob().expect("a frame has room for the longest")
+    }
+}
+
+/// Gathers each rank's bytes. If any rank has failed, all get the first one's error.
 ///
 /// It takes one collective if nobody says more than `usual_len` bytes, else two.
-pub(super) fn gather<T>(
+pub(super) fn gather(
     ranks: &dyn Collective,
     usual_len: usize,
-    mine: Result<Vec<u8>, Failure>,
-    parse: impl Fn(&mut Reader<'_>) -> Option<T>,
-) -> Result<Vec<T>> {
+    mine: Result<&[u8], &Failure>,
+) -> Result<Gathered> {
     let (status, body) = match mine {
         Ok(body) => (0, body),
         Err(Failure { class, cause }) => (
-            1 + CLASSES.iter().position(|&known| known == class).unwrap_or(0) as u8,
-            cause.into_bytes(),
+            1 + CLASSES.iter().position(|known| known == class).unwrap_or(0) as u8,
+            cause.as_bytes(),
         ),
     };
-    let mut frame = vec![VERSION, status];
-    frame.blob(&body);
     let gather_up_to = |len: usize| {
-        let mut padded = frame.clone();
-        padded.resize(PREFIX + len, 0);
-        ranks.all_gather(&padded)
+        let mut frame = Vec::with_capacity(PREFIX + len);
+        frame.bytes(&[VERSION, status]);
+        frame.blob(body);
+        frame.resize(PREFIX + len, 0);
+        ranks.all_gather(&frame).map(|frames| Gathered { frames, frame_len: frame.len() })
     };
     let garbled = |rank: usize| {
         agreed_failure(ErrorClass::Win, format!("rank {rank} runs another version of rsrdma"))
     };
 
     let mut all = gather_up_to(usual_len)?;
-    let mut longest = usual_len;
-    for (rank, frame) in all.chunks(PREFIX + usual_len).enumerate() {
+    let (mut longest, mut failed) = (usual_len, None);
+    for (rank, frame) in all.frames.chunks(all.frame_len).enumerate() {
         let mut reader = Reader(frame);
-        let len =
-            reader.array().filter(|&[version, _]| version == VERSION).and_then(|_| reader.u32());
-        longest = longest.max(len.ok_or_else(|| garbled(rank))? as usize);
+        let (Some([VERSION, status]), Some(len)) = (reader.array(), reader.u32()) else {
+            return Err(garbled(rank));
+        };
+        longest = longest.max(len as usize);
+        failed = failed.or(usize::from(status).checked_sub(1).map(|code| (rank, code)));
     }
     if longest > usual_len {
         all = gather_up_to(longest)?;
     }
+    let Some((rank, code)) = failed else { return Ok(all) };
+    let class = *CLASSES.get(code).ok_or_else(|| garbled(rank))?;
+    Err(agreed_failure(class, format!("rank {rank}: {}", String::from_utf8_lossy(all.of(rank)))))
+}
 
-    let read = |(rank, frame): (usize, &[u8])| {
-        let body = Reader(&frame[2..]).blob().ok_or_else(|| garbled(rank))?;
-        match usize::from(frame[1]).checked_sub(1) {
-            None => parse(&mut Reader(body)).ok_or_else(|| garbled(rank)),
-            Some(code) => {
-                let class = *CLASSES.get(code).ok_or_else(|| garbled(rank))?;
-                Err(agreed_failure(
-                    class,
-                    format!("rank {rank}: {}", String::from_utf8_lossy(body)),
-                ))
-            }
+/// As [`gather`], for records that are padded to `len` bytes, and a rank that has made something along with
+/// its record and gets that back. Among many ranks, only the bytes that differ travel.
+pub(super) fn exchange<K>(
+    ranks: &dyn Collective,
+    len: usize,
+    mine: Result<(K, Vec<u8>), Failure>,
+) -> Result<(K, Columns)> {
+    let mine = mine.map(|(kept, mut record)| {
+        assert!(record.len() <= len, "a set-up record has outgrown its round");
+        record.resize(len, 0);
+        (kept, record)
+    });
+    let said = mine.as_ref().map(|(_, record)| &record[..]);
+    let packed = if ranks.is_small() { None } else { gather_differences(ranks, len, said.ok())? };
+    let columns = match packed {
+        Some(columns) => columns,
+        None => {
+            let (all, mut records) =
+                (gather(ranks, len, said)?, Vec::with_capacity(len * ranks.size()));
+            all.frames.chunks(all.frame_len).for_each(|frame| records.bytes(&frame[PREFIX..]));
+            Columns::whole(len, records)
         }
     };
-    all.chunks(PREFIX + longest).enumerate().map(read).collect()
+    Ok((mine.ok().expect("a rank's own failure fails the round").0, columns))
+}
+
+/// Finds the columns that differ by a reduction, and gathers those. `None` if some rank has no record, or
+/// runs another version.
+fn gather_differences(
+    ranks: &dyn Collective,
+    len: usize,
+    mine: Option<&[u8]>,
+) -> Result<Option<Columns>> {
+    let mut bits = Vec::with_capacity(2 * (2 + len));
+    bits.bytes(&[VERSION, mine.is_none().into()]);
+    bits.bytes(mine.unwrap_or_default());
+    bits.resize(2 + len, 0);
+    bits.extend_from_within(..);
+    bits[2 + len..].iter_mut().for_each(|byte| *byte = !*byte);
+    // A bit differs if some rank has it set and some rank has it clear.
+    ranks.all_reduce_or(&mut bits)?;
+    let (set, clear) = bits.split_at(2 + len);
+    let mut changes = set.iter().zip(clear).map(|(set, clear)| set & clear);
+    let (Some(0), Some(0), Some(record)) = (changes.next(), changes.next(), mine) else {
+        return Ok(None);
+    };
+    let differing = Columns::differing(changes);
+    let row: Vec<_> = Columns::select(record, &differing).collect();
+    let rows = if row.is_empty() { row } else { ranks.all_gather(&row)? };
+    Ok(Some(Columns::packed(record, differing, rows)))
 }
 
 /// Returns this rank's value if every rank has one.
 pub(super) fn agree<T>(ranks: &dyn Collective, mine: Result<T, Failure>) -> Result<T> {
-    gather_keeping(ranks, 0, mine.map(|value| (value, Vec::new())), |_| Some(()))
-        .map(|(value, _)| value)
+    exchange(ranks, 0, mine.map(|value| (value, Vec::new()))).map(|(value, _)| value)
 }
 
-/// As [`gather`], for a rank that has made something along with what it says, and gets that back.
-pub(super) fn gather_keeping<K, T>(
-    ranks: &dyn Collective,
-    usual_len: usize,
-    mine: Result<(K, Vec<u8>), Failure>,
-    parse: impl Fn(&mut Reader<'_>) -> Option<T>,
-) -> Result<(K, Vec<T>)> {
-    let (kept, said) = match mine {
-        Ok((kept, said)) => (Some(kept), Ok(said)),
-        Err(failure) => (None, Err(failure)),
-    };
-    let all = gather(ranks, usual_len, said, parse)?;
-    Ok((kept.expect("a rank's own failure fails the round"), all))
+/// The ranks of this host, for what only they need to hear. All hosts take part in each round.
+pub(super) struct Host<'a> {
+    ranks: &'a dyn Collective,
+    neighbours: &'a [u32],
+    /// Absent if it costs less to tell all ranks.
+    apart: Option<Box<dyn Collective + 'a>>,
+}
+
+impl<'a> Host<'a> {
+    pub(super) fn new(ranks: &'a dyn Collective, neighbours: &'a [u32]) -> Result<Self> {
+        let is_apart = !ranks.is_small() && neighbours.len() < ranks.size();
+        Ok(Self {
+            ranks,
+            neighbours,
+            apart: is_apart.then(|| ranks.split(neighbours)).transpose()?,
+        })
+    }
+
+    /// Whether other hosts hear nothing of its rounds.
+    pub(super) fn is_apart(&self) -> bool {
+        self.apart.is_some()
+    }
+
+    /// What each neighbour has said, in order.
+    pub(super) fn gather(&self, usual_len: usize, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let all = gather(self.apart.as_deref().unwrap_or(self.ranks), usual_len, Ok(mine))?;
+        let said = |(place, &rank): (usize, &u32)| {
+            all.of(if self.is_apart() { place } else { rank as usize }).into()
+        };
+        Ok(self.neighbours.iter().enumerate().map(said).collect())
+    }
 }

@@ -5,8 +5,9 @@ use std::{alloc, ptr::NonNull};
 use smallvec::SmallVec;
 
 use super::{
-    modex::{RankInfo, decode_share, encode_share},
-    round::{Failure, agree, agreed_failure, gather_keeping},
+    modex::Survey,
+    published::{SHARE_LEN, decode_share, encode_share},
+    round::{Failure, agree, agreed_failure, exchange},
 };
 use crate::{
     control::Control,
@@ -90,17 +91,18 @@ impl Storage {
         &mut self,
         engine: &Engine,
         ranks: &dyn Collective,
-        infos: &[RankInfo],
+        survey: &Survey,
         align: usize,
     ) -> Result<()> {
-        if let Some(rank) = infos.iter().position(|info| info.host != infos[0].host) {
+        if let Some(rank) = survey.elsewhere {
             return Err(agreed_failure(
                 ErrorClass::RmaShared,
                 format!("ranks 0 and {rank} cannot share memory"),
             ));
         }
-        let sizes = || infos.iter().map(|info| info.size as usize);
-        let contiguous = infos.iter().any(|info| info.contiguous);
+        let sizes =
+            || (0..ranks.size()).map(|rank| survey.shared_lens.get(rank).map_or(0, |&len| len));
+        let contiguous = survey.contiguous;
         // The size of the segment that each rank allocates.
         let mut segments: Vec<_> = sizes().collect();
         if contiguous {
@@ -118,8 +120,9 @@ impl Storage {
             encode_share(export(engine, span), &mut said);
             (span, said)
         });
-        let (own, shares) = gather_keeping(ranks, 1 + size_of::<Share>(), own, decode_share)?;
-        let mut map = |rank: usize| match (segments[rank], shares[rank], &engine.shared_memory) {
+        let (own, shares) = exchange(ranks, SHARE_LEN, own)?;
+        let share = |rank| shares.read(rank, decode_share);
+        let mut map = |rank: usize| match (segments[rank], share(rank), &engine.shared_memory) {
             _ if rank == ranks.rank() => Ok(own),
             (0, ..) => Ok(Span::EMPTY),
             (len, Some(share), Some(shared)) => shared
@@ -132,7 +135,7 @@ impl Storage {
             Failure::new(ErrorClass::RmaShared, format!("cannot map rank {rank}: {cause}"))
         };
         let mapped =
-            (0..infos.len()).map(|rank| map(rank).map_err(|cause| failure(rank, cause))).collect();
+            (0..ranks.size()).map(|rank| map(rank).map_err(|cause| failure(rank, cause))).collect();
         self.views = agree(ranks, mapped)?;
 
         if contiguous {

@@ -4,8 +4,8 @@ use std::{ptr::NonNull, sync::Arc};
 
 use osc_rdma::{
     btl::{
-        Armed, Atomic, AtomicKind, Btl, BtlError, Capabilities, Driver, Event, Key, Offers,
-        Offload, PeerId, Posted, Reach, Registration, RemoteSlice, Token, WaitObject, Wakeup,
+        Armed, Atomic, AtomicKind, Btl, BtlError, Capabilities, Driver, Event, Offers, Offload,
+        PeerId, Posted, Reach, Registration, RemoteSlice, Token, WaitObject, Wakeup,
     },
     cpu,
     memory::Span,
@@ -321,7 +321,7 @@ unsafe impl Btl for SimBtl {
         let mut state = self.enter();
         state.check(self.rank, Fault::Registration)?;
         state.check(self.rank, Fault::LockedMemory)?;
-        let (base, key) = (state.rng.u64(..1 << 62), Key(state.rng.u128(..).to_le_bytes()));
+        let (base, key) = state.new_base_and_key();
         state.interfaces[self.index].regions.insert(key, Region { base, memory });
         Ok(Registration { id: !base, base, len: memory.len() as u64, key })
     }
@@ -341,10 +341,12 @@ unsafe impl Btl for SimBtl {
         let count = |interface: usize, is: fn(&Item) -> bool| {
             state.interfaces[interface].queue.iter().filter(|(_, item)| is(item)).count()
         };
-        let waiting = count(to, |item| matches!(item, Item::Arrive(_)))
-            + count(self.index, |item| matches!(item, Item::Depart { .. }));
-        let buffer =
-            (waiting < state.behavior.queue && !state.refuses()).then(|| vec![SPOILED; len]);
+        let waiting = || {
+            count(to, |item| matches!(item, Item::Arrive(_)))
+                + count(self.index, |item| matches!(item, Item::Depart { .. }))
+        };
+        let has_room = state.behavior.queue == usize::MAX || waiting() < state.behavior.queue;
+        let buffer = (has_room && !state.refuses()).then(|| vec![SPOILED; len]);
         drop(state);
         Ok(buffer.map(|buffer| &mut self.reserved.insert((to, buffer)).1[..]))
     }

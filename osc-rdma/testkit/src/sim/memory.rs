@@ -11,6 +11,8 @@ use osc_rdma::{
     memory::{Allocation, Share, SharedMemory, Span},
 };
 
+use crate::Scaffolding;
+
 const FREED: u8 = 0xfd;
 
 struct Block {
@@ -115,7 +117,9 @@ unsafe impl SharedMemory for Heap {
         let span = Span::new(start.wrapping_add(start.align_offset(align)), len);
         let block =
             Block { rank: self.rank, host: self.host, span, is_freed: false, _backing: backing };
+        let scaffolding = Scaffolding::enter();
         state.blocks.insert(span.start().expose_provenance(), block);
+        drop(scaffolding);
         // SAFETY: the owner keeps the heaps, and so the block, alive.
         Ok(unsafe { Allocation::new(span, Owner(self.heaps.clone(), span)) })
     }

@@ -128,6 +128,8 @@ pub(crate) fn pick<'a, T>(rng: &mut Rng, choices: &'a [T]) -> &'a T {
 pub enum Topology {
     /// Both BTLs, and so many consecutive ranks on each host.
     RanksPerHost(usize),
+    /// Both BTLs, and so many hosts, which get one rank each in turn.
+    RoundRobin(usize),
     /// One host, whose ranks still reach each other, and themselves, only through the fabric.
     FabricOnly,
 }
@@ -187,9 +189,12 @@ impl Subject for Simulation {
     }
 
     fn host(&self, rank: usize) -> u64 {
-        match self.topology {
-            Topology::RanksPerHost(ranks) => (rank / ranks) as u64,
+        let number = match self.topology {
+            Topology::RanksPerHost(ranks) => rank / ranks,
+            Topology::RoundRobin(hosts) => rank % hosts,
             Topology::FabricOnly => 0,
-        }
+        };
+        // The names of real hosts differ in every byte.
+        (number as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
     }
 }

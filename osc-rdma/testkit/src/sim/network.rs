@@ -1,7 +1,7 @@
 //! What the ranks of one simulated BTL share, and the levers that tests pull.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{HashMap, HashSet, VecDeque},
     ops::{Deref, DerefMut},
     sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering::SeqCst},
 };
@@ -74,6 +74,10 @@ pub struct Counts {
     pub registrations: usize,
     /// What waits for it to poll.
     pub pending: usize,
+    /// The bytes of the messages among that, and the most that there have been.
+    pub arrived: usize,
+    /// See `arrived`.
+    pub most_arrived: usize,
 }
 
 /// A step that is taken when its interface is polled.
@@ -98,7 +102,7 @@ pub(super) struct Interface {
     pub is_open: bool,
     pub bell: Arc<Doorbell>,
     /// Each item with the polls that it still has to wait.
-    pub queue: Vec<(u16, Item)>,
+    pub queue: VecDeque<(u16, Item)>,
     /// One bit for each interface that it has added.
     pub known: Vec<u64>,
     pub connected: HashSet<usize>,
@@ -119,6 +123,11 @@ pub(super) struct State {
     pub interfaces: Vec<Interface>,
     /// By rank. What its interfaces show by themselves is left at zero.
     counts: HashMap<usize, Counts>,
+    /// By rank, its places among the first `indexed` interfaces.
+    by_rank: HashMap<usize, Vec<usize>>,
+    indexed: usize,
+    /// How many bits of a registration's base and key are random.
+    random_bits: (u32, u32),
     pub faults: HashSet<(usize, Fault)>,
     /// By sender.
     pub tampers: HashMap<usize, Tamper>,
@@ -133,6 +142,11 @@ impl State {
         if self.faults.contains(&(rank, fault)) { Err(fault.error()) } else { Ok(()) }
     }
 
+    pub fn new_base_and_key(&mut self) -> (u64, Key) {
+        let (base, key) = self.random_bits;
+        (self.rng.u64(..1 << base), Key((self.rng.u128(..) >> (128 - key)).to_le_bytes()))
+    }
+
     pub fn refuses(&mut self) -> bool {
         self.rng.u8(..100) < self.behavior.refusals
     }
@@ -142,8 +156,13 @@ impl State {
         let odds = if matches!(item, Item::Start(..)) { 2 } else { 32 };
         let factor = if self.rng.u8(..odds) == 0 { 32 } else { 1 };
         let delay = factor * u16::from(self.rng.u8(..=self.behavior.delay));
+        if let Item::Arrive(bytes) = &item {
+            let counts = self.counts(self.interfaces[interface].rank);
+            counts.arrived += bytes.len();
+            counts.most_arrived = counts.most_arrived.max(counts.arrived);
+        }
         let Interface { queue, bell, .. } = &mut self.interfaces[interface];
-        queue.push((delay, item));
+        queue.push_back((delay, item));
         bell.pending.store(queue.len(), SeqCst);
         bell.ring(Wakeup::Traffic);
     }
@@ -162,7 +181,11 @@ impl State {
             return None;
         };
         bell.pending.store(queue.len() - 1, SeqCst);
-        Some(queue.remove(due).1)
+        let (_, item) = queue.remove(due)?;
+        if let Item::Arrive(bytes) = &item {
+            self.counts(rank).arrived -= bytes.len();
+        }
+        Some(item)
     }
 }
 
@@ -196,9 +219,18 @@ pub struct Network {
 
 impl Network {
     pub(super) fn new(name: &'static str, reach: Reach, behavior: Behavior, seed: u64) -> Self {
-        let (interfaces, counts, faults, tampers) = Default::default();
-        let state =
-            State { rng: Rng::with_seed(seed), behavior, interfaces, counts, faults, tampers };
+        let (interfaces, counts, by_rank, indexed, faults, tampers) = Default::default();
+        let state = State {
+            rng: Rng::with_seed(seed),
+            behavior,
+            interfaces,
+            counts,
+            by_rank,
+            indexed,
+            random_bits: (62, 128),
+            faults,
+            tampers,
+        };
         Self { name, reach, behavior, state: Arc::new(Mutex::new(state)) }
     }
 
@@ -211,7 +243,12 @@ impl Network {
     pub fn counts(&self, rank: usize) -> Counts {
         let mut state = self.lock();
         let mut counts = *state.counts(rank);
-        for interface in state.interfaces.iter().filter(|interface| interface.rank == rank) {
+        let State { interfaces, by_rank, indexed, .. } = &mut *state;
+        for (index, interface) in interfaces.iter().enumerate().skip(*indexed) {
+            by_rank.entry(interface.rank).or_default().push(index);
+        }
+        *indexed = interfaces.len();
+        for interface in by_rank.get(&rank).into_iter().flatten().map(|&index| &interfaces[index]) {
             counts.interfaces += usize::from(interface.is_open);
             counts.offer = interface.offer;
             counts.connections += interface.connected.len();
@@ -219,6 +256,11 @@ impl Network {
             counts.pending += interface.queue.len();
         }
         counts
+    }
+
+    /// Registers as verbs does: at a virtual address, with a key of 32 bits for each of up to four rails.
+    pub fn register_as_verbs(&self, rails: u32) {
+        self.lock().random_bits = (47, 32 * rails);
     }
 
     /// Makes something go wrong for `rank`.
