@@ -79,7 +79,7 @@ test-programs:
 
 .PHONY: test-scale
 test-scale:
-	RSRDMA_TEST_PATIENCE=10 $(CARGO) test --release -p osc-testkit --test costs -- --ignored --nocapture
+	RSRDMA_TEST_PATIENCE=10 $(CARGO) test --release -p osc-testkit --test scale -- --ignored --nocapture
 
 # Valgrind runs one thread at a time, and without its fair scheduler a spinning rank keeps its turn.
 # It also computes x87 numbers in only 64 bits.
