@@ -112,9 +112,16 @@ fn prepare(
         Memory::Shared { len, contiguous, .. } => (len, contiguous),
         _ => (0, false),
     };
-    let (control, shared) = storage.export(engine);
     let kind = MemoryKind::of(storage.memory, device(engine, hints).map(Arc::as_ref))
         .map_err(|cause| Failure::new(ErrorClass::Win, cause))?;
+    let (control, mut shared) = storage.export(engine);
+    if shared.is_none()
+        && matches!(memory, Memory::Given(_))
+        && kind == MemoryKind::Host
+        && ranks > 1
+    {
+        shared = storage.export_foreign(engine);
+    }
     let info = RankInfo {
         host: engine.host,
         shared_len: shared_len as u64,
