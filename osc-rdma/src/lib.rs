@@ -16,7 +16,7 @@
 //! | [`memory`] | regions and their kinds; applying an operation, now or later |
 //! | `wire`, `operation` | records, and the operations that they carry |
 //! | [`cpu`], `control`, [`range_lock`] | copies and accumulates; the locks that the ranks of a host share |
-//! | `error`, [`btl`], [`layout`], [`reduce`], `sizes` | errors, the transport's trait, datatypes, reductions, sets of sizes |
+//! | `error`, [`btl`], [`layout`], [`reduce`], `sizes`, `prefetch` | errors, the transport's trait, datatypes, reductions, sets of sizes, cache hints |
 
 pub mod btl;
 mod control;
@@ -28,6 +28,7 @@ pub mod layout;
 pub mod memory;
 mod operation;
 mod platform;
+mod prefetch;
 mod protocol;
 pub mod range_lock;
 pub mod reduce;

@@ -12,15 +12,18 @@
 //! | `HELD` | One thread has the whole granule | That thread, to `FREE` |
 //! | `SPLIT` | An update within one cache line takes that line's lock, and only reads this one | A larger update, to `HELD`; it then waits for the line locks |
 
-use crate::sync::{
-    AtomicU32,
-    Ordering::{Acquire, Relaxed, Release, SeqCst},
-    order_sequentially, spin_loop, yield_now,
+use crate::{
+    prefetch::{Intent, prefetch},
+    sync::{
+        AtomicU32,
+        Ordering::{Acquire, Relaxed, Release, SeqCst},
+        order_sequentially, spin_loop, yield_now,
+    },
 };
 
 /// The bytes of a window that share a lock.
 pub const GRANULE: usize = 32 << 10;
-const GRANULE_LOCKS: usize = if cfg!(loom) { 1 } else { 16 };
+pub(crate) const GRANULE_LOCKS: usize = if cfg!(loom) { 1 } else { 16 };
 
 const LINE: usize = 64;
 const LINE_LOCKS: usize = if cfg!(loom) { 2 } else { 64 };
@@ -60,6 +63,13 @@ impl RangeLocks {
     #[inline]
     pub fn lock(&self, offset: usize) -> RangeGuard<'_> {
         self.lock_bytes(offset, GRANULE)
+    }
+
+    /// Starts to bring the line of that lock to this core.
+    #[inline]
+    pub(crate) fn prefetch(&self, offset: usize) {
+        let granule = &self.granules[offset / GRANULE % GRANULE_LOCKS];
+        prefetch(std::ptr::from_ref(granule).cast(), Intent::Write);
     }
 
     /// Locks at least the elements of that granule that start in the `len` bytes from `offset`.

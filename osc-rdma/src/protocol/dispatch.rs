@@ -12,6 +12,7 @@ use slab::Slab;
 use super::{
     context::{Context, Effect, Exposure, PeerState, Queues, Transfer, WindowState},
     datatypes::DatatypeCaches,
+    look_ahead::LookAhead,
     message,
     outstanding::{FlushLevel, RequestId},
     peer::Peer,
@@ -307,6 +308,7 @@ impl Handler for Dispatcher {
 /// Takes in commands and replies up to the next record of another kind, and returns the rest.
 #[inline]
 fn handle_records<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Option<Reader<'a>> {
+    let mut look_ahead = LookAhead::default();
     loop {
         let mut rest = records;
         match Record::peek(records) {
@@ -318,6 +320,7 @@ fn handle_records<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Opt
             Some(RecordKind::Fragment) if !context.peer.defers() => {
                 match Fragment::decode(&mut rest)? {
                     (fragment @ Fragment { part: None, .. }, payload) => {
+                        look_ahead.follow(fragment.offset, rest, &context.window.regions);
                         message::serve(context, &fragment, None, payload)
                     }
                     _ => rest = handle_command(context, records)?,

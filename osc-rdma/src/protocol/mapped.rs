@@ -41,11 +41,18 @@ pub(super) fn apply(peer: &Peer, origin: usize, checked: &Checked<'_>) {
 /// As [`apply`], for some of its bytes. The notification follows the last.
 #[inline(always)]
 pub(super) fn apply_part(peer: &Peer, origin: usize, checked: &Checked<'_>, part: Range<usize>) {
-    let (Some(control), Some(start)) = (peer.control, peer.memory) else {
+    let (start, control) = mapping(peer);
+    // SAFETY: the checked place lies in the peer's window, all of which is mapped.
+    unsafe { apply_at(start, control, origin, checked, part) }
+}
+
+/// Where a mapped peer's window starts, and its control block.
+#[inline(always)]
+pub(super) fn mapping(peer: &Peer) -> (*mut u8, Control) {
+    let (Some(start), Some(control)) = (peer.memory, peer.control) else {
         unreachable!("the table gives this protocol only mapped peers")
     };
-    // SAFETY: the checked place lies in the peer's window, all of which is mapped.
-    unsafe { apply_at(start.as_ptr(), control, origin, checked, part) }
+    (start.as_ptr(), control)
 }
 
 /// As [`apply_part`], where `start` is the address of the window's offset zero.

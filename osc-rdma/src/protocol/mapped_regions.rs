@@ -13,7 +13,7 @@ use std::sync::{
 
 use rustc_hash::FxHashMap;
 
-use super::{peer::Peer, thread::ThreadState};
+use super::{burst::Burst, peer::Peer, thread::ThreadState};
 use crate::{
     control::{Directory, ENTRIES, Listing},
     memory::SharedMemory,
@@ -59,6 +59,7 @@ impl MappedRegions {
         peer: &Peer,
         checked: &Checked<'_>,
         thread: &ThreadState,
+        burst: &Burst,
     ) -> Option<*mut u8> {
         let directory = peer.control.as_ref()?.directory()?;
         let (low, high) = match checked.place.shape {
@@ -75,6 +76,8 @@ impl MappedRegions {
         let new_views = || (0..ENTRIES).map(|_| View::default()).collect();
         let view = &self.views[peer.place as usize].get_or_init(new_views)[listing.index];
         if view.serial.load(Acquire) != listing.serial {
+            // It may have accumulates for the mapping that this one replaces.
+            burst.end();
             self.map(directory, peer.place, listing.clone(), view)?;
         }
         let start = Some(view.start.load(Relaxed)).filter(|&start| start != 0)?;

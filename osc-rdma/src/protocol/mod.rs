@@ -4,17 +4,20 @@
 //! |---|---|
 //! | `origin` | The way in from a window: starts operations, and waits |
 //! | `dispatch` | The way in from a worker: gives records to their window and protocol |
+//! | `look_ahead` | Prefetches for the fragments of a packet |
 //! | `table` | Which protocol serves what |
 //! | `mapped`, `device_mapped`, `message`, `rdma`, `rdma_vector`, `rendezvous`, `nic_atomic`, `staged` | One protocol each, with both its sides |
 //! | `synchronisation` | Locks, starts and signals by messages |
 //! | `context`, `outstanding`, `device_transfers`, `datatypes`, `region_keys` | The state that protocols share, under the worker's lock |
-//! | `peer`, `peer_store`, `thread`, `mapped_regions` | The state that needs no lock |
+//! | `peer`, `peer_store`, `thread`, `mapped_regions`, `burst` | The state that needs no lock |
 
+mod burst;
 mod context;
 mod datatypes;
 mod device_mapped;
 mod device_transfers;
 mod dispatch;
+mod look_ahead;
 mod mapped;
 mod mapped_regions;
 mod message;

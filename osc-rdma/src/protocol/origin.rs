@@ -19,6 +19,7 @@ use std::{
 use smallvec::SmallVec;
 
 use super::{
+    burst::Burst,
     context::{Class, Context, Task, WindowState},
     device_mapped::{self, DEVICE_MAPPED},
     dispatch::{self, Dispatcher, LockTicket},
@@ -101,6 +102,7 @@ pub(crate) struct Origin {
     serial: Arc<ThreadState>,
     /// Whether a mapped write may still sit in this core's store buffer. Among threads it stays true.
     is_unfenced: AtomicBool,
+    burst: Burst,
 }
 
 /// Set-up and what the window exposes.
@@ -141,6 +143,9 @@ impl Origin {
             threads: is_threaded.then(|| threads.clone()),
             serial: threads.serial.clone(),
             is_unfenced: is_threaded.into(),
+            // A lenient program may count on an accumulate that it has not flushed.
+            // SAFETY: calls overlap only among threads.
+            burst: unsafe { Burst::new(!is_threaded && !worker.pool.config.lenient) },
             peers: table.peers.at_hand.clone(),
             mapped_regions: shared_memory
                 .filter(|_| is_dynamic)
@@ -211,6 +216,7 @@ impl Origin {
     }
 
     pub(crate) fn detach(&self, start: usize) -> Result<()> {
+        self.burst.end();
         let mut revoking = Vec::new();
         self.worker.with(|Locked { network, handler }| {
             let WindowState { regions, control, region_keys, .. } = &mut handler.windows[self.key];
@@ -298,17 +304,27 @@ impl Origin {
 
     #[inline(always)]
     fn apply_mapped(&self, peer: &Peer, checked: &Checked<'_>) {
-        self.note_mapped(checked);
-        mapped::apply(peer, self.table.rank, checked);
+        let (start, control) = mapped::mapping(peer);
+        // SAFETY: the checked place lies in the peer's window, all of which is mapped.
+        unsafe { self.apply_at(start, (control, peer.place), checked) }
     }
 
+    /// # Safety
+    /// As for [`mapped::apply_at`], until the burst ends.
     #[inline(always)]
-    fn note_mapped(&self, checked: &Checked<'_>) {
+    unsafe fn apply_at(&self, start: *mut u8, owner: (Control, u32), checked: &Checked<'_>) {
+        let len = checked.operation.len;
         // Among threads the flag is always set, so none of them writes it.
         if checked.operation.action.writes() && !self.is_unfenced.load(Relaxed) {
             self.is_unfenced.store(true, Relaxed);
         }
-        self.thread().count_mapped(checked.operation.len);
+        self.thread().count_mapped(len);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !self.burst.take(start, owner, checked) {
+                mapped::apply_at(start, owner.0, self.table.rank, checked, 0..len);
+            }
+        }
     }
 
     /// Applies an operation on host buffers if it lies in a mapped region, and returns whether it has.
@@ -321,12 +337,11 @@ impl Origin {
         if class == Class::Accumulate && peer.is_busy.load(Acquire) {
             return false;
         }
-        let Some(start) = regions.find(peer, checked, self.thread()) else { return false };
-        self.note_mapped(checked);
-        // SAFETY: `find` has checked the place against a region that is mapped.
-        unsafe {
-            mapped::apply_at(start, control, self.table.rank, checked, 0..checked.operation.len)
+        let Some(start) = regions.find(peer, checked, self.thread(), &self.burst) else {
+            return false;
         };
+        // SAFETY: `find` has checked the place against a region that is mapped, and ends the burst before it unmaps any.
+        unsafe { self.apply_at(start, (control, peer.place), checked) };
         true
     }
 
@@ -340,6 +355,9 @@ impl Origin {
         mode: Mode,
     ) -> Result<(), Box<Error>> {
         let len = checked.operation.len;
+        if peer.control.is_some() && (peer.memory.is_some() || self.is_dynamic) {
+            self.burst.end();
+        }
         let table = self.protocols(peer);
         let mut protocol = table.select(class, size(class, checked));
         if let Some(device) = &self.device
@@ -469,6 +487,7 @@ impl Origin {
         peer: &Peer,
         request: Option<RequestId>,
     ) -> Result<Posted> {
+        self.burst.end();
         let is_complete = !peer.is_busy.load(Acquire) || self.test_busy(rank, request)?;
         if is_complete {
             self.after_flush(FlushLevel::Local);
@@ -497,6 +516,7 @@ impl Origin {
     /// Completes the operations on one rank, and reports an error that has come back from one.
     #[inline(always)]
     pub(crate) fn flush(&self, rank: usize, peer: &Peer, level: FlushLevel) -> Result<()> {
+        self.burst.end();
         if peer.is_busy.load(Acquire) {
             self.flush_busy(rank, level).inspect_err(|_| self.after_failed_flush(level))?;
         }
@@ -521,6 +541,7 @@ impl Origin {
     /// As [`Self::flush`], but without the memory fence, for a caller that releases a lock or signal next.
     #[inline]
     pub(crate) fn await_operations(&self, rank: usize, level: FlushLevel) -> Result<()> {
+        self.burst.end();
         if self.table.peer(rank).is_busy.load(Acquire) {
             self.flush_busy(rank, level)
         } else {
@@ -531,7 +552,22 @@ impl Origin {
     /// As [`Self::await_operations`], for all ranks.
     #[inline]
     pub(crate) fn await_all_operations(&self, level: FlushLevel) -> Result<()> {
+        self.burst.end();
         if self.table.is_busy.load(Acquire) { self.flush_all_busy(level) } else { Ok(()) }
+    }
+
+    /// Whether some mapped accumulates have not been applied yet.
+    #[inline]
+    pub(crate) fn has_burst(&self) -> bool {
+        self.burst.is_waiting()
+    }
+
+    /// Makes this rank's mapped operations and its own stores visible.
+    #[inline]
+    pub(crate) fn sync(&self) {
+        self.burst.end();
+        self.count_polling_call();
+        fence(SeqCst);
     }
 
     /// Completes mapped operations: no later load may pass their stores, or run ahead of their loads.
@@ -623,6 +659,7 @@ impl Origin {
     /// Signals a rank behind all operations on it. Unless it `pushes`, the signal leaves with the next flush.
     #[inline]
     pub(crate) fn signal_behind(&self, rank: usize, signal: Signal, pushes: bool) -> Result<()> {
+        self.burst.end();
         let peer = self.table.peer(rank);
         // A notification is an operation, so the next flush has to cover it.
         if !peer.is_busy.load(Acquire) && (peer.control.is_some() || !pushes) {

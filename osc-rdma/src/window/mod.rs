@@ -12,13 +12,7 @@ mod setup;
 
 use std::{
     ptr,
-    sync::{
-        Arc,
-        atomic::{
-            Ordering::{Relaxed, SeqCst},
-            fence,
-        },
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use self::{
@@ -480,8 +474,7 @@ impl Window {
     /// `MPI_Win_sync`.
     #[inline]
     pub fn sync(&self) {
-        self.origin.count_polling_call();
-        fence(SeqCst);
+        self.origin.sync();
     }
 
     /// The counters of notified access.

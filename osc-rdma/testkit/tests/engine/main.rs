@@ -2,6 +2,7 @@
 //! fabric atomics and devices.
 
 mod bad_calls;
+mod bursts;
 mod devices;
 mod fabric_atomics;
 mod faults;
