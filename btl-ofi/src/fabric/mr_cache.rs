@@ -36,7 +36,10 @@ static OPERATIONS: sys::fi_ops_mem_monitor = sys::fi_ops_mem_monitor {
 };
 
 static HOOKS: OnceLock<&dyn MemoryHooks> = OnceLock::new();
-/// Null while none is imported. It is never freed, since a hook may be running on any thread.
+/// It is static, since a hook may be running on any thread when it is closed.
+// SAFETY: it consists of numbers and pointers.
+static mut STORAGE: sys::fid_mem_monitor = unsafe { std::mem::zeroed() };
+/// That one, while it is imported.
 static MONITOR: AtomicPtr<sys::fid_mem_monitor> = AtomicPtr::new(ptr::null_mut());
 static IS_STARTED: AtomicBool = AtomicBool::new(false);
 /// The number of [`Monitor`]s.
@@ -53,22 +56,22 @@ impl Monitor {
         if let Some(hooks) = hooks {
             HOOKS.get_or_init(|| hooks);
         }
-        if *users > 1 || env::var_os("FI_MR_CACHE_MONITOR").is_some() {
+        if *users > 1
+            || !MONITOR.load(SeqCst).is_null()
+            || env::var_os("FI_MR_CACHE_MONITOR").is_some()
+        {
             return Self(());
         }
-        let export_ops = ptr::from_ref(&OPERATIONS).cast_mut();
-        let mut monitor = Box::new(sys::fid_mem_monitor { export_ops, ..Default::default() });
-        monitor.fid.fclass = sys::FI_CLASS_MEM_MONITOR as usize;
-        let (monitor, none) = (Box::into_raw(monitor), ptr::null_mut());
-        // SAFETY: the monitor is complete, and is freed only if libfabric has not taken it.
+        let (monitor, none) = (&raw mut STORAGE, ptr::null_mut());
+        // SAFETY: libfabric does not have the monitor, and the lock keeps other importers out.
         unsafe {
+            (*monitor).export_ops = ptr::from_ref(&OPERATIONS).cast_mut();
+            (*monitor).fid.fclass = sys::FI_CLASS_MEM_MONITOR as usize;
             let cache = Object::open(library, "fi_open", |out| {
                 (library.open)(INTERFACE.0, c"mr_cache".as_ptr(), none, 0, 0, out, none)
             });
             if cache.is_ok_and(|cache| sys::fi_import_fid(cache.fid(), monitor.cast(), 0) == 0) {
                 MONITOR.store(monitor, SeqCst);
-            } else {
-                drop(Box::from_raw(monitor));
             }
         }
         Self(())
@@ -110,7 +113,7 @@ extern "C" fn stop(_: *mut sys::fid_mem_monitor) {
 
 fn release(start: *const c_void, len: usize) {
     let monitor = MONITOR.load(SeqCst);
-    // SAFETY: a monitor is never freed, and libfabric filled in its `import_ops` when it took it.
+    // SAFETY: the monitor is static, and libfabric filled in its `import_ops` when it took it.
     unsafe {
         if let Some(notify) = monitor.as_ref().and_then(|monitor| (*monitor.import_ops).notify) {
             notify(monitor, start, len);
