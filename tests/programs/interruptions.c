@@ -35,15 +35,6 @@ static void stop_then_let_the_read_go_on(int signal) {
     mprotect(unreadable, MESSAGE, PROT_READ);
 }
 
-static bool is_stopped(pid_t pid) {
-    char path[64], state = 0;
-    snprintf(path, sizeof path, "/proc/%d/stat", pid);
-    FILE *file = fopen(path, "r");
-    CHECK(file && fscanf(file, "%*d (%*[^)]) %c", &state) == 1);
-    fclose(file);
-    return state == 'T';
-}
-
 /* Rank 2 stops while it copies an operand into rank 0's ring. Rank 1 goes round that ring many times, and only then
  * lets it continue. */
 static void stopped_in_mid_message(void) {

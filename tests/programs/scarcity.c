@@ -174,7 +174,7 @@ static void registration_fails(void) {
     MPI_Win_fence(0, earlier[0].win);
     MPI_Win_fence(MPI_MODE_NOSUCCEED, earlier[0].win);
     if (world_rank == VICTIM) calls->reg = refuse_buffer, calls->regattr = refuse_attributes;
-    CHECK(!try_to_allocate(BULK, BULK));
+    exercise_new_window(ALLOCATE, BULK);
     CHECK(world_rank != VICTIM || refusals > 0);
     for (int i = 0; i < LENGTH(earlier); i++) {
         exercise(&earlier[i]);

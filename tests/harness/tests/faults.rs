@@ -74,9 +74,10 @@ mod scarcity {
     }
 
     #[test]
-    fn a_failed_registration_harms_no_other_window() {
+    fn a_failed_registration_falls_back_to_messages_with_one_warning() {
         for mode in ["auto", "basic"] {
-            registration_fails().param("ofi_mr_mode", mode).succeeds();
+            let outcome = registration_fails().param("ofi_mr_mode", mode).succeeds();
+            assert_eq!(outcome.stderr.matches("could not be registered").count(), 1, "{outcome}");
         }
     }
 
