@@ -5,6 +5,8 @@
 
 use std::ptr::{self, NonNull};
 
+use thin_vec::ThinVec;
+
 use super::{attached::Attached, device::MemoryKind};
 use crate::{
     cpu::{self, Guarded},
@@ -32,7 +34,7 @@ enum Contents {
 /// The operations of one origin whose first fragment was refused, by offset and count, so that their
 /// other fragments write nothing either.
 #[derive(Default)]
-pub(crate) struct RefusedOperations(Vec<(u64, u64, Refusal)>);
+pub(crate) struct RefusedOperations(ThinVec<(u64, u64, Refusal)>);
 
 impl Regions {
     pub(crate) fn fixed(memory: Span, kind: MemoryKind) -> Self {
@@ -141,7 +143,7 @@ impl Regions {
         (action, offset, len): (Action, u64, usize),
         part: Partial,
         layout: Option<&'a Layout>,
-        refused: &mut Vec<(u64, u64, Refusal)>,
+        refused: &mut ThinVec<(u64, u64, Refusal)>,
     ) -> Result<(Operand<'a>, MemoryKind), Refusal> {
         let (count, position) = (part.count as usize, part.position as usize);
         let shape = layout.map(|layout| (layout, count));

@@ -17,6 +17,7 @@ use std::{
 };
 
 use slab::Slab;
+use thin_vec::ThinVec;
 
 use super::{
     datatypes::DatatypeCaches,
@@ -229,6 +230,8 @@ impl WindowState {
 }
 
 /// What a window has going on with one rank, in both directions. It is made on first use.
+///
+/// There may be thousands, so the lists that are mostly empty take one word.
 pub(super) struct PeerState {
     pub(super) key: u32,
     pub(super) window: usize,
@@ -258,10 +261,10 @@ pub(super) struct PeerState {
     /// Whether this rank has posted and the peer's start has not come. The peer may lock meanwhile.
     pub(super) is_posted: bool,
     /// The commands that came while the peer had to wait, each with its datatype, and their payloads.
-    pub(super) deferred: (Vec<(Command, Option<Layout>)>, Vec<u8>),
+    pub(super) deferred: (ThinVec<(Command, Option<Layout>)>, ThinVec<u8>),
     pub(super) refused: RefusedOperations,
     /// The ranges of a dynamic window that are registered for the peer, by offset.
-    pub(super) registrations: Vec<(u64, Registration)>,
+    pub(super) registrations: ThinVec<(u64, Registration)>,
     effects: VecDeque<Effect>,
 }
 

@@ -1,6 +1,8 @@
 //! The target datatypes that two workers have described to each other, so that each is sent once.
 
 use rustc_hash::FxHashMap;
+use smallvec::{Array, SmallVec};
+use thin_vec::ThinVec;
 
 use crate::{
     error::Result,
@@ -9,14 +11,22 @@ use crate::{
     worker::endpoint::{EndpointId, EndpointMut},
 };
 
+/// A worker with datatypes for more peers than this uses one slot of each, so that a peer costs little.
+const FEW_PEERS: usize = 32;
+
 #[derive(Default)]
 struct Cache {
-    /// The ids of our datatypes that the peer holds, and the slot to replace next.
-    described: [u64; LAYOUT_SLOTS],
-    next_slot: usize,
-    /// The peer's datatypes that we hold, and the description that is coming in.
-    layouts: [Option<Layout>; LAYOUT_SLOTS],
-    description: Vec<u8>,
+    /// By slot, the ids of our datatypes that the peer holds, and the slot to replace next.
+    described: SmallVec<[u64; 1]>,
+    next_slot: u8,
+    /// By slot, the peer's datatypes that we hold, and the description that is coming in.
+    layouts: SmallVec<[Option<Layout>; 1]>,
+    description: ThinVec<u8>,
+}
+
+fn set<A: Array<Item: Default>>(slots: &mut SmallVec<A>, slot: u8, value: A::Item) {
+    slots.resize_with(slots.len().max(usize::from(slot) + 1), Default::default);
+    slots[usize::from(slot)] = value;
 }
 
 /// One cache for each endpoint that has carried a derived datatype.
@@ -30,22 +40,23 @@ impl DatatypeCaches {
         endpoint: &mut EndpointMut<'_>,
         layout: &Layout,
     ) -> Result<u8> {
+        let slots = if self.0.len() > FEW_PEERS { 1 } else { LAYOUT_SLOTS as u8 };
         let cache = self.0.entry(endpoint.id).or_default();
         if let Some(slot) = cache.described.iter().position(|&id| id == layout.id()) {
             return Ok(slot as u8);
         }
         let description = layout.encode()?;
-        let slot = cache.next_slot;
-        cache.next_slot = (slot + 1) % LAYOUT_SLOTS;
-        cache.described[slot] = layout.id();
+        let slot = cache.next_slot % slots;
+        cache.next_slot = slot + 1;
+        set(&mut cache.described, slot, layout.id());
         let mut pieces = description.chunks(endpoint.state.max_payload).peekable();
         while let Some(piece) = pieces.next() {
             let (last, len) = (pieces.peek().is_none(), piece.len() as u32);
-            let record = Record::Describe { slot: slot as u8, last, len };
+            let record = Record::Describe { slot, last, len };
             endpoint.append_with(record, |payload| payload.copy_from_slice(piece));
         }
         endpoint.spend(description.len());
-        Ok(slot as u8)
+        Ok(slot)
     }
 
     /// Takes in a piece of a description. One that does not parse leaves its slot empty.
@@ -56,11 +67,11 @@ impl DatatypeCaches {
         }
         if is_last {
             let description = std::mem::take(&mut cache.description);
-            cache.layouts[usize::from(slot)] = Layout::decode(&description).ok();
+            set(&mut cache.layouts, slot, Layout::decode(&description).ok());
         }
     }
 
     pub(super) fn layout(&self, from: EndpointId, slot: u8) -> Option<Layout> {
-        self.0.get(&from)?.layouts[usize::from(slot)].clone()
+        self.0.get(&from)?.layouts.get(usize::from(slot))?.clone()
     }
 }

@@ -6,6 +6,8 @@
 
 use std::{collections::VecDeque, ops::Range};
 
+use thin_vec::ThinVec;
+
 use crate::{
     error::{Error, Result},
     operation::{Operand, OwnedOperand},
@@ -91,7 +93,7 @@ pub(super) struct Outstanding {
     /// The first error that no synchronisation has reported yet.
     unreported: Option<Box<Error>>,
     /// The numbers of the replies that were refusals, once somebody watches for those.
-    refused: Option<Vec<u64>>,
+    refused: Option<ThinVec<u64>>,
     requests: VecDeque<PendingRequest>,
 }
 
@@ -235,10 +237,10 @@ impl Outstanding {
         !self.is_unconfirmed && self.expected.is_empty() && self.transfers.is_empty()
     }
 
-    /// Gives back the room of its queues, but for what a few operations and their flush need.
+    /// Gives back the room of its queues.
     pub(super) fn shrink(&mut self) {
-        self.expected.shrink_to(4);
-        self.transfers.shrink_to(8);
+        self.expected.shrink_to_fit();
+        self.transfers.shrink_to_fit();
         self.scattered.shrink_to_fit();
         self.requests.shrink_to_fit();
     }

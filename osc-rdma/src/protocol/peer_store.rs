@@ -13,7 +13,7 @@ use crate::{
     worker::endpoint::EndpointId,
 };
 
-const PAGE: usize = 16;
+const PAGE: usize = 32;
 
 type Page = [OnceLock<Box<Peer>>; PAGE];
 

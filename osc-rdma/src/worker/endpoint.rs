@@ -11,6 +11,7 @@
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
+use thin_vec::ThinVec;
 
 use super::{
     credit::{Credit, Floor, Loan},
@@ -89,7 +90,7 @@ pub(crate) struct Endpoint {
     pub(crate) credit: Credit,
     loan: Loan,
     /// The peer's requests for credit that are not answered yet, and how many reasons there are to wait.
-    owed_credit: Vec<(u64, u32)>,
+    owed_credit: ThinVec<(u64, u32)>,
     credit_holds: u32,
 
     /// The replies that the peer owes, and whether it has sent nothing since the last look.
@@ -131,7 +132,7 @@ impl Endpoint {
             early: FxHashMap::default(),
             credit,
             loan: Loan::default(),
-            owed_credit: Vec::new(),
+            owed_credit: ThinVec::new(),
             credit_holds: 0,
             awaited: 0,
             is_silent: false,
