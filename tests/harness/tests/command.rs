@@ -379,10 +379,10 @@ mod tune {
         assert!(names[0].ends_with("bypass") && names[1..] == tuned.concat(), "{text}");
 
         let info = Job::executable(rsrdma_binary()).args(["info"]).without_exec().on(2, 2);
-        let outcome = info.mca("mca_base_param_files", file.display()).succeeds();
+        let outcome = info.mca("mca_base_envar_file_prefix", file.display()).succeeds();
         assert!(outcome.stdout.contains("from 777 B"), "{outcome}");
         let program = Job::program("operations").on(2, 2);
-        program.mca("mca_base_param_files", file.display()).succeeds();
+        program.mca("mca_base_envar_file_prefix", file.display()).succeeds();
     }
 
     #[test]

@@ -232,16 +232,23 @@ mod scale {
         flood(2, 2, 96);
     }
 
+    /// Beyond 32 ranks, set-up gathers only what differs, and peers are made on first use.
     #[test]
-    #[ignore = "make test-long"]
-    fn a_flood_of_64_ranks_on_8_hosts() {
-        flood(8, 8, 4);
+    fn a_window_of_34_ranks_on_2_hosts() {
+        let job = Job::program("active_target").env("ONLY", "a_fence_completes_everybodys_operations");
+        job.on(2, 17).time_limit(LONG).succeeds();
     }
 
     #[test]
     #[ignore = "make test-long"]
-    fn fences_and_posts_among_64_ranks_on_8_hosts() {
-        Job::program("active_target").on(8, 8).time_limit(LONG).succeeds();
+    fn a_flood_of_128_ranks_on_8_hosts() {
+        flood(8, 16, 2);
+    }
+
+    #[test]
+    #[ignore = "make test-long"]
+    fn fences_and_posts_among_128_ranks_on_8_hosts() {
+        Job::program("active_target").on(8, 16).time_limit(LONG).succeeds();
     }
 
     #[test]

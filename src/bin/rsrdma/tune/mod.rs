@@ -19,7 +19,7 @@ const EXAMPLES: &str = "\
 Examples:
   mpirun -n 2 rsrdma tune --output site.conf                 within a host
   mpirun --host a,b rsrdma tune --output site.conf           between hosts, into the same file
-  mpirun --mca mca_base_param_files site.conf rsrdma exec ./app";
+  mpirun --mca mca_base_envar_file_prefix $PWD/site.conf rsrdma exec ./app";
 
 /// Measures at which sizes RDMA beats messages, and writes an MCA parameter file
 #[derive(clap::Args)]
