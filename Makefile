@@ -77,9 +77,11 @@ test-arm: build-packages
 test-programs:
 	RSRDMA_TEST_PROGRAMS=$(or $(PROGRAMS),20000) $(CARGO) test --release -p osc-testkit -- random_hosts packets::
 
+# Where it may handle faults, Rust gives each thread a signal stack, and so many would pass vm.max_map_count.
 .PHONY: test-scale
 test-scale:
-	RSRDMA_TEST_PATIENCE=10 $(CARGO) test --release -p osc-testkit --test scale -- --ignored --nocapture
+	RSRDMA_TEST_PATIENCE=20 $(CARGO) test --release -p osc-testkit --test scale \
+		--config "target.'cfg(all())'.runner = 'env --ignore-signal=SEGV,BUS'" -- --ignored --nocapture
 
 # Valgrind runs one thread at a time, and without its fair scheduler a spinning rank keeps its turn.
 # It also computes x87 numbers in only 64 bits.

@@ -154,6 +154,14 @@ fn locked_bytes() -> u64 {
 fn verbs_sends_messages_when_nothing_more_can_be_registered() {
     /// For two transports, nearly all of it for the buffers of `ofi_rxm`.
     const LIMIT: usize = 96 << 20;
+    const IS_ALONE: &str = "BTL_OFI_TEST_IS_ALONE";
+    // The kernel refuses a device that an earlier test has opened with other capabilities.
+    if std::env::var_os(IS_ALONE).is_none() {
+        let mut again = osc_testkit::this_test_alone();
+        return assert!(
+            again.args(["--ignored", "--nocapture"]).env(IS_ALONE, "1").status().unwrap().success()
+        );
+    }
     let _watchdog = Watchdog::start();
     let (small, large, origin) = (Pages::new(UNIT), Pages::new(LIMIT), Pages::new(UNIT));
     let _limit = LockedLimit::set(LIMIT);

@@ -235,7 +235,8 @@ mod scale {
     /// Beyond 32 ranks, set-up gathers only what differs, and peers are made on first use.
     #[test]
     fn a_window_of_34_ranks_on_2_hosts() {
-        let job = Job::program("active_target").env("ONLY", "a_fence_completes_everybodys_operations");
+        let job =
+            Job::program("active_target").env("ONLY", "a_fence_completes_everybodys_operations");
         job.on(2, 17).time_limit(LONG).succeeds();
     }
 
