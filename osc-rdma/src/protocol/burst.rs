@@ -1,11 +1,13 @@
-//! The short mapped accumulates of a burst, which wait a little so that their cache misses overlap.
+//! The short mapped accumulates or gets of a burst, which wait a little so that their cache misses overlap.
 //!
 //! Taking a range lock waits for every store before it, so accumulates that are applied at once miss one
 //! after the other. Here each is prefetched and put into its lock's bucket, and a bucket takes its lock once.
-//! Accumulates on one element share a bucket, and so keep their order. Any other call ends the burst.
+//! Accumulates on one element share a bucket, and so keep their order. Gets are prefetched, and copied some
+//! calls later. Any other call ends the burst.
 
 use std::{
     cell::UnsafeCell,
+    collections::VecDeque,
     ptr::NonNull,
     sync::atomic::{AtomicI32, Ordering::Relaxed},
 };
@@ -15,7 +17,7 @@ use arrayvec::ArrayVec;
 use crate::{
     control::Control,
     cpu,
-    operation::{Action, Checked, Operand},
+    operation::{Action, Checked, Operand, Operation},
     prefetch::{Intent, prefetch},
     range_lock::{GRANULE, GRANULE_LOCKS, RangeLocks},
     reduce::Reduction,
@@ -34,21 +36,32 @@ const SHORT: usize = 16;
 const BUCKETS: usize = u64::BITS as usize;
 const BUCKET_LEN: usize = 8;
 
+/// So many calls take longer than a miss.
+const GETS: usize = 16;
+
 pub(super) struct Burst {
     /// How many have come in a row, up to one more than [`AT_ONCE`].
     len: AtomicI32,
-    buckets: UnsafeCell<Option<Box<Buckets>>>,
+    waiting: UnsafeCell<Option<Box<Waiting>>>,
 }
 
-// SAFETY: only a window whose calls never overlap touches the buckets, and what they point to is the window's.
+// SAFETY: only a window whose calls never overlap touches what waits, and that points to its memory or buffers.
 unsafe impl Send for Burst {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Burst {}
 
-struct Buckets {
-    /// A bit for each that is not empty.
+/// Accumulates or gets, but never both.
+struct Waiting {
+    /// A bit for each bucket that is not empty.
     used: u64,
-    all: [ArrayVec<Update, BUCKET_LEN>; BUCKETS],
+    buckets: [ArrayVec<Update, BUCKET_LEN>; BUCKETS],
+    gets: VecDeque<Get>,
+}
+
+struct Get {
+    result: *mut u8,
+    target: *const u8,
+    len: usize,
 }
 
 struct Update {
@@ -65,7 +78,7 @@ impl Burst {
     /// # Safety
     /// If it `is_enabled`, calls on it must not overlap.
     pub(super) unsafe fn new(is_enabled: bool) -> Self {
-        Self { len: AtomicI32::new(if is_enabled { 0 } else { NEVER }), buckets: None.into() }
+        Self { len: AtomicI32::new(if is_enabled { 0 } else { NEVER }), waiting: None.into() }
     }
 
     /// Takes an operation on the rank at this `place` of the host, or else leaves nothing for it to overtake.
@@ -79,37 +92,63 @@ impl Burst {
         (control, place): (Control, u32),
         checked: &Checked<'_>,
     ) -> bool {
-        let (offset, len) = (checked.place.offset as usize, checked.operation.len);
-        let (
-            Action::Accumulate(reduction),
-            Operand::Run(origin),
-            Operand::Run(target),
-            None,
-            ..=SHORT,
-        ) = (
-            checked.operation.action,
-            checked.operation.origin,
-            checked.place.within(start),
-            checked.notify,
-            len,
-        )
-        else {
-            self.end();
-            return false;
-        };
-        match self.len.load(Relaxed) {
-            NEVER => false,
-            few @ ..AT_ONCE => {
-                self.len.store(few + 1, Relaxed);
-                false
+        use Operand::Run;
+        let Operation { action, origin, result, len, .. } = checked.operation;
+        let (offset, is_short) =
+            (checked.place.offset as usize, len <= SHORT && checked.notify.is_none());
+        // SAFETY: the caller's promise, and a checked buffer is valid until the burst has ended.
+        unsafe {
+            match (action, origin, result, checked.place.within(start)) {
+                (Action::Accumulate(reduction), Run(origin), _, Run(target)) if is_short => {
+                    self.count()
+                        && self.add_update(
+                            (control, place),
+                            (target, offset),
+                            origin,
+                            len,
+                            reduction,
+                        )
+                }
+                (Action::Get, _, Run(result), Run(target)) if is_short => {
+                    self.count() && self.add_get(result, target, len)
+                }
+                _ => {
+                    self.end();
+                    false
+                }
             }
-            // SAFETY: the caller's promise, and a checked origin is readable.
-            _ => unsafe { self.add((control, place), (target, offset), origin, len, reduction) },
         }
     }
 
+    /// Counts a short operation, and returns whether it should wait.
+    #[inline(always)]
+    fn count(&self) -> bool {
+        let len = self.len.load(Relaxed);
+        if (0..=AT_ONCE).contains(&len) {
+            self.len.store(len + 1, Relaxed);
+        }
+        len >= AT_ONCE
+    }
+
     #[inline(never)]
-    unsafe fn add(
+    unsafe fn add_get(&self, result: *mut u8, target: *const u8, len: usize) -> bool {
+        // SAFETY: calls do not overlap.
+        let waiting = unsafe { &mut *self.waiting.get() }.get_or_insert_with(Waiting::new);
+        if waiting.used != 0 {
+            self.end();
+            return false;
+        }
+        prefetch(target, Intent::Read);
+        if waiting.gets.len() == GETS {
+            // SAFETY: the promise to `take`.
+            waiting.gets.pop_front().inspect(|get| unsafe { get.copy() });
+        }
+        waiting.gets.push_back(Get { result, target, len });
+        true
+    }
+
+    #[inline(never)]
+    unsafe fn add_update(
         &self,
         (control, place): (Control, u32),
         (target, offset): (*mut u8, usize),
@@ -117,19 +156,18 @@ impl Burst {
         len: usize,
         reduction: Reduction,
     ) -> bool {
-        if offset % GRANULE + len > GRANULE {
+        // SAFETY: calls do not overlap.
+        let waiting = unsafe { &mut *self.waiting.get() }.get_or_insert_with(Waiting::new);
+        if offset % GRANULE + len > GRANULE || !waiting.gets.is_empty() {
             self.end();
             return false;
         }
         prefetch(target, Intent::Write);
-        self.len.store(AT_ONCE + 1, Relaxed);
-        // SAFETY: calls do not overlap.
-        let buckets = unsafe { &mut *self.buckets.get() }.get_or_insert_with(Buckets::new);
         let lock = offset / GRANULE % GRANULE_LOCKS;
         let index = (place as usize * GRANULE_LOCKS + lock) % BUCKETS;
-        let (bucket, locks) = (&mut buckets.all[index], control.ranges().into());
+        let (bucket, locks) = (&mut waiting.buckets[index], control.ranges().into());
         let offset = (lock * GRANULE) as u32;
-        buckets.used |= 1 << index;
+        waiting.used |= 1 << index;
         // SAFETY: the caller's promise, for this one and those before it.
         unsafe {
             if bucket.is_full() {
@@ -152,7 +190,7 @@ impl Burst {
         true
     }
 
-    /// Whether some accumulates wait.
+    /// Whether some operations wait.
     #[inline]
     pub(super) fn is_waiting(&self) -> bool {
         self.len.load(Relaxed) > AT_ONCE
@@ -173,24 +211,36 @@ impl Burst {
     #[inline(never)]
     fn apply_all(&self) {
         // SAFETY: calls do not overlap.
-        let Some(buckets) = (unsafe { &mut *self.buckets.get() }) else { return };
-        let used = std::mem::take(&mut buckets.used);
+        let Some(waiting) = (unsafe { &mut *self.waiting.get() }) else { return };
+        let used = std::mem::take(&mut waiting.used);
         let indices = || {
             let rests = std::iter::successors(Some(used), |rest| Some(rest & rest.wrapping_sub(1)));
             rests.take_while(|&rest| rest != 0).map(|rest| rest.trailing_zeros() as usize)
         };
         // SAFETY: the promise to `take`.
         unsafe {
-            indices().for_each(|index| prefetch_locks(&buckets.all[index]));
-            indices().for_each(|index| apply(&mut buckets.all[index]));
+            waiting.gets.drain(..).for_each(|get| get.copy());
+            indices().for_each(|index| prefetch_locks(&waiting.buckets[index]));
+            indices().for_each(|index| apply(&mut waiting.buckets[index]));
         }
     }
 }
 
-impl Buckets {
+impl Waiting {
     #[cold]
     fn new() -> Box<Self> {
-        Box::new(Self { used: 0, all: [const { ArrayVec::new_const() }; BUCKETS] })
+        let buckets = [const { ArrayVec::new_const() }; BUCKETS];
+        Box::new(Self { used: 0, buckets, gets: VecDeque::with_capacity(GETS) })
+    }
+}
+
+impl Get {
+    /// # Safety
+    /// Its target must be mapped, and its result writable.
+    #[inline(always)]
+    unsafe fn copy(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { cpu::copy_contiguous(self.result, self.target, self.len) }
     }
 }
 

@@ -76,7 +76,7 @@ impl MappedRegions {
         let new_views = || (0..ENTRIES).map(|_| View::default()).collect();
         let view = &self.views[peer.place as usize].get_or_init(new_views)[listing.index];
         if view.serial.load(Acquire) != listing.serial {
-            // It may have accumulates for the mapping that this one replaces.
+            // It may have operations for the mapping that this one replaces.
             burst.end();
             self.map(directory, peer.place, listing.clone(), view)?;
         }

@@ -143,7 +143,7 @@ impl Origin {
             threads: is_threaded.then(|| threads.clone()),
             serial: threads.serial.clone(),
             is_unfenced: is_threaded.into(),
-            // A lenient program may count on an accumulate that it has not flushed.
+            // A lenient program may count on an operation that it has not flushed.
             // SAFETY: calls overlap only among threads.
             burst: unsafe { Burst::new(!is_threaded && !worker.pool.config.lenient) },
             peers: table.peers.at_hand.clone(),
@@ -556,7 +556,7 @@ impl Origin {
         if self.table.is_busy.load(Acquire) { self.flush_all_busy(level) } else { Ok(()) }
     }
 
-    /// Whether some mapped accumulates have not been applied yet.
+    /// Whether some mapped operations have not been applied yet.
     #[inline]
     pub(crate) fn has_burst(&self) -> bool {
         self.burst.is_waiting()

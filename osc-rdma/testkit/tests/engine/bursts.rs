@@ -1,4 +1,4 @@
-//! The short accumulates of a burst on mapped memory wait for each other, and for nothing else.
+//! The short operations of a burst on mapped memory wait for each other, and for nothing else.
 
 use osc_rdma::{LockKind, Result, reduce::Op};
 use osc_testkit::{Calls, Flavor, Job, TestWindow};
@@ -39,6 +39,27 @@ fn every_call_that_could_tell_ends_the_burst() {
             assert_eq!([window.local()[0], sum], [expected; 2]);
         }
         window.passive().unlock(0).and(window.free())
+    });
+}
+
+#[test]
+fn gets_see_the_writes_before_them_and_none_after() {
+    Job::new(&hosts_of(1), 1).run(|rank| {
+        let window = rank.window(Flavor::Allocated, 1)?;
+        window.passive().lock_all(true)?;
+        let mut results = Vec::new();
+        for (run, sum) in [1, 3, 5, 17, 40, 2].into_iter().scan(0, |sum, run| {
+            *sum += run;
+            Some((run, *sum))
+        }) {
+            (0..run).try_for_each(|_| window.update(0, 0, Op::Sum, &[1]))?;
+            (0..run)
+                .try_for_each(|_| window.read(0, 0, 1).map(|found| results.push((found, sum))))?;
+        }
+        (0..40).try_for_each(|_| window.read(0, 0, 1).map(|found| results.push((found, 68))))?;
+        window.write(0, 0, &[0]).and(window.flush_local(0))?;
+        results.iter().for_each(|(found, sum)| assert_eq!(found.read(), [*sum]));
+        window.passive().unlock_all().and(window.free())
     });
 }
 
