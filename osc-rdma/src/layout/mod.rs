@@ -126,6 +126,26 @@ impl Layout {
         self.repeat(count, self.extent)
     }
 
+    /// Instances in nested loops from `offset` on, with a count and a stride for each loop, the innermost first.
+    #[inline]
+    pub fn strided(
+        &self,
+        offset: isize,
+        loops: &[(usize, isize)],
+        extent: isize,
+    ) -> Result<Self, LayoutError> {
+        let mut shape = self.data.shape.clone();
+        for &(count, stride) in loops {
+            isize::try_from(count).map_err(|_| LayoutError::Overflow)?;
+            shape = shape.repeated(count, stride)?;
+        }
+        Ok(Self::new(
+            Part { offset: self.data.offset, shape }.shifted(offset)?,
+            extent,
+            self.element,
+        ))
+    }
+
     /// The same data, with `extent` bytes from one instance to the next.
     pub fn resized(&self, extent: isize) -> Self {
         Self::new(self.data.clone(), extent, self.element)

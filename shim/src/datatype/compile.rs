@@ -39,9 +39,12 @@ unsafe fn compile_nested(
     if nesting == MAX_NESTING {
         return Err(DatatypeError::Nesting);
     }
+    let mut contents = Contents::default();
     // SAFETY: the caller's promise.
-    let (contents, size, extent) =
-        unsafe { (Contents::of(handle)?, contents::size(handle)?, contents::extent(handle)?) };
+    let (size, extent) = unsafe {
+        contents.ask(handle)?;
+        (contents::size(handle)?, contents::extent(handle)?)
+    };
     *arguments += contents.numbers.len() + contents.types.len();
 
     // SAFETY: `contents` keeps its types alive, and so their remembered layouts.
@@ -49,34 +52,44 @@ unsafe fn compile_nested(
         let cached = LAYOUTS.get(member.0).map(|layout| layout.as_ref());
         cached.or_else(|| predefined::layouts().get(member))
     };
-    // A member that is repeated is compiled once.
-    let mut compiled = FxHashMap::default();
-    for member in contents.types.iter().filter(|member| known(member).is_none()) {
-        if let Entry::Vacant(entry) = compiled.entry(member) {
-            // SAFETY: as above.
-            entry.insert(unsafe { compile_nested(*member, nesting + 1, arguments) }?);
+    let construct = |members: &[&Layout]| {
+        construct(contents.combiner, &contents.numbers, members, (size, extent))
+            .ok_or(DatatypeError::Constructor(contents.combiner))
+    };
+    let layout = if let [only] = contents.types[..]
+        && let Some(only) = known(&only)
+    {
+        construct(&[only])??
+    } else {
+        // A member that is repeated is compiled once.
+        let mut compiled = FxHashMap::default();
+        for member in contents.types.iter().filter(|member| known(member).is_none()) {
+            if let Entry::Vacant(entry) = compiled.entry(member) {
+                // SAFETY: as above.
+                entry.insert(unsafe { compile_nested(*member, nesting + 1, arguments) }?);
+            }
         }
-    }
-    let members = contents.types.iter().filter_map(|member| compiled.get(member).or(known(member)));
-    let members: SmallVec<[&Layout; 2]> = members.collect();
-
-    let layout = construct(contents.combiner, &contents.numbers, &members, size)
-        .ok_or(DatatypeError::Constructor(contents.combiner))??;
+        let members =
+            contents.types.iter().filter_map(|member| compiled.get(member).or(known(member)));
+        construct(&members.collect::<SmallVec<[_; 2]>>())??
+    };
     if layout.size() != size {
         return Err(DatatypeError::Size { stated: size, found: layout.size() });
     }
     Ok(if layout.extent() == extent { layout } else { layout.resized(extent) })
 }
 
-/// The layout, but for its extent; `None` if the arguments do not fit the constructor.
+/// The layout, perhaps with another extent; `None` if the arguments do not fit the constructor.
 fn construct(
     combiner: std::ffi::c_int,
     numbers: &[isize],
     types: &[&Layout],
-    size: usize,
+    (size, extent): (usize, isize),
 ) -> Option<Result<Layout, LayoutError>> {
     let vector = |old: &Layout, count: isize, len: isize, stride: Option<isize>| {
-        old.array(len as usize)?.repeat(count as usize, stride.ok_or(LayoutError::Overflow)?)
+        let loops =
+            [(len as usize, old.extent()), (count as usize, stride.ok_or(LayoutError::Overflow)?)];
+        old.strided(0, &loops, extent)
     };
     Some(match (combiner, numbers, types) {
         (mpi::COMBINER_DUP | mpi::COMBINER_RESIZED, _, &[old]) => Ok(old.clone()),

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::{DatatypeError, check, predefined};
 use crate::ompi::{
@@ -13,6 +13,7 @@ use crate::ompi::{
 type Few<T> = SmallVec<[T; 16]>;
 
 /// A constructor and its arguments.
+#[derive(Default)]
 pub(super) struct Contents {
     pub combiner: c_int,
     /// All numbers, in the order of the constructor's parameters, whichever width they were given in.
@@ -78,17 +79,21 @@ unsafe fn envelope(handle: Datatype) -> Result<Envelope, DatatypeError> {
 }
 
 impl Contents {
-    pub unsafe fn of(handle: Datatype) -> Result<Self, DatatypeError> {
+    /// Fills an empty value. Returning one would copy its arrays, which takes as long as the rest.
+    pub unsafe fn ask(&mut self, handle: Datatype) -> Result<(), DatatypeError> {
         // SAFETY: the caller's promise.
         let lens = unsafe { envelope(handle) }?;
-        let combiner = lens.combiner;
-        if combiner == mpi::COMBINER_NAMED {
-            return Ok(Self { combiner, numbers: Few::new(), types: Few::new() });
+        self.combiner = lens.combiner;
+        if self.combiner == mpi::COMBINER_NAMED {
+            return Ok(());
         }
-        let mut ints: Few<c_int> = smallvec![0; lens.ints];
-        let mut addresses: Few<mpi::Aint> = smallvec![0; lens.addresses];
-        let mut counts: Few<mpi::Count> = smallvec![0; lens.counts];
-        let mut types: Few<Datatype> = smallvec![Datatype::UNSET; lens.types];
+        let Self { combiner, numbers, types } = self;
+        let (mut ints, mut addresses, mut counts) =
+            (Few::<c_int>::new(), Few::<mpi::Aint>::new(), Few::<mpi::Count>::new());
+        ints.resize(lens.ints, 0);
+        addresses.resize(lens.addresses, 0);
+        counts.resize(lens.counts, 0);
+        types.resize(lens.types, Datatype::UNSET);
         // SAFETY: the caller's promise; each array is as long as the envelope says.
         check(unsafe {
             if let Some(calls) = &library().large_count_calls {
@@ -97,24 +102,22 @@ impl Contents {
                 let (i, a, t) = (ints.as_mut_ptr(), addresses.as_mut_ptr(), types.as_mut_ptr());
                 (calls.type_get_contents)(handle, ni, na, nc, nt, i, a, counts.as_mut_ptr(), t)
             } else {
-                library().type_arguments(handle, &mut ints, &mut addresses, &mut types)
+                library().type_arguments(handle, &mut ints, &mut addresses, types)
             }
-        })?;
+        })
+        .inspect_err(|_| types.clear())?;
         // A large-count constructor has no addresses, and only the array ones have any integers.
-        let ints_before_counts = match combiner {
+        let ints_before_counts = match *combiner {
             mpi::COMBINER_SUBARRAY => 1,
             mpi::COMBINER_DARRAY => 3,
             _ => 0,
         };
         let (before, after) = ints.split_at(ints_before_counts.min(ints.len()));
-        let mut numbers: Few<isize> = smallvec![0; ints.len() + counts.len() + addresses.len()];
-        let wide = |int: &c_int| *int as isize;
-        let all = before.iter().map(wide).chain(counts.iter().map(|&count| count as isize));
-        let mut slots = numbers.iter_mut();
-        all.chain(after.iter().map(wide)).chain(addresses).for_each(|number| {
-            slots.next().into_iter().for_each(|slot| *slot = number);
-        });
-        Ok(Self { combiner, numbers, types })
+        numbers.extend(before.iter().map(|&int| int as isize));
+        numbers.extend(counts.iter().map(|&count| count as isize));
+        numbers.extend(after.iter().map(|&int| int as isize));
+        numbers.extend_from_slice(&addresses);
+        Ok(())
     }
 }
 
