@@ -9,7 +9,7 @@ use osc_rdma::{
 };
 use osc_testkit::Watchdog;
 
-use crate::support::{Group, config, plain_tcp};
+use crate::support::{Group, config, plain_tcp, until};
 
 /// A whole number of pages on any machine.
 const UNIT: usize = 64 << 10;
@@ -179,7 +179,8 @@ fn verbs_sends_messages_when_nothing_more_can_be_registered() {
     let outcome = unsafe { group.0[0].write(origin.span(0, UNIT), target, Token(0)) };
     assert!(matches!(outcome, Err(BtlError::Unregistered(_))), "{outcome:?}");
     for len in [1, 5000, group.0[0].capabilities().max_message] {
-        assert!(group.send(1, len));
+        // Its one long buffer comes back with a poll.
+        until(|| (group.0[0].poll().is_none() && group.send(1, len)).then_some(()));
         assert!(matches!(group.event(), (1, Event::Message(message)) if message.len() == len));
     }
     group.0[1].deregister(registration);

@@ -271,7 +271,7 @@ fn only_leaders_send_in_a_fence_and_nobody_in_an_unused_epoch() {
 
 /// An all-to-all would take over 200 GiB here, so only rank 0 has epochs with all others.
 #[test]
-#[ignore = "needs 16 GiB and an optimised build: make test-scale"]
+#[ignore = "needs 19 GiB and an optimised build: make test-scale"]
 fn every_cost_holds_among_16384_ranks() {
     const RANKS: usize = 16_384;
     let (simulation, finished) = (cluster(HOSTS, 8192), AtomicUsize::new(0));
@@ -289,7 +289,8 @@ fn every_cost_holds_among_16384_ranks() {
                 );
             }
         }
-        assert!(for_each(another.received) <= MOST_RECEIVED && for_each(another.held) <= MOST_HELD);
+        let [received, held] = [another.received, another.held].map(for_each);
+        assert!(received <= MOST_RECEIVED && held <= MOST_HELD, "{received} B and {held} B");
         check_messages(&simulation, rank, &window)?;
         let kept =
             kept_after_epochs(rank, &window, if rank.index == 0 { &everybody } else { &[0] })?;

@@ -123,7 +123,6 @@ impl WireUp<'_> {
                 fabric_regions.push(region);
             }
             if !is_whole {
-                // That of a neighbour is never read, and should differ from the others in little.
                 records.push(by_fabric);
             }
             if is_whole || place.is_some() {
@@ -141,6 +140,12 @@ impl WireUp<'_> {
             }
         }
 
+        // The record of a neighbour is never read, and should differ from the others in little.
+        let stranger =
+            (0..records.len()).find(|&rank| neighbours.binary_search(&(rank as u32)).is_err());
+        if let Some(table) = stranger.map(|rank| records[rank].table) {
+            neighbours.iter().for_each(|&rank| records[rank as usize].table = table);
+        }
         let table = PeerTable {
             peers: match is_whole {
                 true => PeerStore::whole(peers.into_iter().map(|(_, peer)| peer).collect()),

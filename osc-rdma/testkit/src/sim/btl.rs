@@ -75,7 +75,8 @@ impl Driver for SimDriver {
             rank,
             index,
             address: format!("{}:{index}", self.network.name),
-            salt: state.rng.u32(..),
+            // Without these bits, the peers' numbers differ in two bytes at most. A real BTL counts them up.
+            salt: state.rng.u32(..) & !0xc000,
             bell,
             reserved: None,
             delivered: Vec::new(),
