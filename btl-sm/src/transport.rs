@@ -2,6 +2,7 @@
 
 use std::{
     collections::VecDeque,
+    ops::Range,
     ptr::NonNull,
     slice,
     sync::{
@@ -33,10 +34,12 @@ const OFFER: &str = "ring-3";
 /// A ring of 256 KiB keeps both ends busy, and fits beside the data in a core's own cache.
 const SLOTS: usize = 512;
 
-/// While the target polls, two cores on the ring beat one in the kernel at every size, by 2x and more
-/// (`benches/transport.rs`). CMA takes over only where the ring would hold the target's core, and all
-/// other senders, for longer than about a quarter of a millisecond.
-const RDMA_THRESHOLD: usize = 8 << 20;
+/// From this size on, one copy by the kernel beats two through the ring, by 2x unless the cores share a cache.
+const RDMA_THRESHOLD: usize = 8 << 10;
+
+/// Beyond a core's own cache, two cores on the ring are faster again. CMA takes over once more where the
+/// ring would hold up the target's core, and all later operations on it, for a millisecond.
+const RING_AGAIN: Range<usize> = 3 << 20..8 << 20;
 
 /// The kernel copies this much in about 40 microseconds, during which the caller serves no peer.
 const RDMA_STEP: usize = 256 << 10;
@@ -310,6 +313,10 @@ unsafe impl Btl for Sm {
             rdma_threshold: if self.cma.is_ok() { RDMA_THRESHOLD } else { usize::MAX },
             rdma_step: RDMA_STEP,
         }
+    }
+
+    fn rdma_gap(&self) -> Range<usize> {
+        RING_AGAIN
     }
 
     fn address(&self) -> &[u8] {

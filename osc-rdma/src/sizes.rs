@@ -24,6 +24,13 @@ impl Sizes {
         Self { bounds }
     }
 
+    /// Every size under `end > 0`.
+    pub(crate) fn below(end: usize) -> Self {
+        let mut sizes = Self::ALL;
+        sizes.bounds[1] = end;
+        sizes
+    }
+
     /// Every size or none.
     pub(crate) fn all_if(condition: bool) -> Self {
         if condition { Self::ALL } else { Self::NONE }

@@ -84,6 +84,8 @@ pub(super) enum Class {
     WhileAway,
     /// The same, behind several others since the last flush.
     BurstWhileAway,
+    /// A contiguous put or get behind another operation since the last flush.
+    Burst,
 }
 
 impl Class {

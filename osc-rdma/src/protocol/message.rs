@@ -22,8 +22,18 @@ pub(super) static MESSAGE: Protocol =
 
 const CACHE_LINE: usize = 64;
 
-fn probe(_: &PeerKind, class: Class) -> Sizes {
-    Sizes::all_if(class.is_for_the_cpu())
+/// Without a NIC, each transfer is a system call. Below this size a burst is faster in shared messages, even
+/// where a lone operation is not.
+const WORTH_SHARING: usize = 8 << 10;
+
+fn probe(peer: &PeerKind, class: Class) -> Sizes {
+    let has_short = |sizes: Sizes| sizes.bounds().next().is_some_and(|least| least < WORTH_SHARING);
+    match (class, peer.rdma.filter(|rdma| !rdma.is_offloaded && !peer.is_mapped)) {
+        (Class::Burst, Some(rdma)) if has_short(rdma.put) || has_short(rdma.get) => {
+            Sizes::below(WORTH_SHARING)
+        }
+        _ => Sizes::all_if(class.is_for_the_cpu()),
+    }
 }
 
 /// Appends fragments as far as credit allows. The origin buffer is free once all are appended.

@@ -360,6 +360,10 @@ impl Origin {
         }
         let table = self.protocols(peer);
         let mut protocol = table.select(class, size(class, checked));
+        let is_plain_copy = matches!(class, Class::Put | Class::Get);
+        if is_plain_copy && table.serves(Class::Burst) && peer.is_busy.load(Relaxed) {
+            protocol = table.find(Class::Burst, len).unwrap_or(protocol);
+        }
         if let Some(device) = &self.device
             && self.start_with_device(&**device, (rank, peer), class, checked, mode)?
         {
@@ -383,7 +387,7 @@ impl Origin {
                     context.queues.private_operations +=
                         u64::from(peer.control.is_some() & !self.is_dynamic);
                 }
-                if matches!(class, Class::Put | Class::Get)
+                if is_plain_copy
                     && table.serves(Class::WhileAway)
                     && let Some(class) = rdma::class_while_away(&mut context)
                 {

@@ -16,6 +16,7 @@ use crate::{
     operation::{Action, Checked, Operation},
     sizes::Sizes,
     span::Span,
+    worker::credit::FRAGMENT_COST,
 };
 
 pub(super) static RDMA: Protocol = Protocol { name: "rdma", probe, advance, is_ordered: false };
@@ -70,8 +71,9 @@ pub(super) fn advance_with(
     if task.state.is_none() {
         let len = checked.operation.len;
         // The target's CPU has yet to grant the lock, and can take a short message in the same round trip.
-        let joins_request = matches!(context.peer.grant, Grant::Requested { .. })
-            && context.endpoint.interface().offload.is_some_and(|nic| len <= nic.max_buffered);
+        let short = context.endpoint.interface().offload.map(|nic| nic.max_buffered);
+        let short = short.unwrap_or(context.endpoint.state.credit.ungranted() - FRAGMENT_COST);
+        let joins_request = matches!(context.peer.grant, Grant::Requested { .. }) && len <= short;
         if !joins_request {
             let Poll::Ready(remote) = region_keys::find(context, checked.place.bounds(len)) else {
                 return Ok(false);

@@ -29,7 +29,7 @@ static PROTOCOLS: [&Protocol; 8] =
     [&DEVICE_MAPPED, &STAGED, &NIC_ATOMIC, &MAPPED, &RDMA, &RDMA_VECTOR, &RENDEZVOUS, &MESSAGE];
 
 /// In the order of their values.
-const CLASSES: [(Class, &str); 9] = [
+const CLASSES: [(Class, &str); 10] = [
     (Class::Put, "put"),
     (Class::Get, "get"),
     (Class::Noncontiguous, "noncontiguous put, get"),
@@ -39,6 +39,7 @@ const CLASSES: [(Class, &str); 9] = [
     (Class::DeviceBuffer, "any, on device buffers"),
     (Class::WhileAway, "put, get while it computes"),
     (Class::BurstWhileAway, "a burst of those"),
+    (Class::Burst, "put, get behind another"),
 ];
 
 /// What serves the sizes from some least one up to that of the rule before, if anything does.
@@ -168,7 +169,7 @@ mod tests {
     fn without_a_nic_rdma_is_for_large_plain_copies() {
         let expected = "put, get\tunder 1024 B\tmessage\nput, get\tfrom 1024 B\trdma\n\
             noncontiguous put, get\tany size\tmessage\nnotified put, get\tany size\tmessage\n\
-            accumulate\tany size\tmessage\n";
+            accumulate\tany size\tmessage\nput, get behind another\tunder 8192 B\tmessage\n";
         assert_eq!(Table::new(&REMOTE).to_string(), expected);
         let select = |peer, len| Table::new(&peer).select(Class::Put, len).name;
         assert_eq!([select(REMOTE, 1023), select(REMOTE, 1024)], ["message", "rdma"]);

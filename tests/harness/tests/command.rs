@@ -279,7 +279,9 @@ mod info {
         let puts = |path: &str| {
             let heading = format!("Protocols on the path {path},");
             let tables = outcome.stdout.split("\n\n").filter(|text| text.starts_with(&heading));
-            let rules = tables.flat_map(str::lines).filter(|line| line.starts_with("  put, get"));
+            let rules = tables
+                .flat_map(str::lines)
+                .filter(|line| line.starts_with("  put  ") || line.starts_with("  put, get  "));
             rules.filter_map(|rule| rule.rsplit(' ').next()).collect::<Vec<_>>()
         };
         assert_eq!(puts("mapped"), ["mapped"], "{outcome}");

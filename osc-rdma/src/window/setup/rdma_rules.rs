@@ -13,6 +13,10 @@ use crate::{
 /// The round trip for a key pays only for data this many times longer than plain RDMA needs.
 const RENDEZVOUS_FACTOR: usize = 4;
 
+/// Across hosts a write holds its buffer for a round trip, where a message does not. A get waits for one either
+/// way, so its RDMA pays for data this many times shorter.
+const READ_FACTOR: usize = 4;
+
 /// A NIC takes about as long for each block as a CPU takes to pack and unpack so many bytes.
 const LONG_BLOCKS: Sizes = Sizes::starting_at(512);
 
@@ -41,12 +45,18 @@ pub(super) fn choose(
     }
     let wanted = config.rdma_sizes.iter().find(|(btl, _)| *btl == driver.name);
     let wanted = wanted.map(|&(_, sizes)| sizes).unwrap_or_default();
-    let (contiguous, threshold) = match flavor {
-        Flavor::Dynamic => (wanted.dynamic, threshold.saturating_mul(RENDEZVOUS_FACTOR)),
-        _ => (wanted.contiguous, threshold),
+    let (contiguous, thresholds) = match (flavor, driver.reach) {
+        (Flavor::Dynamic, _) => (wanted.dynamic, [threshold.saturating_mul(RENDEZVOUS_FACTOR); 2]),
+        (_, Reach::Host) => (wanted.contiguous, [threshold; 2]),
+        (_, Reach::Anywhere) => (wanted.contiguous, [threshold, threshold / READ_FACTOR]),
     };
-    let usual = Sizes::starting_at(if is_offloaded { 0 } else { threshold });
-    let [put, get] = contiguous.map(|sizes| sizes.unwrap_or(usual));
+    let gap = interface.btl.rdma_gap();
+    let usual = |least: usize| match is_offloaded {
+        true => Sizes::ALL,
+        false => Sizes::union([least..gap.start, least.max(gap.end)..usize::MAX])
+            .expect("two ranges fit"),
+    };
+    let [put, get] = [0, 1].map(|kind| contiguous[kind].unwrap_or_else(|| usual(thresholds[kind])));
     let (blocks, bypass) =
         (wanted.blocks.unwrap_or(LONG_BLOCKS), wanted.bypass.unwrap_or(WORTH_A_CALL));
     Some(RdmaRules { is_offloaded, put, get, blocks, bypass })

@@ -1,7 +1,7 @@
 //! With a NIC, puts and gets need no CPU at the target; without locked memory, they still arrive.
 
 use osc_rdma::{
-    Config, Error, ErrorClass, Hints, Preference, RdmaSizes, Sizes, Target,
+    Config, Error, ErrorClass, Hints, LockKind, Preference, RdmaSizes, Sizes, Target,
     layout::{Buffer, Layout},
     reduce::Element,
 };
@@ -243,6 +243,26 @@ fn a_profiler_is_told_the_protocol_that_was_chosen() {
         assert_eq!(protocols(2)?, ["rdma-vector"; 2]);
         assert_eq!(protocols(1)?, ["message"; 2]);
         window.passive().unlock_all()?;
+        window.free()
+    });
+}
+
+/// A tuned threshold comes from lone operations under a lock that is held already.
+#[test]
+fn without_a_nic_a_burst_and_a_short_epoch_share_messages_whatever_the_thresholds() {
+    let sizes = RdmaSizes { contiguous: [Some(Sizes::ALL); 2], ..RdmaSizes::default() };
+    let configure = |_, config: &mut Config| config.rdma_sizes = vec![("far", sizes)];
+    let simulation = crate::hosts_of(1);
+    Job::new(&simulation, 2).configure(configure).run(|rank| {
+        let (window, next) = (rank.window(Flavor::Private, 100)?, rank.after(1));
+        let transfers = || simulation.far.counts(rank.index).transfers;
+        window.passive().lock(next, LockKind::Shared, false)?;
+        window.write(next, 0, &[7]).and(window.flush(next))?;
+        assert_eq!(transfers(), 0);
+        (0..100).try_for_each(|index| window.write(next, index, &[index as u64]).map(drop))?;
+        window.passive().unlock(next)?;
+        rank.barrier();
+        assert_eq!((transfers(), window.local()), (1, Vec::from_iter(0..100)));
         window.free()
     });
 }
