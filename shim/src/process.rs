@@ -24,7 +24,7 @@ use crate::{
     datatype,
     fault::{Fault, contain},
     gpu, log,
-    memory_hooks::OpenMpiHooks,
+    memory_hooks::ProcessHooks,
     ompi::{library, mpi},
     parameters::Settings,
     program_heap::BothHeaps,
@@ -148,7 +148,7 @@ pub fn ofi_config(settings: &Settings) -> btl_ofi::Config {
         queue_size: Some(settings.ofi_queue_size).filter(|&size| size > 0),
         offload: (settings.ofi_offload != "auto").then_some(settings.ofi_offload == "on"),
         library_directory: library().file().and_then(|file| Some(file.parent()?.into())),
-        memory_hooks: Some(&OpenMpiHooks),
+        memory_hooks: Some(&ProcessHooks),
         ..Default::default()
     }
 }
