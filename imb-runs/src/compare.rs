@@ -13,14 +13,15 @@ use crate::schedule::{self, Schedule};
 use crate::setup::{self, Locations};
 use crate::{imb, machine, plots, programs, report};
 
-const FULL_ROUNDS: u32 = 5;
-
 /// The goal of these cases is finer than the drift between a few rounds, so they get more.
 const OVERHEAD_CASES: [&str; 4] = ["ping-pong", "allreduce", "sendrecv-replace", "idle-windows"];
 const OVERHEAD_ROUNDS: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// Rounds, of which the best counts
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
     /// Time to spend on each case in each round, in milliseconds
     #[arg(long, value_name = "MS", default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
     budget: u64,
@@ -48,9 +49,6 @@ struct Filters {
     /// Only on this many hosts
     #[arg(long, value_parser = clap::value_parser!(u8).range(1..=2))]
     hosts: Option<u8>,
-    /// Rounds, of which the best counts [default: 5]
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: Option<u32>,
 }
 
 impl Filters {
@@ -72,7 +70,7 @@ impl Filters {
     }
 }
 
-pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Result<()> {
+pub fn run(Arguments { rounds, budget, patience, filters, locations }: &Arguments) -> Result<()> {
     let imb_openmpi = locations.imb_for_timing(Abi::OpenMpi, &filters.cases)?;
     let imb_mpich = locations.imb_for_timing(Abi::Mpich, &filters.cases)?;
     let asked_for_imb = imb::is_among(&filters.cases);
@@ -89,8 +87,7 @@ pub fn run(Arguments { budget, patience, filters, locations }: &Arguments) -> Re
     setup.check_cases(&cases)?;
 
     let (cores, scratch) = (machine::two_cores()?, setup::fresh_scratch("compare")?);
-    let (rounds, patience) =
-        (filters.rounds.unwrap_or(FULL_ROUNDS), Duration::from_secs(*patience));
+    let (rounds, patience) = (*rounds, Duration::from_secs(*patience));
     let mut results = Results { facts: machine::describe()?, rows: Vec::new() };
     let launcher = |(hosts, peer)| Launcher {
         setup: &setup,
