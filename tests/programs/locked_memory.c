@@ -5,7 +5,7 @@
 #include "process.h"
 
 /* It leaves the transport room for its own buffers. */
-#define LIMIT (32 * MIB)
+#define LIMIT (48 * MIB)
 
 static void limit_locked_memory(void) {
     struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
