@@ -75,8 +75,11 @@ pub(super) fn advance_with(
         let short = short.unwrap_or(context.endpoint.state.credit.ungranted() - FRAGMENT_COST);
         let joins_request = matches!(context.peer.grant, Grant::Requested { .. }) && len <= short;
         if !joins_request {
-            let Poll::Ready(remote) = region_keys::find(context, checked.place.bounds(len)) else {
-                return Ok(false);
+            let remote = match region_keys::find(context, checked.place.bounds(len)) {
+                Poll::Ready(remote) => remote,
+                // Likewise for a key. A burst over many small regions would wait for each in turn.
+                Poll::Pending if len <= short => None,
+                Poll::Pending => return Ok(false),
             };
             if let Some(is_posted) =
                 remote.and_then(|remote| copy(context, checked, remote, &mut task.done))

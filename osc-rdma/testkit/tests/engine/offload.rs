@@ -1,7 +1,8 @@
 //! With a NIC, puts and gets need no CPU at the target; without locked memory, they still arrive.
 
 use osc_rdma::{
-    Config, Error, ErrorClass, Hints, LockKind, Preference, RdmaSizes, Sizes, Target,
+    Call, CallOptions, Config, Error, ErrorClass, Hints, LockKind, Preference, RdmaSizes, Sizes,
+    Target,
     layout::{Buffer, Layout},
     reduce::Element,
 };
@@ -263,6 +264,42 @@ fn without_a_nic_a_burst_and_a_short_epoch_share_messages_whatever_the_threshold
         window.passive().unlock(next)?;
         rank.barrier();
         assert_eq!((transfers(), window.local()), (1, Vec::from_iter(0..100)));
+        window.free()
+    });
+}
+
+#[test]
+fn a_burst_over_many_small_regions_waits_for_no_key() {
+    const REGIONS: usize = 200;
+    let (simulation, start) = (with_nics(), std::sync::OnceLock::new());
+    Job::new(&simulation, 2).run(|rank| {
+        let (window, nodes) = (rank.window(Flavor::Dynamic, 2)?, rank.words(&[0; 2 * REGIONS]));
+        if rank.index == 1 {
+            start.get_or_init(|| nodes.span().start().addr());
+            // SAFETY: the words live as long as the job.
+            (0..REGIONS).try_for_each(|node| unsafe {
+                window.attach(nodes.span().slice(16 * node, 8).unwrap())
+            })?;
+            simulation.far.inject(1, Fault::Pause);
+        }
+        rank.barrier();
+        window.passive().lock_all(true)?;
+        for node in (0..REGIONS).filter(|_| rank.index == 0) {
+            let displacement = (start.get().unwrap() + 16 * node) as isize;
+            let target = Target { displacement, ..window.target(1, 0, 1) };
+            let origin = rank.words(&[7]).buffer();
+            let options = CallOptions { is_request: true, ..CallOptions::default() };
+            // SAFETY: as above.
+            unsafe { window.issue(Call::Put { origin }, target, options) }?;
+        }
+        rank.barrier();
+        simulation.far.mend(1, Fault::Pause);
+        window.passive().unlock_all()?;
+        rank.barrier();
+        if rank.index == 1 {
+            assert!(nodes.read() == [7, 0].repeat(REGIONS));
+            assert!(simulation.far.counts(1).registrations < REGIONS / 2);
+        }
         window.free()
     });
 }
