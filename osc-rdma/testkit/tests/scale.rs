@@ -271,7 +271,7 @@ fn only_leaders_send_in_a_fence_and_nobody_in_an_unused_epoch() {
 
 /// An all-to-all would take over 200 GiB here, so only rank 0 has epochs with all others.
 #[test]
-#[ignore = "needs 19 GiB and an optimised build: make test-scale"]
+#[ignore = "needs 21 GiB and an optimised build: make test-scale"]
 fn every_cost_holds_among_16384_ranks() {
     const RANKS: usize = 16_384;
     let (simulation, finished) = (cluster(HOSTS, 8192), AtomicUsize::new(0));
