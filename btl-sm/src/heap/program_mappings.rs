@@ -69,6 +69,13 @@ pub(super) fn export(span: Span) -> Option<Share> {
 fn is_surely_private(address: usize) -> bool {
     const PRESENT: u64 = 1 << 63;
     const FILE_OR_SHARED: u64 = 1 << 61;
+    // SAFETY: this only asks where `malloc`'s main heap ends. Mappings lie above that.
+    if address < unsafe { libc::sbrk(0) }.addr() {
+        return true;
+    }
+    let page = super::mapping::pointer(address - address % *PAGE);
+    // SAFETY: it does what a load would, but cannot fault. An untouched private page stays without memory.
+    unsafe { libc::madvise(page.as_ptr(), 1, libc::MADV_POPULATE_READ) };
     let mut entry = [0; 8];
     let place = (address / *PAGE * entry.len()) as u64;
     let read =

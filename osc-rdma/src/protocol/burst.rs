@@ -9,7 +9,7 @@ use std::{
     cell::UnsafeCell,
     collections::VecDeque,
     ptr::NonNull,
-    sync::atomic::{AtomicI32, Ordering::Relaxed},
+    sync::atomic::{AtomicI32, AtomicUsize, Ordering::Relaxed},
 };
 
 use arrayvec::ArrayVec;
@@ -26,6 +26,9 @@ use crate::{
 /// The first so many are applied at once, since a flush is likely to follow them.
 const AT_ONCE: i32 = 4;
 
+/// The CPU's own prefetcher follows operations that are no further apart.
+pub(super) const NEAR: usize = 256;
+
 /// In place of the length, on a window that has no bursts.
 const NEVER: i32 = -1;
 
@@ -40,8 +43,9 @@ const BUCKET_LEN: usize = 8;
 const GETS: usize = 16;
 
 pub(super) struct Burst {
-    /// How many have come in a row, up to one more than [`AT_ONCE`].
+    /// How many have come in a row, each far from the last, up to one more than [`AT_ONCE`].
     len: AtomicI32,
+    last_target: AtomicUsize,
     waiting: UnsafeCell<Option<Box<Waiting>>>,
 }
 
@@ -78,7 +82,11 @@ impl Burst {
     /// # Safety
     /// If it `is_enabled`, calls on it must not overlap.
     pub(super) unsafe fn new(is_enabled: bool) -> Self {
-        Self { len: AtomicI32::new(if is_enabled { 0 } else { NEVER }), waiting: None.into() }
+        Self {
+            len: AtomicI32::new(if is_enabled { 0 } else { NEVER }),
+            last_target: 0.into(),
+            waiting: None.into(),
+        }
     }
 
     /// Takes an operation on the rank at this `place` of the host, or else leaves nothing for it to overtake.
@@ -100,7 +108,7 @@ impl Burst {
         unsafe {
             match (action, origin, result, checked.place.within(start)) {
                 (Action::Accumulate(reduction), Run(origin), _, Run(target)) if is_short => {
-                    self.count()
+                    self.count(target)
                         && self.add_update(
                             (control, place),
                             (target, offset),
@@ -110,7 +118,7 @@ impl Burst {
                         )
                 }
                 (Action::Get, _, Run(result), Run(target)) if is_short => {
-                    self.count() && self.add_get(result, target, len)
+                    self.count(target) && self.add_get(result, target, len)
                 }
                 _ => {
                     self.end();
@@ -122,12 +130,17 @@ impl Burst {
 
     /// Counts a short operation, and returns whether it should wait.
     #[inline(always)]
-    fn count(&self) -> bool {
+    fn count(&self, target: *const u8) -> bool {
         let len = self.len.load(Relaxed);
-        if (0..=AT_ONCE).contains(&len) {
+        if !(0..=AT_ONCE).contains(&len) {
+            return len != NEVER;
+        }
+        let is_far = self.last_target.load(Relaxed).abs_diff(target.addr()) > NEAR;
+        self.last_target.store(target.addr(), Relaxed);
+        if is_far {
             self.len.store(len + 1, Relaxed);
         }
-        len >= AT_ONCE
+        is_far && len == AT_ONCE
     }
 
     #[inline(never)]

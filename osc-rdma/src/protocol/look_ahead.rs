@@ -1,5 +1,6 @@
 //! Prefetches the targets of a packet's next fragments, so that their cache misses overlap.
 
+use super::burst::NEAR;
 use crate::{
     memory::region::Regions,
     prefetch::{Intent, prefetch},
@@ -8,9 +9,6 @@ use crate::{
 
 /// About as many misses as a core can have under way.
 const FRAGMENTS: usize = 24;
-
-/// The CPU's own prefetcher follows fragments that are no further apart.
-const NEAR: u64 = 256;
 
 /// It lasts for one packet.
 #[derive(Default)]
@@ -27,7 +25,7 @@ impl LookAhead {
         let last = self.last_offset.replace(offset);
         if self.prefetched > 0 {
             self.prefetched -= 1;
-        } else if last.is_some_and(|last| last.abs_diff(offset) > NEAR) {
+        } else if last.is_some_and(|last| last.abs_diff(offset) > NEAR as u64) {
             self.prefetched = prefetch_targets(rest, regions.start());
         }
     }

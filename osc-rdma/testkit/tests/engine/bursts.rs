@@ -8,6 +8,17 @@ use crate::hosts_of;
 /// The words that share a range lock.
 const GRANULE: usize = osc_rdma::range_lock::GRANULE / 8;
 
+/// A word that is far from the first, and the length of a window that has it.
+const FAR: usize = 64;
+const WORDS: usize = FAR + 1;
+
+/// Adds one to a rank's first word, so many times, with a jump in between.
+fn burst(window: &TestWindow, rank: usize, times: u64) -> Result<()> {
+    (0..times).try_for_each(|_| {
+        window.update(rank, FAR, Op::Sum, &[0]).and(window.update(rank, 0, Op::Sum, &[1]))
+    })
+}
+
 #[test]
 fn every_call_that_could_tell_ends_the_burst() {
     type End = fn(&TestWindow, &mut u64) -> Result<()>;
@@ -29,10 +40,10 @@ fn every_call_that_could_tell_ends_the_burst() {
         |window, _| window.update(0, 1, Op::Sum, &[0; 3]),
     ];
     Job::new(&hosts_of(1), 1).run(|rank| {
-        let window = rank.window(Flavor::Allocated, 4)?;
+        let window = rank.window(Flavor::Allocated, WORDS)?;
         window.passive().lock(0, LockKind::Shared, false)?;
         for (end, expected) in ends.into_iter().zip((21..).step_by(21)) {
-            (0..21).try_for_each(|_| window.update(0, 0, Op::Sum, &[1]))?;
+            burst(&window, 0, 21)?;
             assert!(window.local()[0] < expected, "the test needs some that wait");
             let mut sum = expected;
             end(&window, &mut sum)?;
@@ -45,18 +56,24 @@ fn every_call_that_could_tell_ends_the_burst() {
 #[test]
 fn gets_see_the_writes_before_them_and_none_after() {
     Job::new(&hosts_of(1), 1).run(|rank| {
-        let window = rank.window(Flavor::Allocated, 1)?;
+        let window = rank.window(Flavor::Allocated, WORDS)?;
         window.passive().lock_all(true)?;
         let mut results = Vec::new();
         for (run, sum) in [1, 3, 5, 17, 40, 2].into_iter().scan(0, |sum, run| {
             *sum += run;
             Some((run, *sum))
         }) {
-            (0..run).try_for_each(|_| window.update(0, 0, Op::Sum, &[1]))?;
-            (0..run)
-                .try_for_each(|_| window.read(0, 0, 1).map(|found| results.push((found, sum))))?;
+            burst(&window, 0, run)?;
+            (0..run).try_for_each(|_| {
+                window
+                    .read(0, FAR, 1)
+                    .and(window.read(0, 0, 1))
+                    .map(|found| results.push((found, sum)))
+            })?;
         }
-        (0..40).try_for_each(|_| window.read(0, 0, 1).map(|found| results.push((found, 68))))?;
+        (0..40).try_for_each(|_| {
+            window.read(0, FAR, 1).and(window.read(0, 0, 1)).map(|found| results.push((found, 68)))
+        })?;
         window.write(0, 0, &[0]).and(window.flush_local(0))?;
         results.iter().for_each(|(found, sum)| assert_eq!(found.read(), [*sum]));
         window.passive().unlock_all().and(window.free())
@@ -66,8 +83,8 @@ fn gets_see_the_writes_before_them_and_none_after() {
 #[test]
 fn a_signal_follows_the_burst() {
     Job::new(&hosts_of(2), 2).run(|rank| {
-        let (window, other) = (rank.window(Flavor::Allocated, 2)?, rank.after(1));
-        let burst = || (0..21).try_for_each(|_| window.update(other, 0, Op::Sum, &[1]));
+        let (window, other) = (rank.window(Flavor::Allocated, WORDS)?, rank.after(1));
+        let burst = || burst(&window, other, 21);
         let active = window.active();
         active.fence(false).and(burst()).and(active.fence(true))?;
         assert_eq!(window.local()[0], 21);
@@ -79,7 +96,7 @@ fn a_signal_follows_the_burst() {
         // SAFETY: the word lives as long as the job.
         unsafe { window.put_notify(rank.words(&[1]).buffer(), window.target(other, 1, 1), 0) }?;
         window.counters().wait(0, |count| count == 1)?;
-        assert_eq!(window.local(), [63, 1]);
+        assert_eq!(window.local()[..2], [63, 1]);
         window.passive().unlock_all().and(window.free())
     });
 }
@@ -122,10 +139,10 @@ fn nothing_waits_among_threads_or_in_a_lenient_window() {
         let simulation = hosts_of(1);
         let job = Job::new(&simulation, 1).threaded(is_threaded);
         job.configure(|_, config| config.lenient = !is_threaded).run(|rank| {
-            let window = rank.window(Flavor::Allocated, 1)?;
+            let window = rank.window(Flavor::Allocated, WORDS)?;
             window.passive().lock_all(true)?;
-            (0..21).try_for_each(|_| window.update(0, 0, Op::Sum, &[1]))?;
-            assert_eq!(window.local(), [21]);
+            burst(&window, 0, 21)?;
+            assert_eq!(window.local()[0], 21);
             window.passive().unlock_all().and(window.free())
         });
     }
