@@ -384,8 +384,8 @@ unsafe impl Btl for SimBtl {
         token: Token,
     ) -> Result<Posted, BtlError> {
         self.start(&[to], &[from], token, || match self.offload() {
-            // SAFETY: the caller's promise.
             Some(nic) if from.len() <= nic.max_buffered => {
+                // SAFETY: the caller's promise.
                 Action::BufferedWrite(unsafe { gather(&[from]) })
             }
             _ => Action::Write,

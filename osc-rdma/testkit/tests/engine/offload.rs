@@ -89,7 +89,7 @@ fn a_short_put_is_locally_complete_before_the_nic_has_started_it_and_arrives_una
 #[test]
 fn the_sizes_that_are_set_decide_and_a_windows_preference_overrides_them() {
     let sizes = RdmaSizes {
-        contiguous: [Sizes::union([16..32]), Some(Sizes::NONE)],
+        contiguous: [Sizes::union(std::iter::once(16..32)), Some(Sizes::NONE)],
         blocks: Some(Sizes::starting_at(16)),
         ..RdmaSizes::default()
     };
