@@ -96,7 +96,7 @@ test-valgrind:
 
 .PHONY: fuzz
 fuzz:
-	@command -v cargo-fuzz >/dev/null || $(CARGO) install cargo-fuzz
+	@command -v cargo-fuzz >/dev/null || $(CARGO) install --locked cargo-fuzz
 	for decoder in layout wire; do \
 		cargo +nightly fuzz run --fuzz-dir osc-rdma/.fuzz $$decoder -- \
 			-max_len=1024 -len_control=0 -timeout=10 -max_total_time=$(or $(FUZZ_SECONDS),300) || exit; \
