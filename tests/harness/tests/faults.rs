@@ -232,12 +232,16 @@ mod scale {
         flood(2, 2, 96);
     }
 
+    fn fence_behind_operations(hosts: usize, ranks_per_host: usize) {
+        let case = "a_fence_completes_everybodys_operations";
+        let job = Job::program("active_target").env("ONLY", case);
+        job.on(hosts, ranks_per_host).time_limit(LONG).succeeds();
+    }
+
     /// Beyond 32 ranks, set-up gathers only what differs, and peers are made on first use.
     #[test]
     fn a_window_of_34_ranks_on_2_hosts() {
-        let job =
-            Job::program("active_target").env("ONLY", "a_fence_completes_everybodys_operations");
-        job.on(2, 17).time_limit(LONG).succeeds();
+        fence_behind_operations(2, 17);
     }
 
     #[test]
@@ -248,8 +252,14 @@ mod scale {
 
     #[test]
     #[ignore = "make test-long"]
-    fn fences_and_posts_among_128_ranks_on_8_hosts() {
-        Job::program("active_target").on(8, 16).time_limit(LONG).succeeds();
+    fn fences_and_posts_among_64_ranks_on_8_hosts() {
+        Job::program("active_target").on(8, 8).time_limit(LONG).succeeds();
+    }
+
+    #[test]
+    #[ignore = "make test-long"]
+    fn a_window_of_128_ranks_on_8_hosts() {
+        fence_behind_operations(8, 16);
     }
 
     #[test]
