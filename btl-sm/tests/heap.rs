@@ -322,15 +322,17 @@ fn absurd_requests_are_errors() {
 #[test]
 fn each_resource_limit_gives_its_error_and_the_heap_recovers() {
     alone(|| {
-        for (resource, cause) in [
-            (Resource::RLIMIT_NOFILE, "Too many open files"),
-            (Resource::RLIMIT_FSIZE, "ulimit -f"),
-            (Resource::RLIMIT_AS, "Cannot allocate memory"),
+        const LEN: usize = 2 << 30;
+        for (resource, limit, cause) in [
+            (Resource::RLIMIT_NOFILE, 0, "Too many open files"),
+            (Resource::RLIMIT_FSIZE, 0, "ulimit -f"),
+            // It binds `malloc` too, in every thread, so some room has to stay.
+            (Resource::RLIMIT_AS, LEN as u64, "Cannot allocate memory"),
         ] {
             let heap = heap();
-            let error = with_limit(resource, 0, || heap.allocate(MIB, 1)).unwrap_err();
+            let error = with_limit(resource, limit, || heap.allocate(LEN, 1)).unwrap_err();
             assert!(error.to_string().contains(cause), "{error}");
-            fill(heap.allocate(MIB, 1).unwrap().span(), 1);
+            fill(heap.allocate(LEN, 1).unwrap().span().slice(LEN - MIB, MIB).unwrap(), 1);
         }
     });
 }

@@ -3,7 +3,7 @@
 use std::{
     io::{self, Write},
     process,
-    sync::mpsc::{self, RecvTimeoutError, Sender},
+    sync::mpsc::{self, RecvTimeoutError, SyncSender},
     thread,
     time::Duration,
 };
@@ -19,21 +19,24 @@ pub fn time_limit() -> Duration {
 /// since a thread cannot be stopped from outside.
 #[must_use]
 pub struct Watchdog {
-    _hang_up_on_drop: Sender<()>,
+    _hang_up_on_drop: SyncSender<()>,
 }
 
 impl Watchdog {
     /// Starts the clock for the test that runs on this thread.
     pub fn start() -> Self {
         let test = thread::current().name().unwrap_or("a test").to_owned();
-        let (limit, (sender, receiver)) = (2 * time_limit(), mpsc::channel());
+        let (limit, (sender, receiver)) = (2 * time_limit(), mpsc::sync_channel(0));
         thread::spawn(move || {
+            _ = receiver.recv();
             if receiver.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
                 // The test harness would capture `eprintln!`, and never show it.
                 let _ = writeln!(io::stderr(), "{test} hangs: it has run for {limit:?}");
                 process::abort();
             }
         });
+        // A thread maps memory as it starts, which must not fall into a test that limits or counts that.
+        sender.send(()).expect("the watchdog runs");
         Self { _hang_up_on_drop: sender }
     }
 }
