@@ -59,6 +59,12 @@ impl Default for RangeLocks {
 }
 
 impl RangeLocks {
+    /// Which of the [`GRANULE_LOCKS`] guards the window's byte `offset`.
+    #[inline(always)]
+    pub(crate) fn index(offset: usize) -> usize {
+        offset / GRANULE % GRANULE_LOCKS
+    }
+
     /// Locks the elements that start in the same granule as the window's byte `offset`.
     #[inline]
     pub fn lock(&self, offset: usize) -> RangeGuard<'_> {
@@ -68,14 +74,14 @@ impl RangeLocks {
     /// Starts to bring the line of that lock to this core.
     #[inline]
     pub(crate) fn prefetch(&self, offset: usize) {
-        let granule = &self.granules[offset / GRANULE % GRANULE_LOCKS];
+        let granule = &self.granules[Self::index(offset)];
         prefetch(std::ptr::from_ref(granule).cast(), Intent::Write);
     }
 
     /// Locks at least the elements of that granule that start in the `len` bytes from `offset`.
     #[inline(always)]
     pub fn lock_bytes(&self, offset: usize, len: usize) -> RangeGuard<'_> {
-        let granule = &self.granules[offset / GRANULE % GRANULE_LOCKS];
+        let granule = &self.granules[Self::index(offset)];
         if granule.change(FREE, HELD) {
             RangeGuard(granule)
         } else if offset % LINE + len <= LINE {

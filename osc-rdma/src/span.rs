@@ -1,6 +1,6 @@
 //! Ranges of this process's address space.
 
-use std::{any::Any, fmt};
+use std::{any::Any, fmt, ops::Range};
 
 /// A range of this process's address space. Peers may be writing it, so it is never a reference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,12 @@ impl Span {
     /// Whether there are no bytes.
     pub const fn is_empty(self) -> bool {
         self.len == 0
+    }
+
+    /// Its addresses, as a dynamic window names them.
+    pub(crate) fn addresses(self) -> Range<u64> {
+        let start = self.start.addr() as u64;
+        start..start + self.len as u64
     }
 
     /// The `len` bytes from `offset`, if all of them lie inside.

@@ -1,4 +1,4 @@
-//! The regions of a dynamic window that the ranks of the owner's host can map.
+//! The regions of a dynamic window that the ranks of the owner's host can reach without asking it.
 //!
 //! Only the owner writes, one call at a time. An entry's serial number is zero while it is free or being
 //! written, and is never used twice, so a reader that sees the same one before and after has read a whole entry.
@@ -6,23 +6,31 @@
 use std::ops::Range;
 
 use crate::{
+    btl::Registration,
     memory::Share,
     sync::{AtomicU64, Ordering::SeqCst},
 };
 
-/// Regions beyond these are reached by messages.
+/// For regions beyond these, the owner has to be asked.
 pub(crate) const ENTRIES: usize = 200;
 
-const SHARE_WORDS: usize = size_of::<Share>() / size_of::<u64>();
-
-/// Zero bytes are an empty directory.
+/// They are apart, so that private regions do not crowd out those that can be mapped.
 #[repr(C)]
-pub(crate) struct Directory {
+pub(crate) struct Directories {
+    /// Regions that can be mapped.
+    pub(crate) shares: Directory<{ size_of::<Share>() / size_of::<u64>() }>,
+    /// Other regions, each with its registration for this host's BTL.
+    pub(crate) keys: Directory<{ Registration::PUBLISHED_LEN / size_of::<u64>() }>,
+}
+
+/// Regions, each with so many words that say how to reach it. Zero bytes are an empty directory.
+#[repr(C)]
+pub(crate) struct Directory<const WORDS: usize> {
     /// No entry from this one on has been used.
     used: AtomicU64,
     last_serial: AtomicU64,
     entries: [Entry; ENTRIES],
-    shares: [[AtomicU64; SHARE_WORDS]; ENTRIES],
+    values: [[AtomicU64; WORDS]; ENTRIES],
 }
 
 #[repr(C)]
@@ -40,18 +48,18 @@ pub(crate) struct Listing {
     pub(crate) addresses: Range<u64>,
 }
 
-impl Directory {
-    /// Lists a region, unless the directory is full.
-    pub(crate) fn add(&self, addresses: Range<u64>, share: Share) {
+impl<const WORDS: usize> Directory<WORDS> {
+    /// Lists a region, unless the directory is full. Returns whether it has.
+    pub(crate) fn add(&self, addresses: Range<u64>, value: [u64; WORDS]) -> bool {
         let is_free = |entry: &Entry| entry.serial.load(SeqCst) == 0;
-        let Some(index) = self.entries.iter().position(is_free) else { return };
-        let (entry, words) =
-            (&self.entries[index], bytemuck::cast::<_, [u64; SHARE_WORDS]>(share.0));
-        self.shares[index].iter().zip(words).for_each(|(place, word)| place.store(word, SeqCst));
+        let Some(index) = self.entries.iter().position(is_free) else { return false };
+        let entry = &self.entries[index];
+        self.values[index].iter().zip(value).for_each(|(place, word)| place.store(word, SeqCst));
         entry.start.store(addresses.start, SeqCst);
         entry.end.store(addresses.end, SeqCst);
         entry.serial.store(self.last_serial.fetch_add(1, SeqCst) + 1, SeqCst);
         self.used.fetch_max(index as u64 + 1, SeqCst);
+        true
     }
 
     /// Withdraws the region at `start`, if it is listed.
@@ -86,10 +94,9 @@ impl Directory {
         })
     }
 
-    /// What maps a region, unless it has been withdrawn.
-    pub(crate) fn share(&self, listing: &Listing) -> Option<Share> {
-        let words = self.shares[listing.index].each_ref().map(|word| word.load(SeqCst));
-        (self.entries[listing.index].serial.load(SeqCst) == listing.serial)
-            .then(|| Share(bytemuck::cast(words)))
+    /// What a region was listed with, unless it has been withdrawn.
+    pub(crate) fn value(&self, listing: &Listing) -> Option<[u64; WORDS]> {
+        let words = self.values[listing.index].each_ref().map(|word| word.load(SeqCst));
+        (self.entries[listing.index].serial.load(SeqCst) == listing.serial).then_some(words)
     }
 }

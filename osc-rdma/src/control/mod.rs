@@ -10,14 +10,14 @@ mod signals;
 
 use std::{ptr::NonNull, slice};
 
-pub(crate) use directory::{Directory, ENTRIES, Listing};
+pub(crate) use directory::{Directories, ENTRIES, Listing};
 pub(crate) use lock::{LockMode, Ticket, WindowLock};
 pub(crate) use signals::{BARRIER_ROUNDS, Signal, Signals};
 pub use signals::{DEFAULT_COUNTERS, MAX_COUNTERS};
 
 use crate::{range_lock::RangeLocks, sync::AtomicU64};
 
-/// The fixed part. One bit per rank follows it, for [`Signal::Post`], and in a dynamic window a [`Directory`].
+/// The fixed part. One bit per rank follows it, for [`Signal::Post`], and in a dynamic window its [`Directories`].
 /// Zero bytes are a fresh block.
 #[repr(C)]
 struct Block {
@@ -47,8 +47,8 @@ impl Control {
 
     /// The size of the block for a window of this many ranks.
     pub(crate) fn len(ranks: usize, is_dynamic: bool) -> usize {
-        let directory = if is_dynamic { size_of::<Directory>() } else { 0 };
-        size_of::<Block>() + ranks.div_ceil(64) * size_of::<AtomicU64>() + directory
+        let directories = if is_dynamic { size_of::<Directories>() } else { 0 };
+        size_of::<Block>() + ranks.div_ceil(64) * size_of::<AtomicU64>() + directories
     }
 
     /// Sets up a block, which must precede any peer's learning of it.
@@ -95,9 +95,9 @@ impl Control {
     }
 
     #[inline]
-    pub(crate) fn directory(&self) -> Option<&Directory> {
+    pub(crate) fn directories(&self) -> Option<&Directories> {
         let Block { post_words, is_dynamic, .. } = *self.block();
-        // SAFETY: `len` makes room for it behind the posts.
+        // SAFETY: `len` makes room for them behind the posts.
         is_dynamic
             .then(|| unsafe { self.0.add(1).cast::<AtomicU64>().add(post_words).cast().as_ref() })
     }

@@ -118,7 +118,7 @@ impl Layout {
     pub fn repeat(&self, count: usize, stride: isize) -> Result<Self, LayoutError> {
         let extent = isize::try_from(count).map_err(|_| LayoutError::Overflow)?;
         // Only a second instance would use the extent, and its footprint then overflows too.
-        Ok(Self::new(self.repeated(count, stride)?, extent.saturating_mul(stride), self.element))
+        self.strided(0, &[(count, stride)], extent.saturating_mul(stride))
     }
 
     /// `count` instances as in an array.
@@ -153,7 +153,7 @@ impl Layout {
 
     /// The same, `offset` bytes further on.
     pub fn shifted(&self, offset: isize) -> Result<Self, LayoutError> {
-        Ok(Self::new(self.data.clone().shifted(offset)?, self.extent, self.element))
+        self.strided(offset, &[], self.extent)
     }
 
     fn repeated(&self, count: usize, stride: isize) -> Result<Part, LayoutError> {

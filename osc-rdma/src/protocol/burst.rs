@@ -176,7 +176,7 @@ impl Burst {
             return false;
         }
         prefetch(target, Intent::Write);
-        let lock = offset / GRANULE % GRANULE_LOCKS;
+        let lock = RangeLocks::index(offset);
         let index = (place as usize * GRANULE_LOCKS + lock) % BUCKETS;
         let (bucket, locks) = (&mut waiting.buckets[index], control.ranges().into());
         let offset = (lock * GRANULE) as u32;

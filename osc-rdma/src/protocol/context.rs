@@ -22,8 +22,9 @@ use thin_vec::ThinVec;
 use super::{
     datatypes::DatatypeCaches,
     device_transfers::DeviceTransfers,
+    listed_keys::ListedKeys,
     outstanding::{Counters, Finished, FlushLevel, Holds, Outstanding, RequestId},
-    peer::{NicAtomics, PeerTable},
+    peer::{FEW_PEERS, NicAtomics, PeerTable},
     region_keys::RegionKeys,
 };
 use crate::{
@@ -49,9 +50,6 @@ use crate::{
 /// waits behind no more than those.
 const MAX_TRANSFERS: usize = 256;
 pub(super) const MAX_STEPS: usize = 4;
-
-/// A window keeps the room that its peers' queues have needed, until it has used more peers than this.
-const FEW_PEERS: usize = 32;
 
 /// One way to carry an operation out.
 pub(super) struct Protocol {
@@ -214,6 +212,7 @@ pub(super) struct WindowState {
     pub(super) orders_accumulates: bool,
     /// Of a dynamic window, once a NIC needs them.
     pub(super) region_keys: Option<Box<RegionKeys>>,
+    pub(super) listed_keys: ListedKeys,
     /// Why nothing more can be promised of this window.
     pub(super) failure: Option<Error>,
 }

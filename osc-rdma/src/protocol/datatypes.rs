@@ -4,15 +4,13 @@ use rustc_hash::FxHashMap;
 use smallvec::{Array, SmallVec};
 use thin_vec::ThinVec;
 
+use super::peer::FEW_PEERS;
 use crate::{
     error::Result,
     layout::{Layout, MAX_DESCRIPTION},
     wire::{LAYOUT_SLOTS, Record},
     worker::endpoint::{EndpointId, EndpointMut},
 };
-
-/// A worker with datatypes for more peers than this uses one slot of each, so that a peer costs little.
-const FEW_PEERS: usize = 32;
 
 #[derive(Default)]
 struct Cache {

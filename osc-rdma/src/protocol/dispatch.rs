@@ -83,7 +83,8 @@ impl Dispatcher {
             }
         }
         self.abandoned.retain(|ticket| ticket.window != window);
-        let WindowState { table, region_keys, .. } = self.windows.remove(window);
+        let WindowState { table, region_keys, listed_keys, .. } = self.windows.remove(window);
+        listed_keys.close(&mut *network.interface(table.keys[0].interface).btl);
         if let Some(keys) = region_keys {
             let btl = &mut *network.interface(keys.interface).btl;
             keys.close(btl);

@@ -15,8 +15,8 @@ use rustc_hash::FxHashMap;
 
 use super::{burst::Burst, peer::Peer, thread::ThreadState};
 use crate::{
-    control::{Directory, ENTRIES, Listing},
-    memory::SharedMemory,
+    control::{Directories, ENTRIES, Listing},
+    memory::{Share, SharedMemory},
     operation::Checked,
     span::{Allocation, Span},
 };
@@ -42,14 +42,11 @@ impl MappedRegions {
         Self { memory, views, mappings: Mutex::default() }
     }
 
-    /// Lets the neighbours map a region that this rank has attached, if its memory allows that.
-    pub(super) fn offer(&self, directory: &Directory, region: Span) {
-        let start = region.start().addr() as u64;
-        if !region.is_empty()
-            && let Some(share) = self.memory.export(region)
-        {
-            directory.add(start..start + region.len() as u64, share);
-        }
+    /// Lets the neighbours map a region that this rank has attached. Returns whether they can.
+    pub(super) fn offer(&self, directories: &Directories, region: Span) -> bool {
+        let add =
+            |share: Share| directories.shares.add(region.addresses(), bytemuck::cast(share.0));
+        self.memory.export(region).is_some_and(add)
     }
 
     /// Where the peer's address zero would be in this process, if the operation lies in one mapped region.
@@ -61,7 +58,7 @@ impl MappedRegions {
         thread: &ThreadState,
         burst: &Burst,
     ) -> Option<*mut u8> {
-        let directory = peer.control.as_ref()?.directory()?;
+        let directories = peer.control.as_ref()?.directories()?;
         let (low, high) = match checked.place.shape {
             None => (0, checked.operation.len as isize),
             Some((layout, count)) => {
@@ -69,8 +66,9 @@ impl MappedRegions {
             }
         };
         let address = |from: isize| checked.place.offset.checked_add_signed(from as i64);
-        let listing =
-            directory.find(&(address(low)?..address(high)?), thread.last_region.load(Relaxed))?;
+        let listing = directories
+            .shares
+            .find(&(address(low)?..address(high)?), thread.last_region.load(Relaxed))?;
         thread.last_region.store(listing.index, Relaxed);
 
         let new_views = || (0..ENTRIES).map(|_| View::default()).collect();
@@ -78,7 +76,7 @@ impl MappedRegions {
         if view.serial.load(Acquire) != listing.serial {
             // It may have operations for the mapping that this one replaces.
             burst.end();
-            self.map(directory, peer.place, listing.clone(), view)?;
+            self.map(directories, peer.place, listing.clone(), view)?;
         }
         let start = Some(view.start.load(Relaxed)).filter(|&start| start != 0)?;
         Some(std::ptr::with_exposed_provenance_mut(
@@ -89,13 +87,13 @@ impl MappedRegions {
     #[cold]
     fn map(
         &self,
-        directory: &Directory,
+        directories: &Directories,
         neighbour: u32,
         listing: Listing,
         view: &View,
     ) -> Option<()> {
         let mut mappings = self.mappings.lock().unwrap_or_else(PoisonError::into_inner);
-        let share = directory.share(&listing)?;
+        let share = Share(bytemuck::cast(directories.shares.value(&listing)?));
         if view.serial.load(Relaxed) != listing.serial {
             let len = (listing.addresses.end - listing.addresses.start) as usize;
             let mapping = self.memory.attach(&share, len);

@@ -8,7 +8,7 @@
 //! | `table` | Which protocol serves what |
 //! | `mapped`, `device_mapped`, `message`, `rdma`, `rdma_vector`, `rendezvous`, `nic_atomic`, `staged` | One protocol each, with both its sides |
 //! | `synchronisation` | Locks, starts and signals by messages |
-//! | `context`, `outstanding`, `device_transfers`, `datatypes`, `region_keys` | The state that protocols share, under the worker's lock |
+//! | `context`, `outstanding`, `device_transfers`, `datatypes`, `region_keys`, `listed_keys` | The state that protocols share, under the worker's lock |
 //! | `peer`, `peer_store`, `thread`, `mapped_regions`, `burst` | The state that needs no lock |
 
 mod burst;
@@ -17,6 +17,7 @@ mod datatypes;
 mod device_mapped;
 mod device_transfers;
 mod dispatch;
+mod listed_keys;
 mod look_ahead;
 mod mapped;
 mod mapped_regions;

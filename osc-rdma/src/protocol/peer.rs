@@ -21,6 +21,10 @@ use crate::{
     worker::{endpoint::EndpointId, interface::InterfaceId},
 };
 
+/// With more peers in use than this, each has to cost little: an idle one gives back the room of its queues,
+/// and holds one datatype.
+pub(super) const FEW_PEERS: usize = 32;
+
 /// The ranks of a window.
 pub(crate) struct PeerTable {
     pub(crate) peers: PeerStore,

@@ -125,8 +125,14 @@ impl PeerStore {
     pub(crate) fn sparse(
         own: usize,
         mut neighbours: Vec<(usize, Peer)>,
-        records: &[PeerRecord],
+        mut records: Vec<PeerRecord>,
     ) -> Self {
+        // The record of a neighbour is never read, and takes less room the less it differs from the others.
+        let is_remote = |rank: &usize| neighbours.binary_search_by_key(rank, |one| one.0).is_err();
+        if let Some(remote) = (0..records.len()).find(is_remote) {
+            neighbours.iter().for_each(|&(rank, _)| records[rank].table = records[remote].table);
+        }
+
         let place = neighbours.partition_point(|&(rank, _)| rank < own);
         let in_run = |&index: &usize| neighbours[index].0 + place == own + index;
         let start = (0..place).find(in_run).unwrap_or(place);

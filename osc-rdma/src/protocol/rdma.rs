@@ -22,13 +22,12 @@ use crate::{
 pub(super) static RDMA: Protocol = Protocol { name: "rdma", probe, advance, is_ordered: false };
 
 fn probe(peer: &PeerKind, class: Class) -> Sizes {
-    let Some(rdma) = peer.rdma.filter(|rdma| rdma.is_offloaded || !peer.is_dynamic) else {
-        return Sizes::NONE;
-    };
+    let Some(rdma) = peer.rdma else { return Sizes::NONE };
+    let keeps_keys = rdma.is_offloaded || !peer.is_dynamic;
     let may_be_away = peer.is_neighbour && !peer.is_mapped;
     match class {
-        Class::Put => rdma.put,
-        Class::Get => rdma.get,
+        Class::Put if keeps_keys => rdma.put,
+        Class::Get if keeps_keys => rdma.get,
         Class::WhileAway if may_be_away => Sizes::ALL,
         Class::BurstWhileAway if may_be_away => rdma.bypass,
         _ => Sizes::NONE,

@@ -1,4 +1,5 @@
-//! The keys that RDMA needs. Those of a dynamic window come from their owner, once for each region.
+//! The keys that RDMA needs. Those of a dynamic window come from their owner: a neighbour has
+//! [`listed_keys`], and any other is asked once for each region.
 //!
 //! An origin keeps such a key until the owner revokes it. It has a flag for each, in registered memory,
 //! and names the flag when it asks. An owner that detaches a region sets the flags of all who hold its key
@@ -19,6 +20,7 @@ use rustc_hash::FxHashMap;
 
 use super::{
     context::{Context, Effect},
+    listed_keys,
     outstanding::{Counters, Holds},
 };
 use crate::{
@@ -149,6 +151,9 @@ pub(super) fn find(context: &mut Context<'_>, range: Range<u64>) -> Poll<Option<
     if !context.window.regions.is_dynamic() {
         return Poll::Ready(context.window.table.region(rank).slice(range.start, len));
     }
+    if context.window.table.peer(rank).control.is_some() {
+        return Poll::Ready(listed_keys::find(context, &range));
+    }
     with_keys(context, |context, keys| {
         let unattached = take_answer(context, keys);
         match keys.around(rank, range.start) {
@@ -227,9 +232,9 @@ pub(super) fn serve_request(context: &mut Context<'_>, address: u64, flag: &[u8]
     let region = context.window.regions.attached_at(address).filter(|_| is_offloaded);
     let mut answer = Vec::with_capacity(ANSWER_LEN);
     if let (Some((memory, kind)), Some(flag)) = (region, flag) {
-        let start = memory.start().addr() as u64;
+        let Range { start, end } = memory.addresses();
         answer.u64(start);
-        answer.u64(start + memory.len() as u64);
+        answer.u64(end);
         with_keys(context, |context, keys| {
             let exported = keys.exported.entry(start).or_insert_with(|| {
                 // SAFETY: the memory is attached, and `withdraw` deregisters it when it no longer is.

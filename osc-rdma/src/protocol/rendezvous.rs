@@ -3,10 +3,11 @@
 //! Without a NIC, revoking a key that an origin keeps would need that origin's CPU.
 //! So the origin asks for the range that it needs, the owner checks and registers it, and the origin
 //! releases it. The owner refuses with an empty registration, and messages then do the work.
+//! A neighbour is asked only for what it has not listed.
 
 use super::{
     context::{Class, Context, Effect, PeerKind, Protocol, Task},
-    message,
+    listed_keys, message,
     outstanding::{Counters, FlushLevel},
     rdma, region_keys,
 };
@@ -47,6 +48,12 @@ enum Phase {
 
 fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) -> Result<bool> {
     let (offset, len) = (checked.place.offset, checked.operation.len);
+    if task.state.is_none()
+        && let Some(remote) = listed_keys::find(context, &checked.place.bounds(len))
+        && let Some(is_posted) = rdma::copy(context, checked, remote, &mut task.done)
+    {
+        return Ok(is_posted);
+    }
     loop {
         let mut done = task.done;
         let Rendezvous { phase, published } = task

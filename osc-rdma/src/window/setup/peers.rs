@@ -140,16 +140,10 @@ impl WireUp<'_> {
             }
         }
 
-        // The record of a neighbour is never read, and should differ from the others in little.
-        let stranger =
-            (0..records.len()).find(|&rank| neighbours.binary_search(&(rank as u32)).is_err());
-        if let Some(table) = stranger.map(|rank| records[rank].table) {
-            neighbours.iter().for_each(|&rank| records[rank as usize].table = table);
-        }
         let table = PeerTable {
             peers: match is_whole {
                 true => PeerStore::whole(peers.into_iter().map(|(_, peer)| peer).collect()),
-                false => PeerStore::sparse(ranks.rank(), peers, &records),
+                false => PeerStore::sparse(ranks.rank(), peers, records),
             },
             rank: ranks.rank(),
             neighbours: neighbours.clone(),

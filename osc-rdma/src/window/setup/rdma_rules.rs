@@ -46,6 +46,7 @@ pub(super) fn choose(
     let wanted = config.rdma_sizes.iter().find(|(btl, _)| *btl == driver.name);
     let wanted = wanted.map(|&(_, sizes)| sizes).unwrap_or_default();
     let (contiguous, thresholds) = match (flavor, driver.reach) {
+        (Flavor::Dynamic, Reach::Host) => (wanted.dynamic, [threshold; 2]),
         (Flavor::Dynamic, _) => (wanted.dynamic, [threshold.saturating_mul(RENDEZVOUS_FACTOR); 2]),
         (_, Reach::Host) => (wanted.contiguous, [threshold; 2]),
         (_, Reach::Anywhere) => (wanted.contiguous, [threshold, threshold / READ_FACTOR]),

@@ -1,0 +1,184 @@
+//! Completes operations.
+
+use std::sync::atomic::{
+    Ordering::{Acquire, Relaxed, SeqCst},
+    fence,
+};
+
+use smallvec::SmallVec;
+
+use super::Origin;
+use crate::{
+    btl::Posted,
+    error::{Awaited, Result},
+    protocol::{
+        dispatch::Dispatcher,
+        outstanding::{FlushLevel, RequestId},
+        peer::Peer,
+    },
+    worker::Locked,
+};
+
+impl Origin {
+    /// Completes the operations on one rank, and reports an error that has come back from one.
+    #[inline(always)]
+    pub(crate) fn flush(&self, rank: usize, peer: &Peer, level: FlushLevel) -> Result<()> {
+        self.burst.end();
+        if peer.is_busy.load(Acquire) {
+            self.flush_busy(rank, level).inspect_err(|_| self.after_failed_flush(level))?;
+        }
+        self.after_flush(level);
+        Ok(())
+    }
+
+    /// As [`Self::flush`], for all ranks.
+    #[inline(always)]
+    pub(crate) fn flush_all(&self, level: FlushLevel) -> Result<()> {
+        self.await_all_operations(level).inspect_err(|_| self.after_failed_flush(level))?;
+        self.after_flush(level);
+        Ok(())
+    }
+
+    /// One operation's error leaves the others complete.
+    #[cold]
+    fn after_failed_flush(&self, level: FlushLevel) {
+        self.after_flush(level);
+    }
+
+    /// As [`Self::flush`], but without the memory fence, for a caller that releases a lock or signal next.
+    #[inline]
+    pub(crate) fn await_operations(&self, rank: usize, level: FlushLevel) -> Result<()> {
+        self.burst.end();
+        if self.table.peer(rank).is_busy.load(Acquire) {
+            self.flush_busy(rank, level)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// As [`Self::await_operations`], for all ranks.
+    #[inline]
+    pub(crate) fn await_all_operations(&self, level: FlushLevel) -> Result<()> {
+        self.burst.end();
+        if self.table.is_busy.load(Acquire) { self.flush_all_busy(level) } else { Ok(()) }
+    }
+
+    /// Whether all operations on a rank are locally complete. If not, and a request is named,
+    /// [`Dispatcher::finished_request`] gives it once they are.
+    #[inline]
+    pub(crate) fn test_local(
+        &self,
+        rank: usize,
+        peer: &Peer,
+        request: Option<RequestId>,
+    ) -> Result<Posted> {
+        self.burst.end();
+        let is_complete = !peer.is_busy.load(Acquire) || self.test_busy(rank, request)?;
+        if is_complete {
+            self.after_flush(FlushLevel::Local);
+        }
+        Ok(if is_complete { Posted::Done } else { Posted::Pending })
+    }
+
+    #[inline(never)]
+    fn test_busy(&self, rank: usize, request: Option<RequestId>) -> Result<bool> {
+        self.worker.with(|locked| {
+            locked.handler.check(self.key)?;
+            let mut context = self.context(locked, rank);
+            let is_complete = context.is_locally_complete();
+            match request {
+                _ if is_complete => context.send_soon(),
+                Some(request) => context.add_request(request),
+                None => {}
+            }
+            Ok(is_complete)
+        })
+    }
+
+    /// Whether some mapped operations have not been applied yet.
+    #[inline]
+    pub(crate) fn has_burst(&self) -> bool {
+        self.burst.is_waiting()
+    }
+
+    /// Makes this rank's mapped operations and its own stores visible.
+    #[inline]
+    pub(crate) fn sync(&self) {
+        self.burst.end();
+        self.count_polling_call();
+        fence(SeqCst);
+    }
+
+    /// Completes mapped operations: no later load may pass their stores, or run ahead of their loads.
+    #[inline]
+    fn after_flush(&self, level: FlushLevel) {
+        if level == FlushLevel::Remote && self.is_unfenced.load(Relaxed) {
+            if !self.is_threaded() {
+                self.is_unfenced.store(false, Relaxed);
+            }
+            fence(SeqCst);
+        }
+        fence(Acquire);
+        self.count_polling_call();
+    }
+
+    /// Drives progress now and then, for a program that polls its window and so never waits here.
+    #[inline]
+    pub(crate) fn count_polling_call(&self) {
+        if self.thread().is_due_for_break() {
+            self.worker.pool.take_break();
+        }
+    }
+
+    #[inline(never)]
+    fn flush_busy(&self, rank: usize, level: FlushLevel) -> Result<()> {
+        let mut flush = None;
+        self.wait_on(rank, Awaited::Completion(rank), |context| {
+            let flush = flush.get_or_insert_with(|| context.begin_flush(level));
+            if context.is_flushed(flush) {
+                context.end_flush(level).map(|()| true)
+            } else {
+                Ok(false)
+            }
+        })
+    }
+
+    #[inline(never)]
+    fn flush_all_busy(&self, level: FlushLevel) -> Result<()> {
+        // All are asked before any is waited for.
+        let mut ahead = SmallVec::<[_; 16]>::new();
+        self.worker.with(|Locked { network, handler }| {
+            for index in 0..handler.windows[self.key].active.len() {
+                let mut context = handler.context(network, handler.windows[self.key].active[index]);
+                let mut flush = context.begin_flush(level);
+                if !context.is_flushed(&mut flush) {
+                    ahead.push((context.peer.rank, flush));
+                }
+            }
+            Ok(())
+        })?;
+        for (rank, mut flush) in ahead {
+            self.wait(rank, Awaited::Completion(rank), self.interfaces, |context| {
+                Ok(context.is_flushed(&mut flush))
+            })?;
+        }
+        if level == FlushLevel::Ordered {
+            return Ok(());
+        }
+        self.worker
+            .with(|Locked { network, handler }| handler.end_flush_all(network, self.key, level))
+    }
+
+    /// Whether there is something under way, and all of it ends at `rank`. A fetch ends here instead,
+    /// perhaps in memory that other ranks will read.
+    pub(crate) fn only_writes_to(&self, rank: usize) -> bool {
+        let only_writes = |Locked { handler, .. }: &mut Locked<Dispatcher>| {
+            let mut active =
+                handler.windows[self.key].active.iter().map(|&key| &handler.peers[key as usize]);
+            Ok(active.all(|peer| {
+                peer.rank == rank && !peer.outstanding.awaits_data() && !peer.has_queue()
+            }))
+        };
+        self.table.is_busy.load(Acquire) && self.worker.with(only_writes).unwrap_or(false)
+    }
+}

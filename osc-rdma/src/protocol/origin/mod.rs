@@ -1,0 +1,217 @@
+//! A window's way to its peers: it starts checked operations, flushes, signals and locks.
+//!
+//! A mapped operation or control block is worked on directly. All else is a step under the worker's lock.
+
+mod flush;
+mod operations;
+mod regions;
+mod signals;
+mod wait;
+
+use std::{
+    ptr,
+    sync::{Arc, atomic::AtomicBool},
+};
+
+use super::{
+    burst::Burst,
+    context::{Context, WindowState},
+    device_mapped::DEVICE_MAPPED,
+    dispatch::Dispatcher,
+    listed_keys::ListedKeys,
+    mapped,
+    mapped_regions::MappedRegions,
+    nic_atomic::NIC_ATOMIC,
+    peer::{Peer, PeerTable},
+    peer_store::AtHand,
+    staged::STAGED,
+    table::Table,
+    thread::{ThreadState, Threads},
+};
+use crate::{
+    control::Control,
+    error::{Error, Result},
+    memory::{Device, SharedMemory, device::DeviceQueue, region::Regions},
+    warnings::Warnings,
+    worker::{Locked, interface::InterfaceSet, pool::Assignment},
+};
+
+/// What this rank gives to a window.
+pub(crate) struct Exposed {
+    /// See [`Hints::label`](crate::Hints::label).
+    pub(crate) label: usize,
+    pub(crate) regions: Regions,
+    pub(crate) control: Control,
+    pub(crate) device: Option<Arc<dyn Device>>,
+    pub(crate) shared_memory: Option<Arc<dyn SharedMemory>>,
+    pub(crate) warnings: Arc<Warnings>,
+}
+
+/// How an operation is started.
+#[derive(Clone, Copy)]
+pub(crate) struct Mode {
+    /// The open `lock_all` has to ask a peer whose control block is not mapped for its lock.
+    pub(crate) locks_all: bool,
+    /// The call returns at once. Any other waits until its data is sent or posted, which bounds the queue.
+    pub(crate) is_request: bool,
+    /// No buffer need be looked up on the device.
+    pub(crate) has_host_buffers: bool,
+}
+
+pub(crate) struct Origin {
+    pub(crate) table: Arc<PeerTable>,
+    /// The table's, one load nearer to each operation and flush.
+    peers: AtHand,
+    protocols: Box<[Table]>,
+    worker: Assignment<Dispatcher>,
+    /// The window's key in the worker.
+    key: usize,
+    /// The interfaces that the window uses, and those on which signals come: none if all peers raise
+    /// them directly.
+    interfaces: InterfaceSet,
+    signal_interfaces: InterfaceSet,
+    device: Option<Arc<dyn Device>>,
+    label: usize,
+    is_dynamic: bool,
+    /// Of a dynamic window.
+    mapped_regions: Option<MappedRegions>,
+    /// The state of the calling thread is one of `threads` if calls may overlap, and else `serial`.
+    threads: Option<Arc<Threads>>,
+    serial: Arc<ThreadState>,
+    /// Whether a mapped write may still sit in this core's store buffer. Among threads it stays true.
+    is_unfenced: AtomicBool,
+    burst: Burst,
+}
+
+impl Origin {
+    /// Starts to serve a window.
+    ///
+    /// # Safety
+    /// All that is exposed, and all that `table` has mapped, must outlive the result.
+    pub(crate) unsafe fn new(
+        worker: Assignment<Dispatcher>,
+        (table, protocols): (PeerTable, Box<[Table]>),
+        Exposed { label, regions, control, device, shared_memory, warnings }: Exposed,
+        threads: &Arc<Threads>,
+    ) -> Result<Self> {
+        let (table, is_dynamic) = (Arc::new(table), regions.is_dynamic());
+        // A device's proxy thread may call at any time.
+        let is_threaded = worker.pool.runtime().is_threaded() || device.is_some();
+        let (peers, active, locked_by_lock_all) = Default::default();
+        let state = WindowState {
+            table: table.clone(),
+            device: device.clone().map(DeviceQueue::new),
+            failure: None,
+            stall_after: worker.pool.config.stall_after,
+            orders_accumulates: true,
+            region_keys: None,
+            listed_keys: ListedKeys::default(),
+            warnings,
+            regions,
+            control,
+            peers,
+            active,
+            locked_by_lock_all,
+        };
+        let key = worker.with(|locked| Ok(locked.handler.add_window(state)))?;
+        let interfaces = table.keys.iter().map(|keys| keys.interface).collect();
+        let is_all_mapped = table.maps_every_control();
+        Ok(Self {
+            signal_interfaces: if is_all_mapped { InterfaceSet::NONE } else { interfaces },
+            threads: is_threaded.then(|| threads.clone()),
+            serial: threads.serial.clone(),
+            is_unfenced: is_threaded.into(),
+            // A lenient program may count on an operation that it has not flushed.
+            // SAFETY: calls overlap only among threads.
+            burst: unsafe { Burst::new(!is_threaded && !worker.pool.config.lenient) },
+            peers: table.peers.at_hand.clone(),
+            mapped_regions: shared_memory
+                .filter(|_| is_dynamic)
+                .map(|memory| MappedRegions::new(memory, table.neighbours.len())),
+            table,
+            protocols,
+            worker,
+            key,
+            interfaces,
+            device,
+            label,
+            is_dynamic,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn is_threaded(&self) -> bool {
+        self.threads.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn is_dynamic(&self) -> bool {
+        self.is_dynamic
+    }
+
+    #[inline]
+    pub(crate) fn peer(&self, rank: usize) -> Result<&Peer> {
+        match self.peers.get(rank).or_else(|| self.table.peers.get_paged(rank)) {
+            Some(peer) => Ok(peer),
+            None => Err(Error::NoSuchRank { rank: rank.cast_signed(), ranks: self.table.ranks() }),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_device(&self) -> bool {
+        self.device.is_some()
+    }
+
+    /// Runs `start`, which starts one operation. Unless that was done by loads and stores, it also returns
+    /// the protocol's name, and whether that is a GPU's or a NIC's, which no mapping would replace.
+    #[inline]
+    pub(crate) fn with_protocol<T>(
+        &self,
+        start: impl FnOnce() -> T,
+    ) -> (T, Option<(&'static str, bool)>) {
+        let (answer, protocol) = self.thread().with_protocol(start);
+        let protocol = protocol.filter(|&protocol| !ptr::eq(protocol, &mapped::MAPPED));
+        let needs_device = |protocol| {
+            [&DEVICE_MAPPED, &STAGED, &NIC_ATOMIC].into_iter().any(|one| ptr::eq(one, protocol))
+        };
+        (answer, protocol.map(|protocol| (protocol.name, needs_device(protocol))))
+    }
+
+    pub(crate) fn protocols(&self, peer: &Peer) -> &Table {
+        &self.protocols[usize::from(peer.table)]
+    }
+
+    pub(crate) fn order_accumulates(&self, are_ordered: bool) -> Result<()> {
+        self.worker.with(|locked| {
+            locked.handler.windows[self.key].orders_accumulates = are_ordered;
+            Ok(())
+        })
+    }
+
+    #[inline]
+    fn thread(&self) -> &ThreadState {
+        let Some(threads) = &self.threads else { return &self.serial };
+        threads.current()
+    }
+
+    #[inline(always)]
+    fn context<'a>(&self, locked: &'a mut Locked<Dispatcher>, rank: usize) -> Context<'a> {
+        let key = locked.handler.key(self.key, rank, self.table.peer(rank));
+        locked.handler.context(&mut locked.network, key)
+    }
+
+    /// Takes one step with a rank.
+    fn step<T>(&self, rank: usize, step: impl FnOnce(&mut Context<'_>) -> T) -> Result<T> {
+        self.worker.with(|locked| Ok(step(&mut self.context(locked, rank))))
+    }
+}
+
+impl Drop for Origin {
+    fn drop(&mut self) {
+        // A worker that has stopped has dropped its windows already.
+        _ = self.worker.with(|Locked { network, handler }| {
+            handler.remove_window(network, self.key);
+            Ok(())
+        });
+    }
+}
