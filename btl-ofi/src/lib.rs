@@ -37,4 +37,5 @@ mod wait;
 
 pub use config::{Config, MemoryHooks, MrMode};
 pub use driver::{OfiDriver, Survey, survey};
+pub use libfabric_sys::keep_psm_loaded;
 pub use signals::with_asynchronous_signals_blocked;

@@ -1,6 +1,7 @@
 //! The mpool component: it serves `MPI_Alloc_mem` from memory that the ranks of a host can map.
 
 use std::{
+    env,
     ffi::{c_char, c_int},
     ptr::{self, NonNull},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -46,8 +47,18 @@ extern "C" fn register() -> c_int {
     if library.series >= Series::V5_0 {
         // SAFETY: Open MPI registers from one thread.
         unsafe { COMPONENT.header.framework.version = [3, 1, 0] };
+    } else if library.is_debians && will_load_psm_twice() {
+        // This is our only call before Open MPI's first load.
+        btl_ofi::keep_psm_loaded();
     }
     0
+}
+
+/// Unless its components are named, Debian's 4.1 tries PSM and drops it. A job on several hosts then loads it
+/// again with libfabric.
+fn will_load_psm_twice() -> bool {
+    env::var_os("OMPI_COMM_WORLD_SIZE") != env::var_os("OMPI_COMM_WORLD_LOCAL_SIZE")
+        && ["OMPI_MCA_pml", "OMPI_MCA_mtl"].into_iter().all(|name| env::var_os(name).is_none())
 }
 
 unsafe extern "C" fn query(

@@ -9,7 +9,7 @@ mod library;
 mod signals;
 
 pub use bindings::*;
-pub use library::{Library, Version};
+pub use library::{Library, Version, keep_psm_loaded};
 pub use signals::keeping_signal_handlers;
 
 #[allow(missing_docs, nonstandard_style, unsafe_op_in_unsafe_fn, clippy::all, clippy::restriction)]

@@ -102,6 +102,13 @@ impl Library {
     }
 }
 
+/// Loads the PSM libraries for good, if they are there. Debian's libfabric links them, and each takes 0.1 s.
+pub fn keep_psm_loaded() {
+    for name in ["libinfinipath.so.4", "libpsm2.so.2"] {
+        _ = keeping_signal_handlers(|| open(Path::new(name), 0));
+    }
+}
+
 fn open(path: &Path, flags: c_int) -> Result<*mut c_void, String> {
     let path = CString::new(path.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
     // SAFETY: the path is a C string, and libfabric may be loaded at any time.

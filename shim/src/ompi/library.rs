@@ -142,6 +142,8 @@ pub struct Library {
     pub(super) internals: Internals,
     /// Its name and version, such as `Open MPI v5.0.7`.
     pub version: String,
+    /// Whether it is Debian's own build, which uses the system's libraries.
+    pub is_debians: bool,
     /// The series of that version.
     pub series: Series,
     /// Its predefined handles.
@@ -155,12 +157,23 @@ pub struct Library {
 impl Library {
     fn find() -> Result<Self, Unsupported> {
         let symbols = Symbols::open().ok_or(Unsupported::NoLibrary)?;
-        let version = version(symbols)?;
+        let description = description(symbols)?;
+        let version = description.split(',').next().unwrap_or_default().to_owned();
+        let is_debians = description.contains("package: Debian");
         let series = Series::of(&version).ok_or_else(|| Unsupported::Series(version.clone()))?;
         let calls = Calls::resolve(symbols)?;
         let large_count_calls = LargeCountCalls::resolve(symbols).ok();
         let (internals, handles) = (Internals::resolve(symbols)?, Handles::resolve(symbols)?);
-        Ok(Self { symbols, internals, version, series, handles, calls, large_count_calls })
+        Ok(Self {
+            symbols,
+            internals,
+            version,
+            is_debians,
+            series,
+            handles,
+            calls,
+            large_count_calls,
+        })
     }
 
     /// The file that it was loaded from.
@@ -193,13 +206,12 @@ fn file_of(symbol: NonNull<c_void>) -> Option<PathBuf> {
     }
 }
 
-fn version(symbols: Symbols) -> Result<String, Unsupported> {
+fn description(symbols: Symbols) -> Result<String, Unsupported> {
     type Get = unsafe extern "C" fn(*mut u8, *mut c_int) -> c_int;
     let mut text = [0u8; mpi::MAX_LIBRARY_VERSION_STRING as usize + 1];
     // SAFETY: the buffer is as long as MPI asks, and the call is legal before `MPI_Init`.
     unsafe { symbols.function::<Get>("PMPI_Get_library_version")?(text.as_mut_ptr(), &mut 0) };
-    let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
-    Ok(text.split(',').next().unwrap_or_default().to_owned())
+    Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into())
 }
 
 static LIBRARY: OnceLock<Result<Library, Unsupported>> = OnceLock::new();
@@ -239,7 +251,7 @@ mod tests {
         assert!(Symbols::open_numbered(0).is_none());
         let path = CString::new(library.into_os_string().into_vec()).unwrap();
         Symbols::dlopen(&path, libc::RTLD_LOCAL).unwrap();
-        let found = version(Symbols::open_numbered(0).unwrap()).unwrap();
+        let found = description(Symbols::open_numbered(0).unwrap()).unwrap();
         assert_eq!(Series::of(&found), Some(Series::V5_0));
     }
 

@@ -34,6 +34,21 @@ fn thread_locals_fault_handlers_and_the_environment(hosts: usize) {
     Job::program("guest").spread(2, hosts).succeeds();
 }
 
+#[test]
+fn libraries_that_open_mpi_tries_are_not_loaded_again_for_libfabric() {
+    let logs = TempDir::new().unwrap();
+    let output = format!("LD_DEBUG_OUTPUT={}/log", logs.path().display());
+    let job = Job::program("guest").spread(2, 2);
+    job.wrapper(["env", "-u", "OMPI_MCA_pml", "LD_DEBUG=files", &output]).succeeds();
+    let read = |entry: std::io::Result<fs::DirEntry>| fs::read_to_string(entry.unwrap().path());
+    let log: String = fs::read_dir(&logs).unwrap().map(|entry| read(entry).unwrap()).collect();
+    let loads = |name: &str| {
+        log.lines().filter(|line| line.contains("calling init:") && line.contains(name)).count()
+    };
+    assert_eq!(loads("/libfabric.so"), 2);
+    assert!(loads("/libinfinipath.so") <= 2 && loads("/libpsm2.so") <= 2);
+}
+
 fn a_target_without_descriptors_does_not_spin(hosts: usize) {
     let job = Job::program("guest").env("ONLY", "a_target_without_descriptors_does_not_spin");
     let job = job.spread(2, hosts);
