@@ -27,13 +27,24 @@ impl Object<'_> {
         headers.iter().filter(move |header| header.p_type == kind)
     }
 
+    fn addresses(&self, segment: &libc::Elf64_Phdr) -> Range<usize> {
+        let start = self.bias() + segment.p_vaddr as usize;
+        start..start + segment.p_memsz as usize
+    }
+
+    fn header_at(&self, address: usize) -> Option<&libc::Elf64_Phdr> {
+        self.segments(libc::PT_LOAD).find(|segment| self.addresses(segment).contains(&address))
+    }
+
     /// The addresses of its segment that has `address`.
     pub fn segment_at(&self, address: usize) -> Option<Range<usize>> {
-        let loaded = |segment: &libc::Elf64_Phdr| {
-            let start = self.bias() + segment.p_vaddr as usize;
-            start..start + segment.p_memsz as usize
-        };
-        self.segments(libc::PT_LOAD).map(loaded).find(|addresses| addresses.contains(&address))
+        self.header_at(address).map(|segment| self.addresses(segment))
+    }
+
+    /// Where in its file the byte at `address` comes from.
+    pub fn file_offset(&self, address: usize) -> Option<u64> {
+        let segment = self.header_at(address)?;
+        Some(segment.p_offset + (address - self.addresses(segment).start) as u64)
     }
 
     /// The most bytes that its thread-local data takes in each thread, with padding.

@@ -56,16 +56,16 @@ fn per_dimension<const N: usize>(
 
 pub(super) fn subarray(numbers: &[isize], item: &Layout) -> Option<Result<Layout, LayoutError>> {
     let [dimensions, arrays @ .., order] = numbers else { return None };
-    let (sizes, rest) = arrays.split_at_checked(usize::try_from(*dimensions).ok()?)?;
-    let (lens, starts) =
-        rest.split_at_checked(sizes.len()).filter(|(_, starts)| starts.len() == sizes.len())?;
+    let mut dimensions = per_dimension(arrays, *dimensions)?;
+    if *order == mpi::ORDER_C as isize {
+        dimensions.reverse();
+    }
     let (mut loops, mut offset, mut stride) = (SmallVec::<[_; 4]>::new(), 0, item.extent());
-    for step in 0..sizes.len() {
-        let index = if *order == mpi::ORDER_C as isize { sizes.len() - 1 - step } else { step };
-        loops.push((lens[index] as usize, stride));
+    for &[size, len, start] in &dimensions {
+        loops.push((len as usize, stride));
         // The patch lies within the array, so its offset overflows no sooner than the array's size.
-        offset = starts[index].wrapping_mul(stride).wrapping_add(offset);
-        let Some(next) = stride.checked_mul(sizes[index]) else {
+        offset = start.wrapping_mul(stride).wrapping_add(offset);
+        let Some(next) = stride.checked_mul(size) else {
             return Some(Err(LayoutError::Overflow));
         };
         stride = next;

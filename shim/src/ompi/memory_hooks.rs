@@ -1,13 +1,14 @@
 //! Open MPI's hooks on `munmap` and its relatives, which tell registration caches of freed memory.
 
 use std::{
-    ffi::{c_int, c_void},
-    fs::{self, File},
-    os::unix::fs::FileExt,
+    ffi::{OsStr, c_int, c_void},
+    fs::File,
+    os::unix::{ffi::OsStrExt, fs::FileExt},
     ptr,
 };
 
 use super::Library;
+use crate::loader;
 
 /// Called before a range of pages goes away, on the thread that frees it, maybe inside `free`.
 pub type ReleaseHook = extern "C" fn(*const c_void, usize, *mut c_void, bool);
@@ -72,31 +73,27 @@ fn is_munmap_taken() -> bool {
         || file_bytes_at(munmap.addr()) != Some(unsafe { munmap.cast::<[u8; 16]>().read() })
 }
 
-/// What the file that is mapped at an address holds there.
+/// What the file of a loaded library holds for an address.
 fn file_bytes_at(address: usize) -> Option<[u8; 16]> {
-    let hex = |text: &str| usize::from_str_radix(text, 16).ok();
-    fs::read_to_string("/proc/self/maps").ok()?.lines().find_map(|line| {
-        let mut words = line.split(' ');
-        let (start, end) = words.next()?.split_once('-')?;
-        let into = address.checked_sub(hex(start)?).filter(|_| Some(address) < hex(end))?;
-        let (offset, mut bytes) = (hex(words.nth(1)?)? + into, [0; 16]);
-        let file = File::open(&line[line.find('/')?..]).ok()?;
-        file.read_exact_at(&mut bytes, offset as u64).ok().map(|()| bytes)
-    })
+    let (offset, path) =
+        loader::find_map(|object| Some((object.file_offset(address)?, object.path().to_owned())))?;
+    let (file, mut bytes) = (File::open(OsStr::from_bytes(path.to_bytes())).ok()?, [0; 16]);
+    file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Mutex;
-
     use super::*;
 
     #[test]
     fn a_patch_shows_as_a_difference_from_the_file() {
-        static BYTES: Mutex<[u8; 16]> = Mutex::new(*b"as it was linked");
-        let mut bytes = BYTES.lock().unwrap();
-        bytes[0] = 0xe9;
-        assert_eq!(file_bytes_at(bytes.as_ptr().addr()), Some(*b"as it was linked"));
+        // SAFETY: this is the C library's setting for `getopt`, which nothing in this process calls.
+        let setting = unsafe {
+            let setting = libc::dlsym(libc::RTLD_DEFAULT, c"opterr".as_ptr()).cast::<c_int>();
+            setting.write(7);
+            setting
+        };
+        assert!(file_bytes_at(setting.addr()).unwrap().starts_with(&1i32.to_ne_bytes()));
     }
 
     #[test]
