@@ -39,6 +39,19 @@ pub enum Access {
 }
 
 impl Access {
+    /// Whether an error of `fi_mr_reg` is a provider's way with such an operand, and no shortage to warn of.
+    fn is_declined_by(self, code: c_int) -> bool {
+        match -code {
+            // The cache of verbs registers all memory as writable, which constants are not.
+            libc::EFAULT => self == Self::Source,
+            // In libfabric 2.6, `tcp` gives all local operands one key, which `ofi_rxm` takes only once at a time.
+            code if code == sys::FI_ENOKEY as c_int => {
+                matches!(self, Self::Source | Self::Destination)
+            }
+            _ => false,
+        }
+    }
+
     fn bits(self) -> u64 {
         match self {
             Self::Source => sys::FI_WRITE,
@@ -264,8 +277,7 @@ impl Rail {
                 code
             });
             let region = match region {
-                // The cache of verbs registers all memory as writable, which constants are not.
-                Err(cause) if access == Access::Source && code == -libc::EFAULT => {
+                Err(cause) if access.is_declined_by(code) => {
                     return Err(BtlError::Unsupported(cause.to_string()));
                 }
                 outcome => outcome?,
