@@ -214,7 +214,10 @@ mod passive_target {
 
     #[test]
     fn small_operations_make_no_system_call_and_no_allocation() {
-        Job::program("small_operations").succeeds();
+        // With both, a target that has lost its core is rightly reached by cross-memory attach.
+        for switched_off in ["sm_cma", "helper_thread"] {
+            Job::program("small_operations").param(switched_off, 0).succeeds();
+        }
     }
 }
 
