@@ -36,12 +36,11 @@ pub fn library(directory: Option<&Path>) -> Result<&'static Library, BtlError> {
     Ok(loaded.insert(Box::leak(Box::new(library))))
 }
 
-/// Turns a negative return value into libfabric's words for it.
+/// Turns a return value other than zero into libfabric's words for it. efa returns some errors unnegated.
 fn check(library: &Library, call: &str, code: c_int) -> Result<(), BtlError> {
-    if code < 0 {
-        Err(BtlError::Failed(format!("{call}: {}", library.describe(code))))
-    } else {
-        Ok(())
+    match code {
+        0 => Ok(()),
+        _ => Err(BtlError::Failed(format!("{call}: {}", library.describe(code)))),
     }
 }
 
@@ -71,7 +70,10 @@ impl<T> Object<T> {
     ) -> Result<Self, BtlError> {
         let mut object = ptr::null_mut();
         check(library, call, open(&mut object))?;
-        Ok(Self(object))
+        match object.is_null() {
+            true => Err(BtlError::Failed(format!("{call} gave no object"))),
+            false => Ok(Self(object)),
+        }
     }
 
     fn fid(&self) -> *mut sys::fid {
@@ -90,5 +92,18 @@ impl<T> Object<T> {
 impl<T> Drop for Object<T> {
     fn drop(&mut self) {
         self.close();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_object_takes_both_zero_and_a_pointer() {
+        let library = library(None).unwrap();
+        let cause = |code| Object::<sys::fid>::open(library, "fi_domain", |_| code).err().unwrap();
+        assert_eq!(cause(sys::FI_ENOSYS), cause(-sys::FI_ENOSYS));
+        assert_eq!(cause(0).to_string(), "fi_domain gave no object");
     }
 }

@@ -249,11 +249,12 @@ impl Rail {
             copy.copy_from_nonoverlapping(name.as_ptr(), name.len());
             sys::fi_av_insert(self.addresses.0, copy.cast(), 1, &mut address, 0, ptr::null_mut())
         };
-        check(
-            self.library,
-            "fi_av_insert",
-            if inserted == 0 { -sys::FI_EINVAL } else { inserted },
-        )?;
+        let code = match inserted {
+            1 => 0,
+            0 => -sys::FI_EINVAL,
+            error => error,
+        };
+        check(self.library, "fi_av_insert", code)?;
         Ok(address)
     }
 
