@@ -8,7 +8,7 @@ use std::{
 
 use rustc_hash::FxBuildHasher;
 
-const FORMAT: u8 = 1;
+const FORMAT: u8 = 2;
 
 /// A process's endpoints, and what its peers must have in common with it.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -5,6 +5,7 @@
 //! notice before its first long operation on a peer and after its last, and neither end sleeps in between.
 //!
 //! A notice is a message of one byte. Every other message gets one byte of padding, and so is longer.
+//! That holds on all providers, since whether one has a wait object depends on each host's libfabric.
 
 use std::time::{Duration, Instant};
 
@@ -12,13 +13,16 @@ use osc_rdma::btl::{BtlError, PeerId};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    fabric::{Local, Rail},
+    fabric::{Local, Rail, Request},
     pool::Pool,
     registry::Registry,
 };
 
 /// From this size on, an operation may take several polls at its target.
-pub const LONG: usize = 16 << 10;
+const LONG: usize = 16 << 10;
+
+/// What each message has beyond the engine's bytes.
+pub const PADDING: usize = 1;
 
 /// How long to poll on without a sign of life. It bounds the harm of a peer that has stopped.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -37,13 +41,19 @@ pub struct Bulk {
     /// How many peers have some on us. It is negative while an end has overtaken its beginning.
     incoming: isize,
     last_sign: Instant,
+    /// Whether writes and reads need polls too, and not only messages.
+    covers_rdma: bool,
     notices: [Local; 3],
     _pool: Pool,
 }
 
 impl Bulk {
     /// With nothing under way.
-    pub fn new(registry: &mut Registry, rails: &[Rail]) -> Result<Self, BtlError> {
+    pub fn new(
+        registry: &mut Registry,
+        rails: &[Rail],
+        covers_rdma: bool,
+    ) -> Result<Self, BtlError> {
         let mut pool = Pool::new(LONG, registry, rails)?;
         let buffer = pool.take(registry, rails)?;
         let notices = [BEGIN, CONTINUE, END].map(|notice| {
@@ -53,7 +63,12 @@ impl Bulk {
             registry.on_rail(byte, 0)
         });
         let (outgoing, last_sign) = (FxHashMap::default(), Instant::now());
-        Ok(Self { outgoing, incoming: 0, last_sign, notices, _pool: pool })
+        Ok(Self { outgoing, incoming: 0, last_sign, covers_rdma, notices, _pool: pool })
+    }
+
+    /// Whether an operation on `len` bytes is a long one.
+    pub fn is_long(&self, request: Request, len: usize) -> bool {
+        len >= LONG && (self.covers_rdma || matches!(request, Request::Send))
     }
 
     /// Counts a long operation that is about to start. Returns the notice to send before it, if any.

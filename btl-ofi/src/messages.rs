@@ -8,7 +8,7 @@ use osc_rdma::{
 };
 
 use crate::{
-    bulk::Bulk,
+    bulk::{Bulk, PADDING},
     fabric::{Fault, Request},
     pool::Pool,
     queue::{Operation, Owner, Queue, Route},
@@ -76,15 +76,12 @@ impl Inbox {
         match outcome {
             // No peer sends an empty or an overlong message, so those are a stranger's, or the warm-up.
             Ok(0) | Err(Fault { truncated: true, .. }) => None,
-            Ok(len) => match bulk {
-                None => buffer.span.slice(0, len).map(Event::Message),
-                Some(_) if len > 1 => buffer.span.slice(0, len - 1).map(Event::Message),
-                Some(bulk) => {
-                    // SAFETY: the receive has ended, and has filled this byte.
-                    bulk.handle_notice(unsafe { buffer.span.start().read() });
-                    None
-                }
-            },
+            Ok(..=PADDING) => {
+                // SAFETY: the receive has ended, and has filled this byte.
+                bulk?.handle_notice(unsafe { buffer.span.start().read() });
+                None
+            }
+            Ok(len) => buffer.span.slice(0, len - PADDING).map(Event::Message),
             Err(fault) => Some(Event::Failed(
                 None,
                 BtlError::Failed(format!("a receive failed: {}", fault.text)),
@@ -151,7 +148,7 @@ impl Outbox {
         if let Some((abandoned, _)) = self.reserved.take() {
             self.class(abandoned.span.len()).pool.give(abandoned);
         }
-        let padded = len + usize::from(queue.bulk.is_some());
+        let padded = len + PADDING;
         let class = self.class(padded);
         if len == 0 || padded > class.pool.size() {
             return Err(BtlError::Unsupported(format!("a message cannot have {len} bytes")));

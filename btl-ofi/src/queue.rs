@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use crate::{
-    bulk::{self, Bulk},
+    bulk::Bulk,
     fabric::{Completion, Context, Fault, Local, Rail, Request},
     registry::Operand,
 };
@@ -153,7 +153,7 @@ impl Queue {
     #[inline]
     fn announce(&mut self, operation: Operation, count: fn(&mut Bulk, PeerId) -> Option<Local>) {
         if let (Some(bulk), Some(peer)) = (&mut self.bulk, operation.route.peer)
-            && operation.local.span.len() >= bulk::LONG
+            && bulk.is_long(operation.request, operation.local.span.len())
             && let Some(local) = count(bulk, peer)
         {
             let (route, owner) = (Route { rail: 0, ..operation.route }, Owner::Nobody);

@@ -2,6 +2,8 @@
 
 use osc_rdma::btl::Capabilities;
 
+use crate::bulk::PADDING;
+
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
@@ -55,7 +57,7 @@ pub struct Quirks {
     pub over_ip: bool,
     /// A fabric that it lists, but that cannot carry long messages.
     pub unfit_network: Option<&'static str>,
-    /// Unless it is asked for `FI_REMOTE_COMM` alone, it starts `shm` too, and has no wait object.
+    /// Unless it is asked for `FI_REMOTE_COMM` alone, it starts `shm` too.
     pub has_own_shm: bool,
     /// It caches only the registrations that it makes itself, as it does unless it is offered `FI_MR_LOCAL`.
     pub caches_only_its_own: bool,
@@ -154,13 +156,17 @@ const CXI: Quirks = Quirks {
 };
 
 /// A message of more than 64 KiB waits a round trip for the receiver's consent.
+///
+/// It has no wait object before 2.5. Since then, `fi_trywait` never clears the descriptor, and nothing
+/// announces the timer by which it repeats a refused packet.
 const EFA: Quirks = Quirks {
     unfit_network: Some("efa-direct"),
     has_own_shm: true,
     caches_only_its_own: true,
     delivery: Delivery::Complete,
     rdma: Rdma::Efa,
-    capabilities: Capabilities { max_message: 64 * KIB, ..UNKNOWN.capabilities },
+    wait: Wait::Never,
+    capabilities: Capabilities { max_message: 64 * KIB - PADDING, ..UNKNOWN.capabilities },
     ..UNKNOWN
 };
 

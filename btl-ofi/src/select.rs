@@ -79,11 +79,6 @@ pub fn plan(
         let fitting = lockable / RECEIVE_SHARE / quirks.capabilities.max_message;
         quirks.receives = quirks.receives.min(fitting.max(2));
     }
-    quirks.rdma = match config.offload {
-        Some(true) => Rdma::Hardware,
-        Some(false) => Rdma::Software,
-        None => quirks.rdma,
-    };
     let query = |atomics| {
         let (mr_mode, remote_only) = (config.mr_mode, quirks.has_own_shm);
         let demands = Demands::Transport { mr_mode, atomics, remote_only, local_mr };
@@ -106,6 +101,7 @@ pub fn plan(
         atomics: with_atomics.is_some(),
         rails: with_atomics.unwrap_or(plain),
         quirks,
+        offload: config.offload,
         queue_size: config.queue_size.unwrap_or(usize::MAX).max(1),
         memory_hooks: config.memory_hooks,
         warms_up: quirks.locks_late && config.lockable.is_some(),

@@ -14,7 +14,7 @@ use osc_rdma::{
 use crate::{
     MemoryHooks,
     address::Address,
-    bulk::Bulk,
+    bulk::{Bulk, PADDING},
     fabric::{Info, Monitor, Rail},
     keys::KeyLayout,
     messages::{Inbox, Outbox},
@@ -36,6 +36,8 @@ pub struct Plan {
     pub quirks: Quirks,
     /// The rails were asked for atomics.
     pub atomics: bool,
+    /// Whether writes and reads count as needing no CPU at the target, if the user has said.
+    pub offload: Option<bool>,
     /// The most operations to hand to a rail at a time.
     pub queue_size: usize,
     /// What keeps the provider's registration cache right.
@@ -69,7 +71,8 @@ pub struct Transport {
 impl Transport {
     /// Opens the rails and posts the receive buffers.
     pub fn open(plan: Plan) -> Result<Self, BtlError> {
-        let Plan { rails: mut infos, quirks, atomics, queue_size, memory_hooks, warms_up } = plan;
+        let Plan { rails: mut infos, quirks, atomics, offload, queue_size, memory_hooks, warms_up } =
+            plan;
         let first = infos[0].clone();
         let modes = first.modes();
         infos.retain(|info| info.modes() == modes);
@@ -87,22 +90,21 @@ impl Transport {
         let mut queue = Queue::new(rails.collect::<Result<_, _>>()?, queue_size);
         let mut registry = Registry::new(modes);
 
-        let is_offloaded = match quirks.rdma {
+        let has_nic_rdma = match quirks.rdma {
             Rdma::Software => false,
             Rdma::Hardware => true,
             Rdma::Efa => queue.rails().iter().all(Rail::has_efa_rdma),
         };
+        let is_offloaded = offload.unwrap_or(has_nic_rdma);
         let descriptors = (quirks.wait != Wait::Never)
             .then(|| queue.rails().iter().map(Rail::wait_descriptor).collect::<Option<_>>());
         let wait_object = Arc::new(FdWait::new(descriptors.flatten().unwrap_or_default())?);
-        // Peers must agree on the padding, so this does not depend on what one host's library can do.
-        if quirks.wait == Wait::Never {
-            queue.bulk = Some(Bulk::new(&mut registry, queue.rails())?);
+        if wait_object.wakeup() == Wakeup::Never {
+            queue.bulk = Some(Bulk::new(&mut registry, queue.rails(), !has_nic_rdma)?);
         }
-        let padding = usize::from(queue.bulk.is_some());
-        let buffer_len = (quirks.capabilities.max_message + padding).min(max_piece);
+        let buffer_len = (quirks.capabilities.max_message + PADDING).min(max_piece);
         let capabilities =
-            Capabilities { max_message: buffer_len - padding, ..quirks.capabilities };
+            Capabilities { max_message: buffer_len - PADDING, ..quirks.capabilities };
 
         let address = Address::new(
             (first.provider(), registry.keys(), modes.virtual_addresses, buffer_len),

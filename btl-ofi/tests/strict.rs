@@ -73,11 +73,11 @@ conformance!(
 );
 
 #[test]
-fn efa_offloads_sleeps_and_keeps_to_medium_messages() {
+fn efa_offloads_polls_and_keeps_to_medium_messages() {
     let btl = open(&config("efa"));
     assert!(btl.offload().is_some() && btl.orders_atomics());
-    assert_eq!(btl.wait_object().wakeup(), Wakeup::Traffic);
-    assert_eq!(btl.capabilities().max_message, 64 << 10);
+    assert_eq!(btl.wait_object().wakeup(), Wakeup::Never);
+    assert_eq!(btl.capabilities().max_message, (64 << 10) - 1);
 }
 
 #[test]
