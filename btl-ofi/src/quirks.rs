@@ -29,7 +29,7 @@ pub enum Wait {
 pub enum Delivery {
     /// `FI_DELIVERY_COMPLETE` means what it says.
     Complete,
-    /// It reads the last byte back, at once, since a read never passes a write.
+    /// It reads the last byte back, at once, if the endpoint says that a read never passes a write.
     OrderedRead,
     /// It reads the last byte back when the write has completed.
     LaterRead,
@@ -71,6 +71,8 @@ pub struct Quirks {
     pub rdma: Rdma,
     /// Its atomics, if it claims any, work.
     pub atomics: bool,
+    /// Its atomics pass each other, whatever order it states.
+    pub reorders_atomics: bool,
     /// An injected message needs no more polling, and its loss is reported.
     pub injects: bool,
     /// How often to poll before closing. `ofi_rxm` reads what has come only after it has freed the
@@ -97,6 +99,7 @@ const UNKNOWN: Quirks = Quirks {
     delivery: Delivery::LaterRead,
     rdma: Rdma::Software,
     atomics: true,
+    reorders_atomics: false,
     injects: false,
     last_polls: 0,
     wait: Wait::Queue,
@@ -147,7 +150,9 @@ const VERBS_RXM: Quirks = Quirks {
     ..UNKNOWN
 };
 
+/// Before 2.1 it states an order of reads and writes that it has never had.
 const CXI: Quirks = Quirks {
+    reorders_atomics: true,
     needs_default_queue: true,
     delivery: Delivery::Complete,
     rdma: Rdma::Hardware,

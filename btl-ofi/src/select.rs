@@ -88,7 +88,9 @@ pub fn plan(
     // Atomics are asked for only if that changes nothing else about the endpoint.
     let outline = |info: &Info| (info.interface(), info.modes(), info.max_operation());
     let with_atomics = ([Atomics::Ordered, Atomics::Unordered].into_iter())
-        .filter(|_| quirks.atomics)
+        .filter(|&atomics| {
+            quirks.atomics && !(atomics == Atomics::Ordered && quirks.reorders_atomics)
+        })
         .filter_map(|atomics| {
             // Order has its price, and is of no use unless it holds for atomics of every size.
             let is_fit = |rails: &Vec<Info>| {

@@ -19,7 +19,7 @@ use crate::{
     keys::KeyLayout,
     messages::{Inbox, Outbox},
     queue::{Ended, Owner, Queue},
-    quirks::{Quirks, Rdma, Wait},
+    quirks::{Delivery, Quirks, Rdma, Wait},
     registry::Registry,
     transfers::{Direction, MAX_ATOMIC, OFFLOAD, Shape, Transfers},
     wait::FdWait,
@@ -111,13 +111,19 @@ impl Transport {
             quirks.host_only || first.interface().is_loopback(),
             queue.rails().iter().map(Rail::name).collect::<Result<_, _>>()?,
         );
-        let transfers =
-            Transfers::new(&queue, &mut registry, max_piece, quirks.delivery, is_offloaded)?;
+        // `ofi_rxm` can be set to spread RDMA over several connections.
+        let reads_may_pass = infos.iter().any(|info| info.ordered_reads() < max_piece);
+        let delivery = match quirks.delivery {
+            Delivery::OrderedRead if reads_may_pass => Delivery::LaterRead,
+            delivery => delivery,
+        };
+        let transfers = Transfers::new(&queue, &mut registry, max_piece, delivery, is_offloaded)?;
         let max_inject = if quirks.injects { first.max_inject() } else { 0 };
         let outbox = Outbox::new(&queue, &mut registry, buffer_len, max_inject)?;
         // Nothing may fail after this, since only `drop` takes the buffers back from the provider.
         let inbox = Inbox::open(&mut queue, &mut registry, buffer_len, receives)?;
-        let orders_atomics = atomics && first.ordered_atomics() >= MAX_ATOMIC;
+        let orders_atomics =
+            atomics && !quirks.reorders_atomics && first.ordered_atomics() >= MAX_ATOMIC;
         tracing::info!(
             "opened {description} (registration: {modes}; RDMA in {}; {} atomics; \
              the progress thread {})",

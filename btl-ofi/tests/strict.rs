@@ -6,22 +6,31 @@
 #[allow(dead_code, reason = "the other tests use the rest")]
 mod support;
 
-use std::{env, ffi::c_void, sync::Once};
+use std::{
+    env,
+    ffi::c_void,
+    sync::{
+        Once,
+        atomic::{AtomicU8, Ordering::SeqCst},
+    },
+};
 
 use btl_ofi::{Config, MemoryHooks, MrMode, OfiDriver};
 use osc_rdma::{
     btl::{AtomicKind, Wakeup},
+    memory::Span,
     reduce::{Element, Op},
 };
 use osc_testkit::{Equipment, Subject, conformance};
 
-use crate::support::open;
+use crate::support::{Group, open};
 
 fn config(profile: &str) -> Config {
     static SET: Once = Once::new();
     // SAFETY: every test comes here before it runs C code that reads the environment.
     SET.call_once(|| unsafe {
-        env::set_var("FI_PROVIDER_PATH", rsrdma_harness::strict_providers())
+        env::set_var("FI_PROVIDER_PATH", rsrdma_harness::strict_providers());
+        env::set_var("FI_OFI_RXM_NUM_MSG_EPS", "2");
     });
     Config { interface: Some("strict0".into()), ..support::config(profile, MrMode::Auto) }
 }
@@ -92,4 +101,15 @@ fn cxi_offloads_and_offers_the_atomics_that_it_has_in_no_order() {
 fn opx_needs_its_targets_to_poll() {
     let btl = open(&config("opx"));
     assert_eq!((btl.offload(), btl.wait_object().wakeup()), (None, Wakeup::Never));
+}
+
+#[test]
+fn a_write_over_several_connections_of_verbs_is_visible_when_it_ends() {
+    let mut group = Group::new(&config("verbs;ofi_rxm"), 2);
+    let cell = AtomicU8::new(0);
+    let (_, target) = group.register(Span::new(cell.as_ptr(), 1));
+    for value in 1..=100 {
+        group.write(&[value], target).unwrap();
+        assert_eq!(cell.load(SeqCst), value);
+    }
 }

@@ -263,14 +263,23 @@ impl Info {
         field!(self, ep_attr.max_msg_size)
     }
 
-    /// Up to how many bytes atomics to one peer take effect in order. That takes both the order bits and
-    /// the sizes: cxi has the bits, but no size at which a read keeps its place beside a write.
+    /// Up to how many bytes a read stays behind the earlier writes to its peer.
+    pub fn ordered_reads(&self) -> usize {
+        let is_ordered = self.order() & (sys::FI_ORDER_RAW | sys::FI_ORDER_RMA_RAW) != 0;
+        if is_ordered { field!(self, ep_attr.max_order_raw_size) } else { 0 }
+    }
+
+    /// Up to how many bytes atomics to one peer take effect in order.
     pub fn ordered_atomics(&self) -> usize {
-        let order = field!(self, tx_attr.msg_order) & field!(self, rx_attr.msg_order);
         let size = (field!(self, ep_attr.max_order_raw_size))
             .min(field!(self, ep_attr.max_order_war_size))
             .min(field!(self, ep_attr.max_order_waw_size));
-        if order & ATOMIC_ORDER == ATOMIC_ORDER { size } else { 0 }
+        if self.order() & ATOMIC_ORDER == ATOMIC_ORDER { size } else { 0 }
+    }
+
+    /// These bits order data only up to the `max_order_*_size`.
+    fn order(&self) -> u64 {
+        field!(self, tx_attr.msg_order) & field!(self, rx_attr.msg_order)
     }
 
     /// The most bytes that `fi_inject` takes.
