@@ -46,7 +46,7 @@ pub struct Config {
     pub offload: Option<bool>,
     /// Where the MPI library is. A libfabric there is preferred to the system's.
     pub library_directory: Option<PathBuf>,
-    /// Without them, providers cache no registration on our account.
+    /// Without them, no registration is cached on our account.
     pub memory_hooks: Option<&'static dyn MemoryHooks>,
     /// How many bytes the process may lock, if there is a limit. By default, `ulimit -l`.
     pub lockable: Option<usize>,

@@ -58,14 +58,8 @@ impl Driver for OfiDriver {
     fn open(&mut self, choice: &str) -> Result<Box<dyn Btl>, BtlError> {
         let transport = with_asynchronous_signals_blocked(|| {
             let library = fabric::library(self.config.library_directory.as_deref())?;
-            let open = |local_mr| {
-                let plan = select::plan(library, &self.config, choice, local_mr);
-                Transport::open(plan.map_err(BtlError::Unsupported)?)
-            };
-            match select::may_leave_registering(&self.config, choice) {
-                true => open(false).or_else(|_| open(true)),
-                false => open(true),
-            }
+            let plan = select::plan(library, &self.config, choice);
+            Transport::open(plan.map_err(BtlError::Unsupported)?)
         })?;
         Ok(Box::new(transport))
     }

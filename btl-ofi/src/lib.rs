@@ -12,6 +12,7 @@
 mod address;
 #[allow(unsafe_code)]
 mod bulk;
+mod cache;
 mod config;
 mod driver;
 #[allow(unsafe_code)]
@@ -27,6 +28,7 @@ mod queue;
 mod quirks;
 #[allow(unsafe_code)]
 mod registry;
+mod releases;
 mod select;
 mod signals;
 #[allow(unsafe_code)]

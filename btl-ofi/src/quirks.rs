@@ -59,8 +59,11 @@ pub struct Quirks {
     pub unfit_network: Option<&'static str>,
     /// Unless it is asked for `FI_REMOTE_COMM` alone, it starts `shm` too.
     pub has_own_shm: bool,
-    /// It caches only the registrations that it makes itself, as it does unless it is offered `FI_MR_LOCAL`.
-    pub caches_only_its_own: bool,
+    /// It caches none of the registrations that it is asked for.
+    pub lacks_cache: bool,
+    /// It pins local operands without asking for `FI_MR_LOCAL`, and fails the operation if it cannot. A
+    /// registration finds that out beforehand, and leaves the pages in its cache.
+    pub pins_operands: bool,
     /// It locks memory for buffers of its own only when it first needs them.
     pub locks_late: bool,
     /// It sizes the NIC's event queue by the completion queue, and aborts if many senders overflow it.
@@ -93,7 +96,8 @@ const UNKNOWN: Quirks = Quirks {
     over_ip: false,
     unfit_network: None,
     has_own_shm: false,
-    caches_only_its_own: false,
+    lacks_cache: false,
+    pins_operands: false,
     locks_late: false,
     needs_default_queue: false,
     delivery: Delivery::LaterRead,
@@ -153,6 +157,7 @@ const VERBS_RXM: Quirks = Quirks {
 /// Before 2.1 it states an order of reads and writes that it has never had.
 const CXI: Quirks = Quirks {
     reorders_atomics: true,
+    pins_operands: true,
     needs_default_queue: true,
     delivery: Delivery::Complete,
     rdma: Rdma::Hardware,
@@ -167,7 +172,7 @@ const CXI: Quirks = Quirks {
 const EFA: Quirks = Quirks {
     unfit_network: Some("efa-direct"),
     has_own_shm: true,
-    caches_only_its_own: true,
+    lacks_cache: true,
     delivery: Delivery::Complete,
     rdma: Rdma::Efa,
     wait: Wait::Never,

@@ -1,7 +1,7 @@
 //! Registered memory, shared by page range.
 //!
-//! A region lives as long as it has a user. Only the provider's cache, which hears of freed memory, may
-//! keep it for later. A region takes on new users only while one that spans all its pages remains. Once
+//! A region lives as long as it has a user. Only a cache that hears of freed memory, the provider's or
+//! ours, may keep it for later. A window's region takes on new users only while one that spans all its pages remains. Once
 //! those have left, some pages may be unmapped and mapped anew, and it would still lead to the old ones.
 
 use std::{collections::BTreeMap, ops::Range};
@@ -14,8 +14,10 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use crate::{
+    cache::Cache,
     fabric::{Access, Descriptor, Local, MemoryRegion, Modes, Rail},
     keys::KeyLayout,
+    releases::Releases,
 };
 
 /// Local memory that operations may name.
@@ -48,16 +50,20 @@ pub struct Registry {
     regions: Slab<Region>,
     /// The regions that take on new users, by first and last address.
     shareable: BTreeMap<(usize, usize), usize>,
+    /// It counts as a user of each of its regions, and stays empty without `releases`.
+    cache: Cache,
+    releases: Option<Releases>,
     modes: Modes,
     page: usize,
 }
 
 impl Registry {
-    /// An empty registry for rails with these modes.
-    pub fn new(modes: Modes) -> Self {
+    /// An empty registry for rails with these modes. With `releases`, it caches origin buffers.
+    pub fn new(modes: Modes, releases: Option<Releases>) -> Self {
         // SAFETY: the call has no preconditions.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        Self { regions: Slab::new(), shareable: BTreeMap::new(), modes, page }
+        let (regions, shareable, cache) = Default::default();
+        Self { regions, shareable, cache, releases, modes, page }
     }
 
     /// Whether local operands have to be registered.
@@ -113,7 +119,7 @@ impl Registry {
         self.leave(id);
     }
 
-    /// Makes an operand of memory, registering it if the provider needs that and no window has.
+    /// Makes an operand of memory, registering it if the provider needs that.
     ///
     /// # Safety
     /// It must allow `access` until [`release`](Self::release).
@@ -126,14 +132,62 @@ impl Registry {
         if !self.modes.local {
             return Ok(Operand { span, region: None });
         }
-        let pages = self.pages(span.start().addr(), span.len());
-        let shared = if access == Access::Buffers { None } else { self.share(&pages) };
         // SAFETY: the caller vouches for the memory.
-        let id = shared.map_or_else(|| unsafe { self.new_region(rails, span, access) }, Ok)?;
+        let id = unsafe { self.new_region(rails, span, access) }?;
         Ok(Operand { span, region: Some(id) })
     }
 
-    /// Undoes [`acquire`](Self::acquire).
+    /// As [`acquire`](Self::acquire), for the program's memory, which a window or the cache may cover.
+    ///
+    /// # Safety
+    /// The same.
+    pub unsafe fn acquire_origin(
+        &mut self,
+        rails: &[Rail],
+        span: Span,
+        access: Access,
+    ) -> Result<Operand, BtlError> {
+        if self.modes.local {
+            let pages = self.pages(span.start().addr(), span.len());
+            let whole = Span::new(span.start().with_addr(pages.start), pages.len());
+            if let region @ Some(_) = self.share(&pages).or_else(|| self.cached(rails, whole)) {
+                return Ok(Operand { span, region });
+            }
+        }
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.acquire(rails, span, access) }
+    }
+
+    /// Uses the cache's region for these pages, or a new one that it then keeps.
+    fn cached(&mut self, rails: &[Rail], pages: Span) -> Option<usize> {
+        self.releases.as_ref()?;
+        self.forget_released();
+        let addresses = pages.start().addr()..pages.start().addr() + pages.len();
+        let id = self.cache.find(&addresses).or_else(|| {
+            // SAFETY: no peer may name the pages, and each local operation vouches for its own bytes.
+            let id = unsafe { self.new_region(rails, pages, Access::Origin) }.ok()?;
+            self.cache.insert(addresses, id).into_iter().for_each(|id| self.leave(id));
+            Some(id)
+        })?;
+        self.regions[id].users += 1;
+        Some(id)
+    }
+
+    /// Lets go of the cached regions whose pages the process has given up.
+    pub fn forget_released(&mut self) {
+        while let Some(addresses) = self.releases.as_mut().and_then(Releases::next_range) {
+            self.forget(addresses);
+        }
+    }
+
+    /// Returns whether the cache had any region at these addresses.
+    fn forget(&mut self, addresses: Range<usize>) -> bool {
+        let evicted = self.cache.invalidate(addresses);
+        evicted.iter().for_each(|&id| self.leave(id));
+        !evicted.is_empty()
+    }
+
+    /// Undoes either way of acquiring.
     pub fn release(&mut self, operand: Operand) {
         operand.region.into_iter().for_each(|id| self.leave(id));
     }
@@ -163,15 +217,18 @@ impl Registry {
         span: Span,
         access: Access,
     ) -> Result<usize, BtlError> {
-        let keys = self.keys();
+        let (keys, provider_keys) = (self.keys(), self.modes.provider_keys);
         let attempt = || -> Result<SmallVec<_>, BtlError> {
-            let key = if self.modes.provider_keys { 0 } else { keys.random()? };
+            let key = if provider_keys { 0 } else { keys.random()? };
             // SAFETY: the caller vouches for the memory.
             rails.iter().map(|rail| unsafe { rail.register(span, access, key) }).collect()
         };
-        // A short random key may be taken.
-        let retry = |cause| if self.modes.provider_keys { Err(cause) } else { attempt() };
-        let rails = attempt().or_else(retry).or_else(retry).map_err(|cause| match cause {
+        // A short random key may be taken, and the cache may hold what the device lacks.
+        let mut retry = |cause| {
+            let has_made_room = matches!(cause, BtlError::Failed(_)) && self.forget(0..usize::MAX);
+            if has_made_room || !provider_keys { attempt() } else { Err(cause) }
+        };
+        let rails = attempt().or_else(&mut retry).or_else(retry).map_err(|cause| match cause {
             BtlError::Unsupported(_) => cause,
             _ => BtlError::Unregistered(format!(
                 "cannot register {} bytes (is `ulimit -l` low?): {cause}",

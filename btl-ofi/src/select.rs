@@ -57,23 +57,8 @@ pub fn offers(library: &'static Library, config: &Config) -> Offers {
     offers
 }
 
-/// Whether to try first without `FI_MR_LOCAL`, so that the provider's cache serves origin buffers.
-///
-/// The provider then does not open without a memory monitor. And if it ran out of locked memory, the
-/// operation would fail when it is too late to send messages instead.
-pub fn may_leave_registering(config: &Config, provider: &str) -> bool {
-    quirks::of(provider).caches_only_its_own
-        && config.memory_hooks.is_some()
-        && config.lockable.is_none()
-}
-
-/// How to open a provider. `local_mr` lets it ask that local operands be registered.
-pub fn plan(
-    library: &'static Library,
-    config: &Config,
-    provider: &str,
-    local_mr: bool,
-) -> Result<Plan, String> {
+/// How to open a provider.
+pub fn plan(library: &'static Library, config: &Config, provider: &str) -> Result<Plan, String> {
     let mut quirks = *quirks::of(provider);
     if let Some(lockable) = config.lockable.filter(|_| quirks.rdma != Rdma::Software) {
         let fitting = lockable / RECEIVE_SHARE / quirks.capabilities.max_message;
@@ -81,7 +66,7 @@ pub fn plan(
     }
     let query = |atomics| {
         let (mr_mode, remote_only) = (config.mr_mode, quirks.has_own_shm);
-        let demands = Demands::Transport { mr_mode, atomics, remote_only, local_mr };
+        let demands = Demands::Transport { mr_mode, atomics, remote_only };
         rails(&Info::query(library, Some(provider), demands), provider, config)
     };
     let plain = query(Atomics::None)?;
@@ -107,11 +92,20 @@ pub fn plan(
         queue_size: config.queue_size.unwrap_or(usize::MAX).max(1),
         memory_hooks: config.memory_hooks,
         warms_up: quirks.locks_late && config.lockable.is_some(),
+        caches_origins: quirks.lacks_cache && allows_cache(config),
     })
 }
 
+/// Under a limit, kept registrations would take the locked memory that windows need. And a user who has
+/// chosen libfabric's monitor, or has turned its cache off, may not trust the MPI library's hooks.
+fn allows_cache(config: &Config) -> bool {
+    config.lockable.is_none()
+        && env::var_os("FI_MR_CACHE_MONITOR").is_none()
+        && env::var_os("FI_MR_CACHE_MAX_COUNT").is_none_or(|count| count != "0")
+}
+
 fn demands(mr_mode: MrMode) -> Demands {
-    Demands::Transport { mr_mode, atomics: Atomics::None, remote_only: false, local_mr: true }
+    Demands::Transport { mr_mode, atomics: Atomics::None, remote_only: false }
 }
 
 /// The entries of `found` that `provider` would be opened on: at least one.

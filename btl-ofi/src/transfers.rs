@@ -311,7 +311,7 @@ unsafe fn hold(
     access: Access,
 ) -> Result<(Operand, Holding), BtlError> {
     // SAFETY: the caller vouches for `memory`.
-    match unsafe { registry.acquire(queue.rails(), memory, access) } {
+    match unsafe { registry.acquire_origin(queue.rails(), memory, access) } {
         Err(BtlError::Unsupported(_)) if access == Access::Source => {}
         outcome => return outcome.map(|operand| (operand, Holding::Memory(operand))),
     }

@@ -15,12 +15,13 @@ use crate::{
     MemoryHooks,
     address::Address,
     bulk::{Bulk, PADDING},
-    fabric::{Info, Monitor, Rail},
+    fabric::{Info, Modes, Monitor, Rail},
     keys::KeyLayout,
     messages::{Inbox, Outbox},
     queue::{Ended, Owner, Queue},
     quirks::{Delivery, Quirks, Rdma, Wait},
     registry::Registry,
+    releases::Releases,
     transfers::{Direction, MAX_ATOMIC, OFFLOAD, Shape, Transfers},
     wait::FdWait,
 };
@@ -40,10 +41,12 @@ pub struct Plan {
     pub offload: Option<bool>,
     /// The most operations to hand to a rail at a time.
     pub queue_size: usize,
-    /// What keeps the provider's registration cache right.
+    /// What keeps registration caches right.
     pub memory_hooks: Option<&'static dyn MemoryHooks>,
     /// The provider has to lock its own buffers at once.
     pub warms_up: bool,
+    /// The registrations of origin buffers are to be kept.
+    pub caches_origins: bool,
 }
 
 /// The fields are dropped in order, after the endpoints have closed: registrations, then their
@@ -71,8 +74,16 @@ pub struct Transport {
 impl Transport {
     /// Opens the rails and posts the receive buffers.
     pub fn open(plan: Plan) -> Result<Self, BtlError> {
-        let Plan { rails: mut infos, quirks, atomics, offload, queue_size, memory_hooks, warms_up } =
-            plan;
+        let Plan {
+            rails: mut infos,
+            quirks,
+            atomics,
+            offload,
+            queue_size,
+            memory_hooks,
+            warms_up,
+            caches_origins,
+        } = plan;
         let first = infos[0].clone();
         let modes = first.modes();
         infos.retain(|info| info.modes() == modes);
@@ -88,7 +99,13 @@ impl Transport {
             if warms_up { rail.warmed_up() } else { Ok(rail) }
         });
         let mut queue = Queue::new(rails.collect::<Result<_, _>>()?, queue_size);
-        let mut registry = Registry::new(modes);
+        let releases = memory_hooks.filter(|_| caches_origins).and_then(Releases::watch);
+        if quirks.lacks_cache {
+            let state = if releases.is_some() { "on" } else { "off" };
+            tracing::info!("rsrdma's registration cache is {state}");
+        }
+        let local = modes.local || quirks.pins_operands;
+        let mut registry = Registry::new(Modes { local, ..modes }, releases);
 
         let has_nic_rdma = match quirks.rdma {
             Rdma::Software => false,
@@ -323,6 +340,7 @@ unsafe impl Btl for Transport {
     }
 
     fn arm(&mut self) -> Armed {
+        self.registry.forget_released();
         self.inbox.reclaim(&mut self.queue, &self.registry);
         if self.queue.has_ended() || self.queue.bulk.as_ref().is_some_and(Bulk::needs_polling) {
             return Armed::No;

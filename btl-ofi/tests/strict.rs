@@ -35,21 +35,21 @@ fn config(profile: &str) -> Config {
     Config { interface: Some("strict0".into()), ..support::config(profile, MrMode::Auto) }
 }
 
-/// The strict provider has no cache that would start them.
+/// Hooks that report nothing. The strict provider copies by address, so a stale region does it no harm.
 #[derive(Debug)]
-struct NoHooks;
+struct SilentHooks;
 
-impl MemoryHooks for NoHooks {
+impl MemoryHooks for SilentHooks {
     fn start(&self, _: fn(*const c_void, usize)) -> bool {
-        false
+        true
     }
 
     fn stop(&self) {}
 }
 
-/// As on a cluster, where efa is left to register origin buffers itself.
+/// As on a cluster, where the registrations of origin buffers are cached.
 fn unlimited(profile: &str) -> Config {
-    Config { memory_hooks: Some(&NoHooks), lockable: None, ..config(profile) }
+    Config { memory_hooks: Some(&SilentHooks), lockable: None, ..config(profile) }
 }
 
 fn with(config: Config) -> impl Subject {
@@ -61,14 +61,14 @@ fn with(config: Config) -> impl Subject {
     }
 }
 
-conformance!(efa, with(config("efa")));
+conformance!(efa, with(unlimited("efa")));
 conformance!(cxi, with(unlimited("cxi")));
 conformance!(opx, with(config("opx")));
 
 conformance!(
     #[ignore = "make test-fabrics"]
-    efa_unlimited,
-    with(unlimited("efa"))
+    efa_uncached,
+    with(config("efa"))
 );
 conformance!(
     #[ignore = "make test-fabrics"]

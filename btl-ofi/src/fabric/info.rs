@@ -50,8 +50,6 @@ pub enum Demands {
         atomics: Atomics,
         /// No way of its own to the processes of this host.
         remote_only: bool,
-        /// It may ask that local operands be registered.
-        local_mr: bool,
     },
 }
 
@@ -162,7 +160,7 @@ impl Info {
             let domain = (*hints).domain_attr;
             match demands {
                 Demands::Nothing => (*hints).mode = u64::MAX,
-                Demands::Transport { mr_mode, atomics, remote_only, local_mr } => {
+                Demands::Transport { mr_mode, atomics, remote_only } => {
                     (*hints).caps = CAPABILITIES
                         | if atomics == Atomics::None { 0 } else { sys::FI_ATOMIC }
                         | if remote_only { sys::FI_REMOTE_COMM } else { 0 };
@@ -175,9 +173,7 @@ impl Info {
                     (*domain).threading = sys::FI_THREAD_DOMAIN;
                     (*domain).resource_mgmt = sys::FI_RM_ENABLED;
                     sys::fi_set_manual_progress(domain);
-                    (*domain).mr_mode = BASIC_MODES
-                        | sys::FI_MR_ENDPOINT
-                        | if local_mr { sys::FI_MR_LOCAL } else { 0 };
+                    (*domain).mr_mode = BASIC_MODES | sys::FI_MR_ENDPOINT | sys::FI_MR_LOCAL;
                     if mr_mode == MrMode::Basic {
                         (*domain).mr_mode = sys::FI_MR_LEGACY_BASIC;
                         (*hints).mode |= sys::FI_LEGACY_LOCAL_MR;

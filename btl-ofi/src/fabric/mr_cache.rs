@@ -21,7 +21,7 @@ use std::{
 use libfabric_sys::{self as sys, Library, Version};
 
 use super::Object;
-use crate::MemoryHooks;
+use crate::{MemoryHooks, releases::Releases};
 
 /// The version that introduced the `mr_cache` object.
 const INTERFACE: Version = Version::new(1, 13);
@@ -42,6 +42,8 @@ static mut STORAGE: sys::fid_mem_monitor = unsafe { std::mem::zeroed() };
 /// That one, while it is imported.
 static MONITOR: AtomicPtr<sys::fid_mem_monitor> = AtomicPtr::new(ptr::null_mut());
 static IS_STARTED: AtomicBool = AtomicBool::new(false);
+/// Keeps the hooks on while it is started.
+static RELEASES: Mutex<Option<Releases>> = Mutex::new(None);
 /// The number of [`Monitor`]s.
 static USERS: Mutex<usize> = Mutex::new(0);
 
@@ -99,19 +101,24 @@ impl Drop for Monitor {
 }
 
 extern "C" fn start(_: *mut sys::fid_mem_monitor) -> c_int {
-    let is_started = HOOKS.get().is_some_and(|hooks| hooks.start(release));
+    Releases::forward_to(release);
+    let releases = HOOKS.get().and_then(|&hooks| Releases::watch(hooks));
+    let is_started = releases.is_some();
+    *RELEASES.lock().unwrap_or_else(PoisonError::into_inner) = releases;
     IS_STARTED.store(is_started, SeqCst);
     tracing::info!("libfabric's registration cache is {}", if is_started { "on" } else { "off" });
     if is_started { 0 } else { -sys::FI_ENOSYS }
 }
 
 extern "C" fn stop(_: *mut sys::fid_mem_monitor) {
-    if IS_STARTED.swap(false, SeqCst) {
-        HOOKS.get().inspect(|hooks| hooks.stop());
-    }
+    IS_STARTED.store(false, SeqCst);
+    RELEASES.lock().unwrap_or_else(PoisonError::into_inner).take();
 }
 
 fn release(start: *const c_void, len: usize) {
+    if !IS_STARTED.load(SeqCst) {
+        return;
+    }
     let monitor = MONITOR.load(SeqCst);
     // SAFETY: the monitor is static, and libfabric filled in its `import_ops` when it took it.
     unsafe {

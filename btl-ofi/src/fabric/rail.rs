@@ -32,6 +32,8 @@ pub enum Access {
     Source,
     /// The destination of reads.
     Destination,
+    /// Both of those.
+    Origin,
     /// Any local operand.
     Buffers,
     /// Any local operand, and the target of peers.
@@ -41,21 +43,20 @@ pub enum Access {
 impl Access {
     /// Whether an error of `fi_mr_reg` is a provider's way with such an operand, and no shortage to warn of.
     fn is_declined_by(self, code: c_int) -> bool {
-        match -code {
-            // The cache of verbs registers all memory as writable, which constants are not.
-            libc::EFAULT => self == Self::Source,
-            // In libfabric 2.6, `tcp` gives all local operands one key, which `ofi_rxm` takes only once at a time.
-            code if code == sys::FI_ENOKEY as c_int => {
-                matches!(self, Self::Source | Self::Destination)
-            }
-            _ => false,
-        }
+        // Some providers pin all memory as writable, which constants are not, and the kernel pins no
+        // writable mapping of a file. cxi says `EINVAL` for that, and the others `EFAULT`.
+        let is_unpinnable = matches!(-code, libc::EFAULT | libc::EINVAL);
+        // In libfabric 2.6, `tcp` gives all local operands one key, which `ofi_rxm` takes only once at a time.
+        let shares_key = -code == sys::FI_ENOKEY as c_int;
+        matches!(self, Self::Source | Self::Destination | Self::Origin)
+            && (is_unpinnable || shares_key)
     }
 
     fn bits(self) -> u64 {
         match self {
             Self::Source => sys::FI_WRITE,
             Self::Destination => sys::FI_READ,
+            Self::Origin => sys::FI_READ | sys::FI_WRITE,
             Self::Buffers => sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE,
             Self::Window => {
                 sys::FI_READ | sys::FI_WRITE | sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE
