@@ -6,9 +6,11 @@
 use std::{fmt, fs, net::IpAddr, path::PathBuf, process};
 
 use ipnet::IpNet;
-use nix::{sched::sched_getaffinity, unistd::Pid};
+use nix::{
+    ifaddrs::getifaddrs, sched::sched_getaffinity, sys::socket::SockaddrStorage, unistd::Pid,
+};
 
-use crate::Config;
+use crate::{Config, quirks::Networks};
 
 /// One of libfabric's domains, with one of its addresses.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,6 +34,26 @@ enum Scope {
     Loopback,
 }
 
+/// What the interfaces of one network have in common. Its order is that of the networks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Network {
+    /// Where libfabric first lists the fabric.
+    fabric: usize,
+    /// Its domains have another type of connection than the fabric's first.
+    is_variant: bool,
+    segment: Segment,
+}
+
+/// The part of a fabric that an interface is sure to reach.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Segment {
+    Whole,
+    /// By address, since hosts may list their NICs in different orders.
+    Subnet(IpNet),
+    /// Only the same NIC of other hosts, by where libfabric first lists it.
+    Nic(usize),
+}
+
 /// Where an interface is attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attachment {
@@ -52,6 +74,26 @@ impl Interface {
     /// Whether `subnet` is one in CIDR notation that holds its address. Host bits may be set.
     fn is_in_subnet(&self, subnet: &str) -> bool {
         self.ip.zip(subnet.parse::<IpNet>().ok()).is_some_and(|(ip, subnet)| subnet.contains(&ip))
+    }
+
+    /// Its name without the suffix by which verbs lists a NIC again, for XRC connections.
+    fn nic(&self) -> &str {
+        self.name.strip_suffix("-xrc").unwrap_or(&self.name)
+    }
+
+    /// Its network, as one of `all` on a host that has these `subnets`.
+    fn network_among(&self, all: &[Self], networks: Networks, subnets: &[IpNet]) -> Network {
+        let first = |is_like: &dyn Fn(&Self) -> bool| all.iter().position(is_like).unwrap_or(0);
+        let fabric = first(&|other| other.network == self.network);
+        let is_xrc = |interface: &Self| interface.nic() != interface.name;
+        // Every link has the same link-local subnet.
+        let ip = self.ip.filter(|_| self.scope() != Scope::LinkLocal);
+        let segment = match (networks, subnets.iter().find(|subnet| Some(subnet.addr()) == ip)) {
+            (Networks::ByFabric, _) => Segment::Whole,
+            (Networks::BySubnet, Some(subnet)) => Segment::Subnet(subnet.trunc()),
+            (Networks::BySubnet, None) => Segment::Nic(first(&|other| other.nic() == self.nic())),
+        };
+        Network { fabric, is_variant: is_xrc(self) != is_xrc(&all[fabric]), segment }
     }
 
     fn scope(&self) -> Scope {
@@ -95,6 +137,17 @@ impl Interface {
         }
         below(format!("/sys/class/net/{}", self.name).into())
     }
+}
+
+/// Each IP address of this host, with the length of its subnet's prefix.
+fn subnets() -> Vec<IpNet> {
+    let ip = |address: SockaddrStorage| match address.as_sockaddr_in() {
+        Some(address) => Some(IpAddr::from(address.ip())),
+        None => Some(address.as_sockaddr_in6()?.ip().into()),
+    };
+    (getifaddrs().into_iter().flatten())
+        .filter_map(|entry| IpNet::with_netmask(ip(entry.address?)?, ip(entry.netmask?)?).ok())
+        .collect()
 }
 
 /// Whether a list such as `0-3,8` holds `cpu`.
@@ -166,22 +219,24 @@ impl fmt::Display for Filter<'_> {
 }
 
 /// The indices of the interfaces to use, best first.
-pub fn choose(interfaces: &[Interface], filter: &Filter<'_>) -> Vec<usize> {
+pub fn choose(interfaces: &[Interface], networks: Networks, filter: &Filter<'_>) -> Vec<usize> {
     let attachments: Vec<_> = interfaces.iter().map(Interface::attachment).collect();
-    rank(interfaces, &attachments, filter, process::id() as usize)
+    let subnets = if networks == Networks::BySubnet { subnets() } else { Vec::new() };
+    rank(interfaces, &attachments, (networks, &subnets), filter, process::id() as usize)
 }
 
 /// `turn` differs between the processes of a host, and spreads them over equally good interfaces.
 fn rank(
     interfaces: &[Interface],
     attachments: &[Attachment],
+    (networks, subnets): (Networks, &[IpNet]),
     filter: &Filter<'_>,
     turn: usize,
 ) -> Vec<usize> {
     let is_listed = matches!(filter, Filter::Include(_));
     let mut ranked: Vec<_> = (interfaces.iter().zip(attachments).enumerate())
         .filter_map(|(index, (interface, &attachment))| {
-            let network = interfaces.iter().position(|other| other.network == interface.network);
+            let network = interface.network_among(interfaces, networks, subnets);
             let is_virtual = attachment == Attachment::Virtual;
             let is_far = attachment != Attachment::Near;
             let scope = interface.scope();
@@ -198,7 +253,7 @@ fn rank(
         let start = chosen.len();
         for &(_, index) in equals {
             let interface = &interfaces[index];
-            let is_new = chosen.iter().all(|&other| interfaces[other].name != interface.name);
+            let is_new = chosen.iter().all(|&other| interfaces[other].nic() != interface.nic());
             let is_as_good =
                 is_listed || chosen.first().is_none_or(|&best| kind(best) == kind(index));
             if is_new && is_as_good {
@@ -236,8 +291,8 @@ mod tests {
             })
             .collect();
         let attachments: Vec<_> = host.iter().map(|entry| entry.2).collect();
-        let chosen =
-            rank(&interfaces, &attachments, &Filter::new(config, over_ip, &interfaces), turn);
+        let filter = Filter::new(config, over_ip, &interfaces);
+        let chosen = rank(&interfaces, &attachments, (Networks::ByFabric, &[]), &filter, turn);
         chosen.into_iter().map(|index| interfaces[index].name.clone()).collect()
     }
 
@@ -305,6 +360,45 @@ mod tests {
         let host = [("cxi0", "cxi", Far), ("cxi1", "cxi", Near), ("cxi2", "cxi", Near)];
         assert_eq!(names(&host, None, 40), ["cxi1", "cxi2", "cxi0"]);
         assert_eq!(names(&host, None, 41), ["cxi2", "cxi1", "cxi0"]);
+    }
+
+    /// What two processes choose among near NICs with one fabric name. Each has an address with a prefix, or none.
+    fn verbs_choices(host: &[(&str, &str)]) -> [String; 2] {
+        let subnet = |address: &str| address.parse::<IpNet>().ok();
+        let subnets: Vec<_> = host.iter().filter_map(|(_, address)| subnet(address)).collect();
+        let interfaces: Vec<_> = (host.iter())
+            .map(|&(name, address)| Interface {
+                name: name.into(),
+                network: "IB-0xfe80000000000000".into(),
+                ip: subnet(address).map(|subnet| subnet.addr()),
+                pci: None,
+            })
+            .collect();
+        let (near, filter) = (vec![Near; host.len()], Filter::Exclude(Vec::new()));
+        [0, 1].map(|turn| {
+            let chosen = rank(&interfaces, &near, (Networks::BySubnet, &subnets), &filter, turn);
+            chosen.iter().map(|&index| host[index].0).collect::<Vec<_>>().join(",")
+        })
+    }
+
+    #[test]
+    fn verbs_nics_are_shared_out_only_within_a_subnet() {
+        let host = [("a", "10.2.0.1/16"), ("b", "10.1.0.1/16"), ("c", "10.1.7.1/16")];
+        assert_eq!(verbs_choices(&host), ["b,c,a", "c,b,a"]);
+    }
+
+    #[test]
+    fn verbs_nics_without_a_subnet_are_not_shared_out() {
+        assert_eq!(verbs_choices(&[("a", ""), ("b", "")]), ["a,b"; 2]);
+        assert_eq!(verbs_choices(&[("a", "fe80::1/64"), ("b", "fe80::2/64")]), ["a,b"; 2]);
+        assert_eq!(verbs_choices(&[("a", ""), ("b", ""), ("b", "10.1.0.1/16")]), ["b,a"; 2]);
+    }
+
+    #[test]
+    fn a_nic_counts_once_with_the_type_of_connection_that_is_listed_first() {
+        let (plain, xrc) = (("a", "10.1.0.1/16"), ("a-xrc", "10.1.0.1/16"));
+        assert_eq!(verbs_choices(&[plain, xrc]), ["a"; 2]);
+        assert_eq!(verbs_choices(&[xrc, plain]), ["a-xrc"; 2]);
     }
 
     #[test]

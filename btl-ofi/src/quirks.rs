@@ -46,6 +46,16 @@ pub enum Rdma {
     Efa,
 }
 
+/// What shows that two interfaces are on one network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Networks {
+    /// libfabric's name for their fabric.
+    ByFabric,
+    /// Their IP subnet as well. verbs has one name for all of RoCE, and for all InfiniBand subnets that
+    /// keep the default prefix.
+    BySubnet,
+}
+
 /// How to treat one provider.
 #[derive(Clone, Copy, Debug)]
 pub struct Quirks {
@@ -55,6 +65,8 @@ pub struct Quirks {
     pub host_only: bool,
     /// It runs over the kernel's IP stack, so a site's choice of TCP interfaces applies to it.
     pub over_ip: bool,
+    /// What shows that two of its interfaces are on one network.
+    pub networks: Networks,
     /// A fabric that it lists, but that cannot carry long messages.
     pub unfit_network: Option<&'static str>,
     /// Unless it is asked for `FI_REMOTE_COMM` alone, it starts `shm` too.
@@ -94,6 +106,7 @@ const UNKNOWN: Quirks = Quirks {
     provider: "",
     host_only: false,
     over_ip: false,
+    networks: Networks::ByFabric,
     unfit_network: None,
     has_own_shm: false,
     lacks_cache: false,
@@ -145,6 +158,7 @@ const TCP_RXM: Quirks = Quirks {
 /// `ofi_rxm` sends an atomic as a message, and frees its buffer when the answer comes. Unlike TCP, verbs
 /// may report the send later than that. The buffer is then freed twice, and some atomic never ends.
 const VERBS_RXM: Quirks = Quirks {
+    networks: Networks::BySubnet,
     delivery: Delivery::OrderedRead,
     rdma: Rdma::Hardware,
     locks_late: true,
@@ -203,7 +217,12 @@ const TABLE: &[Quirks] = &[
         wait: Wait::Never,
         ..UNKNOWN
     },
-    Quirks { provider: "verbs;ofi_rxd", wait: Wait::Never, ..UNKNOWN },
+    Quirks {
+        provider: "verbs;ofi_rxd",
+        networks: Networks::BySubnet,
+        wait: Wait::Never,
+        ..UNKNOWN
+    },
     Quirks { provider: "udp;ofi_rxd", over_ip: true, wait: Wait::Never, ..UNKNOWN },
     // In 1.17, an atomic that asks for delivery-complete and does not fetch frees its buffer twice.
     Quirks { provider: "shm", host_only: true, wait: Wait::Never, ..UNKNOWN },

@@ -122,7 +122,7 @@ fn rails(found: &[Info], provider: &str, config: &Config) -> Result<Vec<Info>, S
         return Err("has no interface with reliable messages and RDMA".into());
     }
     let filter = Filter::new(config, quirks.over_ip, &interfaces);
-    let chosen = interface::choose(&interfaces, &filter);
+    let chosen = interface::choose(&interfaces, quirks.networks, &filter);
     if chosen.is_empty() {
         let mut known: Vec<_> = interfaces.into_iter().map(|interface| interface.name).collect();
         known.sort();
