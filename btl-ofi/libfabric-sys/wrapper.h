@@ -16,6 +16,9 @@
 #define FI_EFA_OPTION_EMULATED_READ (-FI_PROV_SPECIFIC_EFA + 1)
 #define FI_EFA_OPTION_EMULATED_WRITE (-FI_PROV_SPECIFIC_EFA + 2)
 
+/* FI_OPT_CXI_SET_RX_MATCH_MODE_OVERRIDE, from 2.4 on. Its header comes only with the provider. */
+#define FI_CXI_SET_RX_MATCH_MODE (-(0xccc << 16) + 10)
+
 /* Version 2 moved this field into an unnamed union. */
 static inline void fi_set_manual_progress(struct fi_domain_attr *attr)
 {

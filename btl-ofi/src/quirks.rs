@@ -80,6 +80,8 @@ pub struct Quirks {
     pub locks_late: bool,
     /// It sizes the NIC's event queue by the completion queue, and aborts if many senders overflow it.
     pub needs_default_queue: bool,
+    /// By default only its NIC matches messages, and it aborts if too many find no buffer posted.
+    pub needs_hybrid_matching: bool,
     /// When a write is visible. Where that takes a read, atomics fetch.
     pub delivery: Delivery,
     /// What carries out writes and reads.
@@ -113,6 +115,7 @@ const UNKNOWN: Quirks = Quirks {
     pins_operands: false,
     locks_late: false,
     needs_default_queue: false,
+    needs_hybrid_matching: false,
     delivery: Delivery::LaterRead,
     rdma: Rdma::Software,
     atomics: true,
@@ -173,6 +176,7 @@ const CXI: Quirks = Quirks {
     reorders_atomics: true,
     pins_operands: true,
     needs_default_queue: true,
+    needs_hybrid_matching: true,
     delivery: Delivery::Complete,
     rdma: Rdma::Hardware,
     injects: true,

@@ -17,7 +17,7 @@ use std::{
 
 use btl_ofi::{Config, MemoryHooks, MrMode, OfiDriver};
 use osc_rdma::{
-    btl::{AtomicKind, Wakeup},
+    btl::{AtomicKind, Event, Wakeup},
     memory::Span,
     reduce::{Element, Op},
 };
@@ -112,4 +112,12 @@ fn a_write_over_several_connections_of_verbs_is_visible_when_it_ends() {
         group.write(&[value], target).unwrap();
         assert_eq!(cell.load(SeqCst), value);
     }
+}
+
+#[test]
+fn cxi_survives_more_unexpected_messages_than_its_nic_can_match() {
+    const MESSAGES: usize = 20_000;
+    let mut group = Group::new(&config("cxi"), 2);
+    assert!((0..MESSAGES).all(|_| group.send(1, 1)));
+    assert!((0..MESSAGES).all(|_| matches!(group.event(), (1, Event::Message(_)))));
 }

@@ -1,6 +1,7 @@
 //! One endpoint on one interface, with its fabric, domain, address vector and completion queue.
 
 use std::{
+    env,
     ffi::{c_int, c_void},
     mem::MaybeUninit,
     os::fd::{BorrowedFd, OwnedFd},
@@ -143,6 +144,11 @@ impl Rail {
             let domain = Object::open(library, "fi_domain", |out| {
                 sys::fi_domain(fabric.0, info.raw, out, none)
             })?;
+            if quirks.needs_hybrid_matching && env::var_os("FI_CXI_RX_MATCH_MODE").is_none() {
+                // A release that lacks the command refuses it, and keeps its default.
+                let mode = c"hybrid".as_ptr().cast_mut().cast();
+                sys::fi_control(domain.fid(), sys::FI_CXI_SET_RX_MATCH_MODE as c_int, mode);
+            }
             let mut attributes = sys::fi_wait_attr { wait_obj: sys::FI_WAIT_FD, flags: 0 };
             let wait_set = (wait == Wait::Set).then(|| {
                 Object::open(library, "fi_wait_open", |out| {
