@@ -5,10 +5,13 @@
 //!
 //! This crate is internal to rsrdma, and may change in any release.
 
+mod descriptors;
+mod imports;
 mod library;
 mod signals;
 
 pub use bindings::*;
+pub use descriptors::{keep_descriptors_from_children, on_our_behalf};
 pub use library::{Library, Version, keep_psm_loaded};
 pub use signals::keeping_signal_handlers;
 

@@ -95,9 +95,9 @@ impl<'a> List<'a> {
         let version = library.version.min(NEWEST_INTERFACE).0;
         let mut head = ptr::null_mut();
         // SAFETY: the hints are null or came from `fi_dupinfo`.
-        let code = unsafe {
+        let code = sys::on_our_behalf(|| unsafe {
             (library.getinfo)(version, ptr::null(), ptr::null(), flags, hints, &mut head)
-        };
+        });
         Self { library, head: if code == 0 { head } else { ptr::null_mut() } }
     }
 

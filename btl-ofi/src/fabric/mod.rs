@@ -1,4 +1,7 @@
 //! libfabric's objects as Rust values. Every call into the library is made below this module.
+//!
+//! One that may open a descriptor, as any may that connects or makes progress, goes through
+//! [`sys::on_our_behalf`].
 
 mod info;
 mod mr_cache;
@@ -33,6 +36,9 @@ pub fn library(directory: Option<&Path>) -> Result<&'static Library, BtlError> {
         .map_err(|cause| BtlError::Failed(format!("cannot load libfabric: {cause}")))?;
     // The first query makes libfabric load its providers, and the libraries that they need.
     sys::keeping_signal_handlers(|| providers(&library));
+    if let Err(cause) = sys::keep_descriptors_from_children(&library) {
+        tracing::warn!("child processes will inherit libfabric's sockets: {cause}");
+    }
     Ok(loaded.insert(Box::leak(Box::new(library))))
 }
 
@@ -69,7 +75,7 @@ impl<T> Object<T> {
         open: impl FnOnce(*mut *mut T) -> c_int,
     ) -> Result<Self, BtlError> {
         let mut object = ptr::null_mut();
-        check(library, call, open(&mut object))?;
+        check(library, call, sys::on_our_behalf(|| open(&mut object)))?;
         match object.is_null() {
             true => Err(BtlError::Failed(format!("{call} gave no object"))),
             false => Ok(Self(object)),

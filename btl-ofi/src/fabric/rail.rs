@@ -185,9 +185,10 @@ impl Rail {
             })?;
             let both_ways = sys::FI_TRANSMIT | sys::FI_RECV;
             for (object, flags) in [(addresses.fid(), 0), (completions.fid(), both_ways)] {
-                check(library, "fi_ep_bind", sys::fi_ep_bind(endpoint.0, object, flags))?;
+                let code = sys::on_our_behalf(|| sys::fi_ep_bind(endpoint.0, object, flags));
+                check(library, "fi_ep_bind", code)?;
             }
-            check(library, "fi_enable", sys::fi_enable(endpoint.0))?;
+            check(library, "fi_enable", sys::on_our_behalf(|| sys::fi_enable(endpoint.0)))?;
             let mut rail = Self {
                 endpoint,
                 addresses,
@@ -251,11 +252,11 @@ impl Rail {
         let mut aligned = vec![0_u64; name.len().div_ceil(8)];
         let mut address = 0;
         // SAFETY: `aligned` has room for the name, which is one whole address of this rail's format.
-        let inserted = unsafe {
+        let inserted = sys::on_our_behalf(|| unsafe {
             let copy = aligned.as_mut_ptr().cast::<u8>();
             copy.copy_from_nonoverlapping(name.as_ptr(), name.len());
             sys::fi_av_insert(self.addresses.0, copy.cast(), 1, &mut address, 0, ptr::null_mut())
-        };
+        });
         let code = match inserted {
             1 => 0,
             0 => -sys::FI_EINVAL,
@@ -307,8 +308,9 @@ impl Rail {
         let mut entries = [MaybeUninit::<sys::fi_cq_msg_entry>::uninit(); BATCH];
         Errno::clear();
         // SAFETY: there is room for `BATCH` entries of the queue's format.
-        let count =
-            unsafe { sys::fi_cq_read(self.completions.0, entries.as_mut_ptr().cast(), BATCH) };
+        let count = sys::on_our_behalf(|| unsafe {
+            sys::fi_cq_read(self.completions.0, entries.as_mut_ptr().cast(), BATCH)
+        });
         self.note_shortage();
         match count as c_int {
             0.. => entries[..count as usize].iter().for_each(|entry| {
@@ -351,7 +353,7 @@ impl Rail {
         // SAFETY: the entry lends no buffer, so its data is the provider's and lasts until the next read.
         unsafe {
             let queue = self.completions.0;
-            if sys::fi_cq_readerr(queue, &mut entry, 0) != 1 {
+            if sys::on_our_behalf(|| sys::fi_cq_readerr(queue, &mut entry, 0)) != 1 {
                 return None;
             }
             let mut fault = self.fault(entry.err);
@@ -393,7 +395,7 @@ impl Rail {
     pub fn try_wait(&mut self) -> Option<bool> {
         Errno::clear();
         // SAFETY: the objects are open.
-        let (code, idle, busy) = unsafe {
+        let (code, idle, busy) = sys::on_our_behalf(|| unsafe {
             match &self.wait_set {
                 Some(set) => (sys::fi_wait(set.0, 0), -sys::FI_ETIMEDOUT, 0),
                 None => (
@@ -402,7 +404,7 @@ impl Rail {
                     -sys::FI_EAGAIN,
                 ),
             }
-        };
+        });
         self.note_shortage();
         (code == idle || code == busy).then_some(code == idle)
     }

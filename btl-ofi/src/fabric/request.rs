@@ -163,9 +163,9 @@ impl Rail {
     /// Sends a short message with no completion. Returns false if the provider did not take it.
     pub fn inject(&mut self, message: &[u8], peer: sys::fi_addr_t) -> bool {
         // SAFETY: the provider copies the message before it returns.
-        unsafe {
+        sys::on_our_behalf(|| unsafe {
             sys::fi_inject(self.endpoint.0, message.as_ptr().cast(), message.len(), peer) == 0
-        }
+        })
     }
 
     /// Starts an operation. Returns false if the provider has no room for it now.
@@ -186,7 +186,7 @@ impl Rail {
         let (start, len) = (local.span.start().cast(), local.span.len());
         let descriptor = local.descriptor.0;
         // SAFETY: the caller vouches for what outlives the call.
-        let code = unsafe {
+        let code = sys::on_our_behalf(|| unsafe {
             match request {
                 Request::Receive => sys::fi_recv(endpoint, start, len, descriptor, peer, context),
                 Request::Send => sys::fi_send(endpoint, start, len, descriptor, peer, context),
@@ -213,7 +213,7 @@ impl Rail {
                     post_atomic(endpoint, call, local, peer, remote, vectors, context)
                 }
             }
-        };
+        });
         match code as c_int {
             0 => Ok(true),
             code if code == -sys::FI_EAGAIN => Ok(false),

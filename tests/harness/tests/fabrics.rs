@@ -139,6 +139,30 @@ mod software_rdma {
     }
 }
 
+mod children {
+    use super::*;
+
+    fn job() -> Job {
+        Job::program("fabric_children").on(3, 1)
+    }
+
+    /// `sockets` accepts on a thread of its own.
+    #[test]
+    fn inherit_no_descriptor_of_ours() {
+        plain_tcp(job()).succeeds();
+        for name in ["tcp;ofi_rxm", "sockets", "udp;ofi_rxd"] {
+            provider(job(), name).succeeds();
+        }
+    }
+
+    /// It is a library of its own, which libfabric loads.
+    #[test]
+    #[ignore = "make test-fabrics"]
+    fn inherit_none_from_psm3() {
+        psm3(job()).succeeds();
+    }
+}
+
 mod choice {
     use super::*;
 
