@@ -98,17 +98,21 @@ static void long_arrays(enum flavor flavor) {
     close_intrinsic(&w);
 }
 
+static void run_on_two_flavors(const char *name, void (*test)(enum flavor)) {
+    const enum flavor flavors[] = {CREATE_MALLOC, ALLOCATE};
+    for (int i = 0; i < LENGTH(flavors); i++)
+        if (begin_case(name, flavor_name(flavors[i]))) test(flavors[i]);
+}
+
+#define RUN_ON_TWO_FLAVORS(test) run_on_two_flavors(#test, test)
+
 int main(int argc, char **argv) {
     start();
     CHECK(argc == 2);
     by_fabric = strcmp(argv[1], "fabric") == 0;
-    const enum flavor flavors[] = {CREATE_MALLOC, ALLOCATE};
-    for (int i = 0; i < LENGTH(flavors); i++) {
-        if (!begin_case("intrinsic", flavor_name(flavors[i]))) continue;
-        scattered_elements(flavors[i]);
-        each_ticket_is_drawn_once(flavors[i]);
-        one_origins_operations_keep_their_order(flavors[i]);
-        long_arrays(flavors[i]);
-    }
+    RUN_ON_TWO_FLAVORS(scattered_elements);
+    RUN_ON_TWO_FLAVORS(each_ticket_is_drawn_once);
+    RUN_ON_TWO_FLAVORS(one_origins_operations_keep_their_order);
+    RUN_ON_TWO_FLAVORS(long_arrays);
     return finish();
 }

@@ -1,6 +1,7 @@
 /* While bulk data comes, the target's helper thread polls without a pause, even if the provider gives it no event.
+ * Afterwards it sleeps again.
  *
- * The check is on how often the helper sleeps. Rank 0 also prints its times beside those for a target inside MPI. */
+ * The checks are on how often the helper sleeps. Rank 0 also prints its times beside those for a target inside MPI. */
 #include <glob.h>
 #include <limits.h>
 #include <unistd.h>
@@ -96,9 +97,36 @@ static void the_helper_stays_awake_for_bulk_data(void) {
     close_window(&w);
 }
 
+static bool is_running(const char *status) {
+    char line[256], state = 0;
+    FILE *file = fopen(status, "r");
+    CHECK(file != NULL);
+    while (fgets(line, sizeof line, file)) sscanf(line, "State: %c", &state);
+    fclose(file);
+    CHECK(state != 0);
+    return state == 'R';
+}
+
+/* A helper that spins is never seen asleep, however little CPU it gets. */
+static void the_helper_sleeps_when_traffic_has_ended(void) {
+    enum { SAMPLES = 5000, ENOUGH = 50 };
+    struct window w = open_window(CREATE_MALLOC, sizeof(int));
+    char helper[PATH_MAX];
+    find_helper(helper, sizeof helper);
+    MPI_Win_fence(0, w.win);
+    MPI_Accumulate(&(int){7}, 1, MPI_INT, w.next, 0, 1, MPI_INT, MPI_SUM, w.win);
+    MPI_Win_fence(0, w.win);
+    CHECK_EQUAL(*(int *)w.base, 7);
+    int asleep = 0;
+    for (int sample = 0; sample < SAMPLES && asleep < ENOUGH; sample++) usleep(1000), asleep += !is_running(helper);
+    CHECK_EQUAL(asleep, ENOUGH);
+    close_window(&w);
+}
+
 int main(void) {
     start();
     CHECK(world_size == 2 && host_of[0] != host_of[1]);
     RUN(the_helper_stays_awake_for_bulk_data);
+    RUN(the_helper_sleeps_when_traffic_has_ended);
     return finish();
 }

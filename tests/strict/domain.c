@@ -34,6 +34,8 @@ static int insert(struct fid_av *av, const void *names, size_t count, fi_addr_t 
     struct nic *nic = NIC_OF(av, av);
     const struct name *name = names;
     if (count != 1 || nic->peer_count == MAX_PEERS) return -FI_ENOSYS;
+    /* A NIC would take the address, and then never connect. */
+    if (name->network != nic->name.network) return refuse(FI_EHOSTUNREACH, "a peer on another network");
     int file = open_peers(name->pid, name->shared);
     struct shared *shared = map_shared(file);
     close(file);
@@ -93,12 +95,13 @@ static int open_cq(struct fid_domain *domain, struct fi_cq_attr *attributes, str
     static struct fi_ops base = {.size = sizeof base, .close = close_cq, .control = control_cq};
     static struct fi_ops_cq operations = {.size = sizeof operations, .read = read_completions, .readerr = read_error};
     struct nic *nic = NIC_OF(domain, domain);
-    bool can_wait = profile->has_wait_descriptor && !(profile->has_own_shm && nic->caps & FI_LOCAL_COMM);
+    bool can_wait = profile->has_wait_descriptor && !setting("STRICT_NO_WAIT", 0) && !(profile->has_own_shm && nic->caps & FI_LOCAL_COMM);
     if (nic->has_cq || attributes->format != FI_CQ_FORMAT_MSG) return -FI_ENOSYS;
     if (attributes->wait_obj != FI_WAIT_NONE && !(attributes->wait_obj == FI_WAIT_FD && can_wait))
         return refuse(FI_ENOSYS, "a wait object that it lacks");
     nic->has_cq = true;
     nic->has_descriptor = attributes->wait_obj == FI_WAIT_FD;
+    nic->shared->is_armed = nic->has_descriptor && profile->arms_once;
     nic->queue_size = attributes->size ? attributes->size : profile->default_queue_size;
     *(*cq = &nic->cq) = (struct fid_cq){.fid = {FI_CLASS_CQ, context, &base}, .ops = &operations};
     return 0;
@@ -116,12 +119,34 @@ static int close_domain(struct fid *domain) {
     return 0;
 }
 
+static bool allows_software(const char *match_mode) { return match_mode && (!strcmp(match_mode, "hybrid") || !strcmp(match_mode, "software")); }
+
+static int control_domain(struct fid *domain, int command, void *argument) {
+    enum { FI_OPT_CXI_SET_RX_MATCH_MODE_OVERRIDE = -(0xccc << 16) + 10 };
+    struct nic *nic = NIC_OF(domain, domain);
+    if (!profile->max_unexpected || command != FI_OPT_CXI_SET_RX_MATCH_MODE_OVERRIDE || nic->has_ep)
+        return refuse(FI_EINVAL, "a command that it lacks, or that comes after the endpoint");
+    nic->matches_in_software = allows_software(argument);
+    return 0;
+}
+
+static uint32_t network_of(const char *domain) {
+    struct port ports[MAX_PORTS];
+    for (size_t i = list_ports(ports); i-- > 0;)
+        if (strcmp(ports[i].name, domain) == 0) return ports[i].network;
+    crash("a domain that it has not listed");
+}
+
 int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **domain, void *context) {
-    static struct fi_ops base = {.size = sizeof base, .close = close_domain};
+    static struct fi_ops base = {.size = sizeof base, .close = close_domain, .control = control_domain};
     static struct fi_ops_domain operations[2] = {
         {.size = sizeof *operations, .av_open = open_av, .cq_open = open_cq, .endpoint = open_endpoint},
         {.size = sizeof *operations, .av_open = open_av, .cq_open = open_cq, .endpoint = open_endpoint, .query_atomic = query_atomic},
     };
+    if (profile->has_own_cache && !(info->domain_attr->mr_mode & FI_MR_LOCAL) && setting("STRICT_NO_MONITOR", 0)) {
+        *domain = NULL;
+        return -refuse(FI_ENOSYS, "a cache without a monitor"); /* efa has the sign wrong */
+    }
     if (profile->counts_domains && !take_context()) return refuse(FI_ENOMEM, "more protection domains than the device has");
     struct nic *nic = calloc(1, sizeof *nic);
     int file = memfd_create("strict", MFD_CLOEXEC);
@@ -135,7 +160,8 @@ int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_doma
     pthread_mutex_init(&nic->shared->regions_lock, &across_processes);
     pthread_mutex_init(&nic->shared->ring_lock, &across_processes);
 
-    nic->name = (struct name){getpid(), file, nic->bell[1]};
+    nic->name = (struct name){getpid(), file, nic->bell[1], network_of(info->domain_attr->name)};
+    nic->matches_in_software = allows_software(getenv("FI_CXI_RX_MATCH_MODE"));
     nic->caps = info->caps;
     nic->mr_mode = info->domain_attr->mr_mode;
     nic->random = getpid() + file;

@@ -3,9 +3,6 @@
 
 #include "strict.h"
 
-/* What a provider that works in software moves for each poll of the target. */
-enum { BYTES_PER_POLL = 8 << 10 };
-
 uint64_t local_access(enum kind kind) {
     return (uint64_t[]){[RECEIVE] = FI_RECV, [SEND] = FI_SEND, [WRITE] = FI_WRITE, [READ] = FI_READ, [ATOMIC] = FI_WRITE}[kind];
 }
@@ -19,6 +16,8 @@ static ssize_t post(struct fid_ep *ep, fi_addr_t address, struct operation opera
     if (operation.bytes > (operation.kind == SEND ? RING_BYTES / 2 : profile->max_msg_size)) return refuse(FI_EMSGSIZE, "a long operation");
     if (!is_registered(nic, operation.descriptor, operation.buffer, operation.bytes, local_access(operation.kind)))
         return refuse(FI_EINVAL, "a local operand that is not registered for this");
+    if (profile->unwritable_operand && operation.kind == WRITE && !operation.descriptor && !is_writable(operation.buffer, operation.bytes))
+        return profile->unwritable_operand == FI_EAGAIN ? -FI_EAGAIN : refuse(profile->unwritable_operand, "a read-only operand");
     if (profile->mode & FI_CONTEXT2 && !operation.context) return refuse(FI_EINVAL, "an operation without a context");
     if (list->count == MAX_POSTED || list->count == (is_receive ? profile->receive_size : profile->transmit_size)) return -FI_EAGAIN;
 

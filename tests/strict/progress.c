@@ -80,12 +80,23 @@ static int transfer(const struct operation *operation) {
     return is_done ? 0 : FI_EFAULT;
 }
 
+/* Moves as much of a write in software as the target's polls allow so far. */
+static void land_part(struct operation *operation, unsigned long polls_left) {
+    if (polls_left * BYTES_PER_POLL + operation->landed >= operation->bytes) return;
+    struct operation part = *operation;
+    part.buffer = (char *)operation->buffer + operation->landed;
+    part.address += operation->landed;
+    part.bytes -= polls_left * BYTES_PER_POLL + operation->landed;
+    if (transfer(&part) == 0) operation->landed += part.bytes;
+}
+
 static bool must_precede(const struct nic *nic, const struct operation *earlier, const struct operation *later) {
     if (earlier->peer != later->peer) return false;
+    if (earlier->kind == WRITE && later->kind == READ && nic->order & FI_ORDER_RMA_RAW) return true;
     if (earlier->completed_at) return later->kind != SEND && later->posted_at > earlier->completed_at;
     if (earlier->kind != later->kind) return false;
     if (earlier->kind == SEND) return nic->order & FI_ORDER_SAS;
-    return earlier->kind == ATOMIC && (nic->order & ATOMIC_ORDER) == ATOMIC_ORDER && profile->max_read_write_order;
+    return earlier->kind == ATOMIC && (nic->order & ATOMIC_ORDER) == ATOMIC_ORDER && !profile->reorders_atomics;
 }
 
 /* A random operation, or the first that it has to wait for. */
@@ -138,7 +149,11 @@ static int advance(struct nic *nic, size_t index, struct fi_cq_msg_entry *entry)
         operation->completed_at = ++nic->clock;
         return complete(nic, operation, 0, entry);
     }
-    if (!error && operation->peer->shared->polls < operation->due) return wake(operation->peer), 0;
+    unsigned long polls = operation->peer->shared->polls;
+    if (!error && polls < operation->due) {
+        if (operation->kind == WRITE) land_part(operation, operation->due - polls);
+        return wake(operation->peer), 0;
+    }
     if (!error && operation->kind == SEND && !deliver(operation->peer, operation->buffer, operation->bytes)) return 0;
     if (!error && operation->kind != SEND) error = transfer(operation);
     int filled = has_completed ? (free(operation->buffer), 0) : complete(nic, operation, error, entry);
@@ -152,6 +167,8 @@ ssize_t read_completions(struct fid_cq *cq, void *buffer, size_t room) {
     size_t count = 0;
     nic->shared->polls++;
     if (profile->aborts_on_overflow && nic->shared->unread > nic->queue_size) crash("more events than the completion queue holds");
+    if (profile->max_unexpected && !nic->matches_in_software && nic->shared->unread > nic->receives.count + profile->max_unexpected)
+        crash("more unexpected messages than the NIC can match");
     for (; count < room && !nic->error.err && nic->shared->unread && nic->receives.count; take_out(&nic->receives, 0)) {
         struct operation *operation = nic->receives.items;
         int error = check_operand(nic, operation);

@@ -9,22 +9,29 @@
 
 static bool can_meet(const struct fi_info *hints) {
     const struct fi_domain_attr *domain = hints->domain_attr;
+    const char *wanted = hints->fabric_attr ? hints->fabric_attr->prov_name : NULL;
+    /* libfabric asks a layer on behalf of every provider. */
+    if (profile->core && wanted && !strstr(wanted, profile->core)) return false;
     return !(hints->caps & ~CAPS) && !(profile->mode & ~hints->mode) &&
            (!hints->ep_attr || hints->ep_attr->type == FI_EP_UNSPEC || hints->ep_attr->type == FI_EP_RDM) &&
            (!hints->tx_attr || !(hints->tx_attr->msg_order & ~profile->order)) &&
            (!domain || (!(profile->mr_mode & ~domain->mr_mode) && domain->mr_mode != 1 /* FI_MR_BASIC */));
 }
 
-static int get_info(uint32_t version, const char *node, const char *service, uint64_t flags,
-                    const struct fi_info *hints, struct fi_info **answer) {
-    if (hints && !can_meet(hints)) return -FI_ENODATA;
-    struct fi_info *info = *answer = fi_allocinfo();
-    if (!info) return -FI_ENOMEM;
+static struct fi_info *describe(const struct port *port, const struct fi_info *hints) {
+    struct fi_info *info = fi_allocinfo();
+    if (!info) crash("to work without memory");
     info->caps = hints && hints->caps ? hints->caps : CAPS;
     if (!(info->caps & BOTH_COMMS)) info->caps |= BOTH_COMMS;
     info->mode = profile->mode;
     info->fabric_attr->name = strdup(profile->name);
-    info->domain_attr->name = strdup("strict0");
+    info->domain_attr->name = strdup(port->name);
+    if (profile->core) info->fabric_attr->prov_name = strdup(profile->core);
+    if (port->address.sin_family) {
+        info->addr_format = FI_SOCKADDR_IN;
+        info->src_addrlen = sizeof port->address;
+        info->src_addr = memcpy(malloc(info->src_addrlen), &port->address, info->src_addrlen);
+    }
     info->domain_attr->threading = FI_THREAD_DOMAIN;
     info->domain_attr->av_type = FI_AV_TABLE;
     info->domain_attr->mr_key_size = profile->key_size;
@@ -35,18 +42,33 @@ static int get_info(uint32_t version, const char *node, const char *service, uin
     info->ep_attr->max_order_raw_size = info->ep_attr->max_order_war_size = profile->max_read_write_order;
     info->ep_attr->max_order_waw_size = SIZE_MAX;
     info->tx_attr->msg_order = info->rx_attr->msg_order = hints && hints->tx_attr ? hints->tx_attr->msg_order : 0;
+    if (profile->core) info->tx_attr->msg_order = info->rx_attr->msg_order = profile->order;
+    if (has_parallel_connections()) {
+        info->tx_attr->msg_order = info->rx_attr->msg_order = FI_ORDER_SAS;
+        info->ep_attr->max_order_raw_size = info->ep_attr->max_order_war_size = info->ep_attr->max_order_waw_size = 0;
+    }
     info->tx_attr->inject_size = profile->inject_size;
     info->tx_attr->size = profile->transmit_size;
     info->rx_attr->size = profile->receive_size;
     info->tx_attr->iov_limit = info->tx_attr->rma_iov_limit = info->rx_attr->iov_limit = 1;
+    return info;
+}
+
+static int get_info(uint32_t version, const char *node, const char *service, uint64_t flags,
+                    const struct fi_info *hints, struct fi_info **answer) {
+    if (hints && !can_meet(hints)) return -FI_ENODATA;
+    struct port ports[MAX_PORTS];
+    for (size_t i = 0, count = list_ports(ports); i < count; i++, answer = &(*answer)->next) *answer = describe(&ports[i], hints);
     return 0;
 }
 
 static int try_wait(struct fid_fabric *fabric, struct fid **queues, int count) {
     struct nic *nic = NIC_OF(queues[0], cq);
     if (!nic->has_descriptor) return refuse(FI_EINVAL, "fi_trywait on a queue without a wait descriptor");
-    for (char rings[64]; read(nic->bell[0], rings, sizeof rings) > 0;) {}
-    nic->shared->is_armed = true;
+    if (!profile->arms_once) {
+        for (char rings[64]; read(nic->bell[0], rings, sizeof rings) > 0;) {}
+        nic->shared->is_armed = true;
+    }
     bool has_message = nic->shared->unread && nic->receives.count;
     return has_message || nic->transmits.count || nic->error.err ? -FI_EAGAIN : 0;
 }

@@ -11,6 +11,9 @@ struct handle {
     struct region *region;
 };
 
+/* A test program may set this, to hear of each registration. */
+__attribute__((visibility("default"))) void (*strict_on_registration)(const void *start, size_t bytes);
+
 static bool holds(const struct region *region, uint64_t offset, size_t bytes, uint64_t access) {
     return region->is_open && region->is_enabled && !(access & ~region->access) && offset <= region->bytes &&
            bytes <= region->bytes - offset;
@@ -24,7 +27,7 @@ static struct region *find(struct shared *shared, uint64_t key) {
 
 bool is_registered(const struct nic *nic, const void *descriptor, const void *start, size_t bytes, uint64_t access) {
     const struct region *region = descriptor, *own = nic->shared->regions;
-    if (!region) return !(nic->mr_mode & FI_MR_LOCAL);
+    if (!region) return bytes == 0 || !(nic->mr_mode & FI_MR_LOCAL);
     return region >= own && region < own + MAX_REGIONS && holds(region, (const char *)start - region->start, bytes, access);
 }
 
@@ -70,6 +73,11 @@ static bool is_mapped(const char *start, size_t bytes) {
     return msync((char *)start - into_page, bytes + into_page, MS_ASYNC) == 0;
 }
 
+bool is_writable(const void *start, size_t bytes) {
+    size_t into_page = (uintptr_t)start % getpagesize();
+    return madvise((char *)start - into_page, bytes + into_page, MADV_POPULATE_WRITE) == 0;
+}
+
 static int open_region(struct fid *domain, const void *start, size_t bytes, uint64_t access, uint64_t offset,
                        uint64_t key, uint64_t flags, struct fid_mr **mr, void *context) {
     static struct fi_ops base = {.size = sizeof base, .close = close_region, .bind = bind_region, .control = enable_region};
@@ -77,6 +85,8 @@ static int open_region(struct fid *domain, const void *start, size_t bytes, uint
     struct shared *shared = nic->shared;
     if (bytes == 0) return refuse(FI_EINVAL, "an empty region");
     if (nic->mr_mode & FI_MR_ALLOCATED && !is_mapped(start, bytes)) return refuse(FI_EFAULT, "a region that is not mapped");
+    /* No rule is broken by trying. */
+    if (profile->unwritable_region && !is_writable(start, bytes)) return -profile->unwritable_region;
     if (nic->locked + bytes > setting("STRICT_LOCKED", SIZE_MAX)) return refuse(FI_ENOMEM, "locking more memory than is allowed");
     if (nic->mr_mode & FI_MR_PROV_KEY) {
         do key = 0;
@@ -95,6 +105,7 @@ static int open_region(struct fid *domain, const void *start, size_t bytes, uint
     *region = (struct region){key, access, (char *)start, bytes, .is_open = true, .is_enabled = is_ready};
     if (slot == shared->regions_used) shared->regions_used++;
     pthread_mutex_unlock(&shared->regions_lock);
+    if (strict_on_registration) strict_on_registration(start, bytes);
     nic->open_regions++;
     nic->locked += bytes;
     *handle = (struct handle){{{FI_CLASS_MR, context, &base}, region, is_ready ? key : FI_KEY_NOTAVAIL}, nic, region};

@@ -1,4 +1,5 @@
-/* A libfabric provider for tests, which takes the name of efa, cxi or opx and enforces that provider's rules.
+/* A libfabric provider for tests, which takes the name of a NIC's provider and enforces its rules. Where releases
+ * of libfabric differ, it has the harshest rule of any.
  *
  * It has no network. A domain publishes its registrations and a ring for messages in a memfd, and the origin
  * of a transfer copies by cross-memory attach. So it reaches the processes of one PID namespace, such as the
@@ -8,11 +9,17 @@
  * A broken rule gives the error that the call can return. Where hardware would corrupt memory, it aborts.
  *
  *   STRICT_CONTEXTS=N   the contexts that the host has left for this process (128)
- *   STRICT_LOCKED=N     the bytes that a domain may register (no limit)
- *   STRICT_NO_RDMA=1    efa's first generation, which does writes and reads in software */
+ *   STRICT_LOCKED=N     the bytes that a domain may register (no limit); `limit/` reports it as `ulimit -l`
+ *   STRICT_NO_RDMA=1    efa's first generation, which does writes and reads in software
+ *   STRICT_NO_WAIT=1    no wait descriptor, as efa has none before 2.5
+ *   STRICT_NO_MONITOR=1 the memory monitor of efa's cache cannot start
+ *   STRICT_REVERSED=1   this host's NICs are cabled to the networks in the opposite order
+ *
+ * It also obeys FI_OFI_RXM_NUM_MSG_EPS, FI_OFI_RXM_USE_SRX and FI_CXI_RX_MATCH_MODE. */
 #ifndef STRICT_H
 #define STRICT_H
 
+#include <netinet/in.h>
 #include <pthread.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_atomic.h>
@@ -30,20 +37,31 @@
 
 enum { MAX_REGIONS = 4096, MAX_POSTED = 4096, MAX_PEERS = 256, RING_BYTES = 2 << 20, MAX_ATOMIC_BYTES = 8192 };
 
+/* What a provider that works in software moves for each poll of the target. */
+enum { BYTES_PER_POLL = 8 << 10 };
+
 /* ---- profiles.c ---- */
 
 struct profile {
     const char *name;
+    const char *core; /* the provider below it, if it is a layer */
     uint64_t mode;
     int mr_mode;
     size_t key_size, inject_size, transmit_size, receive_size, max_msg_size;
     uint64_t order;
-    size_t max_read_write_order; /* max_order_raw_size and max_order_war_size */
+    size_t max_read_write_order; /* max_order_raw_size and max_order_war_size, as it states them */
     size_t atomic_bytes;         /* 0 for one element */
     size_t default_queue_size;
+    size_t max_unexpected;       /* it aborts at more messages without a buffer, unless software may match them */
+    int unwritable_region;       /* the error for read-only pages, which it tries to pin as writable */
+    int unwritable_operand;      /* the same where it pins them by itself, for want of a descriptor */
     bool takes_local_mr;         /* it asks for FI_MR_LOCAL if that is offered */
     bool counts_domains;         /* a domain takes a context, and not an endpoint */
     bool has_own_shm;            /* with FI_LOCAL_COMM it has no wait descriptor */
+    bool has_own_cache;          /* without FI_MR_LOCAL it needs a memory monitor */
+    bool has_port_per_network;   /* a NIC on each IP subnet, all with one fabric name */
+    bool arms_once;              /* fi_trywait neither clears the wait descriptor nor arms it again */
+    bool reorders_atomics;       /* whatever it states */
     bool has_wait_descriptor, has_product, has_atomic_query, has_efa_options;
     bool rdma_in_software, atomics_in_software;
     bool completes_writes_early; /* even with FI_DELIVERY_COMPLETE */
@@ -54,9 +72,25 @@ extern const struct profile *const profile;
 
 size_t setting(const char *name, size_t otherwise);
 bool rdma_is_in_software(void);
+/* Whether writes and reads are spread over connections that pass each other. */
+bool has_parallel_connections(void);
 /* Says which rule was broken, and returns `-error`. */
 int refuse(int error, const char *rule);
 __attribute__((noreturn)) void crash(const char *rule);
+
+/* ---- ports.c ---- */
+
+enum { MAX_PORTS = 16 };
+
+/* A domain to open. Only ports on the same network reach each other. */
+struct port {
+    char name[32];
+    struct sockaddr_in address; /* all zeros if it has none */
+    uint32_t network;
+};
+
+/* Returns how many there are. */
+size_t list_ports(struct port ports[MAX_PORTS]);
 
 /* ---- What peers map ---- */
 
@@ -77,8 +111,11 @@ struct shared {
     char ring[RING_BYTES];
 };
 
-/* An endpoint's address: its process, and the descriptors there of its `shared` and of the pipe that wakes it. */
-struct name { int pid, shared, bell; };
+/* An endpoint's address: its process, the descriptors there of its `shared` and of the pipe that wakes it, and its network. */
+struct name {
+    int pid, shared, bell;
+    uint32_t network;
+};
 
 struct peer {
     int pid, bell;
@@ -97,6 +134,7 @@ struct operation {
     uint64_t address, key, flags;
     const struct iovec *vector; /* under FI_ASYNC_IOV, the caller's */
     unsigned long due;          /* in software, the target's poll that lets it happen */
+    size_t landed;              /* the bytes of such a write that earlier polls have moved */
     unsigned long posted_at, completed_at; /* the latter is 0 unless it has completed without landing */
     enum fi_datatype datatype;
     enum fi_op op;
@@ -113,7 +151,7 @@ struct nic {
     struct fid_av av;
     struct fid_cq cq;
     struct fid_ep ep;
-    bool has_av, has_cq, has_ep, has_descriptor, is_enabled;
+    bool has_av, has_cq, has_ep, has_descriptor, is_enabled, matches_in_software;
     uint64_t caps, order;
     int mr_mode, bound_objects, open_regions, bound_regions, bell[2];
     size_t locked, queue_size, peer_count;
@@ -137,6 +175,8 @@ void give_context(void);
 /* ---- regions.c ---- */
 
 extern struct fi_ops_mr region_operations;
+/* Whether all its pages could be pinned for writing. */
+bool is_writable(const void *start, size_t bytes);
 /* Whether a local operand is registered as the domain's mode demands. */
 bool is_registered(const struct nic *, const void *descriptor, const void *start, size_t bytes, uint64_t access);
 /* Where the operation's bytes lie in its peer, or NULL if it may not touch them. It needs the peer's lock. */

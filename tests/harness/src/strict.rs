@@ -7,10 +7,11 @@ use std::{ffi::OsStr, fs};
 
 use crate::{InTime, Job, build_directory, source_root};
 
-/// A folder for `FI_PROVIDER_PATH`, in which the strict provider stands in for `efa`, `cxi` and `opx`.
+/// A folder for `FI_PROVIDER_PATH`, in which the strict provider stands in for `efa`, `cxi`, `opx` and
+/// `verbs;ofi_rxm`, and is `unlisted`. It hides the real `ofi_rxm`.
 pub fn strict_providers() -> &'static Path {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-        for profile in ["efa", "cxi", "opx"] {
+        for profile in ["efa", "cxi", "opx", "verbs", "unlisted"] {
             let options =
                 ["-shared", "-fPIC", "-fvisibility=hidden", &format!("-DPROFILE={profile}")];
             compile("tests/strict", &format!("lib{profile}-fi.so"), &options);
@@ -29,8 +30,13 @@ pub fn strict_misuse() -> &'static Path {
 
 impl Job {
     /// Puts the component's libfabric traffic on a profile of the strict provider.
+    ///
+    /// As on a cluster, the ranks see no limit on locked memory, unless `STRICT_LOCKED` sets one.
     pub fn strict(self, profile: &str) -> Self {
-        self.env("FI_PROVIDER_PATH", strict_providers()).param("ofi_provider_include", profile)
+        static LIMIT: LazyLock<PathBuf> =
+            LazyLock::new(|| compile("tests/strict/limit", "limit.so", &["-shared", "-fPIC"]));
+        (self.env("FI_PROVIDER_PATH", strict_providers()).env("LD_PRELOAD", &*LIMIT))
+            .param("ofi_provider_include", profile)
     }
 }
 
@@ -49,7 +55,7 @@ fn compile(folder: &str, file: &str, options: &[&str]) -> PathBuf {
     let mut command = Command::new("cc");
     command.args(["-std=gnu11", "-D_GNU_SOURCE", "-pthread", "-O1", "-g", "-Wall", "-Werror"]);
     command.args(inputs.iter().filter(|path| path.extension() == Some(OsStr::new("c"))));
-    command.args(options).arg("-o").arg(&unfinished).arg("-lfabric");
+    command.args(options).arg("-o").arg(&unfinished).args(["-Wl,--as-needed", "-lfabric"]);
     let result = command.output_in_time();
     assert!(result.status.success(), "{command:?}\n{}", String::from_utf8_lossy(&result.stderr));
     fs::rename(unfinished, &output).expect("the compiler wrote its output");

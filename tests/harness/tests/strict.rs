@@ -1,6 +1,6 @@
 //! The strict provider of `tests/strict`: that it refuses what it should, and MPI programs on it.
 
-use std::{os::unix::process::ExitStatusExt, process::Command};
+use std::{os::unix::process::ExitStatusExt, process::Command, time::Duration};
 
 use rsrdma_harness::{FABRIC_PROGRAMS, InTime, Job, Outcome, strict_misuse, strict_providers};
 
@@ -32,6 +32,8 @@ mod rules {
             (&["efa"], "waiting_beside_shm", "a wait object that it lacks"),
             (&["cxi"], "missing_atomic", "an atomic operation that it lacks"),
             (&["efa", "cxi"], "full_queue", ""),
+            (&["efa", "cxi"], "read_only_operand", ""),
+            (&["efa"], "no_monitor", "a cache without a monitor"),
         ] {
             profiles.iter().for_each(|profile| assert_eq!(misuse(profile, case, words), None));
         }
@@ -46,9 +48,16 @@ mod rules {
     }
 
     #[test]
+    fn some_promises_are_not_kept() {
+        assert_eq!(misuse("efa", "expecting_sleep", ""), None);
+        assert_eq!(misuse("cxi", "believing_order", ""), None);
+    }
+
+    #[test]
     fn what_would_corrupt_memory_aborts() {
         for (profile, case, words) in [
             ("cxi", "overflow", "more events than the completion queue holds"),
+            ("cxi", "unexpected_messages", "more unexpected messages than"),
             ("opx", "reused_context", "a context that changed"),
             ("opx", "reused_vector", "a vector that changed"),
         ] {
@@ -61,9 +70,16 @@ mod rules {
 #[track_caller]
 fn obeys(profile: &str, job: Job) -> Outcome {
     let outcome = job.strict(profile).param("verbose", 1).succeeds();
-    assert!(outcome.stderr.contains(&format!("opened {profile} on strict0")), "{outcome}");
+    let opened = if profile == "verbs" { "verbs;ofi_rxm" } else { profile };
+    assert!(outcome.stderr.contains(&format!("opened {opened} on strict")), "{outcome}");
     assert!(!outcome.stderr.contains(" refuses: "), "{outcome}");
     outcome
+}
+
+/// Gives the ranks of `h1` one more variable.
+fn on_second_host(job: Job, assignment: &str) -> Job {
+    let script = format!(r#"[ "$(hostname)" = h0 ] || export {assignment}; exec "$@""#);
+    job.wrapper(["sh", "-c", &script, "sh"])
 }
 
 fn every_program(profile: &str) {
@@ -76,6 +92,10 @@ fn every_program(profile: &str) {
     obeys(profile, Job::program("accumulate_to_all").on(2, 2));
 }
 
+fn sleeping_target(case: &str) -> Job {
+    Job::program("sleeping_target").on(2, 1).env("ONLY", case)
+}
+
 macro_rules! on_profiles {
     ($($profile:ident),*) => {$(
         mod $profile {
@@ -86,6 +106,16 @@ macro_rules! on_profiles {
             #[test]
             fn random_programs() {
                 obeys(PROFILE, Job::program("random_programs").on(2, 1).args(["1", "20"]));
+            }
+
+            #[test]
+            fn origins_may_be_read_only() {
+                obeys(PROFILE, Job::program("fabric_origins").on(2, 1).time_limit(Duration::from_secs(30)));
+            }
+
+            #[test]
+            fn an_idle_progress_thread_sleeps() {
+                obeys(PROFILE, sleeping_target("the_helper_sleeps_when_traffic_has_ended"));
             }
 
             #[test]
@@ -106,15 +136,15 @@ macro_rules! on_profiles {
     )*};
 }
 
-on_profiles!(efa, cxi, opx);
+on_profiles!(efa, cxi, opx, verbs);
 
 #[test]
 fn a_host_without_contexts_moves_all_ranks_to_the_next_provider() {
-    let none_on_h1 = r#"[ "$(hostname)" = h0 ] || export STRICT_CONTEXTS=0; exec "$@""#;
-    let job = Job::program("fabric_bulk").on(2, 1).strict("efa,tcp").param("verbose", 1);
-    let outcome = job.wrapper(["sh", "-c", none_on_h1, "sh"]).succeeds();
+    let job = Job::program("fabric_bulk").on(2, 1).strict("efa,tcp,net").param("verbose", 1);
+    let outcome = on_second_host(job, "STRICT_CONTEXTS=0").succeeds();
     assert!(outcome.stderr.contains("more protection domains than"), "{outcome}");
-    assert_eq!(outcome.stderr.matches("opened tcp").count(), 2, "{outcome}");
+    let opened = |provider| outcome.stderr.matches(&format!("opened {provider} ")).count();
+    assert_eq!(opened("tcp") + opened("net"), 2, "{outcome}");
 }
 
 #[test]
@@ -124,4 +154,53 @@ fn efa_offloads_only_where_its_device_has_rdma() {
         let outcome = obeys("efa", job);
         assert_eq!(outcome.stderr.matches(words).count(), 2, "{outcome}");
     }
+}
+
+#[test]
+fn rdma_in_software_keeps_a_target_without_a_wait_descriptor_polling() {
+    for profile in ["efa", "unlisted"] {
+        let job = sleeping_target("the_helper_stays_awake_for_bulk_data");
+        let job = job.env("STRICT_NO_RDMA", "1").env("STRICT_NO_WAIT", "1");
+        let outcome = job.strict(profile).param("verbose", 1).succeeds();
+        assert_eq!(outcome.stderr.matches("the progress thread polls").count(), 2, "{outcome}");
+    }
+}
+
+#[test]
+fn rdma_by_the_nic_needs_no_target_that_polls() {
+    obeys("efa", Job::program("stopped_target").on(2, 1));
+}
+
+#[test]
+fn efa_needs_no_memory_monitor() {
+    obeys("efa", Job::program("fabric_bulk").on(2, 1).env("STRICT_NO_MONITOR", "1"));
+}
+
+#[test]
+fn efa_registers_an_origin_once_until_its_pages_go() {
+    let job = Job::program("registration_cache").on(2, 1);
+    obeys("efa", job.args([strict_providers().join("libefa-fi.so")]));
+}
+
+#[test]
+fn origins_may_be_read_only_under_a_limit_on_locked_memory() {
+    for profile in ["efa", "cxi"] {
+        obeys(profile, Job::program("fabric_origins").on(2, 1).env("STRICT_LOCKED", "8388608"));
+    }
+}
+
+#[test]
+fn cxi_keeps_the_order_of_accumulates() {
+    let job = Job::program("fabric_atomics").on(2, 2).args(["fabric"]);
+    obeys("cxi", job.env("ONLY", "one_origins_operations_keep_their_order"));
+}
+
+#[test]
+fn verbs_ranks_meet_on_one_network_however_their_hosts_are_cabled() {
+    let job = Job::program("accumulate_to_all").on(2, 2).links(2).env("FI_OFI_RXM_USE_SRX", "1");
+    let job = on_second_host(job, "STRICT_REVERSED=1");
+    obeys("verbs", job.clone());
+    let outcome = obeys("verbs", job.param("ofi_rails", 2));
+    assert_eq!(outcome.stderr.matches("on strict0,strict1 ").count(), 2, "{outcome}");
+    assert_eq!(outcome.stderr.matches("on strict1,strict0 ").count(), 2, "{outcome}");
 }

@@ -7,6 +7,7 @@
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
+#include <poll.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -37,18 +38,29 @@ static struct fid_mr *register_memory(uint64_t key) {
     return region;
 }
 
-static void open_all(const char *provider) {
+/* What a case asks of the endpoint. */
+static struct {
+    const char *provider;
+    uint64_t caps, order;
+    bool leaves_registering;
+    size_t queue_size;
+    enum fi_wait_obj wait;
+} wanted = {.queue_size = 1088};
+
+static void open_all(void) {
     struct fi_info *hints = fi_allocinfo();
-    hints->fabric_attr->prov_name = strdup(provider);
+    hints->fabric_attr->prov_name = strdup(wanted.provider);
+    hints->caps = wanted.caps;
+    hints->tx_attr->msg_order = wanted.order;
     hints->mode = FI_CONTEXT2 | FI_ASYNC_IOV;
-    hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+    hints->domain_attr->mr_mode = (wanted.leaves_registering ? 0 : FI_MR_LOCAL) | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
     OK(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
     CHECK(strcmp(info->domain_attr->name, "strict0") == 0);
     struct fid_av *av;
     OK(fi_fabric(info->fabric_attr, &fabric, NULL));
     OK(fi_domain(fabric, info, &domain, NULL));
     OK(fi_av_open(domain, &(struct fi_av_attr){0}, &av, NULL));
-    OK(fi_cq_open(domain, &(struct fi_cq_attr){.size = 1088, .format = FI_CQ_FORMAT_MSG}, &cq, NULL));
+    OK(fi_cq_open(domain, &(struct fi_cq_attr){.size = wanted.queue_size, .format = FI_CQ_FORMAT_MSG, .wait_obj = wanted.wait}, &cq, NULL));
     OK(fi_endpoint(domain, info, &ep, NULL));
     OK(fi_ep_bind(ep, &av->fid, 0) || fi_ep_bind(ep, &cq->fid, FI_TRANSMIT | FI_RECV) || fi_enable(ep));
     uint64_t name[8];
@@ -69,12 +81,14 @@ static ssize_t write_as(int index, void *descriptor, uint64_t address, uint64_t 
 
 static ssize_t write_well(int index) { return write_as(index, fi_mr_desc(mr), base(), fi_mr_key(mr), DELIVERED); }
 
-static ssize_t update(enum fi_op op, size_t count) {
+static ssize_t update_as(int index, enum fi_op op, size_t count) {
     struct fi_ioc local = {memory.sources, count};
     struct fi_rma_ioc remote = {base(), count, fi_mr_key(mr)};
     void *descriptor = fi_mr_desc(mr);
-    return fi_atomicmsg(ep, &(struct fi_msg_atomic){&local, &descriptor, 1, self, &remote, 1, FI_UINT64, op, contexts, 0}, DELIVERED);
+    return fi_atomicmsg(ep, &(struct fi_msg_atomic){&local, &descriptor, 1, self, &remote, 1, FI_UINT64, op, &contexts[index], 0}, DELIVERED);
 }
+
+static ssize_t update(enum fi_op op, size_t count) { return update_as(0, op, count); }
 
 /* The index of the next operation to end, or its error as a negative number. */
 static int next_ended(void) {
@@ -149,7 +163,53 @@ static void missing_atomic(void) {
     CHECK(next_ended() == 0 && memory.target == 1);
 }
 
+static void read_only_operand(void) {
+    static const uint64_t constant = 1;
+    struct fid_mr *region;
+    CHECK(fi_mr_reg(domain, &constant, 8, FI_WRITE, 0, 2, 0, &region, NULL) < 0);
+    wanted.leaves_registering = true;
+    open_all();
+    struct iovec local = {(void *)&constant, 8};
+    struct fi_rma_iov remote = {base(), 8, fi_mr_key(mr)};
+    CHECK(fi_writemsg(ep, &(struct fi_msg_rma){&local, NULL, 1, self, &remote, 1, contexts, 0}, DELIVERED) < 0);
+    OK(write_as(0, NULL, base(), fi_mr_key(mr), DELIVERED));
+}
+
+static void no_monitor(void) {
+    struct fid_domain *other;
+    setenv("STRICT_NO_MONITOR", "1", 1);
+    OK(fi_domain(fabric, info, &other, NULL));
+    info->domain_attr->mr_mode &= ~FI_MR_LOCAL;
+    CHECK(fi_domain(fabric, info, &other, NULL) == FI_ENOSYS && other == NULL);
+}
+
+static void expecting_sleep(void) {
+    wanted.caps = FI_MSG | FI_REMOTE_COMM, wanted.wait = FI_WAIT_FD;
+    open_all();
+    struct pollfd descriptor = {.events = POLLIN};
+    OK(fi_control(&cq->fid, FI_GETWAIT, &descriptor.fd) || poll(&descriptor, 1, 0) || fi_inject(ep, "", 1, self));
+    OK(fi_trywait(fabric, &(struct fid *){&cq->fid}, 1));
+    CHECK(poll(&descriptor, 1, 0) == 1);
+}
+
+static void believing_order(void) {
+    wanted.order = FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
+    open_all();
+    CHECK(info->ep_attr->max_order_raw_size == SIZE_MAX);
+    int in_place = 0;
+    for (int i = 0; i < 100; i++) OK(update_as(i, FI_SUM, 1));
+    for (int i = 0; i < 100; i++) in_place += next_ended() == i;
+    CHECK(in_place < 50);
+}
+
 /* The provider must abort in these. */
+
+static void unexpected_messages(void) {
+    wanted.queue_size = 0;
+    open_all();
+    for (int i = 0; i < 10 * MANY; i++) OK(fi_inject(ep, "", 1, self));
+    next_ended();
+}
 
 static void overflow(void) {
     for (int i = 0; i < MANY; i++) OK(fi_inject(ep, "", 1, self));
@@ -169,7 +229,8 @@ static void reused_vector(void) {
 
 int main(int argc, char **argv) {
     CHECK(argc == 3);
-    open_all(argv[1]);
+    wanted.provider = argv[1];
+    open_all();
 #define CASE(name) if (strcmp(argv[2], #name) == 0) return name(), 0
     CASE(unregistered_operand);
     CASE(bad_target);
@@ -180,6 +241,11 @@ int main(int argc, char **argv) {
     CASE(second_context);
     CASE(waiting_beside_shm);
     CASE(missing_atomic);
+    CASE(read_only_operand);
+    CASE(no_monitor);
+    CASE(expecting_sleep);
+    CASE(believing_order);
+    CASE(unexpected_messages);
     CASE(overflow);
     CASE(reused_context);
     CASE(reused_vector);
