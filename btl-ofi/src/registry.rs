@@ -1,8 +1,9 @@
 //! Registered memory, shared by page range.
 //!
 //! A region lives as long as it has a user. Only a cache that hears of freed memory, the provider's or
-//! ours, may keep it for later. A window's region takes on new users only while one that spans all its pages remains. Once
-//! those have left, some pages may be unmapped and mapped anew, and it would still lead to the old ones.
+//! ours, may keep it for later. A window's region takes on new users only while one that spans all its
+//! pages remains. Once those have left, some pages may be unmapped and mapped anew, and it would still
+//! lead to the old ones.
 
 use std::{collections::BTreeMap, ops::Range};
 

@@ -18,11 +18,15 @@ use crate::MemoryHooks;
 /// How many ranges a reader may fall behind.
 const RING_LEN: usize = 256;
 
+struct Release {
+    number: usize,
+    range: Range<usize>,
+}
+
 /// The number of ranges so far.
 static COUNT: AtomicUsize = AtomicUsize::new(0);
-/// The latest of them, each with its number.
-static RING: Mutex<[Option<(usize, Range<usize>)>; RING_LEN]> =
-    Mutex::new([const { None }; RING_LEN]);
+/// The latest of them.
+static RING: Mutex<[Option<Release>; RING_LEN]> = Mutex::new([const { None }; RING_LEN]);
 static LISTENER: OnceLock<fn(*const c_void, usize)> = OnceLock::new();
 /// The number of [`Releases`].
 static READERS: Mutex<usize> = Mutex::new(0);
@@ -55,7 +59,7 @@ impl Releases {
             return None;
         }
         match &RING.lock().unwrap_or_else(PoisonError::into_inner)[self.next % RING_LEN] {
-            Some((number, range)) if *number == self.next => {
+            Some(Release { number, range }) if *number == self.next => {
                 self.next += 1;
                 Some(range.clone())
             }
@@ -80,7 +84,8 @@ impl Drop for Releases {
 fn note(start: *const c_void, len: usize) {
     let number = COUNT.fetch_add(1, SeqCst);
     if let Ok(mut ring) = RING.try_lock() {
-        ring[number % RING_LEN] = Some((number, start.addr()..start.addr().saturating_add(len)));
+        let range = start.addr()..start.addr().saturating_add(len);
+        ring[number % RING_LEN] = Some(Release { number, range });
     }
     LISTENER.get().inspect(|listener| listener(start, len));
 }

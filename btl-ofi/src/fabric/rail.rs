@@ -44,8 +44,8 @@ pub enum Access {
 impl Access {
     /// Whether an error of `fi_mr_reg` is a provider's way with such an operand, and no shortage to warn of.
     fn is_declined_by(self, code: c_int) -> bool {
-        // Some providers pin all memory as writable, which constants are not, and the kernel pins no
-        // writable mapping of a file. cxi says `EINVAL` for that, and the others `EFAULT`.
+        // Some providers pin all memory as writable, which constants are not, and Linux may refuse that
+        // for a mapped file too. cxi then says `EINVAL`, and the others `EFAULT`.
         let is_unpinnable = matches!(-code, libc::EFAULT | libc::EINVAL);
         // In libfabric 2.6, `tcp` gives all local operands one key, which `ofi_rxm` takes only once at a time.
         let shares_key = -code == sys::FI_ENOKEY as c_int;
