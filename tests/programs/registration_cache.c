@@ -61,6 +61,8 @@ static char *unmap_and_map(char *buffer) {
     return map(buffer, MAP_FIXED_NOREPLACE);
 }
 
+static char *map_over(char *buffer) { return map(buffer, MAP_FIXED); }
+
 static char *discard(char *buffer) {
     CHECK(madvise(buffer, BYTES, MADV_DONTNEED) == 0);
     return buffer;
@@ -97,6 +99,7 @@ static char *allocated(void) { return zeroed(HUGE); }
 
 static void a_kept_buffer_is_registered_once(void) { CHECK_EQUAL(count_registrations(mapped, keep), 1); }
 static void an_unmapped_buffer_is_registered_anew(void) { CHECK_EQUAL(count_registrations(mapped, unmap_and_map), ROUNDS); }
+static void a_replaced_buffer_is_registered_anew(void) { CHECK_EQUAL(count_registrations(mapped, map_over), ROUNDS); }
 static void a_discarded_buffer_is_registered_anew(void) { CHECK_EQUAL(count_registrations(mapped, discard), ROUNDS); }
 static void a_freed_buffer_is_registered_anew(void) { CHECK_EQUAL(count_registrations(allocated, free_and_malloc), ROUNDS); }
 
@@ -124,6 +127,7 @@ int main(int argc, char **argv) {
     CHECK(world_size == 2 && host_of[0] != host_of[1]);
     RUN(a_kept_buffer_is_registered_once);
     RUN(an_unmapped_buffer_is_registered_anew);
+    RUN(a_replaced_buffer_is_registered_anew);
     RUN(a_discarded_buffer_is_registered_anew);
     RUN(a_freed_buffer_is_registered_anew);
     RUN(a_new_window_at_an_old_address_gets_the_new_pages);
