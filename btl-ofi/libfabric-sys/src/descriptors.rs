@@ -8,7 +8,7 @@
 
 use std::{
     cell::Cell,
-    ffi::{c_int, c_void},
+    ffi::{c_int, c_uint, c_void},
     io,
     os::unix::ffi::OsStrExt,
     sync::{
@@ -56,6 +56,8 @@ pub fn keep_descriptors_from_children(library: &Library) -> io::Result<()> {
     let replacements = [
         (c"socket", socket as *const ()),
         (c"socketpair", socketpair as *const ()),
+        (c"pipe", pipe as *const ()),
+        (c"eventfd", eventfd as *const ()),
         (c"accept", accept as *const ()),
         (c"epoll_create", epoll_create as *const ()),
         (c"epoll_create1", epoll_create1 as *const ()),
@@ -81,6 +83,18 @@ fn marked(descriptor: c_int) -> c_int {
         unsafe { libc::fcntl(descriptor, F_SETSIG, MARK) };
     }
     descriptor
+}
+
+/// The same for a call that opens two.
+///
+/// # Safety
+/// It must have filled in `ends` if `code` is zero.
+unsafe fn both_marked(code: c_int, ends: *const [c_int; 2]) -> c_int {
+    if code == 0 {
+        // SAFETY: the caller's promise.
+        _ = unsafe { *ends }.map(marked);
+    }
+    code
 }
 
 /// Puts `/dev/null` in their places. libfabric still has the numbers, so the child must not reuse them.
@@ -111,14 +125,18 @@ unsafe extern "C" fn socketpair(
     ends: *mut [c_int; 2],
 ) -> c_int {
     let kind = kind | if_ours(libc::SOCK_CLOEXEC);
-    // SAFETY: the contracts are the same, and success fills in both ends.
-    unsafe {
-        let code = libc::socketpair(family, kind, protocol, ends.cast());
-        if code == 0 {
-            *ends = (*ends).map(marked);
-        }
-        code
-    }
+    // SAFETY: the contracts are the same.
+    unsafe { both_marked(libc::socketpair(family, kind, protocol, ends.cast()), ends) }
+}
+
+unsafe extern "C" fn pipe(ends: *mut [c_int; 2]) -> c_int {
+    // SAFETY: the contracts are the same.
+    unsafe { both_marked(libc::pipe2(ends.cast(), if_ours(libc::O_CLOEXEC)), ends) }
+}
+
+extern "C" fn eventfd(count: c_uint, flags: c_int) -> c_int {
+    // SAFETY: the call has no preconditions.
+    marked(unsafe { libc::eventfd(count, flags | if_ours(libc::EFD_CLOEXEC)) })
 }
 
 unsafe extern "C" fn accept(listener: c_int, peer: *mut sockaddr, len: *mut socklen_t) -> c_int {
