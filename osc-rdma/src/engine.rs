@@ -8,9 +8,9 @@ use std::sync::{
 use crate::{
     drivers::Drivers,
     error::Result,
-    memory::{Device, SharedMemory},
+    memory::{Device, SharedMemory, process_locks::WeakProcessLocks},
     platform::{Config, Platform},
-    protocol::{Dispatcher, RequestId, Threads},
+    protocol::{Dispatcher, Except, RequestId, Stage, Threads, Unflushed},
     statistics::Statistics,
     warnings::Warnings,
     wire::WindowId,
@@ -21,6 +21,8 @@ use crate::{
 pub struct Engine {
     pub(crate) pool: Arc<Pool<Dispatcher>>,
     pub(crate) threads: Arc<Threads>,
+    pub(crate) unflushed: Arc<Unflushed>,
+    pub(crate) range_locks: WeakProcessLocks,
     pub(crate) warnings: Arc<Warnings>,
     pub(crate) drivers: Drivers,
     pub(crate) host: u64,
@@ -41,8 +43,10 @@ impl Engine {
         Arc::new(Self {
             agreed,
             warnings: Arc::new(Warnings::new(runtime.clone())),
+            unflushed: Arc::new(Unflushed::new(runtime.clone())),
             pool: Arc::new(Pool::new(runtime, config, WorkerAddress { id, secret }, drivers.len())),
             threads: Arc::new(Threads::new()),
+            range_locks: WeakProcessLocks::default(),
             drivers: Drivers::new(drivers),
             host,
             shared_memory,
@@ -57,6 +61,18 @@ impl Engine {
     #[inline]
     pub fn progress(&self) -> usize {
         self.pool.progress()
+    }
+
+    /// Whether [`Self::complete_unflushed`] may have something to do.
+    #[inline]
+    pub fn may_have_unflushed(&self) -> bool {
+        self.unflushed.may_have(Stage::Issued)
+    }
+
+    /// Completes the operations that another rank may count on once it hears from this one, flushed or not.
+    /// The library calls it before each message and collective, and is not entered again.
+    pub fn complete_unflushed(&self) {
+        self.unflushed.complete(&self.pool, Stage::Issued, Except::Nothing);
     }
 
     /// A watched request that has completed since the last call, with its outcome.

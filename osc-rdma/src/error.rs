@@ -66,7 +66,7 @@ pub enum Error {
     Undescribable(#[from] LayoutError),
     #[error(
         "target {target}: the window promised acc_single_intrinsic, but this accumulate of {elements} \
-         elements would take {pieces} fabric atomics"
+         elements has {pieces} blocks, each of which would take a fabric atomic"
     )]
     NotIntrinsic { target: usize, elements: usize, pieces: usize },
     #[error("there is no notification counter {counter}; that rank has {number}")]
@@ -158,6 +158,7 @@ pub enum Awaited {
     Credit(usize),
     Completion(usize),
     Lock(usize),
+    LockAll,
     Barrier(usize),
     Post(usize),
     Complete,
@@ -167,11 +168,11 @@ pub enum Awaited {
 
 impl fmt::Display for Awaited {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const OR_ADMIT: &str = "or to grant their lock or call Win_post";
         match self {
-            Self::Credit(rank) => write!(f, "rank {rank} to accept more operations, {OR_ADMIT}"),
-            Self::Completion(rank) => write!(f, "rank {rank} to complete operations, {OR_ADMIT}"),
+            Self::Credit(rank) => write!(f, "rank {rank} to accept more operations"),
+            Self::Completion(rank) => write!(f, "rank {rank} to complete operations"),
             Self::Lock(rank) => write!(f, "the lock on rank {rank}"),
+            Self::LockAll => write!(f, "the locks on all ranks"),
             Self::Barrier(rank) => {
                 write!(f, "rank {rank}, or a rank that it waits for, to call Win_fence or Win_free")
             }

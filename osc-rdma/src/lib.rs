@@ -15,7 +15,8 @@
 //! | `worker`, `platform`, `warnings` | endpoints, order, credit and progress |
 //! | [`memory`] | regions and their kinds; applying an operation, now or later |
 //! | `wire`, `operation` | records, and the operations that they carry |
-//! | [`cpu`], `control`, [`range_lock`] | copies and accumulates; the locks that the ranks of a host share |
+//! | [`cpu`], `control` | copies and accumulates; what the ranks of a host share of a window |
+//! | `locking`, [`range_lock`] | the locks of epochs, and those that make accumulates atomic |
 //! | `error`, [`btl`], [`layout`], [`reduce`], `sizes`, `prefetch` | errors, the transport's trait, datatypes, reductions, sets of sizes, cache hints |
 
 pub mod btl;
@@ -25,6 +26,7 @@ mod drivers;
 mod engine;
 mod error;
 pub mod layout;
+mod locking;
 pub mod memory;
 mod operation;
 mod platform;

@@ -126,6 +126,23 @@ impl<'a> Operand<'a> {
         }
     }
 
+    /// False if the next `len` bytes of the two are apart.
+    #[inline]
+    pub(crate) fn may_overlap(self, other: Operand<'_>, len: usize) -> bool {
+        let (one, other) = (self.bounds(len), other.bounds(len));
+        one.start < other.end && other.start < one.end
+    }
+
+    /// Addresses that include those of the next `len` bytes.
+    #[inline]
+    fn bounds(self, len: usize) -> Range<u64> {
+        let (start, shape) = match self {
+            Self::Run(start) => (start, None),
+            Self::Scattered { buffer, .. } => (buffer.base, Some((buffer.layout, buffer.count))),
+        };
+        Place { offset: start.addr() as u64, shape }.bounds(len)
+    }
+
     /// How many of the next `len > 0` bytes are in the same block as the first.
     pub(crate) fn block_len(self, len: usize) -> usize {
         self.cursor(len).strip(len).len
@@ -198,6 +215,7 @@ pub(crate) struct Place<'a> {
 
 impl<'a> Place<'a> {
     /// The offsets from the lowest to the highest byte of the place, which has at least `len` bytes of data.
+    #[inline]
     pub(crate) fn bounds(self, len: usize) -> Range<u64> {
         let footprint = self.shape.and_then(|(layout, count)| layout.footprint(count));
         let (low, high) = footprint.map_or((0, len as isize), |all| (all.low, all.high));
@@ -290,6 +308,22 @@ pub(crate) struct Outgoing<'a> {
     pub(crate) place: Place<'a>,
     /// The target's counter to raise once the operation is applied.
     pub(crate) notify: Option<u8>,
+}
+
+impl Outgoing<'_> {
+    /// The longest flag or counter that another rank is taken to poll.
+    const FLAG_LEN: usize = 64;
+
+    #[inline]
+    pub(crate) fn is_short(&self) -> bool {
+        self.operation.len <= Self::FLAG_LEN
+    }
+
+    /// Whether it may be how the program tells another rank that some data is there.
+    #[inline]
+    pub(crate) fn may_be_flag(&self) -> bool {
+        self.notify.is_some() || self.is_short() && self.operation.action.writes()
+    }
 }
 
 /// An operation that has passed the window's check. No protocol can be started with anything else.

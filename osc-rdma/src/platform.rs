@@ -19,6 +19,10 @@ pub trait Runtime: Send + Sync {
     /// Drives the library's other traffic. It may re-enter the engine, which holds no lock meanwhile.
     fn progress(&self);
 
+    /// Sees to it that the next message or collective calls
+    /// [`complete_unflushed`](crate::Engine::complete_unflushed). It must not enter the engine, or wait.
+    fn watch_traffic(&self) {}
+
     /// Whether several application threads may be in a window that is created now.
     fn is_threaded(&self) -> bool;
 
@@ -94,7 +98,7 @@ pub struct Config {
     pub helper_thread: bool,
     /// The most workers that the windows of a threaded program are spread over.
     pub workers: usize,
-    /// Whether erroneous calls with an evident meaning are carried out, and `Win_lock` waits for its grant.
+    /// Whether erroneous calls with an evident meaning are carried out.
     pub lenient: bool,
     /// How long a wait may last before it says what it waits for.
     pub stall_after: Duration,

@@ -1,8 +1,9 @@
 //! The locks that make accumulates atomic per element, across the processes of a host.
 //!
-//! A window is cut into granules of [`GRANULE`] bytes, and granule `g` is guarded by lock `g % 16`. An
-//! element belongs to the granule of its first byte, even if it ends in the next. Whoever updates or
-//! fetches an element holds its lock. Nobody holds two granules at a time, so there is no order to get wrong.
+//! The addresses of the memory's owner are cut into granules of [`GRANULE`] bytes, and granule `g` is guarded
+//! by its lock `g % 32`, whichever window exposes it. An element belongs to the granule of its first byte,
+//! even if it ends in the next. Whoever updates or fetches an element holds its lock. Nobody holds two
+//! granules at a time, so there is no order to get wrong.
 //!
 //! Small updates of different data should not fight over one lock. So a granule's lock has three states:
 //!
@@ -12,18 +13,15 @@
 //! | `HELD` | One thread has the whole granule | That thread, to `FREE` |
 //! | `SPLIT` | An update within one cache line takes that line's lock, and only reads this one | A larger update, to `HELD`; it then waits for the line locks |
 
-use crate::{
-    prefetch::{Intent, prefetch},
-    sync::{
-        AtomicU32,
-        Ordering::{Acquire, Relaxed, Release, SeqCst},
-        order_sequentially, spin_loop, yield_now,
-    },
+use crate::sync::{
+    AtomicU32,
+    Ordering::{Acquire, Relaxed, Release, SeqCst},
+    order_sequentially, spin_loop, yield_now,
 };
 
-/// The bytes of a window that share a lock.
+/// The bytes that share a lock.
 pub const GRANULE: usize = 32 << 10;
-pub(crate) const GRANULE_LOCKS: usize = if cfg!(loom) { 1 } else { 16 };
+const GRANULE_LOCKS: usize = if cfg!(loom) { 1 } else { 32 };
 
 const LINE: usize = 64;
 const LINE_LOCKS: usize = if cfg!(loom) { 2 } else { 64 };
@@ -35,7 +33,7 @@ const SPLIT: u32 = 2;
 /// Longer than a granule takes to reduce: a holder that outlasts it has probably lost its core.
 const SPINS_BEFORE_YIELD: u32 = 256;
 
-/// One window's range locks. All-zero bytes are a valid, unlocked value.
+/// One process's range locks. All-zero bytes are a valid, unlocked value.
 #[derive(Debug)]
 #[repr(C)]
 pub struct RangeLocks {
@@ -59,33 +57,20 @@ impl Default for RangeLocks {
 }
 
 impl RangeLocks {
-    /// Which of the [`GRANULE_LOCKS`] guards the window's byte `offset`.
-    #[inline(always)]
-    pub(crate) fn index(offset: usize) -> usize {
-        offset / GRANULE % GRANULE_LOCKS
-    }
-
-    /// Locks the elements that start in the same granule as the window's byte `offset`.
+    /// Locks the elements that start in the same granule as the owner's `address`.
     #[inline]
-    pub fn lock(&self, offset: usize) -> RangeGuard<'_> {
-        self.lock_bytes(offset, GRANULE)
+    pub fn lock(&self, address: usize) -> RangeGuard<'_> {
+        self.lock_bytes(address, GRANULE)
     }
 
-    /// Starts to bring the line of that lock to this core.
-    #[inline]
-    pub(crate) fn prefetch(&self, offset: usize) {
-        let granule = &self.granules[Self::index(offset)];
-        prefetch(std::ptr::from_ref(granule).cast(), Intent::Write);
-    }
-
-    /// Locks at least the elements of that granule that start in the `len` bytes from `offset`.
+    /// Locks at least the elements of that granule that start in the `len` bytes from `address`.
     #[inline(always)]
-    pub fn lock_bytes(&self, offset: usize, len: usize) -> RangeGuard<'_> {
-        let granule = &self.granules[Self::index(offset)];
+    pub fn lock_bytes(&self, address: usize, len: usize) -> RangeGuard<'_> {
+        let granule = &self.granules[address / GRANULE % GRANULE_LOCKS];
         if granule.change(FREE, HELD) {
             RangeGuard(granule)
-        } else if offset % LINE + len <= LINE {
-            self.lock_line(granule, offset / LINE)
+        } else if address % LINE + len <= LINE {
+            self.lock_line(granule, address / LINE)
         } else {
             self.lock_granule(granule)
         }

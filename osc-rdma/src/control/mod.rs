@@ -5,24 +5,26 @@
 
 pub(crate) mod barrier;
 mod directory;
-mod lock;
 mod signals;
 
 use std::{ptr::NonNull, slice};
 
 pub(crate) use directory::{Directories, ENTRIES, Listing};
-pub(crate) use lock::{LockMode, Ticket, WindowLock};
 pub(crate) use signals::{BARRIER_ROUNDS, Signal, Signals};
 pub use signals::{DEFAULT_COUNTERS, MAX_COUNTERS};
 
-use crate::{range_lock::RangeLocks, sync::AtomicU64};
+use crate::{
+    locking::{Lock, RankLock, Scope, WindowLock},
+    sync::AtomicU64,
+};
 
 /// The fixed part. One bit per rank follows it, for [`Signal::Post`], and in a dynamic window its [`Directories`].
 /// Zero bytes are a fresh block.
 #[repr(C)]
 struct Block {
-    lock: WindowLock,
-    ranges: RangeLocks,
+    rank_lock: RankLock,
+    /// Only that of [`ROOT`](crate::locking::ROOT) is used.
+    window_lock: WindowLock,
     signals: signals::Counters,
     /// What the owner has to tell the ranks of its host. Barriers surround any change.
     published: [AtomicU64; PUBLISHED_WORDS],
@@ -82,16 +84,12 @@ impl Control {
         unsafe { self.0.as_ref() }
     }
 
-    /// The lock of `MPI_Win_lock`.
     #[inline]
-    pub(crate) fn lock(&self) -> &WindowLock {
-        &self.block().lock
-    }
-
-    /// The locks that make accumulates atomic.
-    #[inline]
-    pub(crate) fn ranges(&self) -> &RangeLocks {
-        &self.block().ranges
+    pub(crate) fn lock(&self, scope: Scope) -> &Lock {
+        match scope {
+            Scope::Rank => &self.block().rank_lock,
+            Scope::Window => &self.block().window_lock,
+        }
     }
 
     #[inline]

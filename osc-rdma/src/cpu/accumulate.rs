@@ -1,4 +1,4 @@
-//! Accumulates that are atomic per element, under a window's [`RangeLocks`].
+//! Accumulates that are atomic per element, under the [`RangeLocks`] of the memory's owner.
 
 use super::{
     Stage,
@@ -17,9 +17,9 @@ use crate::{
 pub struct Guarded<'a> {
     /// The place.
     pub cursor: Cursor<'a>,
-    /// The address of the window's offset zero, by which all processes agree on each element's lock.
-    pub window_start: *const u8,
-    /// The window's locks.
+    /// Where the owner's address zero would be here, by which all processes agree on each element's lock.
+    pub owner_zero: *const u8,
+    /// The owner's locks.
     pub locks: &'a RangeLocks,
 }
 
@@ -28,7 +28,7 @@ pub struct Guarded<'a> {
 /// # Safety
 /// `len` and the target's position must be multiples of the reduction's unit. Each buffer must have
 /// `len` bytes of data from its cursor on: `target`'s and `result`'s writable, and `origin`'s readable.
-/// For [`Op::NoOp`], `origin` may be anything.
+/// For [`Op::NoOp`], `origin` may be anything. For any other it must not overlap `result`.
 pub unsafe fn accumulate(
     target: Guarded,
     origin: Cursor,
@@ -36,7 +36,7 @@ pub unsafe fn accumulate(
     len: usize,
     reduction: Reduction,
 ) {
-    let mut updater = Updater::new(target.window_start, target.locks, reduction);
+    let mut updater = Updater::new(target.owner_zero, target.locks, reduction);
     // SAFETY: the caller's promise.
     if unsafe { accumulate_pairs(&mut updater, target.cursor, origin, result, len) }.is_some() {
         return;
@@ -129,7 +129,7 @@ unsafe fn accumulate_pairs(
 #[inline(always)]
 pub unsafe fn compare_and_swap(
     target: *mut u8,
-    window_offset: usize,
+    owner_address: usize,
     locks: &RangeLocks,
     origin: *const u8,
     compare: *const u8,
@@ -141,7 +141,7 @@ pub unsafe fn compare_and_swap(
             // SAFETY: the caller's promise; the type has `len` bytes.
             unsafe {
                 let target = target.cast::<$type>();
-                let guard = locks.lock_bytes(window_offset, len);
+                let guard = locks.lock_bytes(owner_address, len);
                 let old = target.read_unaligned();
                 if old == compare.cast::<$type>().read_unaligned() {
                     target.write_unaligned(origin.cast::<$type>().read_unaligned());

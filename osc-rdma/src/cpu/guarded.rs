@@ -64,14 +64,14 @@ impl Operands {
     }
 }
 
-/// As [`accumulate`](super::accumulate()), for packed elements on all sides. `target` is at `window_offset` in its window.
+/// As [`accumulate`](super::accumulate()), for packed elements on all sides. `target` is at `owner_address` in its owner.
 ///
 /// # Safety
 /// As for [`accumulate`](super::accumulate()).
 #[inline(always)]
 pub unsafe fn accumulate_contiguous(
     target: *mut u8,
-    window_offset: usize,
+    owner_address: usize,
     locks: &RangeLocks,
     origin: *const u8,
     result: Option<NonNull<u8>>,
@@ -81,11 +81,11 @@ pub unsafe fn accumulate_contiguous(
     let operands = Operands { origin, result: result.map(NonNull::as_ptr) };
     // SAFETY: the caller's promise; the lock covers every element, or the updater takes each in turn.
     unsafe {
-        if len <= GRANULE - window_offset % GRANULE {
-            let _guard = locks.lock_bytes(window_offset, len);
+        if len <= GRANULE - owner_address % GRANULE {
+            let _guard = locks.lock_bytes(owner_address, len);
             operands.apply(reduction, target, len);
         } else {
-            accumulate_across_granules(target, window_offset, locks, operands, len, reduction);
+            accumulate_across_granules(target, owner_address, locks, operands, len, reduction);
         }
     }
 }
@@ -93,13 +93,13 @@ pub unsafe fn accumulate_contiguous(
 #[inline(never)]
 unsafe fn accumulate_across_granules(
     target: *mut u8,
-    window_offset: usize,
+    owner_address: usize,
     locks: &RangeLocks,
     operands: Operands,
     len: usize,
     reduction: Reduction,
 ) {
-    let mut updater = Updater::new(target.wrapping_sub(window_offset), locks, reduction);
+    let mut updater = Updater::new(target.wrapping_sub(owner_address), locks, reduction);
     // SAFETY: the caller's promise.
     unsafe { updater.update_across_granules(target, operands, len) }
 }
@@ -107,7 +107,7 @@ unsafe fn accumulate_across_granules(
 /// One accumulate's hold on a window. Its unsafe methods need what
 /// [`accumulate`](super::accumulate()) needs, for the bytes that they are given.
 pub(super) struct Updater<'a> {
-    window_start: usize,
+    owner_zero: usize,
     locks: &'a RangeLocks,
     pub reduction: Reduction,
     /// The granule that `guard` is for; before the first, a number that no granule has.
@@ -117,20 +117,14 @@ pub(super) struct Updater<'a> {
 
 impl<'a> Updater<'a> {
     #[inline]
-    pub fn new(window_start: *const u8, locks: &'a RangeLocks, reduction: Reduction) -> Self {
-        Self {
-            window_start: window_start.addr(),
-            locks,
-            reduction,
-            granule: usize::MAX,
-            guard: None,
-        }
+    pub fn new(owner_zero: *const u8, locks: &'a RangeLocks, reduction: Reduction) -> Self {
+        Self { owner_zero: owner_zero.addr(), locks, reduction, granule: usize::MAX, guard: None }
     }
 
     /// Holds the lock of the element at `address`, and returns the bytes from there to the granule's end.
     #[inline(always)]
     pub fn enter(&mut self, address: *mut u8) -> usize {
-        let offset = address.addr().wrapping_sub(self.window_start);
+        let offset = address.addr().wrapping_sub(self.owner_zero);
         if offset / GRANULE != self.granule {
             self.guard = None;
             self.guard = Some(self.locks.lock(offset));

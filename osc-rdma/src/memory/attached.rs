@@ -11,8 +11,10 @@ use crate::{
 pub(super) struct Attached {
     /// From the start of each region to its end. They do not overlap.
     regions: BTreeMap<usize, usize>,
-    /// Empty regions expose nothing and may lie anywhere, but are detached like the others.
-    empty: Vec<usize>,
+    /// Empty regions expose nothing and may lie anywhere, but are detached like the others. These are how
+    /// many start at each address, and how many there are.
+    empty: BTreeMap<usize, usize>,
+    empty_count: usize,
     /// The sum of the regions' lengths.
     bytes: usize,
     /// The last range found to be attached, since accesses tend to stay in one region.
@@ -21,7 +23,7 @@ pub(super) struct Attached {
 
 impl Attached {
     pub(super) fn regions(&self) -> usize {
-        self.regions.len() + self.empty.len()
+        self.regions.len() + self.empty_count
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -33,7 +35,8 @@ impl Attached {
         let refuse = |reason| Error::CannotAttach { start, len, reason };
         let end = start.checked_add(len).ok_or_else(|| refuse(AttachRefusal::Wraps))?;
         if len == 0 {
-            self.empty.push(start);
+            *self.empty.entry(start).or_default() += 1;
+            self.empty_count += 1;
         } else if self
             .regions
             .range(..end)
@@ -50,8 +53,9 @@ impl Attached {
 
     pub(super) fn detach(&mut self, start: usize) -> Result<()> {
         // An empty region goes first, so that no memory is lost while a region at `start` remains.
-        if let Some(index) = self.empty.iter().rposition(|&other| other == start) {
-            self.empty.swap_remove(index);
+        if let Some(count) = self.empty.remove(&start) {
+            self.empty.extend((count > 1).then_some((start, count - 1)));
+            self.empty_count -= 1;
             return Ok(());
         }
         self.recent.take();

@@ -5,6 +5,7 @@
 
 mod attached;
 pub(crate) mod device;
+pub(crate) mod process_locks;
 pub(crate) mod region;
 mod shared;
 

@@ -5,6 +5,7 @@
 
 use std::ptr::{self, NonNull};
 
+use smallvec::SmallVec;
 use thin_vec::ThinVec;
 
 use super::{attached::Attached, device::MemoryKind};
@@ -14,6 +15,7 @@ use crate::{
     layout::Layout,
     operation::{Action, Operand, Operation, Place},
     range_lock::RangeLocks,
+    reduce::Reduction,
     span::Span,
     wire::{Fragment, Partial, Refusal},
 };
@@ -192,7 +194,8 @@ impl Regions {
     }
 }
 
-/// Carries out `operation` on `target`, which lies in the host window that starts at `window_start`.
+/// Carries out `operation` on `target` in host memory, under its owner's `locks`. The owner's address zero
+/// would be at `owner_zero` in this process. The result may overlap the origin's data.
 ///
 /// # Safety
 /// `target` must have `len` bytes of window memory, and the operands must be host memory that is valid
@@ -201,33 +204,58 @@ impl Regions {
 pub unsafe fn apply(
     operation: Operation<'_>,
     target: Operand<'_>,
-    window_start: *mut u8,
+    owner_zero: *mut u8,
     locks: &RangeLocks,
 ) {
     use Operand::Run;
     let Operation { action, origin, compare, result, len } = operation;
-    let offset = |at: *mut u8| at.addr().wrapping_sub(window_start.addr());
+    let in_owner = |at: *mut u8| at.addr().wrapping_sub(owner_zero.addr());
     // SAFETY: each call gets the operands that its action uses, which the caller vouches for.
     unsafe {
         match (action, target, origin, result) {
             (Action::Put, ..) => target.copy_from(origin, len),
             (Action::Get, ..) => result.copy_from(target, len),
             (Action::Accumulate(reduction), Run(at), Run(origin), _) => {
-                cpu::accumulate_contiguous(at, offset(at), locks, origin, None, len, reduction);
+                cpu::accumulate_contiguous(at, in_owner(at), locks, origin, None, len, reduction);
+            }
+            (Action::GetAccumulate(reduction), ..) if origin.may_overlap(result, len) => {
+                fetch_over_origin(reduction, [origin, result], target, len, owner_zero, locks);
             }
             (Action::GetAccumulate(reduction), Run(at), Run(origin), Run(result)) => {
                 let result = NonNull::new(result);
-                cpu::accumulate_contiguous(at, offset(at), locks, origin, result, len, reduction);
+                cpu::accumulate_contiguous(at, in_owner(at), locks, origin, result, len, reduction);
             }
             (Action::Accumulate(reduction) | Action::GetAccumulate(reduction), ..) => {
-                let target = Guarded { cursor: target.cursor(len), window_start, locks };
+                let target = Guarded { cursor: target.cursor(len), owner_zero, locks };
                 let result = action.fetches().then(|| result.cursor(len));
                 cpu::accumulate(target, origin.cursor(len), result, len, reduction);
             }
             (Action::CompareSwap(_), Run(at), Run(origin), Run(result)) => {
-                cpu::compare_and_swap(at, offset(at), locks, origin, compare, result, len);
+                cpu::compare_and_swap(at, in_owner(at), locks, origin, compare, result, len);
             }
             (Action::CompareSwap(_), ..) => unreachable!("a compare-and-swap works on one element"),
         }
+    }
+}
+
+/// As [`apply`] for a get-accumulate, on a copy of the origin's data, which the result would overwrite.
+#[cold]
+#[inline(never)]
+unsafe fn fetch_over_origin(
+    reduction: Reduction,
+    [origin, result]: [Operand<'_>; 2],
+    target: Operand<'_>,
+    len: usize,
+    owner_zero: *mut u8,
+    locks: &RangeLocks,
+) {
+    let action = Action::GetAccumulate(reduction);
+    let mut copy = SmallVec::<[u8; 64]>::from_elem(0, action.operand_len(len));
+    let target = Guarded { cursor: target.cursor(len), owner_zero, locks };
+    // SAFETY: the caller's promise, and the copy has the action's operand length.
+    unsafe {
+        Operation { action, origin, compare: ptr::null(), result, len }.pack(copy.as_mut_ptr());
+        let origin = Operand::Run(copy.as_mut_ptr()).cursor(len);
+        cpu::accumulate(target, origin, Some(result.cursor(len)), len, reduction);
     }
 }

@@ -1,10 +1,7 @@
 //! What a protocol works with under the worker's lock: the state of a window and of one of its peers.
 //!
 //! Nothing here waits. An operation that cannot finish at once joins its peer's queue, and progress
-//! carries it on. Operations leave that queue in order, and only RDMA may be overtaken by a new one.
-//!
-//! As an origin, this rank's lock or start on the peer is in one of the states of [`Grant`]. As a target,
-//! it holds the peer in one of the states of [`Exposure`].
+//! carries it on. Operations leave that queue in order, and no new one overtakes it.
 
 use std::{
     any::Any,
@@ -23,17 +20,21 @@ use super::{
     datatypes::DatatypeCaches,
     device_transfers::DeviceTransfers,
     listed_keys::ListedKeys,
+    locks::PeerLocks,
+    order::{Access, Touched},
     outstanding::{Counters, Finished, FlushLevel, Holds, Outstanding, RequestId},
     peer::{FEW_PEERS, NicAtomics, PeerTable},
     region_keys::RegionKeys,
+    unflushed::{Marks, Unflushed},
 };
 use crate::{
     btl::{Btl, BtlError, Posted, Registration, Token},
-    control::{Control, LockMode, Signal, Ticket},
+    control::{Control, Signal},
     error::{DeviceError, Error, Result},
-    layout::Layout,
+    locking::{LockMode, Scope},
     memory::{
         device::{DeviceQueue, OnDevice, Submission},
+        process_locks::ProcessLocks,
         region::{RefusedOperations, Regions},
     },
     operation::{Checked, Operand, OwnedChecked},
@@ -58,8 +59,6 @@ pub(super) struct Protocol {
     pub(super) probe: fn(&PeerKind, Class) -> Sizes,
     /// Goes on as far as it can without waiting, and returns whether the operation needs no more calls.
     pub(super) advance: fn(&mut Context<'_>, &Checked<'_>, &mut Task) -> Result<bool>,
-    /// Whether later operations must not overtake its own.
-    pub(super) is_ordered: bool,
 }
 
 /// What the choice of protocol depends on, beside an operation's size.
@@ -161,26 +160,11 @@ pub(super) struct Flush {
     counters: Option<Counters>,
 }
 
-/// What has become of the lock, or the start, that the open epoch has asked the target for.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Grant {
-    #[default]
-    NotRequested,
-    /// Commands may follow it, as many bytes as the target can be expected to keep. Any reply grants it.
-    Requested {
-        bytes_behind: usize,
-    },
-    Granted,
-}
-
-/// What the peer holds here, or waits for. While it waits, its commands are deferred.
-#[derive(Default)]
-pub(super) enum Exposure {
-    #[default]
-    Free,
-    AwaitsPost,
-    AwaitsLock(LockMode, Ticket),
-    Holds(LockMode),
+impl Flush {
+    /// One that does not wait for the queue.
+    pub(super) fn of_what_has_left(level: FlushLevel) -> Self {
+        Self { level, dequeued: 0, counters: None }
+    }
 }
 
 /// Something that the peer, or the ranks of this host, may see only when the device has applied all before it.
@@ -193,7 +177,7 @@ pub(super) enum Effect {
     },
     Reply(Reply, Vec<u8>),
     Signal(Signal),
-    Unlock(LockMode),
+    Unlock(Scope, LockMode),
 }
 
 pub(super) struct WindowState {
@@ -201,11 +185,15 @@ pub(super) struct WindowState {
     pub(super) regions: Regions,
     pub(super) device: Option<DeviceQueue>,
     pub(super) control: Control,
+    pub(super) range_locks: Arc<ProcessLocks>,
     /// The keys of its peers' states: all, the busy ones with some that no longer are, and those that the
-    /// open `lock_all` has asked for a lock.
+    /// window's lock has been lent to since the last recall.
     pub(super) peers: Vec<u32>,
     pub(super) active: Vec<u32>,
-    pub(super) locked_by_lock_all: Vec<u32>,
+    pub(super) borrowers: Vec<u32>,
+    /// Those of the process, and the index of this worker there.
+    pub(super) unflushed: Arc<Unflushed>,
+    pub(super) worker: usize,
     pub(super) stall_after: Duration,
     pub(super) warnings: Arc<Warnings>,
     /// Whether accumulates on the same bytes take effect in the order of their calls.
@@ -242,27 +230,22 @@ pub(super) struct PeerState {
     pub(super) is_active: bool,
     pub(super) is_pending: bool,
 
-    pub(super) grant: Grant,
-    /// How many locks have been requested, which tells one epoch's from the next.
-    pub(super) lock_requests: u32,
+    pub(super) locks: PeerLocks,
+
     pub(super) outstanding: Outstanding,
+    pub(super) unflushed: Marks,
+    /// What its messages and its transfers touch, each since none was under way.
+    by_messages: Touched,
+    by_transfers: Touched,
     /// How many operations since the last flush have gone past its CPU because that was away.
     pub(super) while_away: u8,
     queue: VecDeque<Queued>,
-    /// How many operations in the queue are ordered, and how many have left it.
-    ordered: usize,
+    /// How many operations have left the queue.
     dequeued: u64,
     /// Changes whenever a queued operation moves.
     pub(super) advances: u32,
     pub(super) device_transfers: Option<Box<DeviceTransfers>>,
 
-    pub(super) exposure: Exposure,
-    /// Since when it has been seen to wait for the lock, and whether the user has been told.
-    pub(super) lock_wait: Option<(Duration, bool)>,
-    /// Whether this rank has posted and the peer's start has not come. The peer may lock meanwhile.
-    pub(super) is_posted: bool,
-    /// The commands that came while the peer had to wait, each with its datatype, and their payloads.
-    pub(super) deferred: (ThinVec<(Command, Option<Layout>)>, ThinVec<u8>),
     pub(super) refused: RefusedOperations,
     /// The ranges of a dynamic window that are registered for the peer, by offset.
     pub(super) registrations: ThinVec<(u64, Registration)>,
@@ -271,28 +254,26 @@ pub(super) struct PeerState {
 
 impl PeerState {
     pub(super) fn new(key: u32, window: usize, rank: usize, endpoint: EndpointId) -> Self {
-        let (grant, outstanding, queue, exposure, deferred, refused, registrations, effects) =
+        let (locks, outstanding, unflushed, queue, refused, registrations, effects) =
             Default::default();
+        let (by_messages, by_transfers) = Default::default();
         Self {
             key,
             window,
             rank,
             endpoint,
-            grant,
+            locks,
             outstanding,
+            unflushed,
+            by_messages,
+            by_transfers,
             queue,
-            exposure,
-            deferred,
             refused,
             registrations,
             effects,
             is_active: false,
             is_pending: false,
-            is_posted: false,
-            lock_requests: 0,
             while_away: 0,
-            lock_wait: None,
-            ordered: 0,
             dequeued: 0,
             advances: 0,
             device_transfers: None,
@@ -325,14 +306,8 @@ impl PeerState {
     pub(super) fn has_pending(&self) -> bool {
         self.has_queue()
             || self.has_effects()
-            || matches!(self.exposure, Exposure::AwaitsLock(..))
+            || self.locks.has_waiting_claim()
             || self.device_transfers.as_ref().is_some_and(|transfers| !transfers.is_empty())
-    }
-
-    /// Whether its commands have to wait, for a lock or a post.
-    #[inline]
-    pub(super) fn defers(&self) -> bool {
-        matches!(self.exposure, Exposure::AwaitsPost | Exposure::AwaitsLock(..))
     }
 
     /// Whether replies have to wait for the device.
@@ -349,7 +324,6 @@ impl PeerState {
             std::mem::forget(task);
         }
         std::mem::forget(self.device_transfers.take());
-        self.ordered = 0;
         self.outstanding.abandon(error, finished)
     }
 }
@@ -368,6 +342,10 @@ pub(super) struct Queues {
     pub(super) transfers: Slab<Transfer>,
     /// The peers whose queue, lock request or device operations progress has to go on with.
     pub(super) pending: VecDeque<u32>,
+    /// The peers to recall a window's lock from.
+    pub(super) recalls: Vec<u32>,
+    /// By stage, the peers that may have [unflushed](super::unflushed) operations.
+    pub(super) unflushed: [Vec<u32>; 2],
     pub(super) finished: Finished,
     /// The operations that would have been mapped, had their target's memory been shareable.
     pub(super) private_operations: u64,
@@ -467,33 +445,54 @@ impl Context<'_> {
         }
     }
 
-    /// Whether any lock or start that was asked for is known to be granted. If not, a reply is on its way.
-    #[inline(never)]
-    pub(super) fn is_granted(&mut self) -> bool {
-        let is_requested = matches!(self.peer.grant, Grant::Requested { .. });
-        if is_requested {
-            self.confirm();
+    /// Notes that an operation goes as messages, unless it would overtake a transfer on the same bytes.
+    #[inline]
+    pub(super) fn admit_message(&mut self, access: Access) -> bool {
+        let PeerState { outstanding, by_messages, by_transfers, .. } = self.peer;
+        if outstanding.has_transfers() && by_transfers.conflicts_with(&access) {
+            return false;
         }
-        !is_requested
+        if !outstanding.has_messages() {
+            *by_messages = Touched::default();
+        }
+        by_messages.add(access);
+        true
+    }
+
+    /// Whether messages that write may not have been applied yet.
+    pub(super) fn has_writing_messages(&self) -> bool {
+        self.peer.outstanding.has_messages() && self.peer.by_messages.has_writes()
+    }
+
+    /// Notes that an operation goes by RDMA, unless it would overtake another on the same bytes. What it then
+    /// waits for has been asked for.
+    pub(super) fn admit_transfer(&mut self, access: Access) -> bool {
+        if self.peer.outstanding.has_messages() && self.peer.by_messages.conflicts_with(&access) {
+            self.confirm();
+            return false;
+        }
+        let PeerState { outstanding, by_transfers, .. } = self.peer;
+        if !outstanding.has_transfers() {
+            *by_transfers = Touched::default();
+        } else if by_transfers.crosses(&access) {
+            return false;
+        }
+        by_transfers.add(access);
+        true
     }
 
     #[inline]
     pub(super) fn handle_reply(&mut self, reply: Reply, payload: &[u8]) {
         if self.peer.outstanding.handle_reply(self.peer.rank, reply, payload) {
-            if self.peer.grant != Grant::NotRequested {
-                self.peer.grant = Grant::Granted;
-            }
             self.peer.outstanding.finish_requests(&mut self.queues.finished);
             self.endpoint.forget_replies(1);
         }
     }
 
-    /// Whether a transfer of `len` bytes may start. Unlike a message, it would not wait at the target for
-    /// the lock or the post.
+    /// Whether a transfer of `len` bytes may start.
     pub(super) fn may_transfer(&mut self, interface: InterfaceId, len: usize) -> bool {
         let most = MAX_STEPS * self.endpoint.interfaces[interface].capabilities.rdma_step;
-        self.is_granted()
-            && self.queues.transfers.len() < MAX_TRANSFERS
+        self.queues.transfers.len() < MAX_TRANSFERS
             && self.endpoint.state.transferring + len <= most.max(len)
     }
 
@@ -527,20 +526,13 @@ impl Context<'_> {
         posted
     }
 
-    /// Whether a new operation may start before those that are queued.
-    #[inline]
-    pub(super) fn may_start(&self) -> bool {
-        self.peer.ordered == 0
-    }
-
     /// Starts an operation. If it has to be left to progress, returns how many will have left the queue
     /// once it has.
     #[cold]
     pub(super) fn start(&mut self, checked: &Checked<'_>, mut task: Task) -> Result<Option<u64>> {
-        if self.may_start() && (task.protocol.advance)(self, checked, &mut task)? {
+        if !self.peer.has_queue() && (task.protocol.advance)(self, checked, &mut task)? {
             return Ok(None);
         }
-        self.peer.ordered += usize::from(task.protocol.is_ordered);
         let operation = OwnedChecked::new(checked);
         self.peer.queue.push_back(Queued { operation, task, requests: Vec::new() });
         self.schedule();
@@ -563,10 +555,12 @@ impl Context<'_> {
                 self.peer.queue.push_front(queued);
                 break;
             }
+            if !queued.requests.is_empty() && self.has_writing_messages() {
+                self.note_local_completion();
+            }
             let peer = &mut *self.peer;
             peer.advances = peer.advances.wrapping_add(1);
             peer.dequeued += 1;
-            peer.ordered -= usize::from(protocol.is_ordered);
             if let Err(error) = &outcome {
                 peer.outstanding.note_error(error.clone(), |_| false);
             }
@@ -612,8 +606,19 @@ impl Context<'_> {
         if self.window.has_many_peers() && self.peer.is_idle() {
             self.peer.shrink();
         }
-        self.window.table.peer(self.peer.rank).is_busy.store(!self.peer.is_idle(), Release);
-        self.peer.outstanding.report()
+        let outcome = self.peer.outstanding.report();
+        self.update_busy();
+        outcome
+    }
+
+    /// Lets the next flush skip this peer, if it would have nothing to wait for or to report.
+    #[inline]
+    pub(super) fn update_busy(&mut self) {
+        let is_busy = !self.peer.is_idle() || self.peer.outstanding.has_error();
+        if !is_busy {
+            self.peer.unflushed.clear();
+        }
+        self.window.table.peer(self.peer.rank).is_busy.store(is_busy, Release);
     }
 
     /// Sees to it that locally complete operations leave even if the application now computes.
@@ -622,6 +627,7 @@ impl Context<'_> {
     /// follow. While that is unanswered, more are part of a burst: they share messages, and a timer
     /// sends the last.
     pub(super) fn send_soon(&mut self) {
+        self.note_local_completion();
         if self.peer.outstanding.has_transfers() {
             // The NIC's transport may have had to put one off. It serves a neighbour's atomics too.
             let interface = self.window.table.keys.last().expect("a window has a BTL").interface;
@@ -651,7 +657,12 @@ impl Context<'_> {
                 last.requests.push(request);
                 self.endpoint.start_send_timer();
             }
-            None => self.peer.outstanding.add_request(request, Ok(())),
+            None => {
+                if self.has_writing_messages() {
+                    self.note_local_completion();
+                }
+                self.peer.outstanding.add_request(request, Ok(()));
+            }
         }
     }
 }
@@ -690,7 +701,9 @@ impl Context<'_> {
             Effect::Applying { .. } => unreachable!("`show_applied` turns it into other effects"),
             Effect::Reply(reply, payload) => self.append(Record::Reply(reply), &payload),
             Effect::Signal(signal) => self.window.control.signals().raise(signal, self.peer.rank),
-            Effect::Unlock(mode) => self.window.control.lock().release(mode),
+            Effect::Unlock(scope, mode) => {
+                self.window.control.lock(scope).release(mode, self.peer.rank)
+            }
         }
     }
 

@@ -16,8 +16,7 @@ use crate::{
     sizes::Sizes,
 };
 
-pub(super) static DEVICE_MAPPED: Protocol =
-    Protocol { name: "device-mapped", probe, advance, is_ordered: true };
+pub(super) static DEVICE_MAPPED: Protocol = Protocol { name: "device-mapped", probe, advance };
 
 /// The CPU copies so many bytes of a host buffer while the device works on those before.
 const STEP: usize = 256 << 10;

@@ -1,60 +1,42 @@
 //! The windows of one worker. It gives each record that arrives to its window and its protocol, and
 //! goes on with whatever had to wait.
 
-use std::{
-    sync::atomic::Ordering::{Relaxed, Release},
-    time::Duration,
-};
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::{
-    context::{Context, Effect, Exposure, PeerState, Queues, Transfer, WindowState},
+    context::{Context, Effect, PeerState, Queues, Transfer, WindowState},
     datatypes::DatatypeCaches,
+    locks,
     look_ahead::LookAhead,
     message,
     outstanding::{FlushLevel, RequestId},
     peer::Peer,
-    region_keys, rendezvous, synchronisation,
+    region_keys, rendezvous,
 };
 use crate::{
     btl::Token,
-    control::{Control, LockMode, Ticket},
     error::{Error, Result},
-    layout::Layout,
     platform::Runtime,
     wire::{Command, Fragment, Reader, Record, RecordKind, Reply, WindowId},
     worker::{Handler, endpoint::EndpointId, network::Network},
 };
-
-/// Room for so many deferred commands and bytes is kept, so that the next short epoch allocates nothing.
-const KEPT_COMMANDS: usize = 16;
-const KEPT_BYTES: usize = 1024;
-
-/// A place in the queue of a mapped lock.
-pub(super) struct LockTicket {
-    pub(super) window: usize,
-    pub(super) control: Control,
-    pub(super) mode: LockMode,
-    pub(super) ticket: Ticket,
-}
 
 #[derive(Default)]
 pub(crate) struct Dispatcher {
     pub(super) windows: Slab<WindowState>,
     by_id: FxHashMap<WindowId, usize>,
     pub(super) peers: Slab<PeerState>,
-    queues: Queues,
+    pub(super) queues: Queues,
     datatypes: DatatypeCaches,
-    /// The tickets that their callers have stopped waiting for. Each is released when its turn comes.
-    pub(super) abandoned: Vec<LockTicket>,
 }
 
 impl Dispatcher {
     /// Starts to serve a window, and returns its key.
     pub(super) fn add_window(&mut self, window: WindowState) -> usize {
-        self.by_id.insert(window.table.peer(window.table.rank).window, self.windows.vacant_key());
+        self.by_id.insert(window.table.id(), self.windows.vacant_key());
         self.windows.insert(window)
     }
 
@@ -71,25 +53,30 @@ impl Dispatcher {
             rendezvous::withdraw_keys(&mut context, true);
             let holds_credit = context.peer.has_effects();
             let mut endpoint = context.endpoint;
+            endpoint.forget_replies(context.peer.locks.awaited_grants());
             endpoint.state.selected_in.take_if(|selected| *selected == key);
             endpoint.state.selected_out.take_if(|selected| *selected == key);
             if holds_credit {
                 endpoint.release_credit();
             }
             self.peers.remove(key as usize);
-            self.queues.pending.retain(|&other| other != key);
+            let Queues { pending, recalls, unflushed: [issued, locally_complete], .. } =
+                &mut self.queues;
+            pending.retain(|&other| other != key);
+            for keys in [recalls, issued, locally_complete] {
+                keys.retain(|&other| other != key);
+            }
             for (_, transfer) in &mut self.queues.transfers {
                 transfer.peer.take_if(|(owner, _)| *owner == key);
             }
         }
-        self.abandoned.retain(|ticket| ticket.window != window);
         let WindowState { table, region_keys, listed_keys, .. } = self.windows.remove(window);
         listed_keys.close(&mut *network.interface(table.keys[0].interface).btl);
         if let Some(keys) = region_keys {
             let btl = &mut *network.interface(keys.interface).btl;
             keys.close(btl);
         }
-        self.by_id.remove(&table.peer(table.rank).window);
+        self.by_id.remove(&table.id());
     }
 
     /// Gives a window up as an origin. Its requests fail, and late replies no longer reach the user's buffers.
@@ -258,26 +245,17 @@ impl Handler for Dispatcher {
 
     #[inline]
     fn has_pending(&self) -> bool {
-        !self.queues.pending.is_empty() || !self.abandoned.is_empty()
+        !self.queues.pending.is_empty() || !self.queues.recalls.is_empty()
     }
 
     #[inline(never)]
     fn resume(&mut self, network: &mut Network, runtime: &dyn Runtime) -> usize {
         let now = runtime.now();
-        self.abandoned.retain_mut(|LockTicket { control, mode, ticket, .. }| {
-            let is_held = control.lock().retry(ticket, now, Duration::ZERO);
-            if is_held {
-                control.lock().release(*mode);
-            }
-            !is_held
-        });
         let mut moved = 0;
         for _ in 0..self.queues.pending.len() {
             let Some(key) = self.queues.pending.pop_front() else { break };
             let mut context = self.context(network, key);
-            if synchronisation::retry_lock(&mut context, now, runtime) {
-                serve_deferred(&mut context);
-            }
+            locks::retry(&mut context, now, runtime);
             moved += usize::from(
                 context.show_applied()
                     | context.advance_device_transfers()
@@ -287,6 +265,9 @@ impl Handler for Dispatcher {
             if context.peer.has_pending() {
                 context.schedule();
             }
+        }
+        while let Some(key) = self.queues.recalls.pop() {
+            locks::recall(&mut self.context(network, key));
         }
         moved
     }
@@ -318,16 +299,14 @@ fn handle_records<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Opt
                 let (reply, payload) = Reply::decode(&mut rest)?;
                 context.handle_reply(reply, payload);
             }
-            Some(RecordKind::Fragment) if !context.peer.defers() => {
-                match Fragment::decode(&mut rest)? {
-                    (fragment @ Fragment { part: None, .. }, payload) => {
-                        look_ahead.follow(fragment.offset, rest, &context.window.regions);
-                        message::serve(context, &fragment, None, payload)
-                    }
-                    _ => rest = handle_command(context, records)?,
+            Some(RecordKind::Fragment) => match Fragment::decode(&mut rest)? {
+                (fragment @ Fragment { part: None, .. }, payload) => {
+                    look_ahead.follow(fragment.offset, rest, &context.window.regions);
+                    message::serve(context, &fragment, None, payload)
                 }
-            }
-            Some(RecordKind::Flush) if !context.peer.defers() => {
+                _ => rest = handle_command(context, records)?,
+            },
+            Some(RecordKind::Flush) => {
                 rest.u8()?;
                 context.reply_flushed();
             }
@@ -341,61 +320,23 @@ fn handle_records<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Opt
 #[inline(never)]
 fn handle_command<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Option<Reader<'a>> {
     let (Record::Command(command), payload) = Record::decode(&mut records)? else { return None };
-    let slot = match command {
-        Command::Fragment(fragment) => fragment.part.and_then(|part| part.layout),
-        _ => None,
-    };
-    let layout = slot.and_then(|slot| context.datatypes.layout(context.peer.endpoint, slot));
-    serve_or_defer(context, command, layout, payload);
-    Some(records)
-}
-
-fn serve_or_defer(
-    context: &mut Context<'_>,
-    command: Command,
-    layout: Option<Layout>,
-    payload: &[u8],
-) {
     match command {
-        _ if context.peer.defers() => {
-            context.peer.deferred.0.push((command, layout));
-            context.peer.deferred.1.extend_from_slice(payload);
+        Command::Fragment(fragment) => {
+            let slot = fragment.part.and_then(|part| part.layout);
+            let layout =
+                slot.and_then(|slot| context.datatypes.layout(context.peer.endpoint, slot));
+            message::serve(context, &fragment, layout.as_ref(), payload)
         }
-        Command::Fragment(fragment) => message::serve(context, &fragment, layout.as_ref(), payload),
         Command::Flush => context.reply_flushed(),
         Command::Signal(signal) => context.emit(Effect::Signal(signal)),
+        Command::Lock(scope, message) => locks::serve(context, scope, message),
         Command::KeyRequest { offset, len } => rendezvous::serve_key_request(context, offset, len),
         Command::KeyRelease => rendezvous::serve_key_release(context, payload),
         Command::RegionRequest { address } => region_keys::serve_request(context, address, payload),
-        Command::CountersRequest => synchronisation::serve_counters_request(context),
-        Command::Lock(_) | Command::Unlock | Command::Start => {
-            synchronisation::serve(context, command)
+        Command::CountersRequest => {
+            let number = context.window.control.signals().counters_in_use();
+            context.emit(Effect::Reply(Reply::Data { len: 1 }, vec![number as u8]));
         }
     }
-}
-
-fn serve_deferred(context: &mut Context<'_>) {
-    let (mut commands, mut payloads) = std::mem::take(&mut context.peer.deferred);
-    let mut rest = &payloads[..];
-    for (command, layout) in commands.drain(..) {
-        let payload;
-        (payload, rest) = rest.split_at(Record::Command(command).payload_len());
-        serve_or_defer(context, command, layout, payload);
-    }
-    let is_small = commands.capacity() <= KEPT_COMMANDS && payloads.capacity() <= KEPT_BYTES;
-    if is_small && !context.window.has_many_peers() && context.peer.deferred.0.is_empty() {
-        payloads.clear();
-        context.peer.deferred = (commands, payloads);
-    }
-    context.endpoint.push();
-}
-
-/// Opens an exposure epoch to an origin that sends [`Command::Start`].
-pub(super) fn post(context: &mut Context<'_>) {
-    if matches!(context.peer.exposure, Exposure::AwaitsPost) {
-        context.peer.exposure = Exposure::Free;
-        serve_deferred(context);
-    } else {
-        context.peer.is_posted = true;
-    }
+    Some(records)
 }

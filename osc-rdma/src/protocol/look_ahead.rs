@@ -1,6 +1,5 @@
 //! Prefetches the targets of a packet's next fragments, so that their cache misses overlap.
 
-use super::burst::NEAR;
 use crate::{
     memory::region::Regions,
     prefetch::{Intent, prefetch},
@@ -9,6 +8,9 @@ use crate::{
 
 /// About as many misses as a core can have under way.
 const FRAGMENTS: usize = 24;
+
+/// The CPU's own prefetcher follows operations that are no further apart.
+const NEAR: u64 = 256;
 
 /// It lasts for one packet.
 #[derive(Default)]
@@ -25,7 +27,7 @@ impl LookAhead {
         let last = self.last_offset.replace(offset);
         if self.prefetched > 0 {
             self.prefetched -= 1;
-        } else if last.is_some_and(|last| last.abs_diff(offset) > NEAR as u64) {
+        } else if last.is_some_and(|last| last.abs_diff(offset) > NEAR) {
             self.prefetched = prefetch_targets(rest, regions.start());
         }
     }

@@ -9,15 +9,9 @@ use super::{
     context::{Class, Context, PeerKind, Protocol, Task},
     peer::Peer,
 };
-use crate::{
-    control::{Control, Signal},
-    error::Result,
-    memory::region,
-    operation::Checked,
-    sizes::Sizes,
-};
+use crate::{control::Signal, error::Result, memory::region, operation::Checked, sizes::Sizes};
 
-pub(super) static MAPPED: Protocol = Protocol { name: "mapped", probe, advance, is_ordered: true };
+pub(super) static MAPPED: Protocol = Protocol { name: "mapped", probe, advance };
 
 fn probe(peer: &PeerKind, class: Class) -> Sizes {
     Sizes::all_if(peer.is_mapped && class.is_for_the_cpu())
@@ -41,38 +35,32 @@ pub(super) fn apply(peer: &Peer, origin: usize, checked: &Checked<'_>) {
 /// As [`apply`], for some of its bytes. The notification follows the last.
 #[inline(always)]
 pub(super) fn apply_part(peer: &Peer, origin: usize, checked: &Checked<'_>, part: Range<usize>) {
-    let (start, control) = mapping(peer);
+    let start = peer.memory.expect("the table gives this protocol only mapped peers");
     // SAFETY: the checked place lies in the peer's window, all of which is mapped.
-    unsafe { apply_at(start, control, origin, checked, part) }
-}
-
-/// Where a mapped peer's window starts, and its control block.
-#[inline(always)]
-pub(super) fn mapping(peer: &Peer) -> (*mut u8, Control) {
-    let (Some(start), Some(control)) = (peer.memory, peer.control) else {
-        unreachable!("the table gives this protocol only mapped peers")
-    };
-    (start.as_ptr(), control)
+    unsafe { apply_at(start.as_ptr(), peer, origin, checked, part) }
 }
 
 /// As [`apply_part`], where `start` is the address of the window's offset zero.
 ///
 /// # Safety
-/// The operation's place must be mapped there, and `control` be its owner's.
+/// The operation's place in the window of `peer` must be mapped there.
 #[inline(always)]
 pub(super) unsafe fn apply_at(
     start: *mut u8,
-    control: Control,
+    peer: &Peer,
     origin: usize,
     checked: &Checked<'_>,
     part: Range<usize>,
 ) {
+    const MAPPED_FIRST: &str = "memory is mapped only after its locks and its control block";
     let operation = checked.operation.slice(part.start, part.end - part.start);
     let target = checked.place.within(start).skip(part.start);
-    // SAFETY: the caller's promise. The buffers of an operation that is not of the class `DeviceBuffer`
-    // are host memory.
-    unsafe { region::apply(operation, target, start, control.ranges()) };
+    let (locks, owner_zero) =
+        (peer.range_locks.expect(MAPPED_FIRST), start.wrapping_sub(peer.address));
+    // SAFETY: the caller's promise, and the window keeps the locks mapped. The buffers of an operation that
+    // is not of the class `DeviceBuffer` are host memory.
+    unsafe { region::apply(operation, target, owner_zero, locks.as_ref()) };
     if let Some(counter) = checked.notify.filter(|_| part.end == checked.operation.len) {
-        control.signals().raise(Signal::Notify { counter }, origin);
+        peer.control.expect(MAPPED_FIRST).signals().raise(Signal::Notify { counter }, origin);
     }
 }

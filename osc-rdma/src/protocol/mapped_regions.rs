@@ -13,7 +13,7 @@ use std::sync::{
 
 use rustc_hash::FxHashMap;
 
-use super::{burst::Burst, peer::Peer, thread::ThreadState};
+use super::{peer::Peer, thread::ThreadState};
 use crate::{
     control::{Directories, ENTRIES, Listing},
     memory::{Share, SharedMemory},
@@ -56,7 +56,6 @@ impl MappedRegions {
         peer: &Peer,
         checked: &Checked<'_>,
         thread: &ThreadState,
-        burst: &Burst,
     ) -> Option<*mut u8> {
         let directories = peer.control.as_ref()?.directories()?;
         let (low, high) = match checked.place.shape {
@@ -74,8 +73,6 @@ impl MappedRegions {
         let new_views = || (0..ENTRIES).map(|_| View::default()).collect();
         let view = &self.views[peer.place as usize].get_or_init(new_views)[listing.index];
         if view.serial.load(Acquire) != listing.serial {
-            // It may have operations for the mapping that this one replaces.
-            burst.end();
             self.map(directories, peer.place, listing.clone(), view)?;
         }
         let start = Some(view.start.load(Relaxed)).filter(|&start| start != 0)?;

@@ -2,7 +2,12 @@
 //!
 //! It serves every operation on every peer. The target trusts nothing that arrives.
 
-use super::context::{Class, Context, Effect, Grant, PeerKind, Protocol, Task};
+use std::ptr;
+
+use super::{
+    context::{Class, Context, Effect, PeerKind, Protocol, Task},
+    order::Access,
+};
 use crate::{
     control::Signal,
     error::Result,
@@ -17,8 +22,7 @@ use crate::{
     worker::credit::FRAGMENT_COST,
 };
 
-pub(super) static MESSAGE: Protocol =
-    Protocol { name: "message", probe, advance, is_ordered: true };
+pub(super) static MESSAGE: Protocol = Protocol { name: "message", probe, advance };
 
 const CACHE_LINE: usize = 64;
 
@@ -62,7 +66,7 @@ pub(super) fn advance_to(
             let step = Some(CACHE_LINE * action.unit()).filter(|&step| step <= room);
             len = room - room % step.unwrap_or(action.unit());
         }
-        if !has_credit(context, len) {
+        if !may_send(context, checked, len) {
             return Ok(false);
         }
         let position = task.done as u64;
@@ -96,7 +100,7 @@ pub(super) fn try_send_whole(context: &mut Context<'_>, checked: &Checked<'_>) -
         return false;
     };
     let is_whole = checked.place.shape.is_none() && len <= context.endpoint.state.max_fragment;
-    let is_sent = is_whole && has_credit(context, len);
+    let is_sent = is_whole && may_send(context, checked, len);
     if is_sent {
         let (origin, result) = (Operand::Run(origin), Operand::Run(result));
         send(context, checked, Operation { action, origin, compare, result, len }, None);
@@ -106,19 +110,8 @@ pub(super) fn try_send_whole(context: &mut Context<'_>, checked: &Checked<'_>) -
 
 /// Whether a fragment of `len` bytes may be appended now. If not, what it waits for has been asked for.
 #[inline(always)]
-fn has_credit(context: &mut Context<'_>, len: usize) -> bool {
-    let (cost, endpoint) = (len + FRAGMENT_COST, &mut context.endpoint);
-    match &mut context.peer.grant {
-        _ if !endpoint.has_credit(cost) => false,
-        Grant::NotRequested | Grant::Granted => true,
-        Grant::Requested { bytes_behind }
-            if *bytes_behind + cost <= endpoint.state.credit.ungranted() =>
-        {
-            *bytes_behind += cost;
-            true
-        }
-        Grant::Requested { .. } => context.is_granted(),
-    }
+fn may_send(context: &mut Context<'_>, checked: &Checked<'_>, len: usize) -> bool {
+    context.endpoint.has_credit(len + FRAGMENT_COST) && context.admit_message(Access::of(checked))
 }
 
 /// Appends `slice`, which is all of the checked operation or the `part` of it.
@@ -196,10 +189,10 @@ pub(super) fn serve(
     };
     match located {
         Ok((target, MemoryKind::Host)) if !context.peer.has_effects() => {
-            let (start, control) = (context.window.regions.start(), context.window.control);
-            let operation = Operation::packed(action, payload.as_ptr(), std::ptr::null_mut(), len);
+            let operation = Operation::packed(action, payload.as_ptr(), ptr::null_mut(), len);
             if action.fetches() {
                 context.select();
+                let locks = context.window.range_locks.get();
                 context.endpoint.append_with(
                     Record::Reply(Reply::Data { len: fragment.len }),
                     #[inline(always)]
@@ -207,15 +200,20 @@ pub(super) fn serve(
                         let operation =
                             Operation { result: Operand::Run(data.as_mut_ptr()), ..operation };
                         // SAFETY: `locate` checked the target and the length, for which payload and reply are sized.
-                        unsafe { region::apply(operation, target, start, control.ranges()) }
+                        unsafe { region::apply(operation, target, ptr::null_mut(), locks) }
                     },
                 );
             } else {
+                let locks = context.window.range_locks.get();
                 // SAFETY: as above, with no result.
-                unsafe { region::apply(operation, target, start, control.ranges()) }
+                unsafe { region::apply(operation, target, ptr::null_mut(), locks) }
             }
             if let Some(counter) = notify {
-                control.signals().raise(Signal::Notify { counter }, context.peer.rank);
+                context
+                    .window
+                    .control
+                    .signals()
+                    .raise(Signal::Notify { counter }, context.peer.rank);
             }
         }
         Ok((target, kind)) => {
@@ -240,16 +238,15 @@ fn serve_behind_device(
     let (action, len, fetches) =
         (fragment.action, fragment.len as usize, fragment.action.fetches());
     if kind == MemoryKind::Device {
-        let operation = Operation::packed(action, payload.as_ptr(), std::ptr::null_mut(), len);
+        let operation = Operation::packed(action, payload.as_ptr(), ptr::null_mut(), len);
         // SAFETY: `locate` checked the target, and the queue goes before the window's memory does.
         let submission = unsafe { context.device().apply(operation, OnDevice::NONE, target) };
         return context.emit(Effect::Applying { submission, fetches, notify });
     }
-    let window = &mut *context.window;
     let mut data = vec![0; if fetches { len } else { 0 }];
     let operation = Operation::packed(action, payload.as_ptr(), data.as_mut_ptr(), len);
     // SAFETY: `locate` checked the target and the length, for which the payload and `data` are sized.
-    unsafe { region::apply(operation, target, window.regions.start(), window.control.ranges()) };
+    unsafe { region::apply(operation, target, ptr::null_mut(), context.window.range_locks.get()) };
     if fetches {
         context.emit(Effect::Reply(Reply::Data { len: fragment.len }, data));
     }

@@ -7,22 +7,24 @@
 //! | `look_ahead` | Prefetches for the fragments of a packet |
 //! | `table` | Which protocol serves what |
 //! | `mapped`, `device_mapped`, `message`, `rdma`, `rdma_vector`, `rendezvous`, `nic_atomic`, `staged` | One protocol each, with both its sides |
-//! | `synchronisation` | Locks, starts and signals by messages |
+//! | `locks` | Locks by messages |
+//! | `order`, `unflushed` | What keeps operations in the order that programs expect |
 //! | `context`, `outstanding`, `device_transfers`, `datatypes`, `region_keys`, `listed_keys` | The state that protocols share, under the worker's lock |
-//! | `peer`, `peer_store`, `thread`, `mapped_regions`, `burst` | The state that needs no lock |
+//! | `peer`, `peer_store`, `thread`, `mapped_regions` | The state that needs no lock |
 
-mod burst;
 mod context;
 mod datatypes;
 mod device_mapped;
 mod device_transfers;
 mod dispatch;
 mod listed_keys;
+mod locks;
 mod look_ahead;
 mod mapped;
 mod mapped_regions;
 mod message;
 mod nic_atomic;
+mod order;
 mod origin;
 mod outstanding;
 mod peer;
@@ -32,9 +34,9 @@ mod rdma_vector;
 mod region_keys;
 mod rendezvous;
 mod staged;
-mod synchronisation;
 mod table;
 mod thread;
+mod unflushed;
 
 pub use self::outstanding::RequestId;
 pub(crate) use self::{
@@ -46,4 +48,5 @@ pub(crate) use self::{
     peer_store::{PeerRecord, PeerStore, toggle_size},
     table::Table,
     thread::Threads,
+    unflushed::{Except, Stage, Unflushed},
 };

@@ -8,7 +8,6 @@ use smallvec::SmallVec;
 use super::{
     context::{Class, Context, PeerKind, Protocol, Task},
     outstanding::{Counters, FlushLevel, Holds},
-    synchronisation,
 };
 use crate::{
     btl::{Atomic, AtomicKind, RemoteRegion},
@@ -18,13 +17,13 @@ use crate::{
     reduce::{Element, Reduction},
     sizes::Sizes,
     span::Span,
+    wire::Command,
     worker::interface::InterfaceId,
 };
 
-pub(super) static NIC_ATOMIC: Protocol =
-    Protocol { name: "nic-atomic", probe, advance, is_ordered: true };
+pub(super) static NIC_ATOMIC: Protocol = Protocol { name: "nic-atomic", probe, advance };
 
-/// An accumulate may take this many atomics, or one for every so many elements.
+/// An accumulate may have this many blocks, or one for every so many elements.
 const FEW: usize = 16;
 
 fn probe(peer: &PeerKind, class: Class) -> Sizes {
@@ -106,8 +105,7 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
     let btl = &context.endpoint.interfaces[interface].btl;
     let lacking = reduction.filter(|_| btl.atomic_limit(kind, element) == 0);
     if task.state.is_none() {
-        let (elements, count) =
-            (total / element.size(), pieces(checked.place, 0, total, most).count());
+        let (elements, count) = (total / element.size(), checked.place.blocks(0, total).count());
         if count > FEW.max(elements / FEW) {
             return Err(Error::NotIntrinsic { target: rank, elements, pieces: count });
         }
@@ -172,7 +170,7 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
         unsafe { result.copy_from(landing, total) };
     }
     if let Some(counter) = checked.notify {
-        synchronisation::signal(context, Signal::Notify { counter });
+        context.command(Command::Signal(Signal::Notify { counter }), &[]);
         context.endpoint.push();
     }
     Ok(true)

@@ -232,9 +232,20 @@ impl Outstanding {
         !self.transfers.is_empty()
     }
 
+    /// Whether some messages may not have been applied yet.
+    #[inline]
+    pub(super) fn has_messages(&self) -> bool {
+        self.is_unconfirmed || self.awaits_reply()
+    }
+
+    #[inline]
+    pub(super) fn has_error(&self) -> bool {
+        self.unreported.is_some()
+    }
+
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
-        !self.is_unconfirmed && self.expected.is_empty() && self.transfers.is_empty()
+        !self.has_messages() && !self.has_transfers()
     }
 
     /// Gives back the room of its queues.

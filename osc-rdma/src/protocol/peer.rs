@@ -15,6 +15,7 @@ use crate::{
     btl::{AtomicKind, Btl, Reach, RemoteRegion},
     control::{Control, barrier::Steps},
     operation::Action,
+    range_lock::RangeLocks,
     reduce::{Element, Op, Reduction},
     span::Span,
     wire::WindowId,
@@ -34,8 +35,6 @@ pub(crate) struct PeerTable {
     pub(crate) neighbours: Box<[u32]>,
     /// What this rank does in a barrier.
     pub(crate) barrier: Steps,
-    /// Whether the window is one of `MPI_Win_allocate_shared`.
-    pub(crate) is_shared: bool,
     /// For this host's BTL, and then for the BTL to other hosts if that is another.
     pub(crate) keys: SmallVec<[RemoteKeys; 2]>,
     /// By place, the neighbours' registrations with the second of those.
@@ -65,6 +64,11 @@ pub(crate) struct RemoteKeys {
 }
 
 impl PeerTable {
+    /// This process's name for the window.
+    pub(crate) fn id(&self) -> WindowId {
+        self.peer(self.rank).window
+    }
+
     /// The number of ranks.
     #[inline]
     pub(crate) fn ranks(&self) -> usize {
@@ -106,12 +110,6 @@ impl PeerTable {
             && (0..self.ranks()).all(|rank| self.peer(rank).control.is_some())
     }
 
-    /// Whether the program can load and store a rank's memory, even if its control block is not mapped.
-    #[inline]
-    pub(crate) fn is_addressable(&self, rank: usize) -> bool {
-        rank == self.rank || self.is_shared
-    }
-
     #[inline]
     pub(crate) fn device_memory(&self, rank: usize) -> Option<Span> {
         let peer = self.get(rank).filter(|peer| peer.control.is_some())?;
@@ -141,16 +139,20 @@ pub(crate) struct Peer {
     /// protocol whatever their buffers, one bit each.
     pub(crate) table: u8,
     pub(crate) mapped_classes: u8,
-    /// Its control block and its memory, as far as they are mapped here.
+    /// Its control block, its range locks and its memory, as far as they are mapped here. The first two are
+    /// mapped together.
     pub(crate) control: Option<Control>,
+    pub(crate) range_locks: Option<NonNull<RangeLocks>>,
     pub(crate) memory: Option<NonNull<u8>>,
+    /// For a neighbour, where its window starts in its own process. That is zero in a dynamic window.
+    pub(crate) address: usize,
     /// The key of its state in the worker plus one, or zero while it has none.
     pub(crate) state: AtomicU32,
     /// Whether a flush has anything to wait for or to report.
     pub(crate) is_busy: AtomicBool,
 }
 
-// SAFETY: `memory` is an address, and whoever reads or writes through it answers for that access.
+// SAFETY: its pointers are addresses, and whoever reads or writes through one answers for that access.
 unsafe impl Send for Peer {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Peer {}

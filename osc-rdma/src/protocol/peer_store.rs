@@ -63,7 +63,9 @@ impl PeerRecord {
             table,
             mapped_classes: 0,
             control: None,
+            range_locks: None,
             memory: None,
+            address: 0,
             state: 0.into(),
             is_busy: false.into(),
         }

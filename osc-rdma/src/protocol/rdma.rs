@@ -5,8 +5,9 @@
 use std::task::Poll;
 
 use super::{
-    context::{Class, Context, Grant, MAX_STEPS, PeerKind, Protocol, Task},
+    context::{Class, Context, MAX_STEPS, PeerKind, Protocol, Task},
     message,
+    order::Access,
     outstanding::Holds,
     region_keys,
 };
@@ -16,10 +17,9 @@ use crate::{
     operation::{Action, Checked, Operation},
     sizes::Sizes,
     span::Span,
-    worker::credit::FRAGMENT_COST,
 };
 
-pub(super) static RDMA: Protocol = Protocol { name: "rdma", probe, advance, is_ordered: false };
+pub(super) static RDMA: Protocol = Protocol { name: "rdma", probe, advance };
 
 fn probe(peer: &PeerKind, class: Class) -> Sizes {
     let Some(rdma) = peer.rdma else { return Sizes::NONE };
@@ -69,20 +69,20 @@ pub(super) fn advance_with(
 ) -> Result<bool> {
     if task.state.is_none() {
         let len = checked.operation.len;
-        // The target's CPU has yet to grant the lock, and can take a short message in the same round trip.
-        let short = context.endpoint.interface().offload.map(|nic| nic.max_buffered);
-        let short = short.unwrap_or(context.endpoint.state.credit.ungranted() - FRAGMENT_COST);
-        let joins_request = matches!(context.peer.grant, Grant::Requested { .. }) && len <= short;
-        if !joins_request {
-            let remote = match region_keys::find(context, checked.place.bounds(len)) {
-                Poll::Ready(remote) => remote,
-                // Likewise for a key. A burst over many small regions would wait for each in turn.
-                Poll::Pending if len <= short => None,
-                Poll::Pending => return Ok(false),
-            };
-            if let Some(is_posted) =
-                remote.and_then(|remote| copy(context, checked, remote, &mut task.done))
-            {
+        let short = context.endpoint.interface().offload.map_or(0, |nic| nic.max_buffered);
+        // A flag must not overtake its data.
+        let follows_messages = checked.may_be_flag() && context.has_writing_messages();
+        let remote = match region_keys::find(context, checked.place.bounds(len)) {
+            Poll::Ready(remote) => remote.filter(|_| !follows_messages),
+            // A run of operations over many small regions would wait for each key in turn.
+            Poll::Pending if len <= short => None,
+            Poll::Pending => return Ok(false),
+        };
+        if let Some(remote) = remote {
+            if !context.admit_transfer(Access::of(checked)) {
+                return Ok(false);
+            }
+            if let Some(is_posted) = copy(context, checked, remote, &mut task.done) {
                 return Ok(is_posted);
             }
         }

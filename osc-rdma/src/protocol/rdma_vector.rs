@@ -19,8 +19,7 @@ use crate::{
     span::Span,
 };
 
-pub(super) static RDMA_VECTOR: Protocol =
-    Protocol { name: "rdma-vector", probe, advance, is_ordered: false };
+pub(super) static RDMA_VECTOR: Protocol = Protocol { name: "rdma-vector", probe, advance };
 
 fn probe(peer: &PeerKind, class: Class) -> Sizes {
     match peer.rdma {

@@ -50,7 +50,8 @@ pub(super) struct RegionKeys {
     flags: Box<[AtomicU8; MAX_KEYS]>,
     /// Nothing before the first request, and then the outcome of registering the flags.
     registration: Option<Option<Registration>>,
-    /// Which key has each flag, and the next flag to take.
+    /// The owner and the start of the key that has each flag, or the address that it was asked for by. And the
+    /// next flag to take.
     users: Vec<Option<(usize, u64)>>,
     next_flag: usize,
 
@@ -67,7 +68,8 @@ struct Known {
 
 struct Request {
     address: u64,
-    flag: usize,
+    /// `None` once another request has taken it, and the answer could no longer be revoked.
+    flag: Option<usize>,
     answered_at: Counters,
     answer: [u8; ANSWER_LEN],
 }
@@ -100,19 +102,21 @@ impl RegionKeys {
         (address < known.end && self.flags[known.flag].load(Acquire) == 0).then_some((start, known))
     }
 
-    fn set_user(&mut self, flag: usize, user: Option<(usize, u64)>) {
-        if let Some(former) = std::mem::replace(&mut self.users[flag], user)
-            && self.known.get(&former).is_some_and(|known| known.flag == flag)
-        {
+    fn set_user(&mut self, flag: usize, user: (usize, u64)) {
+        let Some(former) = std::mem::replace(&mut self.users[flag], Some(user)) else { return };
+        if self.known.get(&former).is_some_and(|known| known.flag == flag) {
             self.known.remove(&former);
+        }
+        if let Some(request) = self.requests.get_mut(&former.0) {
+            request.flag.take_if(|own| *own == flag);
         }
     }
 
-    fn take_flag(&mut self) -> usize {
+    fn take_flag(&mut self, user: (usize, u64)) -> usize {
         let flag = self.next_flag;
         self.next_flag = (flag + 1) % MAX_KEYS;
         self.users.resize(self.users.len().max(flag + 1), None);
-        self.set_user(flag, None);
+        self.set_user(flag, user);
         self.flags[flag].store(0, Release);
         flag
     }
@@ -123,7 +127,7 @@ impl RegionKeys {
         for key in covered.map(|(&key, _)| key).collect::<Vec<_>>() {
             self.known.remove(&key);
         }
-        self.set_user(known.flag, Some((rank, start)));
+        self.set_user(known.flag, (rank, start));
         self.known.insert((rank, start), known);
     }
 
@@ -189,7 +193,7 @@ fn take_answer(context: &Context<'_>, keys: &mut RegionKeys) -> Option<u64> {
     let Some(region) = region.filter(|_| (start..end).contains(&address)) else {
         return Some(address);
     };
-    keys.insert(rank, start, Known { end, region, flag });
+    keys.insert(rank, start, Known { end, region, flag: flag? });
     None
 }
 
@@ -199,10 +203,10 @@ fn ask(context: &mut Context<'_>, keys: &mut RegionKeys, address: u64) -> Option
     // SAFETY: the flags are atomic and do not move, and `close` deregisters them.
     let registration = keys.registration.get_or_insert_with(|| unsafe { register(context, flags) });
     let &Registration { id, base, key, .. } = registration.as_ref()?;
-    let flag = keys.take_flag();
+    let flag = keys.take_flag((context.peer.rank, address));
     let published = Registration { id, base: base + flag as u64, len: 1, key }.publish();
     let (answered_at, answer) = (Counters::default(), [0; ANSWER_LEN]);
-    let mut request = Box::new(Request { address, flag, answered_at, answer });
+    let mut request = Box::new(Request { address, flag: Some(flag), answered_at, answer });
     let command = Command::RegionRequest { address };
     // SAFETY: the request does not move, and stays until its answer has come or the window has gone.
     request.answered_at = unsafe { context.request(command, &published, &mut request.answer) };

@@ -8,6 +8,7 @@
 use super::{
     context::{Class, Context, Effect, PeerKind, Protocol, Task},
     listed_keys, message,
+    order::Access,
     outstanding::{Counters, FlushLevel},
     rdma, region_keys,
 };
@@ -20,8 +21,7 @@ use crate::{
     wire::{Command, Reply},
 };
 
-pub(super) static RENDEZVOUS: Protocol =
-    Protocol { name: "rendezvous", probe, advance, is_ordered: false };
+pub(super) static RENDEZVOUS: Protocol = Protocol { name: "rendezvous", probe, advance };
 
 fn probe(peer: &PeerKind, class: Class) -> Sizes {
     match (peer.rdma.filter(|_| peer.is_dynamic), class) {
@@ -38,7 +38,7 @@ struct Rendezvous {
 
 #[derive(Clone, Copy)]
 enum Phase {
-    AwaitsGrant,
+    Start,
     AwaitsKey(Counters),
     Copies,
     AwaitsTransfers(Counters),
@@ -48,6 +48,9 @@ enum Phase {
 
 fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) -> Result<bool> {
     let (offset, len) = (checked.place.offset, checked.operation.len);
+    if task.state.is_none() && !context.admit_transfer(Access::of(checked)) {
+        return Ok(false);
+    }
     if task.state.is_none()
         && let Some(remote) = listed_keys::find(context, &checked.place.bounds(len))
         && let Some(is_posted) = rdma::copy(context, checked, remote, &mut task.done)
@@ -56,10 +59,10 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
     }
     loop {
         let mut done = task.done;
-        let Rendezvous { phase, published } = task
-            .state(|| Rendezvous { phase: Phase::AwaitsGrant, published: Registration::NOTHING });
+        let Rendezvous { phase, published } =
+            task.state(|| Rendezvous { phase: Phase::Start, published: Registration::NOTHING });
         match *phase {
-            Phase::AwaitsGrant if context.is_granted() => {
+            Phase::Start => {
                 let command = Command::KeyRequest { offset, len: len as u64 };
                 // SAFETY: the task, whose state does not move, lasts until the reply has come.
                 *phase = Phase::AwaitsKey(unsafe { context.request(command, &[], published) });
@@ -88,7 +91,7 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
                 *phase = Phase::Released;
             }
             Phase::Released => return message::advance(context, checked, task),
-            Phase::AwaitsGrant | Phase::AwaitsKey(_) | Phase::AwaitsTransfers(_) => {
+            Phase::AwaitsKey(_) | Phase::AwaitsTransfers(_) => {
                 return Ok(false);
             }
         }

@@ -22,7 +22,7 @@ use crate::{
     sizes::Sizes,
 };
 
-pub(super) static STAGED: Protocol = Protocol { name: "staged", probe, advance, is_ordered: true };
+pub(super) static STAGED: Protocol = Protocol { name: "staged", probe, advance };
 
 /// So many operations of up to so many bytes may wait in the queue for the device to read their buffers,
 /// which it then does for all of them at once.

@@ -5,12 +5,11 @@ use std::{
     ptr,
     sync::{
         Arc, Mutex, PoisonError,
-        atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
 
 use rustc_hash::FxHashMap;
-use spin::{Yield, mutex::SpinMutex};
 
 use super::context::Protocol;
 use crate::{
@@ -18,16 +17,6 @@ use crate::{
     wire::WindowId,
     worker::policy::Policy,
 };
-
-/// A lock on another host that `Win_lock` did not wait for.
-#[derive(Clone, Copy)]
-pub(super) struct PendingLock {
-    pub(super) worker: usize,
-    pub(super) window: WindowId,
-    pub(super) rank: usize,
-    /// Which of the lock requests to that rank it is.
-    pub(super) number: u32,
-}
 
 /// Only its own thread writes it. Others read the counts.
 #[derive(Default)]
@@ -40,8 +29,10 @@ pub(super) struct ThreadState {
     polling_calls: AtomicU32,
     /// The entry of a directory that its last operation on a dynamic window was in.
     pub(super) last_region: AtomicUsize,
-    has_lazy_lock: AtomicBool,
-    lazy_lock: SpinMutex<Option<PendingLock>, Yield>,
+    /// The windows on which it has fetched since its last synchronisation call, one bit for each id modulo
+    /// 64, and the address of the last result.
+    fetched_on: AtomicU64,
+    last_result: AtomicUsize,
 }
 
 impl ThreadState {
@@ -75,18 +66,20 @@ impl ThreadState {
         calls.is_multiple_of(Policy::CALLS_PER_BREAK)
     }
 
-    pub(super) fn set_lazy_lock(&self, lock: PendingLock) {
-        *self.lazy_lock.lock() = Some(lock);
-        self.has_lazy_lock.store(true, Relaxed);
+    #[inline]
+    pub(super) fn note_synchronisation(&self) {
+        self.fetched_on.store(0, Relaxed);
     }
 
+    /// Notes a fetch, and returns whether the program may use its result at once, as it can on stock Open MPI.
+    /// That goes for the first since a synchronisation call, and for one that reuses the last one's buffer.
     #[inline]
-    pub(super) fn take_lazy_lock(&self) -> Option<PendingLock> {
-        if !self.has_lazy_lock.load(Relaxed) {
-            return None;
-        }
-        self.has_lazy_lock.store(false, Relaxed);
-        self.lazy_lock.lock().take()
+    pub(super) fn may_use_result_at_once(&self, window: WindowId, result: *const u8) -> bool {
+        let (windows, bit) = (self.fetched_on.load(Relaxed), 1 << (window.0 % u64::BITS));
+        let is_reused = self.last_result.load(Relaxed) == result.addr();
+        self.fetched_on.store(windows | bit, Relaxed);
+        self.last_result.store(result.addr(), Relaxed);
+        windows & bit == 0 || is_reused
     }
 }
 

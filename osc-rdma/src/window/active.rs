@@ -2,9 +2,6 @@
 //!
 //! A signal that ends an epoch must not show before the epoch's operations. If those are messages, it
 //! travels behind them and the flush behind it, which saves waiting for the flush before sending it.
-//!
-//! Across a fabric no post is sent. The origin goes ahead, and the target keeps what comes before its
-//! post, so that a short epoch is one round trip.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -12,7 +9,6 @@ use spin::{Yield, mutex::SpinMutex};
 
 use super::epoch::{Access, Epochs, TargetEpoch};
 use crate::{
-    btl::Reach,
     control::{Control, Signal, barrier::Step},
     error::{Awaited, EpochState, Error, Result},
     protocol::{FlushLevel, Origin},
@@ -24,8 +20,8 @@ pub(super) struct ActiveState {
     control: Control,
     /// The group of `start`.
     started: SpinMutex<Vec<usize>, Yield>,
-    /// For each neighbour, whether an odd number of its posts has been consumed.
-    post_parity: Box<[AtomicBool]>,
+    /// A bit for each rank: whether an odd number of its posts has been consumed.
+    post_parity: Box<[AtomicU64]>,
     is_posted: AtomicBool,
     /// The completions that all exposure epochs so far are owed.
     completions: AtomicU64,
@@ -33,9 +29,9 @@ pub(super) struct ActiveState {
 }
 
 impl ActiveState {
-    pub(super) fn new(control: Control, neighbours: usize) -> Self {
+    pub(super) fn new(control: Control, ranks: usize) -> Self {
         let (started, is_posted, completions, barriers) = Default::default();
-        let post_parity = (0..neighbours).map(|_| false.into()).collect();
+        let post_parity = (0..ranks.div_ceil(64)).map(|_| 0.into()).collect();
         Self { control, started, post_parity, is_posted, completions, barriers }
     }
 }
@@ -60,6 +56,8 @@ impl Active<'_> {
             _ if no_succeed => Access::Closed,
             _ => Access::AfterFence,
         };
+        origin.note_synchronisation();
+        origin.complete_unflushed(None);
         // If only the rank that gets the barrier's first signal has been written to, it shares that message.
         let mut steps_done = 0;
         if let Some(&Step::Signal { to, round }) = origin.table.barrier.first()
@@ -83,48 +81,38 @@ impl Active<'_> {
             return Err(Access::Fence.forbids("Win_post"));
         }
         self.check_ranks(origins)?;
+        origin.complete_all_unflushed();
         state.is_posted.store(true, Relaxed);
         state.completions.store(state.completions.load(Relaxed) + origins.len() as u64, Relaxed);
-        origins.iter().try_for_each(|&rank| match rank {
-            _ if no_check => Ok(()),
-            _ if self.is_across_fabric(rank) => origin.post(rank),
-            _ => origin.announce(rank, Signal::Post),
-        })
+        if no_check {
+            return Ok(());
+        }
+        origins.iter().try_for_each(|&rank| origin.announce(rank, Signal::Post))
     }
 
-    /// `MPI_Win_start`. It waits for the posts of the targets that share memory with this rank.
+    /// `MPI_Win_start`. It waits for the targets' posts, as stock Open MPI does.
     pub fn start(&self, targets: &[usize], no_check: bool) -> Result<()> {
         self.epochs.check_no_access("Win_start")?;
         self.check_ranks(targets)?;
+        self.origin.note_synchronisation();
         self.epochs.access.store(Access::Started);
         targets.clone_into(&mut self.state.started.lock());
         for &rank in targets {
             self.epochs.targets[rank].store(TargetEpoch::Started);
             if !no_check {
-                self.start_on(rank)?;
+                self.await_post(rank)?;
             }
         }
         Ok(())
     }
 
     #[inline]
-    fn start_on(&self, rank: usize) -> Result<()> {
+    fn await_post(&self, rank: usize) -> Result<()> {
         let Self { origin, state, .. } = self;
-        if self.is_across_fabric(rank) {
-            return origin.request_start(rank, !origin.table.is_addressable(rank));
-        }
-        let consumed = &state.post_parity[origin.peer(rank)?.place as usize];
-        let parity = !consumed.load(Relaxed);
-        consumed.store(parity, Relaxed);
-        let signals = state.control.signals();
+        let (consumed, bit) = (&state.post_parity[rank / 64], 1 << (rank % 64));
+        consumed.store(consumed.load(Relaxed) ^ bit, Relaxed);
+        let (parity, signals) = (consumed.load(Relaxed) & bit != 0, state.control.signals());
         origin.spin_until(Awaited::Post(rank), || signals.post_parity(rank) == parity)
-    }
-
-    /// Two ranks always answer this alike of each other.
-    #[inline]
-    fn is_across_fabric(&self, rank: usize) -> bool {
-        let table = &self.origin.table;
-        table.keys(table.peer(rank)).reach == Reach::Anywhere
     }
 
     /// `MPI_Win_complete`.
@@ -134,15 +122,13 @@ impl Active<'_> {
             Access::Started => epochs.access.store(Access::Closed),
             other => return Err(other.forbids("Win_complete")),
         }
+        origin.complete_unflushed(None);
         // Taken out, since no lock may be held across a wait, and put back for its capacity.
         let targets = std::mem::take(&mut *state.started.lock());
         let mut outcome = Ok(());
         for &rank in &targets {
             epochs.targets[rank].store(TargetEpoch::None);
-            outcome = outcome.and(match self.is_across_fabric(rank) {
-                true => origin.request_complete(rank),
-                false => origin.signal_behind(rank, Signal::Complete, false),
-            });
+            outcome = outcome.and(origin.signal_behind(rank, Signal::Complete, false));
         }
         *state.started.lock() = targets;
         outcome.and(origin.await_all_operations(FlushLevel::Remote))

@@ -30,7 +30,7 @@ pub(super) enum Access {
 
 impl Access {
     #[inline]
-    fn is_lock_all(self) -> bool {
+    pub(super) fn is_lock_all(self) -> bool {
         matches!(self, Self::LockAll | Self::LockAllUnchecked)
     }
 
@@ -128,8 +128,9 @@ impl Epochs {
         if self.is_lenient { Ok(()) } else { Err(Error::Tolerable(error.into())) }
     }
 
+    /// Returns how many other targets are locked.
     #[inline]
-    pub(super) fn open_lock(&self, target: usize, epoch: TargetEpoch) -> Result<()> {
+    pub(super) fn open_lock(&self, target: usize, epoch: TargetEpoch) -> Result<usize> {
         let _guard = self.mutex.as_ref().map(SpinMutex::lock);
         let locks = self.locks.load(Relaxed);
         if locks == 0 {
@@ -140,7 +141,7 @@ impl Epochs {
         self.targets[target].store(epoch);
         self.locks.store(locks + 1, Relaxed);
         self.access.store(Access::Locks);
-        Ok(())
+        Ok(locks)
     }
 
     #[inline]

@@ -29,7 +29,7 @@ pub use self::{
 };
 use crate::{
     btl::Posted,
-    control::{PUBLISHED_WORDS, Signal},
+    control::PUBLISHED_WORDS,
     engine::Engine,
     error::{Awaited, Error, Result},
     layout::{Buffer, Footprint, Layout},
@@ -127,7 +127,7 @@ impl Window {
             unsafe { setup::create(engine, ranks, memory, disp_unit, hints) }?;
         Ok(Self {
             epochs: Epochs::new(ranks.size(), origin.is_threaded(), engine.pool.config.lenient),
-            active: ActiveState::new(storage.control, origin.table.neighbours.len()),
+            active: ActiveState::new(storage.control, ranks.size()),
             counters: KnownNumbers::default(),
             no_locks: hints.no_locks,
             origin,
@@ -147,6 +147,7 @@ impl Window {
         if self.epochs.access.load().is_passive() {
             self.passive().unlock_any()?;
         }
+        self.origin.complete_unflushed(None);
         self.origin.await_all_operations(FlushLevel::Remote)?;
         self.bindings.unmap_devices();
         self.active().barrier(0)
@@ -182,7 +183,7 @@ impl Window {
         self.origin.attach(memory)
     }
 
-    /// Withdraws the region that was attached at `start`. No access touches it after this returns.
+    /// Withdraws the region that was attached at `start`. An operation that starts after this returns is refused.
     pub fn detach(&self, start: *const u8) -> Result<()> {
         self.origin.detach(start.addr())
     }
@@ -258,9 +259,10 @@ impl Window {
         let run = Footprint { len, low: 0, high: len as isize, contiguous: true };
         // SAFETY: the caller's promise.
         match unsafe { self.check(call, target, None, false, |_, _| Ok(run)) } {
-            Ok((peer, checked)) => Some(self.origin.start(target.rank, peer, checked, || {
-                self.mode(CallOptions { is_request, ..CallOptions::default() })
-            })),
+            Ok((peer, checked)) => {
+                let mode = Mode { is_request, has_host_buffers: false };
+                Some(self.origin.start(target.rank, peer, checked, mode))
+            }
             Err(error) => {
                 // The check's errors own nothing, and dropping one would have it built.
                 std::mem::forget(error);
@@ -391,20 +393,13 @@ impl Window {
         checked: Checked<'_>,
         options: CallOptions,
     ) -> Result<()> {
+        let mode =
+            Mode { is_request: options.is_request, has_host_buffers: options.has_host_buffers };
         match (checked.operation.len, checked.notify) {
             (0, None) => Ok(()),
-            (0, Some(counter)) => self.origin.signal_behind(rank, Signal::Notify { counter }, true),
-            _ => self
-                .origin
-                .start(rank, peer, checked, || self.mode(options))
-                .map_err(|error| *error),
+            (0, Some(counter)) => self.origin.notify(rank, counter, mode),
+            _ => self.origin.start(rank, peer, checked, mode).map_err(|error| *error),
         }
-    }
-
-    #[inline]
-    fn mode(&self, CallOptions { is_request, has_host_buffers, .. }: CallOptions) -> Mode {
-        let locks_all = self.epochs.access.load() == Access::LockAll;
-        Mode { locks_all, is_request, has_host_buffers }
     }
 
     /// Whether all operations on a rank are locally complete. If not, and a request is named,
@@ -459,6 +454,7 @@ impl Window {
         if !self.epochs.is_locked(rank) {
             self.epochs.tolerate(Error::NotLocked { target: rank })?;
         }
+        self.origin.note_synchronisation();
         self.origin.flush(rank, peer, level)
     }
 
@@ -468,12 +464,14 @@ impl Window {
         if !access.is_passive() {
             self.epochs.tolerate(access.forbids(call))?;
         }
+        self.origin.note_synchronisation();
         self.origin.flush_all(level)
     }
 
     /// `MPI_Win_sync`.
     #[inline]
     pub fn sync(&self) {
+        self.origin.note_synchronisation();
         self.origin.sync();
     }
 

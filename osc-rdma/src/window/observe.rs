@@ -26,7 +26,6 @@ impl Window {
     #[inline]
     pub fn is_idle(&self, rank: Option<usize>) -> bool {
         match rank {
-            _ if self.origin.has_burst() => false,
             Some(rank) => self.origin.peer(rank).is_ok_and(|peer| !peer.is_busy.load(Relaxed)),
             None => !self.origin.table.is_busy.load(Relaxed),
         }

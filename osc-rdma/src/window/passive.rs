@@ -1,15 +1,9 @@
 //! Passive-target epochs: `lock` and `lock_all`.
-//!
-//! A peer whose control block is mapped is locked on the spot. Any other is asked by a message that
-//! leaves with the first operations, and the unlock leaves with the last, so that a short epoch is one
-//! round trip. Where loads and stores could tell the difference, the call waits for the grant.
-
-use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use super::epoch::{Access, Epochs, TargetEpoch};
 use crate::{
-    control::LockMode,
     error::{EpochState, Error, Result},
+    locking::LockMode,
     protocol::{FlushLevel, Origin},
 };
 
@@ -35,21 +29,14 @@ impl Passive<'_> {
         let Self { origin, epochs, .. } = self;
         let peer = origin.peer(rank)?;
         self.check_allowed("Win_lock")?;
+        origin.note_synchronisation();
         let (epoch, mode) = match kind {
-            _ if no_check => return epochs.open_lock(rank, TargetEpoch::Unchecked),
+            _ if no_check => return epochs.open_lock(rank, TargetEpoch::Unchecked).map(drop),
             LockKind::Shared => (TargetEpoch::Shared, LockMode::Shared),
             LockKind::Exclusive => (TargetEpoch::Exclusive, LockMode::Exclusive),
         };
-        epochs.open_lock(rank, epoch)?;
-        let outcome = origin.await_lazy_lock().and_then(|()| match peer.control {
-            Some(control) => origin.acquire(rank, control, mode),
-            None => origin.request_lock(
-                rank,
-                mode,
-                !epochs.is_lenient && !origin.table.is_addressable(rank),
-            ),
-        });
-        outcome.inspect_err(|_| epochs.close_lock(rank))
+        let is_nested = epochs.open_lock(rank, epoch)? > 0;
+        origin.lock(rank, peer, mode, is_nested).inspect_err(|_| epochs.close_lock(rank))
     }
 
     /// `MPI_Win_unlock`.
@@ -65,67 +52,41 @@ impl Passive<'_> {
                 return Err(Error::NotLocked { target: rank });
             }
         };
-        let outcome = match (mode, peer.control) {
-            (Some(mode), Some(control)) => {
-                let outcome = origin.await_operations(rank, FlushLevel::Remote);
-                control.lock().release(mode);
-                // On x86 the release was a locked instruction, and so a full fence.
-                if !cfg!(target_arch = "x86_64") {
-                    fence(SeqCst);
-                }
-                origin.count_polling_call();
-                outcome
-            }
-            (Some(_), None) => origin
-                .request_unlock(rank)
-                .and_then(|()| origin.flush(rank, peer, FlushLevel::Remote)),
-            (None, _) => origin.flush(rank, peer, FlushLevel::Remote),
+        origin.note_synchronisation();
+        origin.complete_unflushed(Some(rank));
+        let outcome = match mode {
+            Some(mode) => origin.unlock(rank, peer, mode),
+            None => origin.flush(rank, peer, FlushLevel::Remote),
         };
         epochs.close_lock(rank);
         outcome
     }
 
-    /// `MPI_Win_lock_all`. It sends nothing to a peer on another host until that peer is used.
+    /// `MPI_Win_lock_all`.
     pub fn lock_all(&self, no_check: bool) -> Result<()> {
         let Self { origin, epochs, .. } = self;
         self.check_allowed("Win_lock_all")?;
         epochs.check_no_access("Win_lock_all")?;
-        if no_check {
-            epochs.access.store(Access::LockAllUnchecked);
-            return Ok(());
+        origin.note_synchronisation();
+        if !no_check {
+            origin.lock_all()?;
         }
-        origin.await_lazy_lock()?;
-        let table = &origin.table;
-        for (index, &rank) in table.neighbours.iter().enumerate() {
-            let rank = rank as usize;
-            let outcome = match table.peer(rank).control {
-                Some(control) => origin.acquire(rank, control, LockMode::All),
-                None if table.is_addressable(rank) => {
-                    origin.request_lock(rank, LockMode::All, false)
-                }
-                None => Ok(()),
-            };
-            if outcome.is_err() {
-                self.release(&table.neighbours[..index]);
-                return outcome.and(origin.request_unlock_all());
-            }
-        }
-        epochs.access.store(Access::LockAll);
+        epochs.access.store(if no_check { Access::LockAllUnchecked } else { Access::LockAll });
         Ok(())
     }
 
     /// `MPI_Win_unlock_all`.
     pub fn unlock_all(&self) -> Result<()> {
         let Self { origin, epochs, .. } = self;
-        let outcome = match epochs.access.load() {
-            Access::LockAllUnchecked => origin.flush_all(FlushLevel::Remote),
-            Access::LockAll => {
-                let outcome =
-                    origin.request_unlock_all().and_then(|()| origin.flush_all(FlushLevel::Remote));
-                self.release(&origin.table.neighbours);
-                outcome
-            }
-            other => return Err(other.forbids("Win_unlock_all")),
+        let access = epochs.access.load();
+        if !access.is_lock_all() {
+            return Err(access.forbids("Win_unlock_all"));
+        }
+        origin.note_synchronisation();
+        origin.complete_unflushed(None);
+        let outcome = match access {
+            Access::LockAll => origin.unlock_all(),
+            _ => origin.flush_all(FlushLevel::Remote),
         };
         epochs.access.store(Access::Closed);
         outcome
@@ -138,12 +99,6 @@ impl Passive<'_> {
         }
         let locked = (0..self.epochs.targets.len()).filter(|&rank| self.epochs.is_locked(rank));
         locked.map(|rank| self.unlock(rank)).fold(Ok(()), Result::and)
-    }
-
-    /// Releases the locks that `lock_all` took in the mapped control blocks of these ranks.
-    fn release(&self, ranks: &[u32]) {
-        let mapped = ranks.iter().filter_map(|&rank| self.origin.table.peer(rank as usize).control);
-        mapped.for_each(|control| control.lock().release(LockMode::All));
     }
 
     #[inline]

@@ -14,13 +14,14 @@ pub(crate) use trace::trace;
 
 use crate::{
     btl::Registration,
-    control::{BARRIER_ROUNDS, LockMode, MAX_COUNTERS, Signal},
+    control::{BARRIER_ROUNDS, MAX_COUNTERS, Signal},
+    locking::{LockMessage, LockMode, Scope},
     operation::Action,
     reduce::{Element, Op, Reduction},
 };
 
 /// Changes with the format of packets, of set-up records or of the control block.
-pub(crate) const VERSION: u8 = 4;
+pub(crate) const VERSION: u8 = 5;
 
 /// How many datatype descriptions a process remembers for each peer.
 pub(crate) const LAYOUT_SLOTS: usize = 8;
@@ -83,14 +84,11 @@ pub(crate) enum Record {
     Reply(Reply),
 }
 
-/// From origin to target. Those behind a `Lock` wait until it is granted, and behind a `Start` for the post.
+/// From origin to target, or from the owner of a lock to its holder.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Command {
     Fragment(Fragment),
-    Lock(LockMode),
-    Unlock,
-    /// Begins an epoch of `Win_start`.
-    Start,
+    Lock(Scope, LockMessage),
     /// Asks for [`Reply::Flushed`].
     Flush,
     Signal(Signal),
@@ -183,10 +181,7 @@ mod tag {
     pub const DESCRIBE: u8 = 2;
     pub const CREDIT_REQUEST: u8 = 3;
     pub const CREDIT_RETURN: u8 = 4;
-    pub const LOCK_SHARED: u8 = 5;
-    pub const LOCK_EXCLUSIVE: u8 = 6;
-    pub const LOCK_ALL: u8 = 7;
-    pub const UNLOCK: u8 = 8;
+    pub const LOCK: u8 = 5;
     pub const FLUSH: u8 = 9;
     pub const ARRIVE: u8 = 10;
     pub const POST: u8 = 11;
@@ -204,10 +199,20 @@ mod tag {
     pub const COMPARE_SWAP: u8 = 23;
     pub const KEY_REQUEST: u8 = 24;
     pub const KEY_RELEASE: u8 = 25;
-    pub const START: u8 = 26;
     pub const COUNTERS_REQUEST: u8 = 27;
     pub const REGION_REQUEST: u8 = 28;
 }
+
+/// By their codes.
+const LOCK_MESSAGES: [LockMessage; 7] = [
+    LockMessage::Request(LockMode::Shared),
+    LockMessage::Request(LockMode::Exclusive),
+    LockMessage::Request(LockMode::Intent),
+    LockMessage::Release,
+    LockMessage::Wanted,
+    LockMessage::Grant,
+    LockMessage::Recall,
+];
 
 /// Stands for an absent element, slot or counter.
 const NONE: u8 = 0xff;
@@ -277,11 +282,10 @@ impl Record {
             }
             Self::CreditRelease => writer.u8(tag::CREDIT_RELEASE),
             Self::Command(Command::Fragment(fragment)) => fragment.encode(writer),
-            Self::Command(Command::Lock(LockMode::Shared)) => writer.u8(tag::LOCK_SHARED),
-            Self::Command(Command::Lock(LockMode::Exclusive)) => writer.u8(tag::LOCK_EXCLUSIVE),
-            Self::Command(Command::Lock(LockMode::All)) => writer.u8(tag::LOCK_ALL),
-            Self::Command(Command::Unlock) => writer.u8(tag::UNLOCK),
-            Self::Command(Command::Start) => writer.u8(tag::START),
+            Self::Command(Command::Lock(scope, message)) => {
+                let code = LOCK_MESSAGES.iter().position(|&known| known == message);
+                writer.bytes(&[tag::LOCK, scope as u8, code.expect("all are listed") as u8]);
+            }
             Self::Command(Command::Flush) => writer.u8(tag::FLUSH),
             Self::Command(Command::Signal(Signal::Arrive { round, barrier })) => {
                 writer.bytes(&[tag::ARRIVE, round]);
@@ -350,11 +354,10 @@ impl Record {
             }
             tag::CREDIT_RETURN => Self::CreditReturn { spent: reader.u64()?, loan: reader.u32()? },
             tag::CREDIT_RELEASE => Self::CreditRelease,
-            tag::LOCK_SHARED => Self::Command(Command::Lock(LockMode::Shared)),
-            tag::LOCK_EXCLUSIVE => Self::Command(Command::Lock(LockMode::Exclusive)),
-            tag::LOCK_ALL => Self::Command(Command::Lock(LockMode::All)),
-            tag::UNLOCK => Self::Command(Command::Unlock),
-            tag::START => Self::Command(Command::Start),
+            tag::LOCK => Self::Command(Command::Lock(
+                *Scope::ALL.get(usize::from(reader.u8()?))?,
+                *LOCK_MESSAGES.get(usize::from(reader.u8()?))?,
+            )),
             tag::FLUSH => Self::Command(Command::Flush),
             tag::ARRIVE => signal(Signal::Arrive {
                 round: below(reader.u8()?, BARRIER_ROUNDS)?,
@@ -497,15 +500,12 @@ mod tests {
             Signal::Complete,
             Signal::Notify { counter: 63 },
         ];
-        let locks = [LockMode::Shared, LockMode::Exclusive, LockMode::All];
         let mut records = vec![
             Record::Select { window: WindowId(7), rank: 4095 },
             Record::Describe { slot: 7, last: true, len: 3 },
             Record::CreditRequest { spent: 1 << 35, wanted: 1 << 21 },
             Record::CreditReturn { spent: 1 << 35, loan: 1 << 20 },
             Record::CreditRelease,
-            Record::Command(Command::Unlock),
-            Record::Command(Command::Start),
             Record::Command(Command::Flush),
             Record::Command(Command::KeyRequest { offset: 1 << 46, len: 1 << 33 }),
             Record::Command(Command::KeyRelease),
@@ -527,7 +527,9 @@ mod tests {
             fragment(Action::CompareSwap(Element::I64), None, Piggyback::None),
         ];
         records.extend(signals.map(|signal| Record::Command(Command::Signal(signal))));
-        records.extend(locks.map(|mode| Record::Command(Command::Lock(mode))));
+        for scope in Scope::ALL {
+            records.extend(LOCK_MESSAGES.map(|what| Record::Command(Command::Lock(scope, what))));
+        }
         records
     }
 

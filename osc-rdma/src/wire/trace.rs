@@ -5,10 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use tracing::level_filters::LevelFilter;
 
 use super::{Command, Fragment, Piggyback, Reader, Record, Refusal, Reply};
-use crate::{
-    control::{LockMode, Signal},
-    operation::Action,
-};
+use crate::{control::Signal, operation::Action};
 
 /// Logs the records of a packet if `verbose` is 3. Otherwise it costs one load.
 #[inline]
@@ -52,11 +49,9 @@ impl Display for Command {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::Fragment(fragment) => fragment.fmt(f),
-            Self::Lock(LockMode::Shared) => f.write_str("lock, shared"),
-            Self::Lock(LockMode::Exclusive) => f.write_str("lock, exclusive"),
-            Self::Lock(LockMode::All) => f.write_str("lock_all"),
-            Self::Unlock => f.write_str("unlock"),
-            Self::Start => f.write_str("start"),
+            Self::Lock(scope, message) => {
+                f.write_str(&format!("{scope:?} lock: {message:?}").to_lowercase())
+            }
             Self::Flush => f.write_str("flush"),
             Self::Signal(Signal::Arrive { round, barrier }) => {
                 write!(f, "barrier {barrier}, round {round}")

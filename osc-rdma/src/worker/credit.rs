@@ -14,11 +14,6 @@ use crate::wire::Record;
 /// The credit that a fragment costs beyond its data, so that tiny ones are bounded too.
 pub(crate) const FRAGMENT_COST: usize = 32;
 
-/// This share of the floor may follow a lock or start before it is granted, or enough for a short epoch.
-/// The target keeps that data, and returns the credit meanwhile.
-const UNGRANTED_SHARE: usize = 8;
-const SHORT_EPOCH: usize = 512;
-
 /// The credit that a sender always has, in units that are also the least: two fragments of any element.
 #[derive(Clone, Copy)]
 pub(crate) struct Floor(pub(crate) u16);
@@ -94,12 +89,6 @@ impl Credit {
     /// The longest data of which two fragments can be under way.
     pub(super) fn max_fragment(&self) -> usize {
         self.limit / 2 - FRAGMENT_COST
-    }
-
-    /// How much may follow a lock or start that is not granted yet.
-    #[inline]
-    pub(crate) fn ungranted(&self) -> usize {
-        (self.floor / UNGRANTED_SHARE).max(SHORT_EPOCH.min(self.floor))
     }
 
     #[inline]

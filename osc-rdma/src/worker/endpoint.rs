@@ -270,6 +270,12 @@ impl EndpointMut<'_> {
         }
     }
 
+    /// Wakes the peer's progress thread for a message whose answer this worker does not wait for.
+    pub(crate) fn ring_doorbell(&mut self) {
+        let peer = self.state.peer;
+        self.interface().btl.ring_doorbell(peer);
+    }
+
     /// Has the progress thread go on soon, should the application not come back.
     #[inline]
     pub(crate) fn start_send_timer(&mut self) {

@@ -92,7 +92,7 @@ impl Network {
         self.activity.awaited > 0 || self.has_unsent()
     }
 
-    pub(super) fn all_interfaces(&self) -> InterfaceSet {
+    pub(crate) fn all_interfaces(&self) -> InterfaceSet {
         self.interfaces.0.iter().map(|interface| interface.id).collect()
     }
 

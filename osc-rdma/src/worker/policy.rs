@@ -49,8 +49,8 @@ impl Policy {
     pub(super) const YIELD_AFTER: Duration = Duration::from_micros(200);
     /// A peer that polls answers well within this time. The doorbell of a silent one is rung.
     pub(super) const DOORBELL_INTERVAL: Duration = Duration::from_micros(15);
-    /// How long `Win_lock_all` first lets waiting writers go ahead.
-    pub(crate) const LOCK_PATIENCE: Duration = Duration::from_millis(5);
+    /// How long a lock call first stands back for one that waits ahead of it and does not get on.
+    pub(crate) const LOCK_PATIENCE: Duration = Duration::from_millis(1);
     /// How long a shutdown tries to get the last messages out.
     pub(super) const DRAIN_LIMIT: Duration = Duration::from_secs(1);
 

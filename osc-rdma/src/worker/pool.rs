@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     btl::Btl,
-    error::Result,
+    error::{Awaited, Error, Result},
     platform::{Config, Runtime},
 };
 
@@ -34,6 +34,8 @@ pub(crate) struct Pool<H> {
     /// How many of them windows may be assigned to.
     limit: AtomicUsize,
     progress_threads: Mutex<Vec<JoinHandle<()>>>,
+    /// Whether every interface has one.
+    has_progress_threads: AtomicBool,
     pub(super) waited_nanos: AtomicU64,
     pub(crate) config: Config,
 }
@@ -55,6 +57,7 @@ impl<H: Handler> Pool<H> {
             loads: (0..limit).map(|_| 0.into()).collect(),
             limit: limit.into(),
             progress_threads: Mutex::default(),
+            has_progress_threads: config.helper_thread.into(),
             waited_nanos: 0.into(),
             config,
         }
@@ -108,14 +111,41 @@ impl<H: Handler> Pool<H> {
             match self.runtime().spawn_progress_thread(run) {
                 Ok(thread) => {
                     worker.monitor(interface).thread.get_or_init(|| thread.thread().clone());
-                    self.progress_threads.lock().unwrap_or_else(PoisonError::into_inner).push(thread);
+                    self.progress_threads
+                        .lock()
+                        .unwrap_or_else(PoisonError::into_inner)
+                        .push(thread);
                 }
-                Err(error) => self.runtime().warn(&format!(
-                    "no progress thread for {name} ({error}): peers are served only while this rank is inside MPI"
-                )),
+                Err(error) => {
+                    self.has_progress_threads.store(false, Relaxed);
+                    self.runtime().warn(&format!(
+                        "no progress thread for {name} ({error}): peers are served only while this rank is inside MPI"
+                    ));
+                }
             }
         }
         Ok(interface)
+    }
+
+    /// Whether peers are served while the application computes.
+    #[inline]
+    pub(crate) fn has_progress_threads(&self) -> bool {
+        self.has_progress_threads.load(Relaxed)
+    }
+
+    /// Tells the user of a wait that has lasted too long, or returns the error with which it has to end.
+    pub(crate) fn report_stall(
+        &self,
+        what: Awaited,
+        waited: Duration,
+        details: String,
+    ) -> Option<Error> {
+        if self.config.stall_is_error {
+            return Some(Error::Stalled { what, waited, details: details.into() });
+        }
+        let seconds = waited.as_secs();
+        self.runtime().warn(&format!("still waiting, after {seconds} s, for {what}{details}"));
+        None
     }
 
     /// Makes progress on every worker, and returns the number of events.

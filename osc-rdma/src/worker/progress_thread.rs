@@ -60,6 +60,8 @@ impl<'a, H: Handler> ProgressThread<'a, H> {
         let now = runtime.now();
         if has_events {
             self.last_event = now;
+            // More is likely to come while this thread backs off, so the application has to look.
+            worker.idle_polls.reset();
         }
         let seen = Observation {
             wakeup: monitor.wait_object.wakeup(),

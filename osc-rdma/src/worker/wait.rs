@@ -3,8 +3,11 @@
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use super::{Handler, policy::Policy, pool::Assignment};
-use crate::error::Awaited;
+use super::{
+    Handler, Worker,
+    policy::Policy,
+    pool::{Assignment, Pool},
+};
 
 /// What a wait does after a turn.
 pub(crate) enum Turn {
@@ -16,8 +19,9 @@ pub(crate) enum Turn {
 }
 
 pub(crate) struct Waiter<'a, H: Handler> {
-    worker: &'a Assignment<H>,
-    pub(crate) what: Awaited,
+    pool: &'a Pool<H>,
+    worker: &'a Worker<H>,
+    drives_runtime: bool,
     turns: u32,
     /// The times of the first and the latest break. A short wait never reads the clock.
     breaks: Option<(Duration, Duration)>,
@@ -26,8 +30,16 @@ pub(crate) struct Waiter<'a, H: Handler> {
 
 impl<'a, H: Handler> Waiter<'a, H> {
     #[inline]
-    pub(crate) fn new(worker: &'a Assignment<H>, what: Awaited) -> Self {
-        Self { worker, what, turns: 0, breaks: None, has_warned: false }
+    pub(crate) fn new(worker: &'a Assignment<H>) -> Self {
+        let mut waiter = Self::without_runtime(&worker.pool, worker);
+        waiter.drives_runtime = true;
+        waiter
+    }
+
+    /// For a wait that the runtime itself may have begun, and that must not enter it again.
+    #[inline]
+    pub(crate) fn without_runtime(pool: &'a Pool<H>, worker: &'a Worker<H>) -> Self {
+        Self { pool, worker, drives_runtime: false, turns: 0, breaks: None, has_warned: false }
     }
 
     #[inline]
@@ -45,14 +57,17 @@ impl<'a, H: Handler> Waiter<'a, H> {
     #[inline]
     pub(crate) fn restart(&mut self) {
         if let Some((first, latest)) = self.breaks.take() {
-            self.worker.pool.waited_nanos.fetch_add((latest - first).as_nanos() as u64, Relaxed);
+            self.pool.waited_nanos.fetch_add((latest - first).as_nanos() as u64, Relaxed);
         }
     }
 
     #[cold]
     fn take_break(&mut self) -> Turn {
-        let pool = &self.worker.pool;
-        pool.take_break();
+        let pool = self.pool;
+        pool.progress();
+        if self.drives_runtime {
+            pool.runtime().progress();
+        }
         let now = pool.runtime().now();
         let first = self.breaks.map_or(now, |(first, _)| first);
         self.breaks = Some((first, now));

@@ -68,3 +68,14 @@ impl Calls for Window {
         unsafe { self.issue(call, target, CallOptions { notify, ..CallOptions::default() }) }
     }
 }
+
+/// A window's operations in their forms with a request, which wait for nothing.
+pub struct Requests<'a>(pub &'a Window);
+
+impl Calls for Requests<'_> {
+    unsafe fn call(&self, call: Call<'_>, target: Target<'_>, notify: Option<usize>) -> Result<()> {
+        let options = CallOptions { notify, is_request: true, ..CallOptions::default() };
+        // SAFETY: the caller's promise.
+        unsafe { self.0.issue(call, target, options) }
+    }
+}

@@ -7,7 +7,7 @@ use osc_rdma::{
 };
 
 use crate::{
-    Calls, Job, Rank,
+    Calls, Job, Rank, Requests,
     sim::{Behavior, Simulation, Topology},
 };
 
@@ -83,7 +83,8 @@ fn issue(
     gap: isize,
     result: *mut u8,
 ) -> osc_rdma::Result<()> {
-    let word = Layout::of(Element::U64);
+    // A damaged reply would leave any other call waiting.
+    let (window, word) = (Requests(window), Layout::of(Element::U64));
     let mut join = Join::default();
     join.push(8, 1, &word.repeat(2, 16)?)?;
     join.push(gap, 2, word)?;

@@ -24,7 +24,7 @@ mod words;
 use std::cell::Cell;
 
 pub use again::this_test_alone;
-pub use calls::Calls;
+pub use calls::{Calls, Requests};
 pub use job::{Equipment, Group, Job, Rank, Subject};
 pub use time_limit::{Watchdog, time_limit};
 pub use words::{Flavor, TestWindow, Words};

@@ -15,7 +15,7 @@ use osc_rdma::{
     reduce::{Element, Op},
 };
 
-use crate::{Calls, Group, Rank};
+use crate::{Calls, Group, Rank, Requests};
 
 /// Where a window's memory comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -199,6 +199,14 @@ impl TestWindow<'_> {
         let result = self.rank.words(&vec![u64::MAX; count]);
         // SAFETY: see `write`.
         unsafe { self.get(result.buffer(), self.target(rank, index, count)) }.map(|()| result)
+    }
+
+    /// As [`read`](Self::read), in the form that never waits.
+    pub fn request_read(&self, rank: usize, index: usize, count: usize) -> Result<Words, Error> {
+        let (result, target) =
+            (self.rank.words(&vec![u64::MAX; count]), self.target(rank, index, count));
+        // SAFETY: see `write`.
+        unsafe { Requests(self).get(result.buffer(), target) }.map(|()| result)
     }
 
     /// Starts an accumulate.

@@ -103,8 +103,8 @@ proptest! {
         let expected = (target.holding(&new), result.holding(if fetch { &old } else { &[] }));
 
         // A granule ends somewhere in the target.
-        let window_start = target.memory.as_ptr().wrapping_sub(GRANULE - edge.index(target.memory.len()) % GRANULE);
-        let guarded = Guarded { cursor: target.cursor(), window_start, locks: &locks };
+        let owner_zero = target.memory.as_ptr().wrapping_sub(GRANULE - edge.index(target.memory.len()) % GRANULE);
+        let guarded = Guarded { cursor: target.cursor(), owner_zero, locks: &locks };
         // SAFETY: all sides have the range.
         unsafe { cpu::accumulate(guarded, origin.cursor(), fetch.then(|| result.cursor()), len, reduction) };
         prop_assert!((target.memory, result.memory) == expected);
@@ -178,7 +178,7 @@ fn an_element_waits_for_the_lock_of_its_first_byte() {
                 let (ones, cursor) =
                     (ones.as_ptr().cast(), Buffer { base, count: 40, layout: &layout }.at(0));
                 let target =
-                    Guarded { cursor, window_start: base.wrapping_sub(offset), locks: &locks };
+                    Guarded { cursor, owner_zero: base.wrapping_sub(offset), locks: &locks };
                 // SAFETY: all sides have 40 elements.
                 unsafe {
                     if contiguous_call {

@@ -15,6 +15,7 @@ use crate::{
         dispatch::Dispatcher,
         outstanding::{FlushLevel, RequestId},
         peer::Peer,
+        unflushed::{Except, Stage},
     },
     worker::Locked,
 };
@@ -23,9 +24,10 @@ impl Origin {
     /// Completes the operations on one rank, and reports an error that has come back from one.
     #[inline(always)]
     pub(crate) fn flush(&self, rank: usize, peer: &Peer, level: FlushLevel) -> Result<()> {
-        self.burst.end();
         if peer.is_busy.load(Acquire) {
             self.flush_busy(rank, level).inspect_err(|_| self.after_failed_flush(level))?;
+        } else {
+            self.serve_poller(level == FlushLevel::Remote && rank == self.table.rank);
         }
         self.after_flush(level);
         Ok(())
@@ -34,7 +36,11 @@ impl Origin {
     /// As [`Self::flush`], for all ranks.
     #[inline(always)]
     pub(crate) fn flush_all(&self, level: FlushLevel) -> Result<()> {
-        self.await_all_operations(level).inspect_err(|_| self.after_failed_flush(level))?;
+        if self.table.is_busy.load(Acquire) {
+            self.flush_all_busy(level).inspect_err(|_| self.after_failed_flush(level))?;
+        } else {
+            self.serve_poller(false);
+        }
         self.after_flush(level);
         Ok(())
     }
@@ -48,7 +54,6 @@ impl Origin {
     /// As [`Self::flush`], but without the memory fence, for a caller that releases a lock or signal next.
     #[inline]
     pub(crate) fn await_operations(&self, rank: usize, level: FlushLevel) -> Result<()> {
-        self.burst.end();
         if self.table.peer(rank).is_busy.load(Acquire) {
             self.flush_busy(rank, level)
         } else {
@@ -59,7 +64,6 @@ impl Origin {
     /// As [`Self::await_operations`], for all ranks.
     #[inline]
     pub(crate) fn await_all_operations(&self, level: FlushLevel) -> Result<()> {
-        self.burst.end();
         if self.table.is_busy.load(Acquire) { self.flush_all_busy(level) } else { Ok(()) }
     }
 
@@ -72,7 +76,6 @@ impl Origin {
         peer: &Peer,
         request: Option<RequestId>,
     ) -> Result<Posted> {
-        self.burst.end();
         let is_complete = !peer.is_busy.load(Acquire) || self.test_busy(rank, request)?;
         if is_complete {
             self.after_flush(FlushLevel::Local);
@@ -95,18 +98,41 @@ impl Origin {
         })
     }
 
-    /// Whether some mapped operations have not been applied yet.
-    #[inline]
-    pub(crate) fn has_burst(&self) -> bool {
-        self.burst.is_waiting()
-    }
-
-    /// Makes this rank's mapped operations and its own stores visible.
+    /// Makes this rank's stores visible, behind the operations that it has completed locally.
     #[inline]
     pub(crate) fn sync(&self) {
-        self.burst.end();
+        if self.unflushed.may_have(Stage::LocallyComplete) {
+            self.unflushed.complete(&self.worker.pool, Stage::LocallyComplete, Except::Nothing);
+        }
+        self.serve_poller(true);
         self.count_polling_call();
         fence(SeqCst);
+    }
+
+    /// Completes the unflushed operations of this process, since a call is about to let another rank go on.
+    /// The call itself sees to those on `own_target`, or on this whole window if it names none.
+    #[inline]
+    pub(crate) fn complete_unflushed(&self, own_target: Option<usize>) {
+        if self.unflushed.may_have(Stage::Issued) {
+            let except =
+                own_target.map_or(Except::Window(self.id), |rank| Except::Peer(self.id, rank));
+            self.unflushed.complete(&self.worker.pool, Stage::Issued, except);
+        }
+    }
+
+    /// As [`Self::complete_unflushed`], for a call that completes nothing by itself.
+    #[inline]
+    pub(crate) fn complete_all_unflushed(&self) {
+        if self.unflushed.may_have(Stage::Issued) {
+            self.unflushed.complete(&self.worker.pool, Stage::Issued, Except::Nothing);
+        }
+    }
+
+    /// Keeps a write to a rank that may be a flag from overtaking what the program has completed locally.
+    #[cold]
+    pub(super) fn prepare_flag(&self, rank: usize) {
+        let except = Except::Peer(self.id, rank);
+        self.unflushed.complete(&self.worker.pool, Stage::LocallyComplete, except);
     }
 
     /// Completes mapped operations: no later load may pass their stores, or run ahead of their loads.
@@ -122,12 +148,44 @@ impl Origin {
         self.count_polling_call();
     }
 
+    /// Serves peers in a call that had nothing to wait for. The program may be polling its window, with naps
+    /// in between. If that `is_likely`, the runtime gets a turn too, as it does from stock Open MPI.
+    #[inline]
+    fn serve_poller(&self, is_likely: bool) {
+        let pool = &self.worker.pool;
+        if !self.is_all_mapped && is_likely {
+            pool.take_break();
+        } else if !pool.has_progress_threads() {
+            pool.progress();
+        }
+    }
+
     /// Drives progress now and then, for a program that polls its window and so never waits here.
     #[inline]
     pub(crate) fn count_polling_call(&self) {
         if self.thread().is_due_for_break() {
             self.worker.pool.take_break();
         }
+    }
+
+    /// Has this thread's next fetch return with its result.
+    #[inline]
+    pub(crate) fn note_synchronisation(&self) {
+        self.thread().note_synchronisation();
+    }
+
+    /// Waits for the operations on a rank, and leaves their errors to the program's own flush.
+    #[inline(never)]
+    pub(super) fn await_quietly(&self, rank: usize, level: FlushLevel) -> Result<()> {
+        let mut flush = None;
+        self.wait_on(rank, Awaited::Completion(rank), |context| {
+            let flush = flush.get_or_insert_with(|| context.begin_flush(level));
+            let is_flushed = context.is_flushed(flush);
+            if is_flushed {
+                context.update_busy();
+            }
+            Ok(is_flushed)
+        })
     }
 
     #[inline(never)]

@@ -3,6 +3,7 @@
 //! A mapped operation or control block is worked on directly. All else is a step under the worker's lock.
 
 mod flush;
+mod locks;
 mod operations;
 mod regions;
 mod signals;
@@ -14,7 +15,6 @@ use std::{
 };
 
 use super::{
-    burst::Burst,
     context::{Context, WindowState},
     device_mapped::DEVICE_MAPPED,
     dispatch::Dispatcher,
@@ -27,12 +27,17 @@ use super::{
     staged::STAGED,
     table::Table,
     thread::{ThreadState, Threads},
+    unflushed::Unflushed,
 };
 use crate::{
     control::Control,
     error::{Error, Result},
-    memory::{Device, SharedMemory, device::DeviceQueue, region::Regions},
+    locking::ROOT,
+    memory::{
+        Device, SharedMemory, device::DeviceQueue, process_locks::ProcessLocks, region::Regions,
+    },
     warnings::Warnings,
+    wire::WindowId,
     worker::{Locked, interface::InterfaceSet, pool::Assignment},
 };
 
@@ -42,6 +47,7 @@ pub(crate) struct Exposed {
     pub(crate) label: usize,
     pub(crate) regions: Regions,
     pub(crate) control: Control,
+    pub(crate) range_locks: Arc<ProcessLocks>,
     pub(crate) device: Option<Arc<dyn Device>>,
     pub(crate) shared_memory: Option<Arc<dyn SharedMemory>>,
     pub(crate) warnings: Arc<Warnings>,
@@ -50,8 +56,6 @@ pub(crate) struct Exposed {
 /// How an operation is started.
 #[derive(Clone, Copy)]
 pub(crate) struct Mode {
-    /// The open `lock_all` has to ask a peer whose control block is not mapped for its lock.
-    pub(crate) locks_all: bool,
     /// The call returns at once. Any other waits until its data is sent or posted, which bounds the queue.
     pub(crate) is_request: bool,
     /// No buffer need be looked up on the device.
@@ -64,8 +68,13 @@ pub(crate) struct Origin {
     peers: AtHand,
     protocols: Box<[Table]>,
     worker: Assignment<Dispatcher>,
-    /// The window's key in the worker.
+    /// The window's key in the worker, and its name.
     key: usize,
+    id: WindowId,
+    /// The control block with the lock on the whole window, if it is mapped.
+    root: Option<Control>,
+    /// Whether no peer needs this rank's CPU, as far as this rank can tell.
+    is_all_mapped: bool,
     /// The interfaces that the window uses, and those on which signals come: none if all peers raise
     /// them directly.
     interfaces: InterfaceSet,
@@ -80,7 +89,7 @@ pub(crate) struct Origin {
     serial: Arc<ThreadState>,
     /// Whether a mapped write may still sit in this core's store buffer. Among threads it stays true.
     is_unfenced: AtomicBool,
-    burst: Burst,
+    unflushed: Arc<Unflushed>,
 }
 
 impl Origin {
@@ -91,16 +100,18 @@ impl Origin {
     pub(crate) unsafe fn new(
         worker: Assignment<Dispatcher>,
         (table, protocols): (PeerTable, Box<[Table]>),
-        Exposed { label, regions, control, device, shared_memory, warnings }: Exposed,
-        threads: &Arc<Threads>,
+        Exposed { label, regions, control, range_locks, device, shared_memory, warnings }: Exposed,
+        (threads, unflushed): (&Arc<Threads>, &Arc<Unflushed>),
     ) -> Result<Self> {
         let (table, is_dynamic) = (Arc::new(table), regions.is_dynamic());
         // A device's proxy thread may call at any time.
         let is_threaded = worker.pool.runtime().is_threaded() || device.is_some();
-        let (peers, active, locked_by_lock_all) = Default::default();
+        let (peers, active, borrowers) = Default::default();
         let state = WindowState {
             table: table.clone(),
             device: device.clone().map(DeviceQueue::new),
+            unflushed: unflushed.clone(),
+            worker: worker.index,
             failure: None,
             stall_after: worker.pool.config.stall_after,
             orders_accumulates: true,
@@ -109,21 +120,24 @@ impl Origin {
             warnings,
             regions,
             control,
+            range_locks,
             peers,
             active,
-            locked_by_lock_all,
+            borrowers,
         };
         let key = worker.with(|locked| Ok(locked.handler.add_window(state)))?;
         let interfaces = table.keys.iter().map(|keys| keys.interface).collect();
-        let is_all_mapped = table.maps_every_control();
+        let maps_every_control = table.maps_every_control();
+        let is_mapped = |rank| table.peer(rank).memory.is_some();
         Ok(Self {
-            signal_interfaces: if is_all_mapped { InterfaceSet::NONE } else { interfaces },
+            id: table.id(),
+            root: table.peer(ROOT).control,
+            is_all_mapped: maps_every_control && (0..table.ranks()).all(is_mapped),
+            signal_interfaces: if maps_every_control { InterfaceSet::NONE } else { interfaces },
             threads: is_threaded.then(|| threads.clone()),
             serial: threads.serial.clone(),
             is_unfenced: is_threaded.into(),
-            // A lenient program may count on an operation that it has not flushed.
-            // SAFETY: calls overlap only among threads.
-            burst: unsafe { Burst::new(!is_threaded && !worker.pool.config.lenient) },
+            unflushed: unflushed.clone(),
             peers: table.peers.at_hand.clone(),
             mapped_regions: shared_memory
                 .filter(|_| is_dynamic)

@@ -7,10 +7,9 @@ use std::{
 
 use super::{Mode, Origin};
 use crate::{
-    control::{Control, LockMode},
     error::{Awaited, Error, Result},
     memory::{Device, device::OnDevice},
-    operation::Checked,
+    operation::{Action, Checked},
     protocol::{
         context::{Class, Context, Protocol, Task},
         device_mapped::{self, DEVICE_MAPPED},
@@ -20,22 +19,31 @@ use crate::{
         peer::Peer,
         rdma,
         staged::{self, STAGED},
-        synchronisation,
         table::{classify, size},
+        unflushed::Stage,
     },
 };
 
+/// Stock Open MPI sends a write of up to this length to another host at once, ahead of the next message.
+const EAGER_LEN: usize = 64 << 10;
+
 impl Origin {
     /// Starts a non-empty operation on `peer`, which has this rank, by the protocol that its table names.
-    /// The error is boxed, since a result that is returned in memory stalls a burst.
+    /// The error is boxed, since returning a result in memory slows a run of short operations.
     #[inline(always)]
     pub(crate) fn start(
         &self,
         rank: usize,
         peer: &Peer,
         checked: Checked<'_>,
-        mode: impl FnOnce() -> Mode,
+        mode: Mode,
     ) -> Result<(), Box<Error>> {
+        if self.unflushed.may_have(Stage::LocallyComplete)
+            && checked.may_be_flag()
+            && !mode.is_request
+        {
+            self.prepare_flag(rank);
+        }
         let class = classify(&checked, self.table.nic_atomics);
         if peer.mapped_classes >> class as u8 & 1 == 1 {
             self.apply_mapped(peer, &checked);
@@ -43,54 +51,53 @@ impl Origin {
         }
         if self.mapped_regions.is_some()
             && self.device.is_none()
-            && self.try_mapped_region(peer, class, &checked)
+            && self.try_mapped_region((rank, peer), &checked, mode)
         {
             return Ok(());
         }
         // A copy, so that only this branch stores it.
-        self.start_by_table(rank, peer, class, &{ checked }, mode())
+        self.start_by_table(rank, peer, class, &{ checked }, mode)
     }
 
     #[inline(always)]
     fn apply_mapped(&self, peer: &Peer, checked: &Checked<'_>) {
-        let (start, control) = mapped::mapping(peer);
-        // SAFETY: the checked place lies in the peer's window, all of which is mapped.
-        unsafe { self.apply_at(start, (control, peer.place), checked) }
+        self.count_mapped(checked);
+        mapped::apply(peer, self.table.rank, checked);
     }
 
-    /// # Safety
-    /// As for [`mapped::apply_at`], until the burst ends.
     #[inline(always)]
-    unsafe fn apply_at(&self, start: *mut u8, owner: (Control, u32), checked: &Checked<'_>) {
-        let len = checked.operation.len;
+    fn count_mapped(&self, checked: &Checked<'_>) {
         // Among threads the flag is always set, so none of them writes it.
         if checked.operation.action.writes() && !self.is_unfenced.load(Relaxed) {
             self.is_unfenced.store(true, Relaxed);
         }
-        self.thread().count_mapped(len);
-        // SAFETY: the caller's promise.
-        unsafe {
-            if !self.burst.take(start, owner, checked) {
-                mapped::apply_at(start, owner.0, self.table.rank, checked, 0..len);
-            }
-        }
+        self.thread().count_mapped(checked.operation.len);
     }
 
     /// Applies an operation on host buffers if it lies in a mapped region, and returns whether it has.
     #[inline(always)]
-    fn try_mapped_region(&self, peer: &Peer, class: Class, checked: &Checked<'_>) -> bool {
-        let (Some(regions), Some(control)) = (&self.mapped_regions, peer.control) else {
+    fn try_mapped_region(
+        &self,
+        (rank, peer): (usize, &Peer),
+        checked: &Checked<'_>,
+        mode: Mode,
+    ) -> bool {
+        let regions = self.mapped_regions.as_ref();
+        let Some(start) = regions.and_then(|regions| regions.find(peer, checked, self.thread()))
+        else {
             return false;
         };
-        // It must not overtake one that spans regions, and so went as a message.
-        if class == Class::Accumulate && peer.is_busy.load(Acquire) {
+        // It must not overtake those that went as messages, and a request must not wait for them.
+        if peer.is_busy.load(Acquire)
+            && (mode.is_request || self.await_quietly(rank, FlushLevel::Remote).is_err())
+        {
             return false;
         }
-        let Some(start) = regions.find(peer, checked, self.thread(), &self.burst) else {
-            return false;
+        self.count_mapped(checked);
+        // SAFETY: `find` has checked the place against a region that is mapped.
+        unsafe {
+            mapped::apply_at(start, peer, self.table.rank, checked, 0..checked.operation.len)
         };
-        // SAFETY: `find` has checked the place against a region that is mapped, and ends the burst before it unmaps any.
-        unsafe { self.apply_at(start, (control, peer.place), checked) };
         true
     }
 
@@ -104,9 +111,6 @@ impl Origin {
         mode: Mode,
     ) -> Result<(), Box<Error>> {
         let len = checked.operation.len;
-        if peer.control.is_some() && (peer.memory.is_some() || self.is_dynamic) {
-            self.burst.end();
-        }
         if let Some(device) = &self.device
             && self.start_with_device(&**device, (rank, peer), class, checked, mode)?
         {
@@ -119,7 +123,10 @@ impl Origin {
                 let key = locked.handler.key(self.key, rank, peer);
                 let mut context = locked.handler.context(&mut locked.network, key);
                 let protocol = self.select(&mut context, peer, class, checked);
-                begin(&mut context, peer, mode)?;
+                begin(&mut context)?;
+                if peer.control.is_some() || checked.operation.action.writes() && len <= EAGER_LEN {
+                    context.note_unflushed(Stage::Issued);
+                }
                 if class == Class::NicAccumulate || peer.memory.is_some() {
                     self.count_elsewhere(&mut context, class, len);
                 } else {
@@ -129,7 +136,7 @@ impl Origin {
                 }
                 self.thread().note_protocol(protocol);
                 if ptr::eq(protocol, &MESSAGE)
-                    && context.may_start()
+                    && !context.peer.has_queue()
                     && message::try_send_whole(&mut context, checked)
                 {
                     return Ok(());
@@ -137,10 +144,26 @@ impl Origin {
                 context.start(checked, Task::new(protocol)).map(|count| queued = count)
             },
         )?;
-        match queued {
-            Some(count) if !mode.is_request => Ok(self.await_dequeue(rank, count)?),
-            _ => Ok(()),
-        }
+        Ok(match queued {
+            _ if mode.is_request => Ok(()),
+            // The program can see its own window by loads.
+            _ if rank == self.table.rank => self.await_quietly(rank, FlushLevel::Remote),
+            _ if self.may_use_result_at_once(peer, checked) => {
+                self.await_quietly(rank, FlushLevel::Local)
+            }
+            Some(count) => self.await_dequeue(rank, count),
+            None => Ok(()),
+        }?)
+    }
+
+    /// Stock Open MPI returns with the result of any fetch but a get from another host. A short one of those
+    /// is treated alike, since waiting for it costs no overlap.
+    #[inline]
+    fn may_use_result_at_once(&self, peer: &Peer, checked: &Checked<'_>) -> bool {
+        let operation = &checked.operation;
+        operation.action.fetches()
+            && (operation.action != Action::Get || peer.control.is_some() || checked.is_short())
+            && self.thread().may_use_result_at_once(self.id, operation.result.address())
     }
 
     /// The protocol for host buffers. That of a plain copy also depends on what is going on at its target.
@@ -190,12 +213,12 @@ impl Origin {
         if is_in_place && !device_mapped::accepts(device, &self.table, rank, checked) {
             protocol = &STAGED;
         } else if !is_in_place && on_device == OnDevice::NONE {
-            return Ok(self.try_mapped_region(peer, class, checked));
+            return Ok(self.try_mapped_region((rank, peer), checked, mode));
         }
         self.thread().note_protocol(protocol);
         let may_wait_in_queue = ptr::eq(protocol, &STAGED) && len <= staged::BURST_LEN;
         let awaited = self.step(rank, |context| -> Result<_> {
-            begin(context, peer, mode)?;
+            begin(context)?;
             if class == Class::NicAccumulate || peer.memory.is_some() || is_in_place {
                 self.count_elsewhere(context, class, len);
             } else {
@@ -237,11 +260,8 @@ impl Origin {
 
 /// What precedes every operation that is not applied at once.
 #[inline(always)]
-fn begin(context: &mut Context<'_>, peer: &Peer, mode: Mode) -> Result<()> {
+fn begin(context: &mut Context<'_>) -> Result<()> {
     context.window.check()?;
     context.mark_busy();
-    if mode.locks_all && peer.control.is_none() {
-        synchronisation::request_lock(context, LockMode::All);
-    }
     Ok(())
 }

@@ -31,7 +31,6 @@ impl Origin {
     }
 
     pub(crate) fn detach(&self, start: usize) -> Result<()> {
-        self.burst.end();
         let mut revoking = Vec::new();
         self.worker.with(|Locked { network, handler }| {
             let WindowState { regions, control, region_keys, listed_keys, .. } =

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Origin;
 use crate::{
-    error::{Awaited, Error, Result},
+    error::{Awaited, Result},
     protocol::{context::Context, dispatch::Dispatcher},
     worker::{
         Locked,
@@ -39,7 +39,7 @@ impl Origin {
         interfaces: InterfaceSet,
         mut is_over: impl FnMut(&mut Context<'_>) -> Result<bool>,
     ) -> Result<()> {
-        let (mut waiter, runtime) = (Waiter::new(&self.worker, what), self.worker.pool.runtime());
+        let (mut waiter, runtime) = (Waiter::new(&self.worker), self.worker.pool.runtime());
         let (mut polled, mut advances) = (InterfaceSet::NONE, 0);
         loop {
             let has_ended = self.worker.with(|locked| {
@@ -59,7 +59,7 @@ impl Origin {
                 return Ok(());
             }
             polled = interfaces;
-            self.turn(&mut waiter)?;
+            self.turn(&mut waiter, what)?;
         }
     }
 
@@ -70,10 +70,10 @@ impl Origin {
         what: Awaited,
         mut is_over: impl FnMut() -> bool,
     ) -> Result<()> {
-        let mut waiter = Waiter::new(&self.worker, what);
+        let mut waiter = Waiter::new(&self.worker);
         while !is_over() {
             self.poll_signals()?;
-            self.turn(&mut waiter)?;
+            self.turn(&mut waiter, what)?;
         }
         Ok(())
     }
@@ -93,32 +93,22 @@ impl Origin {
     }
 
     #[inline(always)]
-    fn turn(&self, waiter: &mut Waiter<'_, Dispatcher>) -> Result<()> {
+    fn turn(&self, waiter: &mut Waiter<'_, Dispatcher>, what: Awaited) -> Result<()> {
         match waiter.turn() {
             Turn::Spin => Ok(()),
             Turn::Check => self.check(),
-            Turn::Stalled(waited) => self.report_stall(waiter.what, waited),
+            Turn::Stalled(waited) => self.report_stall(what, waited),
         }
     }
 
     #[cold]
     fn report_stall(&self, what: Awaited, waited: Duration) -> Result<()> {
         let pool = &self.worker.pool;
-        let control = if let Awaited::Lock(rank) = what {
-            self.table.get(rank).and_then(|peer| peer.control)
-        } else {
-            None
-        };
-        let holder = control.map(|control| control.lock().describe_holder());
         let call = pool.runtime().describe_call(self.label).map(|call| format!(", in {call}"));
-        let details = holder.into_iter().chain(call).collect::<String>().into();
-        if !pool.config.stall_is_error {
-            pool.runtime()
-                .warn(&format!("still waiting, after {} s, for {what}{details}", waited.as_secs()));
-            return self.check();
-        }
+        let details = self.describe_holder(what).into_iter().chain(call).collect();
+        let Some(error) = pool.report_stall(what, waited, details) else { return self.check() };
         self.worker.with(|Locked { network, handler }| {
-            handler.fail_window(network, self.key, &Error::Stalled { what, waited, details });
+            handler.fail_window(network, self.key, &error);
             handler.check(self.key)
         })
     }

@@ -72,8 +72,10 @@ pub(super) unsafe fn create(
     }
 
     let flavor = memory.flavor();
+    let range_locks = &engine.range_locks.get_or_make(engine.shared_memory.as_deref());
+    let (own, survey) = (&own, &survey);
     let wire_up =
-        WireUp { engine, ranks, own: &own, survey: &survey, storage: &storage, flavor, hints };
+        WireUp { engine, ranks, own, survey, storage: &storage, range_locks, flavor, hints };
     // SAFETY: the caller's promise.
     let connect = |first| unsafe { wire_up.connect(first) };
     let mut reaches = engine.drivers.iter().map(|driver| driver.reach);

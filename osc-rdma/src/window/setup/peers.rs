@@ -14,6 +14,7 @@ use crate::{
     error::Result,
     memory::{Share, device::MemoryKind},
     protocol::{NicAtomics, Peer, PeerKind, PeerRecord, PeerStore, PeerTable, Table},
+    range_lock::RangeLocks,
     span::{Allocation, Span},
     statistics::MAPPED,
     window::options::Flavor,
@@ -30,6 +31,8 @@ pub(super) struct Mappings {
 #[derive(Clone, Copy, Default)]
 struct Mapped {
     control: Option<Control>,
+    range_locks: Option<NonNull<RangeLocks>>,
+    address: usize,
     memory: Option<NonNull<u8>>,
     device_memory: Option<Span>,
 }
@@ -130,7 +133,9 @@ impl WireUp<'_> {
                     place: place.unwrap_or(0) as u32,
                     mapped_classes: if has_device { 0 } else { tables[table].mapped_classes() },
                     control: mapped.control,
+                    range_locks: mapped.range_locks,
                     memory: mapped.memory,
+                    address: mapped.address,
                     ..served.peer()
                 };
                 peers.push((rank, peer));
@@ -148,7 +153,6 @@ impl WireUp<'_> {
             rank: ranks.rank(),
             neighbours: neighbours.clone(),
             barrier: survey.barrier.clone(),
-            is_shared: flavor == Flavor::Shared,
             keys: keys.iter().map(|key| key.btl).collect(),
             fabric_regions: fabric_regions.into(),
             nic_atomics,
@@ -168,12 +172,28 @@ impl WireUp<'_> {
         device_share: Option<&[u8]>,
         mappings: &mut Mappings,
     ) -> Mapped {
-        let control = self.map_control(rank, said.control, &mut mappings.host);
+        let both =
+            self.map_range_locks(rank, said.range_locks, &mut mappings.host).and_then(|locks| {
+                Some((self.map_control(rank, said.control, &mut mappings.host)?, locks))
+            });
+        let (control, range_locks) = both.unzip();
         let memory =
             control.and_then(|_| self.map_memory(rank, info, said.memory, &mut mappings.host));
         let device_memory = (control.and(device_share))
             .and_then(|share| self.map_device_memory(rank, info, share, &mut mappings.device));
-        Mapped { control, memory, device_memory }
+        Mapped { control, range_locks, address: said.address as usize, memory, device_memory }
+    }
+
+    fn map_range_locks(
+        &self,
+        rank: usize,
+        share: Option<Share>,
+        mappings: &mut Vec<Allocation>,
+    ) -> Option<NonNull<RangeLocks>> {
+        if rank == self.ranks.rank() {
+            return Some(self.range_locks.address());
+        }
+        self.map(rank, share?, size_of::<RangeLocks>(), mappings).map(NonNull::cast)
     }
 
     fn map_control(

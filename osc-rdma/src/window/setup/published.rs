@@ -55,23 +55,33 @@ impl ForAll {
 /// What only the ranks of its host have to know.
 pub(super) struct ForHost {
     pub(super) control: Option<Share>,
+    pub(super) range_locks: Option<Share>,
     pub(super) memory: Option<Share>,
+    /// Where its memory starts in its own process, by which each element has its range lock.
+    pub(super) address: u64,
     /// With the host's BTL, if the window has one.
     pub(super) registration: [u8; Registration::PUBLISHED_LEN],
 }
 
 impl ForHost {
-    const LEN: usize = 2 * SHARE_LEN + Registration::PUBLISHED_LEN;
+    const LEN: usize = 3 * SHARE_LEN + 8 + Registration::PUBLISHED_LEN;
 
     fn encode(&self, bytes: &mut Vec<u8>) {
         encode_share(self.control, bytes);
+        encode_share(self.range_locks, bytes);
         encode_share(self.memory, bytes);
+        bytes.u64(self.address);
         bytes.bytes(&self.registration);
     }
 
     fn decode(reader: &mut Reader<'_>) -> Option<Self> {
-        let (control, memory) = (decode_share(reader)?, decode_share(reader)?);
-        Some(Self { control, memory, registration: reader.array()? })
+        Some(Self {
+            control: decode_share(reader)?,
+            range_locks: decode_share(reader)?,
+            memory: decode_share(reader)?,
+            address: reader.u64()?,
+            registration: reader.array()?,
+        })
     }
 }
 

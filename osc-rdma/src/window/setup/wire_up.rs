@@ -1,6 +1,9 @@
 //! Connecting a window's ranks: each registers its memory, publishes its keys, and starts to serve the others.
 
-use std::{borrow::Cow, sync::Mutex};
+use std::{
+    borrow::Cow,
+    sync::{Arc, Mutex},
+};
 
 use smallvec::SmallVec;
 
@@ -20,7 +23,7 @@ use crate::{
     drivers::Candidate,
     engine::Engine,
     error::{Error, ErrorClass, Result},
-    memory::{DeviceShare, device::MemoryKind, region::Regions},
+    memory::{DeviceShare, device::MemoryKind, process_locks::ProcessLocks, region::Regions},
     platform::Collective,
     protocol::{Dispatcher, Exposed, Origin},
     span::{Allocation, Span},
@@ -38,6 +41,8 @@ type PerBtl<T> = SmallVec<[T; 2]>;
 pub(in crate::window) struct Bindings {
     keys: PerBtl<LocalKey>,
     mappings: Vec<Allocation>,
+    /// A worker that stops drops its own reference, while mapped operations may still use them.
+    _range_locks: Arc<ProcessLocks>,
     device_mappings: Mutex<Vec<Allocation>>,
 }
 
@@ -55,6 +60,7 @@ pub(super) struct WireUp<'a> {
     pub(super) own: &'a Own,
     pub(super) survey: &'a Survey,
     pub(super) storage: &'a Storage,
+    pub(super) range_locks: &'a Arc<ProcessLocks>,
     pub(super) flavor: Flavor,
     pub(super) hints: Hints,
 }
@@ -77,8 +83,12 @@ impl WireUp<'_> {
         let registered = unsafe { self.register(&chosen) }.map_err(failure);
         let ((worker, keys), published) = Published::exchange(self.ranks, &host, registered)?;
         let (_own_share, shares) = self.share_device_memory(&host)?;
-        let mut bindings =
-            Bindings { keys, mappings: Vec::new(), device_mappings: Mutex::default() };
+        let mut bindings = Bindings {
+            keys,
+            mappings: Vec::new(),
+            _range_locks: self.range_locks.clone(),
+            device_mappings: Mutex::default(),
+        };
         let strangers: PerBtl<_> =
             bindings.keys.iter().map(|key| self.count_strangers(key, &published)).collect();
         let mut unserved = Some((worker, published));
@@ -178,7 +188,13 @@ impl WireUp<'_> {
             atomics: keys[keys.len() - 1].atomics,
             registration: publish(Reach::Anywhere),
         };
-        let for_host = ForHost { control, memory: shared, registration: publish(Reach::Host) };
+        let for_host = ForHost {
+            control,
+            range_locks: self.range_locks.share,
+            memory: shared,
+            address: self.storage.memory.start().addr() as u64,
+            registration: publish(Reach::Host),
+        };
         Ok(((worker, keys), for_all, for_host))
     }
 
@@ -254,12 +270,13 @@ impl WireUp<'_> {
             label: self.hints.label,
             regions,
             control: storage.control,
+            range_locks: self.range_locks.clone(),
             device: super::device(engine, self.hints).cloned(),
             shared_memory: engine.shared_memory.clone(),
             warnings: engine.warnings.clone(),
         };
         // SAFETY: the caller has the storage and the bindings outlive the origin.
-        unsafe { Origin::new(worker, described, exposed, &engine.threads) }
+        unsafe { Origin::new(worker, described, exposed, (&engine.threads, &engine.unflushed)) }
     }
 }
 

@@ -71,7 +71,7 @@ fn a_panic_inside_the_engine_fails_every_window_and_request_of_its_process() {
             simulation.far.inject(2, Fault::Pause);
             rank.barrier();
             if rank.index == 0 {
-                let result = windows[1].read(2, 0, 1)?;
+                let result = windows[1].request_read(2, 0, 1)?;
                 assert_eq!(windows[1].watch(2, Some(RequestId(7)))?, Posted::Pending);
                 rank.poll_until(|| simulation.far.counts(2).pending > 0);
                 let flag = has_panicked.clone();
@@ -103,7 +103,7 @@ fn a_panic_inside_the_engine_fails_every_window_and_request_of_its_process() {
                 );
             } else if rank.index == 1 && is_on_progress_thread {
                 rank.poll_until(|| is_armed.load(SeqCst));
-                windows[0].read(0, 0, 1)?;
+                windows[0].request_read(0, 0, 1)?;
             }
             rank.barrier();
             Ok(())
@@ -227,7 +227,7 @@ fn a_long_wait_says_once_what_it_waits_for_or_fails() {
             rank.barrier();
             if rank.index == 0 {
                 window.passive().lock_all(true)?;
-                let result = window.read(1, 0, 1)?;
+                let result = window.request_read(1, 0, 1)?;
                 if stall_is_error {
                     assert!(refused(window.flush(1), ErrorClass::Other).contains("rank 1"));
                     simulation.far.mend(1, Fault::Pause);

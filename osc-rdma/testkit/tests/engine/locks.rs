@@ -133,23 +133,56 @@ fn one_order_across_windows_does_not_deadlock_either() {
 fn a_thread_does_not_wait_for_the_lock_of_another() {
     Job::new(&hosts_of(1), 2).threaded(true).run(|rank| {
         let window = rank.window(Flavor::Private, 1)?;
+        let epoch = |target| {
+            window.passive().lock(target, LockKind::Exclusive, false)?;
+            window.update(target, 0, Op::Sum, &[1])?;
+            window.passive().unlock(target)
+        };
         if rank.index == 1 {
             window.passive().lock(1, LockKind::Exclusive, false)?;
         }
         rank.barrier();
         if rank.index == 0 {
-            window.passive().lock(1, LockKind::Exclusive, false)?;
-            let other = || {
-                window.passive().lock(0, LockKind::Exclusive, false).and(window.passive().unlock(0))
-            };
-            thread::scope(|scope| scope.spawn(other).join().unwrap())?;
+            thread::scope(|scope| {
+                let waiting = scope.spawn(|| epoch(1));
+                thread::sleep(Duration::from_millis(10));
+                epoch(0)?;
+                rank.barrier();
+                waiting.join().unwrap()
+            })?;
+        } else {
+            rank.barrier();
+            window.passive().unlock(1)?;
         }
         rank.barrier();
-        window.update(1, 0, Op::Sum, &[1]).and(window.passive().unlock(1))?;
-        rank.barrier();
-        assert_eq!(window.local(), [2 * rank.index as u64]);
+        assert_eq!(window.local(), [1]);
         window.free()
     });
+}
+
+/// Only its progress thread can give back the window's lock, which it has kept after its epoch.
+#[test]
+fn a_rank_that_computes_holds_up_no_lock_after_its_epoch() {
+    for (by_lock_all, helper_thread) in [(false, false), (false, true), (true, false), (true, true)]
+    {
+        let (simulation, stage) = (hosts_of(1), AtomicUsize::new(0));
+        let job =
+            Job::new(&simulation, 2).configure(|_, config| config.helper_thread = helper_thread);
+        job.run(|rank| {
+            let window = rank.window(Flavor::Private, 1)?;
+            let passive = window.passive();
+            rank.await_count(&stage, 1 - rank.index);
+            match by_lock_all == (rank.index == 1) {
+                true => passive.lock_all(false).and_then(|()| passive.unlock_all()),
+                false => {
+                    passive.lock(0, LockKind::Exclusive, false).and_then(|()| passive.unlock(0))
+                }
+            }?;
+            stage.fetch_add(1, SeqCst);
+            rank.compute_until(|| stage.load(SeqCst) == 2);
+            window.free()
+        });
+    }
 }
 
 /// Unlocking it would release the lock of whoever does hold it.
@@ -195,13 +228,12 @@ fn a_lock_that_was_given_up_opens_no_epoch() {
 #[test]
 fn a_lock_that_timed_out_leaves_no_ticket_behind() {
     let kinds = [Some(LockKind::Exclusive), Some(LockKind::Shared), None];
-    // A lenient lock call waits for its grant, and any other leaves that to a later call if it can.
-    for (kind, lenient) in kinds.into_iter().flat_map(|kind| [(kind, false), (kind, true)]) {
+    for kind in kinds {
         for (seed, simulation) in seeds(2).flat_map(each_seeded_path) {
             let is_over = AtomicUsize::new(0);
             let job = Job::new(&simulation, 3).configure(|rank, config| {
                 config.stall_after = Duration::from_millis(if rank == 0 { 20 } else { 1000 });
-                (config.stall_is_error, config.lenient) = (true, lenient);
+                config.stall_is_error = true;
             });
             job.run_seeded(seed, |rank| {
                 let window = rank.window(Flavor::Allocated, 1)?;
@@ -212,14 +244,9 @@ fn a_lock_that_timed_out_leaves_no_ticket_behind() {
                 }
                 rank.barrier();
                 if rank.index == 0 {
-                    let read = || window.read(1, 0, 1);
                     let epoch = match kind {
-                        Some(kind) => passive
-                            .lock(1, kind, false)
-                            .and_then(|()| read().and(passive.unlock(1))),
-                        None => {
-                            passive.lock_all(false).and_then(|()| read().and(passive.unlock_all()))
-                        }
+                        Some(kind) => passive.lock(1, kind, false),
+                        None => passive.lock_all(false),
                     };
                     assert!(matches!(epoch, Err(Error::Stalled { .. })), "{epoch:?}");
                 }
@@ -231,10 +258,7 @@ fn a_lock_that_timed_out_leaves_no_ticket_behind() {
                         add().and(passive.unlock(1))?;
                     }
                     _ => {
-                        println!(
-                            "RSRDMA_TEST_SEED={seed}: {kind:?} on {}, lenient: {lenient}",
-                            window.path(1)?
-                        );
+                        println!("RSRDMA_TEST_SEED={seed}: {kind:?} on {}", window.path(1)?);
                         passive.lock(1, LockKind::Exclusive, false)?;
                         add().and(passive.unlock(1))?;
                         is_over.store(1, SeqCst);
@@ -242,6 +266,8 @@ fn a_lock_that_timed_out_leaves_no_ticket_behind() {
                 }
                 rank.barrier();
                 assert!(rank.index != 1 || window.local() == [2]);
+                // As the owner of the window's lock, rank 0 may have spoken of its own wait.
+                rank.take_warnings();
                 Ok(())
             });
         }

@@ -2,7 +2,6 @@
 //! fabric atomics and devices.
 
 mod bad_calls;
-mod bursts;
 mod devices;
 mod fabric_atomics;
 mod faults;

@@ -184,6 +184,43 @@ fn an_origin_that_uses_more_regions_than_it_keeps_keys_for_still_sees_each_revok
     });
 }
 
+/// Rank 0 has asked rank 1 for a key, and reads the answer only after it has used as many others as it keeps.
+#[test]
+fn a_key_stays_revoked_while_its_answer_is_unread() {
+    const REGIONS: usize = 4096;
+    let behavior = Behavior { offload: Behavior::NIC.offload, ..Behavior::CALM };
+    Job::new(&Simulation::new(Topology::FabricOnly, behavior), 2).run(|rank| {
+        let window = rank.window(Flavor::Dynamic, REGIONS)?;
+        let word = |index: usize| window.span().slice(8 * index, 8).unwrap();
+        window.detach(word(0).start())?;
+        window.detach(word(REGIONS / 2).start())?;
+        // SAFETY: here and below, the memory lives as long as the job.
+        (0..REGIONS).try_for_each(|index| unsafe { window.attach(word(index)) })?;
+        window.passive().lock_all(true)?;
+        rank.barrier();
+        if rank.index == 0 {
+            window.write(1, 0, &[1])?;
+            window.flush(1)?;
+        }
+        rank.barrier();
+        if rank.index == 1 {
+            window.detach(word(0).start())?;
+            // SAFETY: see above.
+            unsafe { window.attach(word(0)) }?;
+        }
+        rank.barrier();
+        if rank.index == 0 {
+            (0..REGIONS).try_for_each(|index| window.write(0, index, &[1]).map(drop))?;
+            // The simulator panics if the first key is used.
+            window.write(1, 0, &[2])?;
+        }
+        window.passive().unlock_all()?;
+        rank.barrier();
+        assert_eq!(window.local()[0], 1 + rank.index as u64);
+        window.free()
+    });
+}
+
 #[test]
 fn memory_that_cannot_be_registered_is_reached_by_messages_with_one_warning() {
     for (flavor, short_of_memory) in Flavor::ANYWHERE.into_iter().flat_map(|f| [(f, 0), (f, 1)]) {
@@ -248,9 +285,9 @@ fn a_profiler_is_told_the_protocol_that_was_chosen() {
     });
 }
 
-/// A tuned threshold comes from lone operations under a lock that is held already.
+/// A tuned threshold comes from lone operations.
 #[test]
-fn without_a_nic_a_burst_and_a_short_epoch_share_messages_whatever_the_thresholds() {
+fn without_a_nic_operations_behind_the_first_share_messages_whatever_the_thresholds() {
     let sizes = RdmaSizes { contiguous: [Some(Sizes::ALL); 2], ..RdmaSizes::default() };
     let configure = |_, config: &mut Config| config.rdma_sizes = vec![("far", sizes)];
     let simulation = crate::hosts_of(1);
@@ -258,8 +295,6 @@ fn without_a_nic_a_burst_and_a_short_epoch_share_messages_whatever_the_threshold
         let (window, next) = (rank.window(Flavor::Private, 100)?, rank.after(1));
         let transfers = || simulation.far.counts(rank.index).transfers;
         window.passive().lock(next, LockKind::Shared, false)?;
-        window.write(next, 0, &[7]).and(window.flush(next))?;
-        assert_eq!(transfers(), 0);
         (0..100).try_for_each(|index| window.write(next, index, &[index as u64]).map(drop))?;
         window.passive().unlock(next)?;
         rank.barrier();

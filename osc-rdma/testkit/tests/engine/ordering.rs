@@ -1,4 +1,4 @@
-//! RDMA and messages take different roads, and neither may overtake the other where MPI could tell.
+//! RDMA and messages take different roads, and neither may overtake the other where a program could tell.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::SeqCst},
@@ -7,9 +7,13 @@ use std::{
 };
 
 use osc_rdma::{LockKind, Result, reduce::Op};
-use osc_testkit::{Calls, Flavor, Job, Rank, TestWindow, sim::Fault};
+use osc_testkit::{
+    Calls, Flavor, Job, Rank, TestWindow,
+    program::seeds,
+    sim::{Behavior, Fault, Simulation, Topology},
+};
 
-use crate::hosts_of;
+use crate::{each_seeded_path, hosts_of};
 
 /// Enough for RDMA.
 static DATA: [u64; 4096] = [1; 4096];
@@ -73,7 +77,7 @@ fn nobody_leaves_a_fence_before_all_fetched_data_has_landed() {
             return window.free();
         }
         simulation.far.inject(0, Fault::Pause);
-        window.read(1, 0, 1)?;
+        window.request_read(1, 0, 1)?;
         thread::scope(|scope| {
             scope.spawn(|| {
                 thread::sleep(HEAD_START);
@@ -133,64 +137,55 @@ fn a_notification_without_data_does_not_overtake_a_transfer() {
 }
 
 #[test]
-fn a_transfer_does_not_overtake_the_grant_of_its_lock() {
-    for (flavor, by_lock_all) in
-        [(Flavor::Private, false), (Flavor::Private, true), (Flavor::Dynamic, false)]
-    {
-        Job::new(&hosts_of(1), 2).run(|rank| {
-            let window = rank.window(flavor, DATA.len())?;
-            if rank.index == 1 {
-                window.passive().lock(1, LockKind::Exclusive, false)?;
-                rank.barrier();
-                thread::sleep(HEAD_START);
-                assert!(window.local() == DATA.map(|_| 0));
-                window.passive().unlock(1)?;
-            } else {
-                rank.barrier();
-                if by_lock_all {
-                    window.passive().lock_all(false)
-                } else {
-                    window.passive().lock(1, LockKind::Shared, false)
-                }?;
-                window.write(1, 0, &DATA)?;
-                if by_lock_all {
-                    window.passive().unlock_all()
-                } else {
-                    window.passive().unlock(1)
-                }?;
-            }
-            window.active().fence(false)?;
-            assert!(rank.index == 0 || window.local() == DATA);
-            window.free()
-        });
-    }
+fn a_flag_does_not_overtake_a_transfer_that_is_complete_locally() {
+    let simulation = Simulation::new(Topology::RanksPerHost(1), Behavior::NIC);
+    Job::new(&simulation, 2).run(|rank| {
+        let window = rank.window(Flavor::Private, 2)?;
+        window.passive().lock_all(true)?;
+        if rank.index == 0 {
+            simulation.far.inject(0, Fault::Congestion);
+            window.write(1, 0, &[7])?;
+            window.flush_local(1)?;
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    thread::sleep(HEAD_START);
+                    simulation.far.mend(0, Fault::Congestion);
+                });
+                window.update(1, 1, Op::Sum, &[1]).and_then(|()| window.flush_local(1))
+            })?;
+        } else {
+            rank.poll_until(|| window.local()[1] == 1);
+            assert_eq!(window.local(), [7, 1]);
+        }
+        window.passive().unlock_all()?;
+        window.free()
+    });
 }
 
+/// Puts and gets of one word and of many, and accumulates, take every road between them.
 #[test]
-fn neither_a_message_nor_a_transfer_overtakes_the_post() {
-    for (flavor, len) in
-        [(Flavor::Private, 1), (Flavor::Private, DATA.len()), (Flavor::Dynamic, DATA.len())]
-    {
-        Job::new(&hosts_of(1), 2).run(|rank| {
-            let window = rank.window(flavor, len)?;
-            for epoch in 0..2 {
-                if rank.index == 1 {
-                    rank.barrier();
-                    thread::sleep(HEAD_START);
-                    rank.engine.progress();
-                    assert!(window.local().iter().all(|&word| word == epoch));
-                    window.active().post(&[0], false).and(window.active().wait())?;
-                    assert!(window.local().iter().all(|&word| word == epoch + 1));
-                } else {
-                    window.active().start(&[1], false)?;
-                    rank.barrier();
-                    if epoch == 0 {
-                        window.write(1, 0, &vec![1; len])?;
-                    } else {
-                        (0..2).try_for_each(|_| window.update(1, 0, Op::Replace, &vec![2; len]))?;
+fn operations_on_the_same_bytes_keep_their_order_on_any_road() {
+    const LAST: usize = DATA.len() - 1;
+    for (seed, simulation) in seeds(3).flat_map(each_seeded_path) {
+        Job::new(&simulation, 2).run_seeded(seed, |rank| {
+            let (window, next) = (rank.window(Flavor::Private, DATA.len())?, rank.after(1));
+            let (mut rng, mut value, mut reads) = (fastrand::Rng::with_seed(seed), 0, Vec::new());
+            window.passive().lock_all(true)?;
+            for _ in 0..20 {
+                let start = if rng.bool() { LAST } else { 0 };
+                value += 1;
+                match rng.bool() {
+                    true => {
+                        window.write(next, start, &vec![value; DATA.len() - start]).map(drop)?
                     }
-                    window.active().complete()?;
+                    false => window.update(next, LAST, Op::Replace, &[value])?,
                 }
+                let start = if rng.bool() { LAST } else { 0 };
+                reads.push((window.request_read(next, start, DATA.len() - start)?, value));
+            }
+            window.passive().unlock_all()?;
+            for (found, value) in reads {
+                assert_eq!(found.read().last(), Some(&value), "RSRDMA_TEST_SEED={seed}");
             }
             window.free()
         });
