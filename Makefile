@@ -107,6 +107,7 @@ test-long: build-tests
 	$(CARGO) test --workspace --test mpi --test api -- --ignored
 	$(CARGO) test --workspace --test faults -- --ignored --test-threads 1 --nocapture scale::
 	$(CARGO) test --workspace --test transport -- --ignored 4_gib
+	$(CARGO) test --release -p osc-rdma --lib -- --ignored locking::
 	$(CARGO) test --workspace --test heap -- --ignored huge_pages
 
 # ONLY=text runs the cases whose names contain it.
@@ -150,8 +151,8 @@ package: build
 
 # One build of the component on each series of Open MPI. ONLY=text runs the tests whose names contain it.
 unexport ONLY # The test programs would take it for the name of a case.
-TEST_SERIES := $(CARGO) test --workspace --no-fail-fast --test mpi --test component --test command --test faults --test memory
-TEST_NEWER := $(CARGO) test --workspace --test component
+TEST_SERIES := $(CARGO) test --workspace --no-fail-fast --test mpi --test component --test command --test faults --test memory --test stock
+TEST_NEWER := $(CARGO) test --workspace --test component --test stock
 IN_DEBIAN_SID := --config 'target."cfg(all())".runner = "$(CURDIR)/scripts/in-debian-sid"'
 
 .PHONY: test-versions test-4.1 test-5.0 test-6.0 build-tests

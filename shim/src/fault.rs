@@ -4,7 +4,9 @@ use std::{
     any::Any,
     ffi::c_int,
     fmt,
-    panic::{AssertUnwindSafe, catch_unwind},
+    mem::{Discriminant, discriminant},
+    panic::{AssertUnwindSafe, Location, catch_unwind},
+    sync::{Mutex, PoisonError},
 };
 
 use osc_rdma::ErrorClass;
@@ -19,13 +21,29 @@ use crate::{
 
 /// Why a call failed. It is one pointer, so that a call that succeeds pays nothing for it.
 #[derive(Debug)]
-pub struct Fault(Box<(c_int, String)>);
+pub struct Fault(Box<Details>);
+
+#[derive(Debug)]
+struct Details {
+    class: c_int,
+    cause: String,
+    kind: Kind,
+}
+
+/// What the faults have in common that differ only in their numbers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Engine(Discriminant<osc_rdma::Error>),
+    FoundAt(&'static Location<'static>),
+}
 
 impl Fault {
     #[cold]
     #[inline(never)]
+    #[track_caller]
     pub fn new(class: c_int, cause: impl fmt::Display) -> Self {
-        Self(Box::new((class, cause.to_string())))
+        let kind = Kind::FoundAt(Location::caller());
+        Self(Box::new(Details { class, cause: cause.to_string(), kind }))
     }
 
     #[cold]
@@ -35,10 +53,11 @@ impl Fault {
     }
 
     pub fn class(&self) -> c_int {
-        self.0.0
+        self.0.class
     }
 
-    /// Gives the class that `call` returns. Open MPI will name only that, so a fatal cause is printed.
+    /// Gives the class that `call` returns. Open MPI and the program will name only that, so the cause is
+    /// printed: always if it is fatal, and else once for each kind.
     ///
     /// # Safety
     /// `win` must be a window.
@@ -53,16 +72,29 @@ impl Fault {
     pub fn announce(self, call: &str, is_fatal: bool) -> c_int {
         if is_fatal {
             log::say(format_args!("{call}: {self}"));
+        } else if self.is_first_of_its_kind(call) {
+            log::say(format_args!(
+                "{call}: {self} (returned to the program; any more like it get no line)"
+            ));
         } else {
             tracing::info!("{call}: {self}");
         }
         self.class()
     }
+
+    fn is_first_of_its_kind(&self, call: &str) -> bool {
+        static SEEN: Mutex<Vec<(String, c_int, Kind)>> = Mutex::new(Vec::new());
+        let mut seen = SEEN.lock().unwrap_or_else(PoisonError::into_inner);
+        let this = (call.to_owned(), self.0.class, self.0.kind);
+        let is_first = !seen.contains(&this);
+        seen.extend(is_first.then_some(this));
+        is_first
+    }
 }
 
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.1.fmt(f)
+        self.0.cause.fmt(f)
     }
 }
 
@@ -86,11 +118,13 @@ impl From<osc_rdma::Error> for Fault {
             ErrorClass::Win => mpi::ERR_WIN,
             ErrorClass::Other => mpi::ERR_OTHER,
         };
-        Self::new(class, error)
+        let kind = Kind::Engine(discriminant(&error));
+        Self(Box::new(Details { class, cause: error.to_string(), kind }))
     }
 }
 
 /// Turns the code that `call` returned into a result.
+#[track_caller]
 pub fn check(call: &str, code: c_int) -> Result<(), Fault> {
     match code {
         mpi::SUCCESS => Ok(()),

@@ -133,6 +133,7 @@ extern "C" fn init(_progress_threads: bool, _mpi_threads: bool) -> c_int {
         return abi::NOT_AVAILABLE;
     };
     process::prepare();
+    library().watch_messages();
     profile::start();
     mpool::set_serving(always_wins && settings().shareable_alloc);
     0

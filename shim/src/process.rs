@@ -51,7 +51,7 @@ static HOST: LazyLock<u64> = LazyLock::new(btl_sm::host_id);
 
 static ENGINE: Mutex<Option<Arc<Engine>>> = Mutex::new(None);
 
-/// The same engine, for the progress hook, which cannot afford a lock.
+/// The same engine, for the hooks, which cannot afford a lock.
 static HOOKED: AtomicPtr<Engine> = AtomicPtr::new(ptr::null_mut());
 
 /// Locks state that is whole between any two statements, so that a panic cannot have spoilt it.
@@ -68,6 +68,7 @@ pub fn engine() -> Result<Arc<Engine>, Fault> {
     if !library().add_progress_hook(progress) {
         return Err(Fault::new(mpi::ERR_NO_MEM, "Open MPI refused our progress hook"));
     }
+    library().watch_finalize();
     let engine = running.insert(new_engine(settings()));
     HOOKED.store(Arc::as_ptr(engine).cast_mut(), Ordering::Release);
     Ok(engine.clone())
@@ -97,6 +98,25 @@ extern "C" fn progress() -> c_int {
         Ok(engine.progress() + request::complete_finished(engine) + window::complete_thresholds())
     });
     events.map_or(0, |events| events.min(1 << 16) as c_int)
+}
+
+/// Precedes each message and collective of the program, by which another rank could learn of its operations.
+#[inline]
+pub fn before_traffic() {
+    #[cold]
+    #[inline(never)]
+    fn complete(engine: &Engine) {
+        _ = contain(|| {
+            engine.complete_unflushed();
+            Ok(())
+        });
+    }
+    // SAFETY: as in `progress`.
+    if let Some(engine) = unsafe { HOOKED.load(Ordering::Acquire).as_ref() }
+        && engine.may_have_unflushed()
+    {
+        complete(engine);
+    }
 }
 
 /// Learns, during `MPI_Init`, what cannot be found out once the application has used up its descriptors.
@@ -172,6 +192,10 @@ impl Runtime for OpenMpi {
         if !IS_OUTSIDE_MPI.get() {
             library().progress();
         }
+    }
+
+    fn watch_traffic(&self) {
+        library().watch_collectives();
     }
 
     fn is_threaded(&self) -> bool {

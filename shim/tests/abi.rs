@@ -12,9 +12,12 @@ use mca_osc_rsrdma::ompi::{
     mpi::{self, Status},
 };
 
-const HEADERS: [&str; 7] = [
+const HEADERS: [&str; 10] = [
     "ompi_config.h",
     "mpi.h",
+    "ompi/communicator/communicator.h",
+    "ompi/mca/coll/coll.h",
+    "ompi/mca/pml/pml.h",
     "ompi/win/win.h",
     "ompi/mca/osc/osc.h",
     "opal/mca/mpool/mpool.h",
@@ -82,7 +85,9 @@ fn the_declarations_match_the_headers() {
         component = "mpool_component", base = "mpool_base", alloc = "mpool_alloc",
         realloc = "mpool_realloc", free = "mpool_free", rest = "mpool_finalize",
     }));
-    claims.extend(layout!(Class = "opal_class_t" { instance_size = "cls_sizeof" }));
+    claims.extend(layout!(Class = "opal_class_t" {
+        destructors = "cls_destruct_array", instance_size = "cls_sizeof",
+    }));
     claims.extend(layout!(Object = "opal_object_t" { references = "obj_reference_count" }));
     claims.extend(layout!(Status = "MPI_Status" {
         source = "MPI_SOURCE", tag = "MPI_TAG", error = "MPI_ERROR", cancelled = "_cancelled",
@@ -103,6 +108,26 @@ fn the_declarations_match_the_headers() {
         ("offsetof(ompi_group_t, super)".into(), 0),
         ("OPAL_ERR_NOT_AVAILABLE".into(), abi::NOT_AVAILABLE.into()),
     ]);
+
+    let word = |of: &str, field: &str| format!("offsetof({of}, {field}) / sizeof(void *)");
+    let pml = |call: &str| word("mca_pml_base_module_t", &format!("pml_{call}"));
+    let after_group = |field| {
+        let [field, group] =
+            [field, "c_local_group"].map(|field| word("ompi_communicator_t", field));
+        format!("{field} - {group}")
+    };
+    let messages = ["irecv_init", "irecv", "recv", "isend_init", "isend", "send"].map(pml);
+    let words = messages.into_iter().zip(abi::PML_IRECV_INIT..).chain([
+        (pml("add_comm"), abi::PML_ADD_COMM),
+        (pml("start"), abi::PML_IRECV_INIT + abi::PML_START),
+        (pml("imrecv"), abi::PML_IRECV_INIT + abi::PML_IMRECV),
+        (pml("mrecv"), abi::PML_IRECV_INIT + abi::PML_IMRECV + 1),
+        (word("mca_coll_base_comm_coll_t", "coll_iallgather"), 2 * abi::COLLECTIVES),
+        (word("mca_coll_base_comm_coll_t", "coll_allgather_init"), 4 * abi::COLLECTIVES),
+        (after_group("error_handler"), abi::AFTER_LOCAL_GROUP_4_1[0]),
+        (after_group("c_coll"), abi::AFTER_LOCAL_GROUP_4_1[1]),
+    ]);
+    claims.extend(words.map(|(c, words)| (c, words as i64)));
     compile(&claims).unwrap_or_else(|complaints| panic!("{complaints}"));
 }
 

@@ -149,6 +149,26 @@ static void padded_pairs_stay_whole(enum flavor flavor) {
     close_window(&w);
 }
 
+/* MPI leaves this undefined. The second window starts further on, so the counter has another offset in it. */
+static void two_windows_on_the_same_memory_lose_no_update(enum flavor flavor) {
+    enum { SHIFT = 40 << 10, LEN = 512, UPDATES = 3000 };
+    static int64_t ones[LEN];
+    struct window w = open_window(flavor, SHIFT + sizeof ones);
+    MPI_Win second;
+    MPI_Win_create((char *)w.base + SHIFT, sizeof ones, 1, MPI_INFO_NULL, w.comm, &second);
+    CHECK(RSRDMA_Win_path(second, 0) != NULL);
+    for (int i = 0; i < LEN; i++) ones[i] = 1;
+    MPI_Win win = w.rank % 2 ? second : w.win;
+    MPI_Win_lock_all(0, win);
+    MPI_Barrier(w.comm);
+    for (int i = 0; i < UPDATES; i++)
+        MPI_Accumulate(ones, LEN, MPI_INT64_T, 0, w.rank % 2 ? 0 : at(&w, 0, SHIFT), LEN, MPI_INT64_T, MPI_SUM, win);
+    MPI_Win_unlock_all(win);
+    MPI_Win_free(&second);
+    for (int i = 0; w.rank == 0 && i < LEN; i++) CHECK_EQUAL(((int64_t *)((char *)w.base + SHIFT))[i], UPDATES * w.size);
+    close_window(&w);
+}
+
 int main(void) {
     start();
     RUN_ON_EVERY_FLAVOR(no_update_is_lost);
@@ -157,5 +177,6 @@ int main(void) {
     RUN_ON_EVERY_FLAVOR(wide_elements_never_tear);
     RUN_ON_EVERY_FLAVOR(one_origins_calls_keep_their_order);
     RUN_ON_EVERY_FLAVOR(padded_pairs_stay_whole);
+    RUN_ON_EVERY_FLAVOR(two_windows_on_the_same_memory_lose_no_update);
     return finish();
 }

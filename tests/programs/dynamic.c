@@ -84,6 +84,16 @@ static void a_hundred_thousand_regions(void) {
     close_pool(&p);
 }
 
+/* As a rank has that owns no elements. A search for each would take minutes. */
+static void empty_regions_are_detached_as_fast(void) {
+    enum { REGIONS = 300 * 1000 };
+    struct pool p = open_pool(REGIONS);
+    for (int i = 0; i < REGIONS; i++) OK(MPI_Win_attach(p.win, p.mine + i / 2, 0));
+    for (int i = 0; i < REGIONS; i++) OK(MPI_Win_detach(p.win, p.mine + i / 2));
+    CHECK_CLASS(MPI_Win_detach(p.win, p.mine), MPI_ERR_RMA_RANGE);
+    close_pool(&p);
+}
+
 static void exact_to_the_byte(int bytes) {
     enum { START = 13 };
     int room = START + bytes + START;
@@ -236,5 +246,6 @@ int main(void) {
     }
     is_shareable = false;
     RUN(other_pages_come_at_the_same_address);
+    RUN(empty_regions_are_detached_as_fast);
     return finish();
 }

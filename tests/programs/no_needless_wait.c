@@ -92,6 +92,34 @@ static void request_calls_return_while_the_target_is_away(enum flavor flavor) {
     close_window(&w);
 }
 
+/* Without a progress thread, only rank 0's polls can serve rank 1. It polls only while a fetch is under way, and
+ * naps until that may have arrived. So a few polls have to do for each. */
+static void a_rank_that_naps_serves_at_each_poll(enum flavor flavor) {
+    enum { FETCHES = 40, POLLS_FOR_EACH = 25 };
+    if (flavor == SHARED) return;
+    struct window w = open_window(flavor, sizeof(long));
+    long one = 1, old, polls = 0;
+    MPI_Win_lock_all(0, w.win);
+    MPI_Get(&old, 1, MPI_LONG, 0, at(&w, 0, 0), 1, MPI_LONG, w.win);
+    settle(&w);
+    for (int i = 0; i < FETCHES; i++) {
+        stages++;
+        if (w.rank == w.size - 1) {
+            ++*stage;
+            MPI_Fetch_and_op(&one, &old, MPI_LONG, 0, at(&w, 0, 0), MPI_SUM, w.win);
+            MPI_Win_flush(0, w.win);
+        }
+        if (w.rank == 0) compute_until(stage, stages);
+        for (; w.rank == 0 && *(volatile long *)w.base <= i; polls++) {
+            usleep(2000);
+            i % 2 ? MPI_Win_flush(0, w.win) : MPI_Win_sync(w.win);
+        }
+    }
+    CHECK(polls <= FETCHES * POLLS_FOR_EACH);
+    MPI_Win_unlock_all(w.win);
+    close_window(&w);
+}
+
 /* Run with stall_is_error. The last rank gives up on a lock that rank 0 holds, which fails its window. */
 static void a_lock_that_timed_out_leaves_no_ticket(void) {
     for (enum flavor flavor = ALLOCATE; flavor < FLAVORS; flavor += DYNAMIC - ALLOCATE) {
@@ -100,8 +128,7 @@ static void a_lock_that_timed_out_leaves_no_ticket(void) {
         if (w.rank == 0) MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, w.win);
         MPI_Barrier(w.comm);
         if (w.rank == w.size - 1) {
-            int error = MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, w.win);
-            CHECK_CLASS(error ? error : MPI_Win_unlock(0, w.win), MPI_ERR_OTHER);
+            CHECK_CLASS(MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, w.win), MPI_ERR_OTHER);
         }
         MPI_Barrier(w.comm);
         if (w.rank == 0) {
@@ -120,6 +147,7 @@ int main(void) {
         RUN(a_lock_that_timed_out_leaves_no_ticket);
     } else if (parameter_is("OMPI_MCA_osc_rsrdma_helper_thread", "0")) {
         RUN_ON_EVERY_FLAVOR(a_lone_put_leaves_at_once);
+        RUN_ON_EVERY_FLAVOR(a_rank_that_naps_serves_at_each_poll);
         RUN_ON_EVERY_FLAVOR(request_calls_return_while_the_target_is_away);
     } else {
         RUN_ON_EVERY_FLAVOR(the_end_of_a_burst_leaves_too);

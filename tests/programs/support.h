@@ -17,6 +17,8 @@
 #define LENGTH(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
 static int world_rank, world_size;
+/* ON_STOCK=1 in the environment: another component must serve every window, as the oracle. */
+static bool on_stock;
 static char current_case[128] = "start";
 
 /* ---- Checks ---- */
@@ -192,9 +194,9 @@ static inline struct window open_window_on(MPI_Comm comm, enum flavor flavor, si
 
     w.parts = zeroed(w.size * sizeof mine);
     MPI_Allgather(&mine, 2, MPI_AINT, w.parts, 2, MPI_AINT, comm);
-    CHECK(RSRDMA_Win_path(w.win, w.rank) != NULL);
+    CHECK((RSRDMA_Win_path(w.win, w.rank) == NULL) == on_stock);
     for (int peer = 0; peer < w.size; peer++)
-        if (w.parts[peer].bytes) check_path(w.win, flavor, peer);
+        if (w.parts[peer].bytes && !on_stock) check_path(w.win, flavor, peer);
     return w;
 }
 
@@ -251,6 +253,7 @@ static inline void start_with(int thread_level) {
     MPI_Comm_rank(MPI_COMM_WORLD, &world_rank);
     MPI_Comm_size(MPI_COMM_WORLD, &world_size);
     CHECK(provided >= thread_level);
+    on_stock = parameter_is("ON_STOCK", "1");
 
     int host = world_rank;
     MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host_comm);

@@ -196,7 +196,9 @@ unsafe impl Sync for MpoolModule {}
 /// `opal_class_t`.
 #[repr(C)]
 pub struct Class {
-    pub before: [usize; 7],
+    pub before: [usize; 6],
+    /// The first is that of the class itself.
+    pub destructors: *const std::sync::atomic::AtomicPtr<c_void>,
     pub instance_size: usize,
 }
 
@@ -212,6 +214,21 @@ pub const MODULE_BEFORE_END: usize = 16;
 
 /// How far `ompi_win_t.w_group` is before `w_osc_module`.
 pub const GROUP_BEFORE_MODULE: usize = 48;
+
+/// The words of 4.1's `mca_pml_base_module_t` that have these functions.
+pub const PML_ADD_COMM: usize = 4;
+pub const PML_IRECV_INIT: usize = 6;
+
+/// How many words after `pml_irecv_init` these are.
+pub const PML_START: usize = 8;
+pub const PML_IMRECV: usize = 11;
+
+/// How many blocking collectives `mca_coll_base_comm_coll_t` starts with.
+pub const COLLECTIVES: usize = 17;
+
+/// How many words after `c_local_group` a communicator has `error_handler` and `c_coll`.
+pub const AFTER_LOCAL_GROUP: [usize; 2] = [6, 10];
+pub const AFTER_LOCAL_GROUP_4_1: [usize; 2] = [8, 11];
 
 constants! {
     "MCA_BASE_":

@@ -1,9 +1,10 @@
 //! The symbols that the component uses of Open MPI beyond `mpi.h`.
 //!
-//! `runtime`, `objects`, `selection` and `variables` wrap them, by subject.
+//! `runtime`, `objects`, `selection`, `traffic` and `variables` wrap them, by subject.
 
 use std::{
     ffi::{c_char, c_int, c_void},
+    ptr::NonNull,
     sync::atomic::{AtomicBool, AtomicI32},
 };
 
@@ -41,10 +42,18 @@ pub(super) struct Internals {
     pub module_offset: usize,
     pub has_plain_objects: bool,
     pub finished_request: Request,
+    pub pml: NonNull<c_void>,
+    pub communicator_class: NonNull<Class>,
+    pub request_class: NonNull<Class>,
     pub uses_threads: &'static AtomicBool,
     /// How many sessions are open, counting that of `MPI_Init`. 4.1 has none.
     pub sessions: Option<&'static AtomicI32>,
 }
+
+// SAFETY: the pointers are to Open MPI's global objects, which any thread may read.
+unsafe impl Send for Internals {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Internals {}
 
 impl Internals {
     pub(super) fn resolve(from: Symbols) -> Result<Self, Unsupported> {
@@ -58,6 +67,9 @@ impl Internals {
                 module_offset: size_of_class("ompi_win_t_class")? - abi::MODULE_BEFORE_END,
                 has_plain_objects: size_of_class("opal_object_t_class")? == size_of::<Object>(),
                 finished_request: Request(from.object("ompi_request_empty")?.as_ptr()),
+                pml: from.object("mca_pml")?,
+                communicator_class: from.object("ompi_communicator_t_class")?.cast(),
+                request_class: from.object("ompi_request_t_class")?.cast(),
                 uses_threads: from.object("opal_uses_threads")?.cast().as_ref(),
                 sessions: from
                     .object("ompi_instance_count")

@@ -118,6 +118,7 @@ pub struct Handles {
     pub byte: Datatype,
     pub bor: Op,
     pub comm_world: Comm,
+    pub comm_self: Comm,
     pub errors_are_fatal: Errhandler,
     /// 4.1 has none.
     pub errors_abort: Option<Errhandler>,
@@ -130,6 +131,7 @@ impl Handles {
             byte: Datatype(address("ompi_mpi_byte")?),
             bor: Op(address("ompi_mpi_op_bor")?),
             comm_world: Comm(address("ompi_mpi_comm_world")?),
+            comm_self: Comm(address("ompi_mpi_comm_self")?),
             errors_are_fatal: Errhandler(address("ompi_mpi_errors_are_fatal")?),
             errors_abort: address("ompi_mpi_errors_abort").ok().map(Errhandler),
         })

@@ -14,7 +14,9 @@ pub mod mpi;
 mod objects;
 mod runtime;
 mod selection;
+mod traffic;
 mod variables;
+mod wrappers;
 
 pub use library::{Library, Series, Unsupported, library, load};
 pub use selection::CreateArguments;

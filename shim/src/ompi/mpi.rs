@@ -36,15 +36,10 @@ pub struct Status {
     pub count: usize,
 }
 
-pub type TypeCopyAttr = unsafe extern "C" fn(
-    Datatype,
-    c_int,
-    *mut c_void,
-    *mut c_void,
-    *mut c_void,
-    *mut c_int,
-) -> c_int;
-pub type TypeDeleteAttr = unsafe extern "C" fn(Datatype, c_int, *mut c_void, *mut c_void) -> c_int;
+pub type CopyAttr<Object> =
+    unsafe extern "C" fn(Object, c_int, *mut c_void, *mut c_void, *mut c_void, *mut c_int) -> c_int;
+pub type DeleteAttr<Object> =
+    unsafe extern "C" fn(Object, c_int, *mut c_void, *mut c_void) -> c_int;
 pub type GrequestQuery = unsafe extern "C" fn(*mut c_void, *mut Status) -> c_int;
 pub type GrequestFree = unsafe extern "C" fn(*mut c_void) -> c_int;
 pub type GrequestCancel = unsafe extern "C" fn(*mut c_void, c_int) -> c_int;
@@ -119,6 +114,9 @@ functions! {
         comm_rank = PMPI_Comm_rank(Comm, *mut c_int);
         comm_size = PMPI_Comm_size(Comm, *mut c_int);
         comm_group = PMPI_Comm_group(Comm, *mut Group);
+        comm_create_keyval = PMPI_Comm_create_keyval(CopyAttr<Comm>, DeleteAttr<Comm>, *mut c_int, *mut c_void);
+        comm_free_keyval = PMPI_Comm_free_keyval(*mut c_int);
+        comm_set_attr = PMPI_Comm_set_attr(Comm, c_int, *mut c_void);
         comm_get_errhandler = PMPI_Comm_get_errhandler(Comm, *mut Errhandler);
         win_get_errhandler = PMPI_Win_get_errhandler(Win, *mut Errhandler);
         win_call_errhandler = PMPI_Win_call_errhandler(Win, c_int);
@@ -139,7 +137,7 @@ functions! {
         type_get_name = PMPI_Type_get_name(Datatype, *mut c_char, *mut c_int);
         type_size_x = PMPI_Type_size_x(Datatype, *mut Count);
         type_free = PMPI_Type_free(*mut Datatype);
-        type_create_keyval = PMPI_Type_create_keyval(TypeCopyAttr, TypeDeleteAttr, *mut c_int, *mut c_void);
+        type_create_keyval = PMPI_Type_create_keyval(CopyAttr<Datatype>, DeleteAttr<Datatype>, *mut c_int, *mut c_void);
         type_free_keyval = PMPI_Type_free_keyval(*mut c_int);
         type_set_attr = PMPI_Type_set_attr(Datatype, c_int, *mut c_void);
     }

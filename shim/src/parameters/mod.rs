@@ -78,8 +78,8 @@ parameters! {
     /// The most workers that a threaded program's windows are spread over, so that threads on different
     /// windows share no lock. Each has its own endpoints, context of the NIC and progress threads.
     workers: usize = "4", Number(1..=64);
-    /// Carries out erroneous calls that stock Open MPI accepts, and makes MPI_Win_lock wait for its lock.
-    /// It relaxes no range check.
+    /// Carries out erroneous calls that stock Open MPI accepts. It relaxes no range check, and changes the
+    /// result of no call that would pass without it.
     lenient: bool = "false", Flag;
     /// A wait that lasts this long says once what it waits for.
     stall_seconds: usize = "60", Number(1..=1 << 30);

@@ -242,6 +242,7 @@ pub unsafe fn create<W: Widths>(
     unsafe {
         let ranks = Communicator::new(comm, objection)?;
         let engine = process::engine()?;
+        library().find_collectives(comm);
         let make = || Window::new(&engine, &ranks, memory, unit, hints);
         let made = match &mut profiled {
             None => make(),

@@ -84,11 +84,13 @@ mod any_protocol {
 
 over_every_route!(lenient: Job::program("lenient").param("lenient", 1));
 
-/// The same calls are refused by default, and each message names the way out.
+/// The same calls are refused by default. Each kind gets one line, which names the way out.
 #[test]
 fn strict_by_default() {
     for route in [Route::OneHost, Route::Mixed] {
-        let outcome = Job::program("lenient").over(route).param("verbose", 1).succeeds();
+        let outcome = Job::program("lenient").over(route).succeeds();
+        let about_swaps = |line: &&str| line.starts_with("rsrdma: rank 0: MPI_Compare_and_swap");
+        assert_eq!(outcome.stderr.lines().filter(about_swaps).count(), 1, "{outcome}");
         for call in [
             "Compare_and_swap",
             "Accumulate",
