@@ -66,7 +66,7 @@ pub enum Error {
     Undescribable(#[from] LayoutError),
     #[error(
         "target {target}: the window promised acc_single_intrinsic, but this accumulate of {elements} \
-         elements has {pieces} blocks, each of which would take a fabric atomic"
+         elements would take {pieces} fabric atomics"
     )]
     NotIntrinsic { target: usize, elements: usize, pieces: usize },
     #[error("there is no notification counter {counter}; that rank has {number}")]

@@ -23,7 +23,7 @@ use crate::{
 
 pub(super) static NIC_ATOMIC: Protocol = Protocol { name: "nic-atomic", probe, advance };
 
-/// An accumulate may have this many blocks, or one for every so many elements.
+/// An accumulate may take this many atomics, or one for every so many elements.
 const FEW: usize = 16;
 
 fn probe(peer: &PeerKind, class: Class) -> Sizes {
@@ -105,7 +105,8 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
     let btl = &context.endpoint.interfaces[interface].btl;
     let lacking = reduction.filter(|_| btl.atomic_limit(kind, element) == 0);
     if task.state.is_none() {
-        let (elements, count) = (total / element.size(), checked.place.blocks(0, total).count());
+        let (elements, count) =
+            (total / element.size(), pieces(checked.place, 0, total, most).count());
         if count > FEW.max(elements / FEW) {
             return Err(Error::NotIntrinsic { target: rank, elements, pieces: count });
         }

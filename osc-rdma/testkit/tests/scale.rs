@@ -114,12 +114,15 @@ fn check_messages(simulation: &Simulation, rank: &Rank, window: &Window) -> Resu
     let epoch = |work: &dyn Fn() -> Result<()>| {
         traffic(far, rank, || passive.lock_all(false).and(work()).and(passive.unlock_all()))
     };
-    // A rank of another host asks rank 0 for the window's lock, and keeps it for its later epochs.
-    let (first, is_far) = (epoch(&|| Ok(()))?, rank.index >= RANKS_PER_HOST);
-    assert!(rank.index == 0 || first.0 == usize::from(is_far), "{first:?}");
-    let connections = far.counts(rank.index).connections;
-    let (idle, used) = (epoch(&|| window.flush_all())?, epoch(&add)?);
-    assert_eq!((idle.0, used.0), (0, 2));
+    // Without a progress thread, a rank of another host gives the window's lock back to rank 0 each time.
+    let for_lock = match rank.index {
+        0 => rank.ranks() - RANKS_PER_HOST,
+        1..RANKS_PER_HOST => 0,
+        _ => 2,
+    };
+    let (idle, connections) = (epoch(&|| window.flush_all())?, far.counts(rank.index).connections);
+    let used = epoch(&add)?;
+    assert_eq!((idle.0, used.0), (for_lock, for_lock + 2));
     assert!(far.counts(rank.index).connections <= connections + 2);
 
     let empty = traffic(far, rank, || active.fence(false))?;
@@ -264,7 +267,7 @@ fn a_lone_sender_among_many_borrows_credit_for_whole_messages() {
 }
 
 #[test]
-fn only_leaders_send_in_a_fence_and_nobody_in_an_unused_epoch() {
+fn only_leaders_send_in_a_fence_and_lock_all_asks_one_rank() {
     let simulation = cluster(HOSTS, 8192);
     run(&simulation, 128, |rank| {
         let (window, _) = make(rank, 1)?;

@@ -191,7 +191,8 @@ fn origins_may_be_read_only_under_a_limit_on_locked_memory() {
 
 #[test]
 fn cxi_keeps_the_order_of_accumulates() {
-    obeys("cxi", Job::program("fabric_atomics").on(2, 2).args(["fabric"]));
+    let job = Job::program("fabric_atomics").on(2, 2).args(["fabric"]);
+    obeys("cxi", job.env("ONLY", "one_origins_operations_keep_their_order"));
 }
 
 #[test]

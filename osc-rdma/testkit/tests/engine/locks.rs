@@ -160,6 +160,27 @@ fn a_thread_does_not_wait_for_the_lock_of_another() {
     });
 }
 
+#[test]
+fn only_the_first_of_many_epochs_asks_for_the_windows_lock() {
+    let simulation = hosts_of(1);
+    Job::new(&simulation, 2).run(|rank| {
+        let window = rank.window(Flavor::Private, 1)?;
+        let (passive, sent) = (window.passive(), || simulation.far.counts(1).messages);
+        if rank.index == 1 {
+            let before = sent();
+            (0..10)
+                .try_for_each(|_| passive.lock_all(false).and_then(|()| passive.unlock_all()))?;
+            assert_eq!(sent() - before, 1);
+            // It gives that back, and asks for the intent.
+            (0..10).try_for_each(|_| {
+                passive.lock(1, LockKind::Exclusive, false).and_then(|()| passive.unlock(1))
+            })?;
+            assert_eq!(sent() - before, 3);
+        }
+        window.free()
+    });
+}
+
 /// Only its progress thread can give back the window's lock, which it has kept after its epoch.
 #[test]
 fn a_rank_that_computes_holds_up_no_lock_after_its_epoch() {
