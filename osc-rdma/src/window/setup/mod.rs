@@ -53,7 +53,7 @@ pub(super) unsafe fn create(
     hints: Hints,
 ) -> Result<(Origin, Bindings, Storage)> {
     let prepared = prepare(engine, ranks.size(), memory, disp_unit, hints);
-    let ((mut storage, mut own), infos) = exchange(ranks, RankInfo::LEN, prepared)?;
+    let ((mut storage, own), infos) = exchange(ranks, RankInfo::LEN, prepared)?;
     let survey = Survey::new(engine, ranks, infos)?;
     if let Memory::Shared { align, .. } = memory {
         storage.share(engine, ranks, &survey, align)?;
@@ -63,12 +63,6 @@ pub(super) unsafe fn create(
         && survey.neighbours.len() == 1
     {
         storage.make_private(engine, align);
-    }
-
-    if let (Memory::Given(_), MemoryKind::Host, None) = (memory, own.kind, own.memory)
-        && survey.neighbours.len() > 1
-    {
-        own.memory = storage.export_foreign(engine);
     }
 
     let flavor = memory.flavor();
