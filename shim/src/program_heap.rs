@@ -73,10 +73,6 @@ unsafe impl SharedMemory for BothHeaps {
         HEAP.export(span).or_else(|| in_use()?.export(span))
     }
 
-    fn export_foreign(&self, span: Span) -> Option<Share> {
-        HEAP.export_foreign(span)
-    }
-
     fn attach(&self, share: &Share, len: usize) -> Result<Allocation, BtlError> {
         HEAP.attach(share, len)
     }

@@ -1,7 +1,4 @@
 /* On one host, these operations need nothing of their target, which is stopped meanwhile. */
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/shm.h>
 #include <time.h>
 
 #include "process.h"
@@ -115,57 +112,11 @@ static void on_a_rank_that_computes(enum flavor flavor) {
     close_window(&w);
 }
 
-enum { PART = 10000, SEGMENT = 2 * PART };
-
-/* Each rank exposes its part of the segment. Rank 0 may then unmap its own view of rank 1's. */
-static void check_segment(char *segment, const char *path, bool unmaps_view) {
-    long *mine = (long *)(segment + world_rank * PART), one = 1, ticket, last = PART / sizeof(long) - 1;
-    MPI_Win win;
-    MPI_Win_create(mine, world_rank < 2 ? PART : 0, sizeof(long), MPI_INFO_NULL, MPI_COMM_WORLD, &win);
-    if (world_rank == 0) {
-        bool stops = strcmp(path, "mapped") == 0;
-        CHECK(strcmp(RSRDMA_Win_path(win, 1), path) == 0);
-        long page = sysconf(_SC_PAGESIZE), kept = (PART + page - 1) / page * page;
-        if (unmaps_view && kept < SEGMENT) CHECK(munmap(segment + kept, SEGMENT - kept) == 0);
-        if (stops) stop_process(target);
-        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 1, 0, win);
-        MPI_Put(&last, 1, MPI_LONG, 1, 0, 1, MPI_LONG, win);
-        MPI_Fetch_and_op(&one, &ticket, MPI_LONG, 1, last, MPI_SUM, win);
-        MPI_Win_unlock(1, win);
-        kill(target, SIGCONT);
-    }
-    MPI_Win_free(&win);
-    if (world_rank == 1) CHECK(mine[0] == last && mine[last] == 1);
-}
-
-static void on_memory_that_the_program_shares(void) {
-    char name[32], *segment;
-    snprintf(name, sizeof name, "/segment-%d", target);
-    int file = shm_open(name, O_RDWR | O_CREAT, 0600), id = -1;
-    CHECK(file >= 0 && ftruncate(file, SEGMENT) == 0);
-    CHECK((segment = mmap(NULL, SEGMENT, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)) != MAP_FAILED);
-    MPI_Barrier(MPI_COMM_WORLD);
-    close(file), shm_unlink(name);
-    check_segment(segment, "mapped", true);
-
-    if (world_rank == 0) id = shmget(IPC_PRIVATE, SEGMENT, 0600);
-    MPI_Bcast(&id, 1, MPI_INT, 0, MPI_COMM_WORLD);
-    CHECK((segment = shmat(id, NULL, 0)) != (void *)-1);
-    MPI_Barrier(MPI_COMM_WORLD);
-    shmctl(id, IPC_RMID, NULL);
-    check_segment(segment, "mapped", false);
-
-    /* These look alike, but each rank has its own. */
-    CHECK((segment = mmap(NULL, SEGMENT, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)) != MAP_FAILED);
-    check_segment(segment, "sm", false);
-}
-
 int main(void) {
     start();
     target = getpid();
     MPI_Bcast(&target, sizeof target, MPI_BYTE, 1, MPI_COMM_WORLD);
     RUN(on_regions_of_alloc_mem);
-    RUN(on_memory_that_the_program_shares);
     RUN(on_large_regions_of_malloc_memory);
     for (enum flavor flavor = 0; flavor < FLAVORS; flavor++)
         if ((flavor == CREATE_MALLOC || flavor == DYNAMIC) && begin_case("on_a_rank_that_computes", flavor_name(flavor)))

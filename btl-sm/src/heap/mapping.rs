@@ -96,16 +96,6 @@ impl Mapping {
         Ok(Self { addresses: start..start + len, is_shared: false, generation: generation() })
     }
 
-    /// Maps the pages of one of the program's shared mappings once more. A child inherits both alike.
-    pub fn duplicate(pages: Range<usize>) -> Result<Self, BtlError> {
-        let (old, len) = (pointer(pages.start), pages.len());
-        // SAFETY: with an old length of zero, it unmaps nothing.
-        let new = unsafe { mremap(old, 0, len, MRemapFlags::MREMAP_MAYMOVE, None) };
-        let start = new.map_err(|cause| cannot(format!("map {len} bytes again"), cause))?;
-        let start = start.as_ptr().expose_provenance();
-        Ok(Self { addresses: start..start + len, is_shared: true, generation: generation() })
-    }
-
     fn new(file: &File, bytes: Range<u64>, inheritance: Inheritance) -> Result<Self, BtlError> {
         static HANDLERS: Once = Once::new();
         // SAFETY: the handlers are plain functions, which the C library forgets when it unloads them.

@@ -27,7 +27,6 @@ mod extents;
 mod file;
 mod huge_pages;
 mod mapping;
-mod program_mappings;
 mod server;
 mod share;
 
@@ -391,14 +390,7 @@ unsafe impl SharedMemory for Heap {
         Some(Exported { chunk, offset: offset as u64 }.into())
     }
 
-    fn export_foreign(&self, span: Span) -> Option<Share> {
-        program_mappings::export(span)
-    }
-
     fn attach(&self, share: &Share, len: usize) -> Result<Allocation, BtlError> {
-        if let Some(attached) = program_mappings::attach(share, len) {
-            return attached;
-        }
         let Exported { chunk, offset } = share.into();
         let part_of = |mapped: Option<Span>| {
             mapped.and_then(|mapped| mapped.slice(offset as usize, len)).ok_or_else(|| {

@@ -26,11 +26,6 @@ pub unsafe trait SharedMemory: Send + Sync {
     /// Describes `span` to other processes, if all of it came from this allocator.
     fn export(&self, span: Span) -> Option<Share>;
 
-    /// The same for host memory from elsewhere, if the program may share it by itself. It takes system calls.
-    fn export_foreign(&self, _span: Span) -> Option<Share> {
-        None
-    }
-
     /// Maps the `len` bytes that a process of this host, possibly this one, exported.
     fn attach(&self, share: &Share, len: usize) -> Result<Allocation, BtlError>;
 }

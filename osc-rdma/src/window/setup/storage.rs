@@ -86,15 +86,6 @@ impl Storage {
         (export(engine, self.allocations[0].span()), export(engine, self.memory))
     }
 
-    /// How peers that the program shares the memory with can map it.
-    pub(super) fn export_foreign(&self, engine: &Engine) -> Option<Share> {
-        engine
-            .shared_memory
-            .as_ref()
-            .filter(|_| !self.memory.is_empty())?
-            .export_foreign(self.memory)
-    }
-
     /// Makes the memory of a shared window, and maps all of it on every rank.
     pub(super) fn share(
         &mut self,
