@@ -1,5 +1,7 @@
 //! Memory that the processes of one host share.
 
+use std::any::Any;
+
 use crate::{
     btl::BtlError,
     span::{Allocation, Span},
@@ -8,6 +10,9 @@ use crate::{
 /// What another process of the host needs to map a span. Only its [`SharedMemory`] can read it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Share(pub [u8; 48]);
+
+/// Lives for as long as peers may map some of the program's memory.
+pub type Exposure = Box<dyn Any + Send + Sync>;
 
 /// An allocator whose memory the other processes of the host can map.
 ///
@@ -18,14 +23,25 @@ pub unsafe trait SharedMemory: Send + Sync {
     /// Allocates `len > 0` bytes of zeros, aligned to the power of two `align`.
     fn allocate(&self, len: usize, align: usize) -> Result<Allocation, BtlError>;
 
-    /// The same for memory that no peer will map, if the allocator has a faster kind for that.
+    /// The same for memory that no peer will map, if the allocator has a private kind.
     fn allocate_private(&self, _len: usize, _align: usize) -> Option<Allocation> {
         None
     }
 
-    /// Describes `span` to other processes, if all of it came from this allocator.
+    /// Describes `span` to other processes, if all of it is still the memory that this allocator gave.
     fn export(&self, span: Span) -> Option<Share>;
+
+    /// Says that peers will map exported memory of the program's, so that its pages must stay where they are.
+    fn expose(&self, _span: Span) -> Option<Exposure> {
+        None
+    }
 
     /// Maps the `len` bytes that a process of this host, possibly this one, exported.
     fn attach(&self, share: &Share, len: usize) -> Result<Allocation, BtlError>;
+
+    /// The same for all of an [allocated](Self::allocate) block whose address the program gets. What the
+    /// program does to the mapping, as by `mprotect`, ends with the result.
+    fn attach_block(&self, share: &Share, len: usize) -> Result<Allocation, BtlError> {
+        self.attach(share, len)
+    }
 }

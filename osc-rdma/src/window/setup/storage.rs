@@ -13,7 +13,7 @@ use crate::{
     control::Control,
     engine::Engine,
     error::{ErrorClass, Result},
-    memory::Share,
+    memory::{Exposure, Share},
     platform::Collective,
     span::{Allocation, Span},
     window::options::Memory,
@@ -29,6 +29,7 @@ pub(in crate::window) struct Storage {
     pub(in crate::window) views: Box<[Span]>,
     /// The control block's first. In a shared window, the mappings of the others' memory too.
     allocations: SmallVec<[Allocation; 2]>,
+    exposure: Option<Exposure>,
 }
 
 impl Storage {
@@ -45,6 +46,7 @@ impl Storage {
             control,
             views: Box::default(),
             allocations: SmallVec::new(),
+            exposure: None,
         };
         storage.allocations.push(block);
         match memory {
@@ -69,7 +71,8 @@ impl Storage {
         span
     }
 
-    /// Swaps newly allocated memory for a faster kind, once it is known that no peer will map it.
+    /// Swaps newly allocated memory for private memory, once it is known that no peer will map it.
+    /// That is faster, and a forked child gets a snapshot of it, as on stock Open MPI.
     pub(super) fn make_private(&mut self, engine: &Engine, align: usize) {
         let shared = engine.shared_memory.as_ref().filter(|_| !self.memory.is_empty());
         if let Some(private) =
@@ -79,6 +82,11 @@ impl Storage {
             self.memory = self.keep(private);
             self.views.fill(self.memory);
         }
+    }
+
+    /// Says that neighbours will map the memory that the program gave.
+    pub(super) fn expose(&mut self, engine: &Engine) {
+        self.exposure = engine.shared_memory.as_ref().and_then(|shared| shared.expose(self.memory));
     }
 
     /// How peers can map the control block and the memory.
@@ -126,7 +134,7 @@ impl Storage {
             _ if rank == ranks.rank() => Ok(own),
             (0, ..) => Ok(Span::EMPTY),
             (len, Some(share), Some(shared)) => shared
-                .attach(&share, len)
+                .attach_block(&share, len)
                 .map(|mapping| self.keep(mapping))
                 .map_err(|cause| cause.to_string()),
             _ => Err("it got no shareable memory".into()),
@@ -170,9 +178,9 @@ fn allocate_shareable(engine: &Engine, len: usize, align: usize) -> Result<Alloc
     let shared = engine.shared_memory.as_ref();
     let shared =
         shared.ok_or_else(|| Failure::new(ErrorClass::RmaShared, "no memory is shareable"))?;
-    shared
-        .allocate(len, align.max(LEAST_ALIGN))
-        .map_err(|cause| Failure::new(ErrorClass::NoMem, cause))
+    shared.allocate(len, align.max(LEAST_ALIGN)).map_err(|cause| {
+        Failure::new(ErrorClass::NoMem, format!("cannot allocate {len} bytes: {cause}"))
+    })
 }
 
 /// Shareable memory if there is any, else private memory, which peers reach through a BTL.
