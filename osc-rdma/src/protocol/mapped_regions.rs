@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use super::{peer::Peer, thread::ThreadState};
 use crate::{
     control::{Directories, ENTRIES, Listing},
-    memory::{Share, SharedMemory},
+    memory::{Exposure, Share, SharedMemory},
     operation::Checked,
     span::{Allocation, Span},
 };
@@ -26,6 +26,8 @@ pub(super) struct MappedRegions {
     /// By a peer's place among this host's ranks, and then by its directory's entry.
     views: Box<[OnceLock<Box<[View]>>]>,
     mappings: Mutex<FxHashMap<(u32, usize), Allocation>>,
+    /// This rank's regions that neighbours may map, by their start.
+    exposures: Mutex<FxHashMap<usize, Exposure>>,
 }
 
 #[derive(Default)]
@@ -39,14 +41,28 @@ struct View {
 impl MappedRegions {
     pub(super) fn new(memory: Arc<dyn SharedMemory>, neighbours: usize) -> Self {
         let views = (0..neighbours).map(|_| OnceLock::new()).collect();
-        Self { memory, views, mappings: Mutex::default() }
+        Self { memory, views, mappings: Mutex::default(), exposures: Mutex::default() }
     }
 
     /// Lets the neighbours map a region that this rank has attached. Returns whether they can.
     pub(super) fn offer(&self, directories: &Directories, region: Span) -> bool {
         let add =
             |share: Share| directories.shares.add(region.addresses(), bytemuck::cast(share.0));
-        self.memory.export(region).is_some_and(add)
+        let is_offered = self.memory.export(region).is_some_and(add);
+        if is_offered
+            && self.views.len() > 1
+            && let Some(exposure) = self.memory.expose(region)
+        {
+            let mut exposures = self.exposures.lock().unwrap_or_else(PoisonError::into_inner);
+            exposures.insert(region.start().addr(), exposure);
+        }
+        is_offered
+    }
+
+    /// Undoes [`offer`](Self::offer), for the region with this start.
+    pub(super) fn withdraw(&self, directories: &Directories, start: usize) {
+        directories.shares.remove(start as u64);
+        self.exposures.lock().unwrap_or_else(PoisonError::into_inner).remove(&start);
     }
 
     /// Where the peer's address zero would be in this process, if the operation lies in one mapped region.

@@ -41,7 +41,7 @@ impl Origin {
                 return Ok(());
             }
             if let Some(directories) = control.directories() {
-                directories.shares.remove(start as u64);
+                self.mapped_regions.iter().for_each(|mapped| mapped.withdraw(directories, start));
                 let btl = &mut *network.interface(self.table.keys[0].interface).btl;
                 listed_keys.withdraw(btl, directories, start as u64);
             }

@@ -65,6 +65,10 @@ pub(super) unsafe fn create(
         storage.make_private(engine, align);
     }
 
+    if matches!(memory, Memory::Given(_)) && own.memory.is_some() && survey.neighbours.len() > 1 {
+        storage.expose(engine);
+    }
+
     let flavor = memory.flavor();
     let range_locks = &engine.range_locks.get_or_make(engine.shared_memory.as_deref());
     let (own, survey) = (&own, &survey);
