@@ -5,15 +5,20 @@
 #include <errno.h>
 #include <gnu/libc-version.h>
 #include <malloc.h>
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
+void rsrdma_heap_start(void);
 void *rsrdma_heap_allocate(size_t len, size_t align, bool is_zeroed);
 void rsrdma_heap_free(void *start);
+void rsrdma_heap_drop_pages(void *start, size_t len);
+void rsrdma_heap_move_pages(void *start, size_t len);
 void rsrdma_heap_copy(void *to, const void *from, size_t len);
 
 void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t), *__libc_memalign(size_t, size_t);
@@ -31,6 +36,8 @@ static const size_t TAG = 2 | 4;
 
 static bool is_ready, was_called;
 static size_t (*usable_size_in_libc)(void *);
+static int (*advise_in_libc)(void *, size_t, int);
+static void *(*remap_in_libc)(void *, size_t, size_t, int, ...);
 
 /* The heap, and the memory hooks that it sets off, allocate too. */
 static __thread bool is_in_heap __attribute__((tls_model("initial-exec")));
@@ -116,6 +123,23 @@ void *realloc(void *old, size_t len) {
     return block;
 }
 
+/* These two act otherwise on shared memory, also before there are memory hooks. They end in the C library, where the hooks are. */
+int madvise(void *start, size_t len, int advice) {
+    if (!advise_in_libc) advise_in_libc = dlsym(RTLD_NEXT, "madvise");
+    if (advice == MADV_DONTNEED) rsrdma_heap_drop_pages(start, len);
+    return advise_in_libc(start, len, advice);
+}
+
+void *mremap(void *start, size_t old_len, size_t len, int flags, ...) {
+    va_list rest;
+    va_start(rest, flags);
+    void *place = flags & ~MREMAP_MAYMOVE ? va_arg(rest, void *) : NULL;
+    va_end(rest);
+    if (!remap_in_libc) remap_in_libc = dlsym(RTLD_NEXT, "mremap");
+    rsrdma_heap_move_pages(start, old_len);
+    return remap_in_libc(start, old_len, len, flags, place);
+}
+
 static const char *file_with(void *function) {
     Dl_info found;
     return dladdr(function, &found) ? found.dli_fname : "";
@@ -132,5 +156,6 @@ __attribute__((constructor)) static void refuse_other_allocators(void) {
         _exit(1);
     }
     free(probe);
+    rsrdma_heap_start();
     is_ready = true;
 }

@@ -21,12 +21,10 @@ pub fn probe_cma() -> Result<(), BtlError> {
 
 /// Lets the other ranks attach where Yama would admit only ancestors. Other users stay shut out.
 pub(crate) fn admit_peers() {
-    if ptrace_scope() == 1 {
-        // Naming just the launcher would replace the same setting of Open MPI's, and could break its
-        // own transfers. A failure shows when peers probe.
-        // SAFETY: this option takes no pointer.
-        unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
-    }
+    // Naming just the launcher would replace the same setting of Open MPI's, and could break its own
+    // transfers. Without Yama the call fails, and any other failure shows when peers probe.
+    // SAFETY: this option takes no pointer.
+    unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
 }
 
 fn ptrace_scope() -> u32 {
@@ -58,6 +56,10 @@ pub(crate) struct Probe {
 }
 
 impl Probe {
+    pub fn is_of_this_process(&self) -> bool {
+        self.pid == u64::from(process::id())
+    }
+
     /// Reads the word, to see whether cross-memory attach reaches its process.
     pub fn run(&self) -> Result<Process, BtlError> {
         let process = Process(self.pid as libc::pid_t);

@@ -15,7 +15,10 @@ mod sync;
 mod transport;
 
 pub use cma::probe_cma;
-pub use heap::{Heap, HeapConfig, Sharing, Spawn};
+pub use heap::{
+    Heap, HeapConfig, Purpose, Sharing, Spawn, stands_in_for_malloc, unshare_pages,
+    zero_dropped_pages,
+};
 pub use host::{host_id, is_alone_on_host};
 pub use transport::{Config, SmDriver};
 

@@ -7,7 +7,10 @@ use std::{
     slice,
     sync::{
         Arc,
-        atomic::{AtomicU32, Ordering::Relaxed},
+        atomic::{
+            AtomicU32,
+            Ordering::{Acquire, Relaxed, Release},
+        },
     },
     time::Duration,
 };
@@ -29,7 +32,7 @@ use crate::{
 };
 
 /// Names the layout of [`Mailbox`] and [`Address`], so that only builds that agree on it connect.
-const OFFER: &str = "ring-3";
+const OFFER: &str = "ring-4";
 
 /// A ring of 256 KiB keeps both ends busy, and fits beside the data in a core's own cache.
 const SLOTS: usize = 512;
@@ -94,7 +97,7 @@ impl Driver for SmDriver {
         let (inbox, share) = MappedMailbox::create(&self.heap)?;
         let probe_target = ProbeTarget::new();
         let cma = if self.config.cma {
-            probe_target.probe().run().map(|_| cma::admit_peers())
+            probe_target.probe().run().map(drop)
         } else {
             Err(BtlError::Unsupported("cross-memory attach is switched off".into()))
         };
@@ -110,6 +113,8 @@ impl Driver for SmDriver {
             retries: 0,
             address,
             cma,
+            has_neighbour: false,
+            has_private_memory: false,
             _probe_target: probe_target,
         }))
     }
@@ -123,6 +128,8 @@ struct Mailbox {
     is_closed: AtomicU32,
     /// See [`Btl::is_away`].
     is_away: AtomicU32,
+    /// Set once its process has let peers attach.
+    admits_peers: AtomicU32,
     ring: Ring<SLOTS>,
 }
 
@@ -149,6 +156,7 @@ impl MappedMailbox {
             (&raw mut (*mailbox.as_ptr()).doorbell).write(Doorbell::new());
             (&raw mut (*mailbox.as_ptr()).is_closed).write(AtomicU32::new(0));
             (&raw mut (*mailbox.as_ptr()).is_away).write(AtomicU32::new(0));
+            (&raw mut (*mailbox.as_ptr()).admits_peers).write(AtomicU32::new(0));
             Ring::init(&raw mut (*mailbox.as_ptr()).ring);
         }
         let share = heap.export(Span::new(start.as_ptr(), size_of::<Mailbox>()));
@@ -216,9 +224,19 @@ struct Peer {
     sender: Sender,
     /// The way to its private memory, or why there is none.
     process: Result<Process, BtlError>,
+    /// A probe that failed before the peer admitted us.
+    early_probe: Option<Probe>,
 }
 
 impl Peer {
+    fn process(&mut self) -> &Result<Process, BtlError> {
+        let admits_peers = &self.mailbox.get().admits_peers;
+        if let Some(probe) = self.early_probe.take_if(|_| admits_peers.load(Acquire) != 0) {
+            self.process = probe.run().inspect_err(|why| tracing::info!("sm uses its ring: {why}"));
+        }
+        &self.process
+    }
+
     /// Only a process id that the probe has confirmed counts, since the peer may be in another PID namespace.
     fn is_gone(&self) -> bool {
         self.mailbox.get().is_closed.load(Relaxed) != 0
@@ -274,6 +292,9 @@ struct Sm {
     retries: u64,
     address: Address,
     cma: Result<(), BtlError>,
+    has_neighbour: bool,
+    /// Whether it has registered memory that peers cannot map.
+    has_private_memory: bool,
     _probe_target: ProbeTarget,
 }
 
@@ -287,7 +308,17 @@ impl Sm {
                 remote.len()
             )));
         }
-        self.peers.get(remote.peer())?.process.clone()
+        self.peers.get(remote.peer())?.process().clone()
+    }
+
+    /// Any process of the user may then trace this one, so it waits until a neighbour has something to attach to.
+    fn admit_peers_if_needed(&self) {
+        let admits_peers = &self.inbox.get().admits_peers;
+        let is_needed = self.cma.is_ok() && self.has_neighbour && self.has_private_memory;
+        if is_needed && admits_peers.load(Relaxed) == 0 {
+            cma::admit_peers();
+            admits_peers.store(1, Release);
+        }
     }
 }
 
@@ -329,13 +360,18 @@ unsafe impl Btl for Sm {
         // Mapping touches no memory. Done now, its failure fails a constructor and not an operation.
         let share = Share(bytemuck::cast(address.mailbox));
         let mailbox = MappedMailbox::attach(&self.inbox.heap, &share)?;
-        let process = self.cma.clone().and_then(|()| {
-            address.probe.run().inspect_err(|reason| tracing::info!("sm uses its ring: {reason}"))
-        });
-        Ok(self.peers.add(Peer { mailbox, sender: Sender::default(), process }))
+        self.has_neighbour |= !address.probe.is_of_this_process();
+        self.admit_peers_if_needed();
+        let process = self.cma.clone().and_then(|()| address.probe.run());
+        let early_probe = (self.cma.is_ok() && process.is_err()).then_some(address.probe);
+        Ok(self.peers.add(Peer { mailbox, sender: Sender::default(), process, early_probe }))
     }
 
     unsafe fn register(&mut self, memory: Span) -> Result<Registration, BtlError> {
+        if !self.has_private_memory && !self.inbox.heap.is_shareable(memory) {
+            self.has_private_memory = true;
+            self.admit_peers_if_needed();
+        }
         let base = memory.start().expose_provenance() as u64;
         Ok(Registration { id: 0, base, len: memory.len() as u64, key: Key::default() })
     }
@@ -401,6 +437,8 @@ unsafe impl Btl for Sm {
     fn ring_doorbell(&mut self, peer: PeerId) {
         if let Ok(peer) = self.peers.get(peer) {
             peer.mailbox.get().doorbell.ring();
+            // It may turn out to be away, which counts only if it can be attached to.
+            peer.process();
         }
     }
 

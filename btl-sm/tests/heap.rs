@@ -14,11 +14,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use btl_sm::{Heap, HeapConfig, Sharing, host_id};
+use btl_sm::{Heap, HeapConfig, Purpose, Sharing, host_id};
 use nix::{
     sys::{
         resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit},
-        signal::Signal,
         wait::{WaitStatus, waitpid},
     },
     unistd::{ForkResult, fork},
@@ -53,6 +52,14 @@ fn heap_descriptor(name: &str) -> PathBuf {
         fs::read_link(path).is_ok_and(|target| target.to_string_lossy().contains(name))
     };
     descriptors().into_iter().find(is_heap).unwrap()
+}
+
+/// Gives the descriptor of this process's only heap to another file.
+fn take_descriptor(users: &fs::File) {
+    let taken = heap_descriptor("memfd:rsrdma");
+    let taken = taken.file_name().unwrap().to_str().unwrap().parse().unwrap();
+    // SAFETY: this is what a careless program does.
+    assert_eq!(unsafe { libc::dup2(users.as_raw_fd(), taken) }, taken);
 }
 
 fn heap_file(name: &str) -> fs::Metadata {
@@ -249,8 +256,9 @@ fn memory_in_use_gets_huge_pages_in_every_process_and_untouched_memory_gets_none
     alone(|| {
         let (owner, peer, huge_bytes) = (heap(), heap(), || resident("ShmemPmdMapped:"));
         let block = owner.allocate(40 * MIB, 1).unwrap();
-        let (sparse, full) = (block.span(), block.span().slice(32 * MIB, 8 * MIB).unwrap());
-        (0..32).for_each(|mib| fill(sparse.slice(mib * MIB, 1).unwrap(), 1));
+        let (sparse, to_huge_page) = (block.span(), block.span().start().align_offset(2 * MIB));
+        let full = sparse.slice(30 * MIB + to_huge_page, 8 * MIB).unwrap();
+        (0..30).for_each(|mib| fill(sparse.slice(mib * MIB, 1).unwrap(), 1));
         fill(full, 2);
         let before = bytes_in_use();
         wait_until(|| holds(full, 2) && huge_bytes() >= 8 * MIB);
@@ -293,10 +301,7 @@ fn a_file_that_takes_the_heaps_descriptor_is_left_alone() {
         let path = env::temp_dir().join(format!("btl-sm-test-{}", std::process::id()));
         fs::write(&path, vec![7; MIB]).unwrap();
         let users = fs::File::options().read(true).write(true).open(&path).unwrap();
-        let taken = heap_descriptor("memfd:rsrdma");
-        let taken = taken.file_name().unwrap().to_str().unwrap().parse().unwrap();
-        // SAFETY: this is what a careless program does.
-        assert_eq!(unsafe { libc::dup2(users.as_raw_fd(), taken) }, taken);
+        take_descriptor(&users);
 
         let error = heap.allocate(100 * MIB, 1).unwrap_err();
         assert!(error.to_string().contains("closed its descriptor"), "{error}");
@@ -379,34 +384,65 @@ fn the_file_is_private_and_closed_on_exec() {
     });
 }
 
+fn exits_with_zero(status: WaitStatus) -> bool {
+    matches!(status, WaitStatus::Exited(_, 0))
+}
+
+fn heap_like_malloc() -> Arc<Heap> {
+    Heap::new(HeapConfig { purpose: Purpose::Malloc, ..Default::default() })
+}
+
 #[test]
-fn a_forked_child_reads_everything_and_damages_nothing() {
+fn a_forked_child_shares_windows_and_cannot_use_the_heap() {
     alone(|| {
         let (owner, peer) = (heap(), heap());
-        let block = owner.allocate(40 * MIB, 1).unwrap();
-        let own = block.span().slice(0, MIB).unwrap();
-        let foreign = peer.attach(&owner.export(own).unwrap(), MIB).unwrap().span();
-        fill(own, 1);
-
-        let status = in_forked_child(|| {
-            let inherited = holds(own, 1) && holds(foreign, 1);
-            fill(own, 2);
-            let passed_on = matches!(in_forked_child(|| holds(own, 2)), WaitStatus::Exited(_, 0));
+        let block = owner.allocate(MIB, 1).unwrap();
+        let view = peer.attach(&owner.export(block.span()).unwrap(), MIB).unwrap();
+        assert!(exits_with_zero(in_forked_child(|| {
+            fill(view.span(), 1);
             // SAFETY: the child does not use the block again.
-            let freed = unsafe { owner.free(NonNull::new(own.start()).unwrap()) };
-            inherited && passed_on && !freed && owner.alloc(1, 1, Sharing::Shared).is_err()
-        });
-        assert!(matches!(status, WaitStatus::Exited(_, 0)), "{status:?}");
+            let freed = unsafe { owner.free(NonNull::new(block.span().start()).unwrap()) };
+            !freed && owner.alloc(1, 1, Sharing::Shared).is_err()
+        })));
+        assert!(holds(block.span(), 1));
+    });
+}
 
-        let status = with_limit(Resource::RLIMIT_CORE, 0, || {
-            in_forked_child(|| {
-                fill(foreign, 3);
-                true
-            })
-        });
-        assert!(matches!(status, WaitStatus::Signaled(_, Signal::SIGSEGV, _)), "{status:?}");
-        assert!(holds(own, 1));
-        fill(foreign, 4);
-        assert!(holds(own, 4));
+#[test]
+fn a_forked_child_gets_its_snapshot_after_the_program_has_taken_the_descriptor() {
+    alone(|| {
+        let block = heap_like_malloc().allocate(MIB, 1).unwrap();
+        fill(block.span(), 1);
+        take_descriptor(&fs::File::open("/dev/zero").unwrap());
+        assert!(exits_with_zero(in_forked_child(|| {
+            let is_inherited = holds(block.span(), 1);
+            fill(block.span(), 2);
+            is_inherited
+        })));
+        assert!(holds(block.span(), 1));
+    });
+}
+
+#[test]
+fn a_forked_child_that_cannot_have_its_snapshot_ends() {
+    alone(|| {
+        let _block = heap_like_malloc().allocate(MIB, 1).unwrap();
+        let status = with_limit(Resource::RLIMIT_NOFILE, 0, || in_forked_child(|| true));
+        assert!(matches!(status, WaitStatus::Exited(_, 1)), "{status:?}");
+    });
+}
+
+#[test]
+fn dropped_pages_stay_reserved_in_a_backing_directory() {
+    alone(|| {
+        let (purpose, backing_directory) = (Purpose::Malloc, Some("/dev/shm".into()));
+        let heap = Heap::new(HeapConfig { purpose, backing_directory, ..Default::default() });
+        let block = heap.allocate(MIB, 1).unwrap();
+        fill(block.span(), 1);
+        let (start, blocks) = (block.span().start().addr(), heap_file("/dev/shm/").blocks());
+        // SAFETY: the contents are this test's to give up.
+        unsafe { btl_sm::zero_dropped_pages(start..start + MIB) };
+        assert_eq!(heap_file("/dev/shm/").blocks(), blocks);
+        assert!(holds(block.span(), 0));
     });
 }

@@ -6,14 +6,17 @@
 //! This crate is internal to rsrdma, and may change in any release.
 
 pub mod datatype;
+mod exposed;
 mod fault;
 mod gpu;
+mod heaps;
 mod loader;
 mod log;
 mod memory_hooks;
 mod mpool;
 pub mod ompi;
 mod osc;
+mod page_watch;
 mod parameters;
 mod process;
 mod profile;
@@ -23,4 +26,5 @@ mod report;
 mod request;
 mod stack;
 mod survey;
+mod ucx;
 mod window;

@@ -4,18 +4,22 @@ use std::{
     env,
     ffi::{c_char, c_int},
     ptr::{self, NonNull},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use btl_sm::Sharing;
 
 use crate::{
     fault::contain,
+    heaps::ALLOC_MEM,
     ompi::{
         self, Series,
         abi::{self, Header, MpoolComponent, MpoolModule, Versioned},
     },
-    process::HEAP,
+    page_watch,
 };
 
 /// Above Open MPI's own allocator, which has 50.
@@ -37,6 +41,8 @@ static IS_ALONE: AtomicBool = AtomicBool::new(false);
 
 /// Only our osc component gains from shareable memory, so it says whether we serve.
 pub fn set_serving(is_serving: bool) {
+    // Its fork handlers should come before the program's.
+    LazyLock::force(&ALLOC_MEM);
     IS_ALONE.store(btl_sm::is_alone_on_host(), Relaxed);
     IS_SERVING.store(is_serving, Relaxed);
 }
@@ -80,9 +86,12 @@ unsafe extern "C" fn query(
 
 /// After a null, Open MPI falls back to `malloc`.
 extern "C" fn alloc(_: *const MpoolModule, size: usize, align: usize, _flags: u32) -> *mut u8 {
-    let sharing = if IS_ALONE.load(Relaxed) { Sharing::Private } else { Sharing::Shared };
     let allocate = || {
-        HEAP.alloc(size, align.checked_next_power_of_two()?, sharing)
+        // Shareable memory can pass for `malloc`'s only while it is watched.
+        let is_shared = !IS_ALONE.load(Relaxed) && page_watch::start();
+        let sharing = if is_shared { Sharing::Shared } else { Sharing::Private };
+        ALLOC_MEM
+            .alloc(size, align.checked_next_power_of_two()?, sharing)
             .inspect_err(|error| tracing::info!("MPI_Alloc_mem gets private memory: {error}"))
             .ok()
     };
@@ -96,5 +105,5 @@ extern "C" fn realloc(_: *const MpoolModule, _start: *mut u8, _size: usize) -> *
 
 unsafe extern "C" fn free(_: *const MpoolModule, start: *mut u8) {
     // SAFETY: Open MPI passes only what `alloc` returned, when the application frees it.
-    let _ = contain(|| Ok(NonNull::new(start).map(|start| unsafe { HEAP.free(start) })));
+    let _ = contain(|| Ok(NonNull::new(start).map(|start| unsafe { ALLOC_MEM.free(start) })));
 }

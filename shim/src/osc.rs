@@ -12,13 +12,14 @@ use std::{
 
 use crate::{
     fault::{Fault, check, contain},
-    loader, log, mpool,
+    heaps, loader, log, mpool,
     ompi::{
         self, CreateArguments, Library, Series,
         abi::{self, Header, Hints, Narrow, OscComponent, Versioned, Wide, Widths},
         library,
         mpi::{self, Comm, Group, Win},
     },
+    page_watch,
     parameters::{self, Parameter, Setting, Settings, kind::words},
     process::{self, settings},
     profile, report,
@@ -236,7 +237,8 @@ extern "C" fn finalize() -> c_int {
     let stopped = contain(|| {
         process::stop();
         profile::finish();
-        process::HEAP.trim();
+        heaps::trim();
+        page_watch::stop();
         Ok(())
     });
     stopped.map_or_else(|fault| fault.class(), |()| mpi::SUCCESS)

@@ -1,4 +1,4 @@
-//! What the windows of a process share: the settings, the heap and the engine.
+//! What the windows of a process share: the settings and the engine.
 //!
 //! The engine starts with the first window and stops when Open MPI finalizes. With sessions, that can
 //! happen more than once.
@@ -17,17 +17,18 @@ use std::{
 };
 
 use btl_ofi::{MrMode, OfiDriver};
-use btl_sm::{Heap, HeapConfig, SmDriver};
+use btl_sm::SmDriver;
 use osc_rdma::{Engine, Platform, Runtime, Statistics, btl::Driver};
 
 use crate::{
     datatype,
     fault::{Fault, contain},
-    gpu, log,
+    gpu,
+    heaps::{self, AllHeaps},
+    log,
     memory_hooks::ProcessHooks,
     ompi::{library, mpi},
     parameters::Settings,
-    program_heap::BothHeaps,
     progress_thread, report, request, stack, window,
 };
 
@@ -37,15 +38,6 @@ pub static SETTINGS: OnceLock<Settings> = OnceLock::new();
 pub fn settings() -> &'static Settings {
     SETTINGS.get_or_init(|| Settings::read(|_| None))
 }
-
-/// Never dropped: the application may keep memory from `MPI_Alloc_mem` beyond `MPI_Finalize`.
-pub static HEAP: LazyLock<Arc<Heap>> = LazyLock::new(|| {
-    Heap::new(HeapConfig {
-        backing_directory: settings().backing_directory.clone(),
-        background_thread: settings().helper_thread,
-        spawn: progress_thread::spawn,
-    })
-});
 
 static HOST: LazyLock<u64> = LazyLock::new(btl_sm::host_id);
 
@@ -127,7 +119,10 @@ pub fn prepare() {
 fn new_engine(settings: &Settings) -> Arc<Engine> {
     let driver = |name: &&str| -> Box<dyn Driver> {
         match *name {
-            "sm" => Box::new(SmDriver::new(HEAP.clone(), btl_sm::Config { cma: settings.sm_cma })),
+            "sm" => Box::new(SmDriver::new(
+                heaps::WINDOWS.clone(),
+                btl_sm::Config { cma: settings.sm_cma },
+            )),
             "ofi" => Box::new(OfiDriver::new(ofi_config(settings))),
             _ => unreachable!("the parameter takes no other name"),
         }
@@ -136,7 +131,7 @@ fn new_engine(settings: &Settings) -> Arc<Engine> {
     let random = RandomState::new();
     let platform = Platform {
         drivers: settings.btls.iter().map(driver).collect(),
-        shared_memory: Some(Arc::new(BothHeaps)),
+        shared_memory: Some(Arc::new(AllHeaps)),
         device: Some(gpu::CUDA.clone()),
         runtime: Arc::new(OpenMpi),
         host: *HOST,

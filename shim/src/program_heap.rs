@@ -1,6 +1,6 @@
 //! The heap behind `rsrdma exec --share-heap`, from which `src/share_heap.c` of the command takes the program's large blocks.
 //!
-//! It is apart from the engine's heap, since that one calls `malloc` under its lock, and since it is used
+//! It is apart from the other heaps, since those call `malloc` under their locks, and since it is used
 //! before there are any settings.
 
 use std::{
@@ -8,30 +8,32 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use btl_sm::{Heap, HeapConfig, Sharing};
-use osc_rdma::{
-    btl::BtlError,
-    memory::{Allocation, Share, SharedMemory, Span},
-};
+use btl_sm::{Heap, HeapConfig, Purpose, Sharing};
+use osc_rdma::memory::Span;
 
-use crate::{fault::contain, process::HEAP, progress_thread};
+use crate::{fault::contain, progress_thread};
 
 /// `None` if this rank has no neighbour that could map it.
 static PROGRAM_HEAP: OnceLock<Option<Arc<Heap>>> = OnceLock::new();
 
-fn in_use() -> Option<&'static Arc<Heap>> {
+pub fn in_use() -> Option<&'static Arc<Heap>> {
     PROGRAM_HEAP.get()?.as_ref()
+}
+
+/// Called before `main`, so that the heap's fork handlers come before the program's.
+#[unsafe(no_mangle)]
+extern "C" fn rsrdma_heap_start() {
+    let (purpose, spawn) = (Purpose::Malloc, progress_thread::spawn);
+    let heap = || Heap::new(HeapConfig { purpose, spawn, ..HeapConfig::default() });
+    _ = contain(|| Ok(PROGRAM_HEAP.get_or_init(|| (!btl_sm::is_alone_on_host()).then(heap))));
 }
 
 /// After a null, the block comes from the C library.
 #[unsafe(no_mangle)]
 extern "C" fn rsrdma_heap_allocate(len: usize, align: usize, is_zeroed: bool) -> *mut u8 {
     let allocate = || {
-        let config = || HeapConfig { spawn: progress_thread::spawn, ..HeapConfig::default() };
-        let new = || (!btl_sm::is_alone_on_host()).then(|| Heap::new(config()));
-        let heap = PROGRAM_HEAP.get_or_init(new).as_ref()?;
         let allocate = if is_zeroed { Heap::alloc_zeroed } else { Heap::alloc };
-        allocate(heap, len, align, Sharing::Shared).ok()
+        allocate(in_use()?, len, align, Sharing::Shared).ok()
     };
     contain(|| Ok(allocate())).ok().flatten().map_or(ptr::null_mut(), NonNull::as_ptr)
 }
@@ -40,6 +42,20 @@ extern "C" fn rsrdma_heap_allocate(len: usize, align: usize, is_zeroed: bool) ->
 unsafe extern "C" fn rsrdma_heap_free(start: NonNull<u8>) {
     // SAFETY: the program has freed this block.
     _ = contain(|| Ok(in_use().map(|heap| unsafe { heap.free(start) })));
+}
+
+/// Called before the program's `madvise(MADV_DONTNEED)`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rsrdma_heap_drop_pages(start: usize, len: usize) {
+    // SAFETY: that is the program's advice.
+    unsafe { btl_sm::zero_dropped_pages(start..start.saturating_add(len)) };
+}
+
+/// Called before the program's `mremap`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rsrdma_heap_move_pages(start: usize, len: usize) {
+    // SAFETY: the program is about to move them.
+    unsafe { btl_sm::unshare_pages(start..start.saturating_add(len)) };
 }
 
 /// Copies from a block of this heap to zeros, and commits no page for what the program never touched.
@@ -53,27 +69,5 @@ unsafe extern "C" fn rsrdma_heap_copy(to: *mut u8, from: *mut u8, len: usize) {
             to.add(part.start().addr() - from.addr())
                 .copy_from_nonoverlapping(part.start(), part.len())
         };
-    }
-}
-
-/// The engine's heap, which also exports the program's.
-pub struct BothHeaps;
-
-// SAFETY: a heap attaches what any other of the host has exported, in this process too.
-unsafe impl SharedMemory for BothHeaps {
-    fn allocate(&self, len: usize, align: usize) -> Result<Allocation, BtlError> {
-        HEAP.allocate(len, align)
-    }
-
-    fn allocate_private(&self, len: usize, align: usize) -> Option<Allocation> {
-        HEAP.allocate_private(len, align)
-    }
-
-    fn export(&self, span: Span) -> Option<Share> {
-        HEAP.export(span).or_else(|| in_use()?.export(span))
-    }
-
-    fn attach(&self, share: &Share, len: usize) -> Result<Allocation, BtlError> {
-        HEAP.attach(share, len)
     }
 }

@@ -13,13 +13,17 @@ use nix::sys::sysinfo::sysinfo;
 use osc_rdma::btl::BtlError;
 
 use super::{
+    Purpose,
+    block::{Block, Shape},
+    cache::Cache,
     chunk::{Chunk, Class, GRAIN, PAGE},
     extents::Extents,
     file::BackingFile,
     huge_pages::HUGE_PAGE,
+    lease, like_malloc,
     mapping::Mapping,
+    registry::Entry,
 };
-use crate::cannot;
 
 /// The largest blocks of [`Class::Small`] and [`Class::Medium`].
 const MAX_SMALL: usize = 512 << 10;
@@ -49,9 +53,32 @@ struct Pool {
     bytes: usize,
 }
 
+/// What makes an arena's memory shareable.
+pub(super) struct Backing {
+    pub heap: u64,
+    pub purpose: Purpose,
+    /// Boxed, since [`like_malloc`] keeps its address.
+    pub file: Box<BackingFile>,
+}
+
+/// Addresses that are safe to touch.
+pub(super) struct Taken {
+    pub start: usize,
+    pub source: Source,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Source {
+    Cache,
+    Dirty,
+    /// Its whole pages hold zeros.
+    Clean,
+}
+
 pub(super) struct Arena {
     /// By address. They are dropped before the file is closed.
     chunks: BTreeMap<usize, Chunk>,
+    cache: Cache,
     /// By class.
     pools: [Pool; 3],
     /// The sum over all chunks.
@@ -59,27 +86,28 @@ pub(super) struct Arena {
     /// The source of versions.
     counter: u64,
     /// Without one, the memory is private.
-    file: Option<BackingFile>,
+    backing: Option<Backing>,
     /// The offsets of the file that no chunk has.
     vacant: Extents,
 }
 
 impl Arena {
-    pub fn new(file: Option<BackingFile>) -> Self {
+    pub fn new(backing: Option<Backing>) -> Self {
         let mut vacant = Extents::default();
         vacant.give(0..isize::MAX as usize);
         Self {
             chunks: BTreeMap::new(),
+            cache: Cache::default(),
             pools: Default::default(),
             dirty_bytes: 0,
             counter: 0,
-            file,
+            backing,
             vacant,
         }
     }
 
     pub fn file(&self) -> Option<&BackingFile> {
-        self.file.as_ref()
+        self.backing.as_ref().map(|backing| &*backing.file)
     }
 
     /// The chunk that holds `address`.
@@ -93,10 +121,14 @@ impl Arena {
         self.chunks.values().find(|chunk| chunk.offset == offset)
     }
 
-    /// Returns the address of `size` bytes that are safe to touch.
-    pub fn take(&mut self, size: usize, align: usize) -> Result<usize, BtlError> {
-        // Copies run best between buffers that start alike in their pages.
-        let align = if size >= *PAGE { align.max(*PAGE) } else { align };
+    pub fn take(&mut self, shape: Shape) -> Result<Taken, BtlError> {
+        match self.cache.take(shape.size, shape.align) {
+            Some(start) => Ok(Taken { start, source: Source::Cache }),
+            None => self.take_from_chunks(shape),
+        }
+    }
+
+    fn take_from_chunks(&mut self, Shape { size, align }: Shape) -> Result<Taken, BtlError> {
         // A chunk starts on a page, so a larger alignment may need padding.
         let padded = size.saturating_add(align.saturating_sub(*PAGE));
         let class = match padded {
@@ -117,15 +149,23 @@ impl Arena {
             }
         };
         let chunk = chunk_of(&mut self.chunks, block.start);
-        self.dirty_bytes -= chunk.dirty.remove(block.clone());
+        let dirty = chunk.dirty.remove(block.clone());
+        self.dirty_bytes -= dirty;
         if class != Class::Small {
             chunk.scan.rejuvenate();
         }
         let bytes = chunk.in_file(block.clone());
-        let reserved = self.file.as_ref().map_or(Ok(()), |file| file.reserve(bytes));
-        reserved.map(|()| block.start).inspect_err(|_| {
-            self.give(block);
+        if let Some(file) = self.file()
+            && let Err(cause) = file.reserve(bytes)
+        {
+            let error = file.cannot_reserve(size, cause);
+            self.give_to_chunk(block);
             self.trim();
+            return Err(error);
+        }
+        Ok(Taken {
+            start: block.start,
+            source: if dirty == 0 { Source::Clean } else { Source::Dirty },
         })
     }
 
@@ -137,8 +177,32 @@ impl Arena {
         self.pools.iter().map(|pool| pool.bytes).sum::<usize>() >= MIN_FOR_HUGE_PAGES
     }
 
-    /// Takes a block back. It is for the caller to limit the dirty bytes.
-    pub fn give(&mut self, block: Range<usize>) {
+    /// Takes a block back, and undoes what the program has done to its pages. It is for the caller to limit
+    /// the dirty bytes.
+    ///
+    /// # Safety
+    /// The block must be from this arena, and no process may use it afterwards.
+    pub unsafe fn give(&mut self, block: Block) {
+        if let Some(pages) = block.pages()
+            && let chunk = chunk_of(&mut self.chunks, block.start)
+            && chunk.mapping.is_altered(&pages)
+        {
+            self.counter += 1;
+            // SAFETY: the caller's promise.
+            unsafe {
+                if let Err(cause) = chunk.mapping.restore(pages.clone()) {
+                    return tracing::debug!("freed memory stays in use: {cause}");
+                }
+                // They may lie on the NUMA node that the program chose.
+                chunk.discard(pages, self.counter);
+            }
+            // Blocks from the cache would not be reserved again.
+            return self.give_to_chunk(block.extent);
+        }
+        self.cache.put(block.extent).into_iter().for_each(|evicted| self.give_to_chunk(evicted));
+    }
+
+    fn give_to_chunk(&mut self, block: Range<usize>) {
         let chunk = chunk_of(&mut self.chunks, block.start);
         let (start, class) = (chunk.room.start, chunk.class);
         let is_unused = self.pools[class as usize].free.give(block.clone()) == chunk.room;
@@ -147,9 +211,10 @@ impl Arena {
         self.dirty_bytes += dirty.len() - chunk.dirty.remove(dirty.clone());
         chunk.dirty.give(dirty);
         chunk.last_freed = Instant::now();
-        // Such a chunk is not worth the place of the others.
+        // Such a chunk is not worth the place of the others. Its first page is a guard.
+        let file = self.backing.as_ref().map(|backing| &*backing.file);
         let has_no_pages =
-            || chunk.parts_with_pages(chunk.room.clone(), self.file.as_ref()).is_empty();
+            || chunk.parts_with_pages(start + *PAGE..chunk.room.end, file).is_empty();
         if class == Class::Large && (chunk.dirty.bytes() > MAX_DIRTY || has_no_pages()) {
             self.purge(start);
         }
@@ -174,6 +239,7 @@ impl Arena {
 
     /// Gives all that is free back to the system.
     pub fn trim(&mut self) {
+        self.cache.drain().into_iter().for_each(|block| self.give_to_chunk(block));
         self.purge_down_to(0);
     }
 
@@ -183,9 +249,10 @@ impl Arena {
     /// The block must have been taken, and no process may be using it.
     pub unsafe fn zero(&mut self, block: Range<usize>) {
         let chunk = chunk_of(&mut self.chunks, block.start);
+        let file = self.backing.as_ref().map(|backing| &*backing.file);
         // SAFETY: the block is in this chunk, and unused.
-        let is_unwritten = unsafe { chunk.zero(block.clone(), self.file.as_ref()) };
-        if is_unwritten && !self.file.as_ref().is_some_and(BackingFile::must_reserve) {
+        let is_unwritten = unsafe { chunk.zero(block.clone(), file) };
+        if is_unwritten && !file.is_some_and(BackingFile::must_reserve) {
             self.counter += 1;
             // SAFETY: discarded pages read as zeros, as these do now.
             unsafe { chunk.discard(block, self.counter) };
@@ -219,7 +286,7 @@ impl Arena {
         let bytes = chunk.in_file(start..start + chunk.span().len());
         // Unmapping first tells the registration caches, which would not notice the hole.
         self.chunks.remove(&start);
-        self.file.iter().for_each(|file| file.punch_hole(bytes.clone()));
+        self.file().iter().for_each(|file| file.punch_hole(bytes.clone()));
         self.vacant.give(bytes.start as usize..bytes.end as usize);
     }
 
@@ -228,9 +295,7 @@ impl Arena {
         // The kernel refuses such a `malloc`, but would let a sparse file pretend.
         let memory = sysinfo().map_or(u64::MAX, |host| host.ram_total() + host.swap_total());
         if size as u64 > memory || size > isize::MAX as usize / 2 {
-            return Err(BtlError::Failed(format!(
-                "cannot allocate {size} bytes: the host has {memory} bytes of memory"
-            )));
+            return Err(BtlError::Failed(format!("the host has {memory} bytes of memory")));
         }
         let pool = &self.pools[class as usize];
         let growth = ((pool.bytes - pool.free.bytes()) / 2).clamp(MIN_GROWTH, MAX_GROWTH);
@@ -254,13 +319,17 @@ impl Arena {
         Ok(start)
     }
 
-    fn map(&self, bytes: Range<u64>) -> Result<Mapping, BtlError> {
-        let Some(file) = &self.file else {
-            return Mapping::private((bytes.end - bytes.start) as usize);
+    fn map(&self, bytes: Range<u64>) -> Result<(Mapping, Option<Entry>), BtlError> {
+        let Some(Backing { heap, purpose, file }) = &self.backing else {
+            return Ok((Mapping::private((bytes.end - bytes.start) as usize)?, None));
         };
-        let open = file.file().map_err(|cause| cannot("map shared memory", cause))?;
-        let mapping = Mapping::own(open, bytes.clone())?;
-        file.grow_to(bytes.end).map(|()| mapping)
+        let mapping = file.map(bytes)?;
+        let entry = mapping.view().map(|view| match purpose {
+            Purpose::Windows => lease::list(*heap, file.locator()),
+            // SAFETY: a chunk drops its entry before its mapping, and the arena its chunks before the file.
+            Purpose::Malloc => unsafe { like_malloc::list(view, file) },
+        });
+        Ok((mapping, entry))
     }
 }
 

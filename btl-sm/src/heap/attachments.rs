@@ -3,13 +3,16 @@
 //! A chunk is mapped once, however many windows lie in it. After the last of them it is idle. A few idle
 //! chunks stay mapped, so that a window that is made again costs no system call and no page fault.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use osc_rdma::{btl::BtlError, memory::Span};
 use rustc_hash::FxHashMap;
 
 use super::{
+    chunk::PAGE,
+    lease,
     mapping::{Mapping, spare_addresses},
+    registry::Entry,
     share::ChunkName,
 };
 
@@ -20,6 +23,9 @@ const MAX_IDLE: usize = 256 << 20;
 struct Attachment {
     mapping: Mapping,
     usage: Usage,
+    /// Set if it has pages that could not be restored.
+    is_spoilt: bool,
+    _lessor: Entry,
 }
 
 enum Usage {
@@ -43,6 +49,9 @@ impl Attachments {
     /// Maps a chunk if need be, and keeps it mapped until a matching [`release`](Self::release).
     pub fn acquire(&mut self, name: &ChunkName) -> Result<Span, BtlError> {
         let Some(chunk) = self.chunks.get_mut(name) else { return self.map(name) };
+        if chunk.is_spoilt {
+            return Err(BtlError::Failed("the program has altered our mapping of it".into()));
+        }
         let span = chunk.mapping.span();
         match &mut chunk.usage {
             Usage::Users(users) => *users += 1,
@@ -55,12 +64,25 @@ impl Attachments {
         Ok(span)
     }
 
+    /// Undoes what the program has done to its view of a peer's block, as of a shared window.
+    ///
+    /// # Safety
+    /// The block must start at `used`, and this process must have no more use for it.
+    pub unsafe fn restore(&mut self, name: &ChunkName, used: Range<usize>) {
+        let chunk = self.chunks.get_mut(name).expect("a chunk with a user is mapped");
+        let pages = used.start..used.end.next_multiple_of(*PAGE);
+        if used.len() >= *PAGE && chunk.mapping.is_altered(&pages) {
+            // SAFETY: the caller's promise. Such a block has its pages to itself.
+            chunk.is_spoilt |= unsafe { chunk.mapping.restore(pages) }.is_err();
+        }
+    }
+
     pub fn release(&mut self, name: &ChunkName) {
         let chunk = self.chunks.get_mut(name).expect("a chunk with a user is mapped");
         let len = chunk.mapping.span().len();
         match &mut chunk.usage {
             Usage::Users(users @ 2..) => *users -= 1,
-            _ if len > MAX_IDLE_CHUNK.min(self.idle_limit) => self.unmap(name),
+            _ if chunk.is_spoilt || len > MAX_IDLE_CHUNK.min(self.idle_limit) => self.unmap(name),
             usage => {
                 let turn = self.idle.last_key_value().map_or(0, |(last, _)| last + 1);
                 *usage = Usage::Idle(turn);
@@ -71,11 +93,11 @@ impl Attachments {
         }
     }
 
-    /// The chunk in use that starts nearest below `address`, and where it is mapped.
-    pub fn find(&self, address: usize) -> Option<(ChunkName, Span)> {
+    /// The chunk in use that starts nearest below `address`, and its mapping.
+    pub fn find(&self, address: usize) -> Option<(ChunkName, &Mapping)> {
         let (_, name) = self.by_address.range(..=address).next_back()?;
-        let Attachment { mapping, usage } = &self.chunks[name];
-        matches!(usage, Usage::Users(_)).then(|| (*name, mapping.span()))
+        let Attachment { mapping, usage, .. } = &self.chunks[name];
+        matches!(usage, Usage::Users(_)).then_some((*name, mapping))
     }
 
     /// Unmaps idle chunks, the oldest first, until they take at most `limit` bytes.
@@ -89,11 +111,13 @@ impl Attachments {
     fn map(&mut self, name: &ChunkName) -> Result<Span, BtlError> {
         let file = name.file.open(name.heap, name.in_file().end)?;
         self.unmap_obsolete(name);
-        let mapping = Mapping::foreign(&file, name.in_file())?;
+        let mapping = Mapping::shared(&file, name.in_file())?;
+        mapping.exclude_from_core_dumps();
         let span = mapping.span();
         self.idle_limit = spare_addresses().min(MAX_IDLE);
         self.by_address.insert(span.start().addr(), *name);
-        self.chunks.insert(*name, Attachment { mapping, usage: Usage::Users(1) });
+        let (usage, _lessor) = (Usage::Users(1), lease::list(name.heap, name.file));
+        self.chunks.insert(*name, Attachment { mapping, usage, is_spoilt: false, _lessor });
         Ok(span)
     }
 
@@ -105,7 +129,8 @@ impl Attachments {
     }
 
     fn unmap(&mut self, name: &ChunkName) {
-        let Attachment { mapping, usage } = self.chunks.remove(name).expect("the chunk is mapped");
+        let Attachment { mapping, usage, .. } =
+            self.chunks.remove(name).expect("the chunk is mapped");
         self.by_address.remove(&mapping.span().start().addr());
         if let Usage::Idle(turn) = usage {
             self.idle.remove(&turn);

@@ -4,7 +4,9 @@ use std::{mem, ops::Range};
 
 use rustc_hash::FxHashMap;
 
-/// The largest block that is cached.
+use super::chunk::PAGE;
+
+/// The largest block that is cached, without its guard.
 pub(super) const MAX_BLOCK: usize = 64 << 10;
 
 /// The most bytes that a cache holds.
@@ -41,7 +43,7 @@ impl Cache {
 
     /// Adds a block, and returns what no longer fits.
     pub fn put(&mut self, block: Range<usize>) -> Vec<Range<usize>> {
-        if block.len() > MAX_BLOCK {
+        if block.len() > MAX_BLOCK + *PAGE {
             return vec![block];
         }
         let evicted = if self.bytes + block.len() > CAPACITY { self.drain() } else { Vec::new() };

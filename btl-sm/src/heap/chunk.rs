@@ -5,7 +5,9 @@ use std::{iter, mem, ops::Range, ptr, slice, sync::LazyLock, time::Instant};
 use nix::unistd::{SysconfVar, sysconf};
 use osc_rdma::memory::Span;
 
-use super::{extents::Extents, file::BackingFile, huge_pages::Scan, mapping::Mapping};
+use super::{
+    extents::Extents, file::BackingFile, huge_pages::Scan, mapping::Mapping, registry::Entry,
+};
 
 /// Chunks start and end in the file at multiples of this, the largest page size.
 pub(super) const GRAIN: usize = 64 << 10;
@@ -28,7 +30,9 @@ pub(super) enum Class {
 }
 
 pub(super) struct Chunk {
-    mapping: Mapping,
+    /// Tells forked children and memory hooks of a shared chunk. It is dropped before the mapping.
+    _entry: Option<Entry>,
+    pub mapping: Mapping,
     pub class: Class,
     /// Where it starts in the file.
     pub offset: u64,
@@ -47,9 +51,16 @@ pub(super) struct Chunk {
 }
 
 impl Chunk {
-    pub fn new(mapping: Mapping, class: Class, offset: u64, room: usize, version: u64) -> Self {
+    pub fn new(
+        (mapping, entry): (Mapping, Option<Entry>),
+        class: Class,
+        offset: u64,
+        room: usize,
+        version: u64,
+    ) -> Self {
         let start = mapping.span().start().addr();
         Self {
+            _entry: entry,
             mapping,
             class,
             offset,

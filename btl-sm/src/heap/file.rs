@@ -6,7 +6,7 @@ use std::{
     ops::Range,
     os::{
         fd::{AsRawFd, FromRawFd, RawFd},
-        unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
+        unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     },
     path::Path,
     process,
@@ -25,7 +25,7 @@ use nix::{
 };
 use osc_rdma::btl::BtlError;
 
-use super::server;
+use super::{Purpose, lease, mapping::Mapping, server};
 use crate::{cannot, host::stable_hash};
 
 const OWNER_ONLY: u32 = 0o600;
@@ -45,12 +45,12 @@ pub(super) struct BackingFile {
 
 impl BackingFile {
     /// Creates an empty file in `directory`, or else in memory.
-    pub fn create(directory: Option<&Path>) -> Result<Self, BtlError> {
+    pub fn create(directory: Option<&Path>, purpose: Purpose) -> Result<Self, BtlError> {
         // Asked first, since the file may take the last descriptor.
         let must_reserve = directory.is_some() || overcommit_is_strict();
         let (file, place) = match directory {
             Some(directory) => (create_in(directory), format!(" in {}", directory.display())),
-            None => (create_in_memory(), String::new()),
+            None => (create_in_memory(purpose), String::new()),
         };
         let (locator, file) = file
             .map(move_up)
@@ -60,15 +60,23 @@ impl BackingFile {
     }
 
     /// The file, unless the program has closed its descriptor, which may be another file's by now.
-    pub fn file(&self) -> io::Result<&File> {
+    pub fn file(&self) -> Option<&File> {
         self.status().map(|_| &self.file)
     }
 
-    fn status(&self) -> io::Result<Metadata> {
-        let status = self.file.metadata().ok();
-        status
-            .filter(|status| fingerprint(status) == self.locator.fingerprint)
-            .ok_or_else(|| io::Error::other("the program has closed its descriptor"))
+    fn status(&self) -> Option<Metadata> {
+        self.file.metadata().ok().filter(|status| fingerprint(status) == self.locator.fingerprint)
+    }
+
+    /// Maps some bytes of the file, which grows to hold them.
+    pub fn map(&self, bytes: Range<u64>) -> Result<Mapping, BtlError> {
+        let closed = || io::Error::other("the program has closed its descriptor");
+        let status = self.status().ok_or_else(|| cannot("map shared memory", closed()))?;
+        let mapping = Mapping::shared(&self.file, bytes.clone())?;
+        if bytes.end > status.len() {
+            self.grow_to(bytes.end)?;
+        }
+        Ok(mapping)
     }
 
     pub fn locator(&self) -> Locator {
@@ -79,13 +87,10 @@ impl BackingFile {
         self.must_reserve
     }
 
-    /// Lengthens the file with a hole, if it is shorter.
-    pub fn grow_to(&self, len: u64) -> Result<(), BtlError> {
+    /// Lengthens the file with a hole.
+    fn grow_to(&self, len: u64) -> Result<(), BtlError> {
         let failure =
             |cause| cannot(format_args!("grow shared memory{} to {len} bytes", self.place), cause);
-        if len <= self.status().map_err(failure)?.len() {
-            return Ok(());
-        }
         // Past this limit the kernel would not just refuse, but send SIGXFSZ.
         if let Ok((limit, _)) = getrlimit(Resource::RLIMIT_FSIZE)
             && len > limit
@@ -99,7 +104,7 @@ impl BackingFile {
 
     /// The parts of `bytes` that are not known to be holes.
     pub fn data_in(&self, mut bytes: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-        let file = self.file().map_err(|_| Errno::EBADF);
+        let file = self.file().ok_or(Errno::EBADF);
         let seek = move |from: u64, to| lseek(file?, from as i64, to).map(|found| found as u64);
         iter::from_fn(move || {
             let start = match (!bytes.is_empty()).then(|| seek(bytes.start, Whence::SeekData))? {
@@ -112,8 +117,18 @@ impl BackingFile {
         })
     }
 
+    /// Fills `buffer` from `offset` on. The descriptor must have been seen to be [ours](Self::file).
+    pub fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.file.read_exact_at(buffer, offset)
+    }
+
+    /// Whether a child that was forked since then still maps the file.
+    pub fn is_leased(&self, since: lease::Time) -> bool {
+        lease::is_held(&self.file, since)
+    }
+
     /// Makes sure that touching these bytes cannot raise `SIGBUS`.
-    pub fn reserve(&self, bytes: Range<u64>) -> Result<(), BtlError> {
+    pub fn reserve(&self, bytes: Range<u64>) -> nix::Result<()> {
         // A signal undoes the call that it interrupts, so one long call might never finish.
         const STEP: u64 = 2 << 20;
         let mut start = bytes.start;
@@ -122,19 +137,17 @@ impl BackingFile {
             match self.fallocate(FallocateFlags::empty(), start..end) {
                 Ok(()) => start = end,
                 Err(Errno::EINTR) => {}
-                Err(cause) => {
-                    let (len, place) = (bytes.end - bytes.start, &self.place);
-                    return Err(cannot(
-                        format!("reserve {len} bytes of shared memory{place}"),
-                        cause,
-                    ));
-                }
+                Err(cause) => return Err(cause),
             }
         }
         Ok(())
     }
 
-    /// Gives whole pages back to the system. No memory hook sees it, so this process must not map them.
+    pub fn cannot_reserve(&self, len: usize, cause: Errno) -> BtlError {
+        cannot(format_args!("reserve {len} bytes of shared memory{}", self.place), cause)
+    }
+
+    /// Gives whole pages back to the system. No memory hook sees it, so the caller must have told them.
     pub fn punch_hole(&self, pages: Range<u64>) {
         let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         if let Err(cause) = self.fallocate(flags, pages) {
@@ -143,7 +156,7 @@ impl BackingFile {
     }
 
     fn fallocate(&self, flags: FallocateFlags, bytes: Range<u64>) -> nix::Result<()> {
-        let file = self.file().map_err(|_| Errno::EBADF)?;
+        let file = self.file().ok_or(Errno::EBADF)?;
         fallocate(file, flags, bytes.start as i64, (bytes.end - bytes.start) as i64)
     }
 }
@@ -155,9 +168,13 @@ fn move_up(file: File) -> File {
     higher.map_or(file, |higher| unsafe { File::from_raw_fd(higher) })
 }
 
-fn create_in_memory() -> io::Result<File> {
-    let file =
-        File::from(memfd_create(c"rsrdma", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+fn create_in_memory(purpose: Purpose) -> io::Result<File> {
+    // The name shows in /proc, and nowhere else.
+    let name = match purpose {
+        Purpose::Windows => c"rsrdma-windows",
+        Purpose::Malloc => c"rsrdma-blocks",
+    };
+    let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
     file.set_permissions(Permissions::from_mode(OWNER_ONLY))?;
     fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL))?;
     Ok(file)

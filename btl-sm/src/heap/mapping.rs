@@ -1,28 +1,16 @@
-//! Mappings that a forked child cannot write through.
-//!
-//! Every shared mapping is listed in one table, which is locked across `fork`. In the child, a handler makes
-//! this process's own memory copy-on-write and its peers' memory read-only. `system` and `posix_spawn`
-//! run no handler and need none: their child only calls `exec`.
+//! Mappings of files and of private memory, and how to undo what the program has done to them.
 
 use std::{
-    cell::UnsafeCell,
-    collections::BTreeMap,
-    ffi::{c_long, c_void},
+    ffi::c_void,
     fs::File,
     num::NonZero,
     ops::Range,
-    os::fd::{AsRawFd, RawFd},
+    os::unix::fs::MetadataExt,
     ptr::{self, NonNull},
-    sync::{
-        Mutex, MutexGuard, Once, PoisonError,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
 };
 
 use nix::sys::{
-    mman::{
-        MRemapFlags, MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, mremap, munmap,
-    },
+    mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap},
     resource::{Resource, getrlimit},
 };
 use osc_rdma::{btl::BtlError, memory::Span};
@@ -30,39 +18,12 @@ use osc_rdma::{btl::BtlError, memory::Span};
 use super::{
     chunk::PAGE,
     huge_pages::{self, HUGE_PAGE},
+    unhooked,
+    view::View,
 };
 use crate::cannot;
 
-const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
-
-/// What a forked child gets in place of a mapping.
-#[derive(Clone, Copy)]
-enum Inheritance {
-    CopyOnWrite { file: RawFd, offset: u64 },
-    ReadOnly,
-}
-
-/// Each mapping's length and inheritance, by its address.
-type Table = BTreeMap<usize, (usize, Inheritance)>;
-
-static TABLE: Mutex<Table> = Mutex::new(Table::new());
-static GENERATION: AtomicU32 = AtomicU32::new(0);
-
-/// The table's guard, from the handler before a `fork` to the one after it.
-///
-/// It is not a thread-local, since a program may fork after those are destroyed, as in `atexit`.
-static HELD_ACROSS_FORK: GuardSlot = GuardSlot(UnsafeCell::new(None));
-
-struct GuardSlot(UnsafeCell<Option<MutexGuard<'static, Table>>>);
-
-// SAFETY: only the thread that holds the table's lock touches the slot.
-unsafe impl Sync for GuardSlot {}
-
-/// A number that differs between a process and its forked child, read without a system call.
-#[inline]
-pub(super) fn generation() -> u32 {
-    GENERATION.load(Relaxed)
-}
+pub(super) const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
 /// How many addresses may stay mapped without a use: few under `ulimit -v`, where `malloc` needs them.
 pub(super) fn spare_addresses() -> usize {
@@ -73,41 +34,68 @@ pub(super) fn spare_addresses() -> usize {
 /// A readable and writable mapping, of part of a file or of private memory.
 pub(super) struct Mapping {
     addresses: Range<usize>,
-    is_shared: bool,
-    generation: u32,
+    /// `None` for private memory.
+    view: Option<View>,
 }
 
 impl Mapping {
-    /// Maps this process's own file, which must stay open for as long as the mapping lives.
-    pub fn own(file: &File, bytes: Range<u64>) -> Result<Self, BtlError> {
-        let inheritance = Inheritance::CopyOnWrite { file: file.as_raw_fd(), offset: bytes.start };
-        Self::new(file, bytes, inheritance)
-    }
-
-    /// Maps a peer's file, which may be closed afterwards.
-    pub fn foreign(file: &File, bytes: Range<u64>) -> Result<Self, BtlError> {
-        Self::new(file, bytes, Inheritance::ReadOnly)
+    /// Maps part of a file, which may be closed afterwards.
+    pub fn shared(file: &File, bytes: Range<u64>) -> Result<Self, BtlError> {
+        let (offset, len) = (bytes.start, (bytes.end - bytes.start) as usize);
+        let failure = |cause| cannot(format!("map {len} bytes of shared memory"), cause);
+        let inode = file.metadata().map_err(failure)?.ino();
+        let start = map(file, offset, len).map_err(|cause| failure(cause.into()))?;
+        let end = start + len;
+        Ok(Self { addresses: start..end, view: Some(View { start, end, inode, offset }) })
     }
 
     /// Maps zeros that no other process can reach.
     pub fn private(len: usize) -> Result<Self, BtlError> {
         let start = map_anonymous(len, READ_WRITE, 0)
             .map_err(|cause| cannot(format!("map {len} bytes of memory"), cause))?;
-        Ok(Self { addresses: start..start + len, is_shared: false, generation: generation() })
+        Ok(Self { addresses: start..start + len, view: None })
     }
 
-    fn new(file: &File, bytes: Range<u64>, inheritance: Inheritance) -> Result<Self, BtlError> {
-        static HANDLERS: Once = Once::new();
-        // SAFETY: the handlers are plain functions, which the C library forgets when it unloads them.
-        HANDLERS.call_once(|| unsafe {
-            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
-        });
-        let len = (bytes.end - bytes.start) as usize;
-        // The table is not locked yet: `mmap` runs the hooks of libraries that have fork handlers too.
-        let start = map(file, bytes.start, len)
-            .map_err(|cause| cannot(format!("map {len} bytes of shared memory"), cause))?;
-        table().insert(start, (len, inheritance));
-        Ok(Self { addresses: start..start + len, is_shared: true, generation: generation() })
+    pub fn view(&self) -> Option<View> {
+        self.view
+    }
+
+    /// Whether these addresses still show the file: the program may have mapped something else there.
+    pub fn shows_file_at(&self, addresses: &Range<usize>) -> bool {
+        self.view.is_some_and(|view| view.shows(addresses))
+    }
+
+    pub fn exclude_from_core_dumps(&self) {
+        // SAFETY: it changes no contents.
+        let _ = unsafe { unhooked::advise(self.addresses.clone(), libc::MADV_DONTDUMP) };
+    }
+
+    /// Whether the program has protected, locked, advised, bound, unmapped or replaced any of a block's pages.
+    ///
+    /// Each of those splits the kernel's area between them and the block's guard. One system call tells.
+    pub fn is_altered(&self, pages: &Range<usize>) -> bool {
+        !unhooked::is_one_area(pages.start - *PAGE..pages.end, self.addresses.end)
+    }
+
+    /// Maps a block's pages again, as its guard is mapped. Private pages turn to zeros.
+    ///
+    /// # Safety
+    /// This process must have no more use for them.
+    pub unsafe fn restore(&self, pages: Range<usize>) -> nix::Result<()> {
+        // SAFETY: the caller's promise. The duplicate is new.
+        unsafe {
+            // This tells the memory hooks, even if it fails.
+            let _ = madvise(pointer(pages.start), pages.len(), MmapAdvise::MADV_DONTNEED);
+            if self.view.is_none() {
+                return unhooked::map_zeros(Some(pages.start), pages.len()).map(drop);
+            }
+            unhooked::unbind(pages.clone());
+            let len = *PAGE + pages.len();
+            let guard = unhooked::duplicate(pages.start - *PAGE, len)?;
+            let moved = unhooked::move_over(guard + *PAGE, pages);
+            unhooked::unmap(guard..guard + if moved.is_ok() { *PAGE } else { len });
+            moved
+        }
     }
 
     pub fn span(&self) -> Span {
@@ -144,7 +132,7 @@ impl Mapping {
     /// They must be whole pages whose contents no process needs.
     pub unsafe fn discard(&self, pages: Range<usize>) {
         let advice =
-            if self.is_shared { MmapAdvise::MADV_REMOVE } else { MmapAdvise::MADV_DONTNEED };
+            if self.view.is_some() { MmapAdvise::MADV_REMOVE } else { MmapAdvise::MADV_DONTNEED };
         // SAFETY: nobody relies on the bytes, which turn to zeros.
         if let Err(cause) = unsafe { madvise(pointer(pages.start), pages.len(), advice) } {
             tracing::debug!("freed memory stays in use: {cause}");
@@ -154,9 +142,6 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.is_shared && self.generation == generation() {
-            table().remove(&self.addresses.start);
-        }
         // SAFETY: the addresses are this mapping's.
         unsafe { unmap(self.addresses.clone()) };
     }
@@ -206,44 +191,4 @@ unsafe fn unmap(addresses: Range<usize>) {
 
 pub(super) fn pointer(address: usize) -> NonNull<c_void> {
     NonNull::new(ptr::with_exposed_provenance_mut(address)).expect("nothing is mapped at null")
-}
-
-fn table() -> MutexGuard<'static, Table> {
-    TABLE.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-extern "C" fn before_fork() {
-    let table = table();
-    // SAFETY: this thread holds the lock.
-    unsafe { *HELD_ACROSS_FORK.0.get() = Some(table) };
-}
-
-extern "C" fn in_parent() {
-    // SAFETY: this thread has held the lock since `before_fork`.
-    drop(unsafe { (*HELD_ACROSS_FORK.0.get()).take() });
-}
-
-extern "C" fn in_child() {
-    GENERATION.fetch_add(1, Relaxed);
-    // SAFETY: no other thread runs.
-    let Some(mut table) = (unsafe { (*HELD_ACROSS_FORK.0.get()).take() }) else { return };
-    for (&start, &(len, inheritance)) in table.iter() {
-        if let Inheritance::CopyOnWrite { file, offset } = inheritance {
-            let access = c_long::from(libc::PROT_READ | libc::PROT_WRITE);
-            let flags = c_long::from(libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE);
-            let file = c_long::from(file);
-            // The C library's `mmap` may be hooked, by code whose lock another thread held at the fork.
-            // The hooks lose nothing: a child cannot use its parent's registrations.
-            // SAFETY: it replaces a live mapping with one of the same bytes, and no other thread runs.
-            if unsafe { libc::syscall(libc::SYS_mmap, start, len, access, flags, file, offset) }
-                != -1
-            {
-                continue;
-            }
-        }
-        // SAFETY: the range is a live mapping. A write to it now faults instead of reaching the job.
-        unsafe { libc::mprotect(ptr::with_exposed_provenance_mut(start), len, libc::PROT_READ) };
-    }
-    // A grandchild must inherit the child's copies as they are. Freeing is not safe in this handler.
-    std::mem::forget(std::mem::take(&mut *table));
 }

@@ -7,6 +7,12 @@
 //! Large blocks that no peer will map come from a second arena, of private memory, whose first touch costs
 //! half as much. A [`background`] thread gives freed pages back, and makes [`huge_pages`] of those in use.
 //!
+//! # What the program can tell
+//!
+//! Stock Open MPI takes a window's memory from a shared mapping of its own, and that of `MPI_Alloc_mem` from
+//! `malloc`. A heap's [`Purpose`] says which of the two it imitates, at a [`fork`] and under `madvise`. Either
+//! way, a [`block`] is mapped afresh when it is freed, if the program has done anything to its pages.
+//!
 //! # Registration caches
 //!
 //! Open MPI, libfabric and UCX remember which pages they pinned at an address, until a hook in the C
@@ -21,17 +27,26 @@
 mod arena;
 mod attachments;
 mod background;
+mod block;
 mod cache;
 mod chunk;
 mod extents;
 mod file;
+mod fork;
 mod huge_pages;
+mod lease;
+mod like_malloc;
 mod mapping;
+mod registry;
 mod server;
 mod share;
+mod unhooked;
+mod view;
 
 use std::{
+    collections::BTreeMap,
     io,
+    ops::Range,
     os::fd::AsRawFd,
     path::PathBuf,
     ptr::NonNull,
@@ -46,11 +61,12 @@ use osc_rdma::{
 };
 use rustc_hash::FxHashMap;
 
+pub use self::like_malloc::{stands_in_for_malloc, unshare_pages, zero_dropped_pages};
 use self::{
-    arena::{Arena, DECAY, LASTING_DIRTY, MAX_DIRTY},
+    arena::{Arena, Backing, DECAY, LASTING_DIRTY, MAX_DIRTY, Source, Taken},
     attachments::Attachments,
     background::Background,
-    cache::{Cache, MAX_BLOCK, MIN_BLOCK, block_size},
+    block::{Block, Shape},
     file::BackingFile,
     mapping::pointer,
     server::Server,
@@ -58,12 +74,26 @@ use self::{
 };
 use crate::host::{is_closed_to_peers, unique_id};
 
+/// From this size on glibc's `malloc` always maps new pages, so programs get away with expecting zeros.
+const ALWAYS_ZEROED: usize = 32 << 20;
+
 /// Starts a thread.
 pub type Spawn = fn(Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>>;
+
+/// What a heap's memory stands in for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// A shared mapping. A forked child shares it, and keeps a block that its parent frees.
+    Windows,
+    /// `malloc`'s memory. A forked child gets a snapshot, and memory hooks must call [`zero_dropped_pages`].
+    Malloc,
+}
 
 /// The settings of a [`Heap`].
 #[derive(Clone, Debug)]
 pub struct HeapConfig {
+    /// What the memory stands in for.
+    pub purpose: Purpose,
     /// The directory whose file system holds the memory. By default it is anonymous memory.
     pub backing_directory: Option<PathBuf>,
     /// Whether a thread may make huge pages, and give freed memory back after a delay instead of at once.
@@ -75,6 +105,7 @@ pub struct HeapConfig {
 impl Default for HeapConfig {
     fn default() -> Self {
         Self {
+            purpose: Purpose::Windows,
             backing_directory: None,
             background_thread: true,
             spawn: |work| Builder::new().spawn(work),
@@ -87,18 +118,16 @@ impl Default for HeapConfig {
 pub enum Sharing {
     /// Any peer.
     Shared,
-    /// Nobody needs to. A small block may be shareable all the same.
+    /// Nobody.
     Private,
 }
 
 /// An allocator whose memory the same user's processes on this host can map.
 ///
-/// It holds one descriptor and leaves no file behind. A forked child gets a copy-on-write view of the
-/// memory, and errors from the heap.
+/// It holds one descriptor and leaves no file behind. A forked child gets errors from it.
 pub struct Heap {
     config: HeapConfig,
     id: u64,
-    generation: u32,
     this: Weak<Heap>,
     state: Mutex<State>,
 }
@@ -112,32 +141,35 @@ struct State {
     /// Each is made by its first allocation.
     shared: Option<Arena>,
     private: Option<Arena>,
-    /// Of shared blocks.
-    cache: Cache,
-    /// The size and the arena of each allocated block, by its address.
-    allocated: FxHashMap<usize, (usize, Sharing)>,
+    /// By address.
+    allocated: FxHashMap<usize, Block>,
+    /// Freed blocks that a forked child may still need, by their birth and address.
+    held: BTreeMap<(lease::Time, usize), Block>,
     attachments: Attachments,
 }
 
 impl Heap {
     /// An empty heap, which takes nothing from the system until it is used.
     pub fn new(config: HeapConfig) -> Arc<Self> {
+        fork::install_handlers();
         Arc::new_cyclic(|this| Self {
             config,
             id: unique_id(),
-            generation: mapping::generation(),
             this: this.clone(),
             state: Mutex::default(),
         })
     }
 
-    /// Allocates `len` bytes with any contents, aligned to the power of two `align` and to 64.
+    /// Allocates `len` bytes aligned to the power of two `align` and to 64. From 32 MiB on they are zeros.
     pub fn alloc(
         &self,
         len: usize,
         align: usize,
         sharing: Sharing,
     ) -> Result<NonNull<u8>, BtlError> {
+        if len >= ALWAYS_ZEROED {
+            return self.alloc_zeroed(len, align, sharing);
+        }
         self.lock()?.allocate(len, align, sharing, self).map(|start| pointer(start).cast())
     }
 
@@ -151,7 +183,7 @@ impl Heap {
         let mut state = self.lock()?;
         let start = state.allocate(len, align, sharing, self)?;
         // SAFETY: the block has just been taken.
-        unsafe { state.arena_of(start).zero(start..start + len) };
+        unsafe { state.arena_in_use(sharing).zero(start..start + len) };
         Ok(pointer(start).cast())
     }
 
@@ -162,12 +194,13 @@ impl Heap {
     pub unsafe fn free(&self, start: NonNull<u8>) -> bool {
         let start = start.addr().get();
         let Ok(mut state) = self.lock() else { return false };
-        let Some((size, sharing)) = state.allocated.remove(&start) else { return false };
-        // No private block is small enough to stay in the cache.
-        let evicted = state.cache.put(start..start + size);
-        if !evicted.is_empty() {
-            let arena = state.arena(sharing).as_mut().expect("the block came from it");
-            evicted.into_iter().for_each(|block| arena.give(block));
+        let Some(block) = state.allocated.remove(&start) else { return false };
+        if block.sharing == Sharing::Shared && state.child_may_need(block.born, self) {
+            state.held.insert((block.born, start), block);
+        } else {
+            // SAFETY: the caller's promise.
+            unsafe { state.arena_in_use(block.sharing).give(block) };
+            state.release_held(self);
             state.limit_dirty_bytes(self);
         }
         true
@@ -177,8 +210,20 @@ impl Heap {
     pub fn parts_with_pages(&self, span: Span) -> Option<Vec<Span>> {
         let (state, start) = (self.lock().ok()?, span.start().addr());
         let arena = state.shared.as_ref()?;
-        let parts = arena.find(start)?.parts_with_pages(start..start + span.len(), arena.file());
+        let chunk =
+            arena.find(start).filter(|chunk| chunk.mapping.shows_file_at(&addresses(span)))?;
+        let parts = chunk.parts_with_pages(addresses(span), arena.file());
         parts.into_iter().map(|part| span.slice(part.start - start, part.len())).collect()
+    }
+
+    /// Whether the share is of this heap's own memory.
+    pub fn owns(&self, share: &Share) -> bool {
+        Exported::from(share).chunk.heap == self.id
+    }
+
+    /// Whether peers can map all of `span`.
+    pub(crate) fn is_shareable(&self, span: Span) -> bool {
+        self.export(span).is_some() || like_malloc::is_shareable(addresses(span))
     }
 
     /// Gives back all that is kept for reuse, and ends the heap's threads.
@@ -188,6 +233,7 @@ impl Heap {
     pub fn trim(&self) {
         let Ok(mut state) = self.lock() else { return };
         state.server = None;
+        state.release_held(self);
         state.trim();
         let background = state.background.take();
         drop(state);
@@ -205,17 +251,48 @@ impl Heap {
         Ok(unsafe { Allocation::new(block, Owner { heap: self.this(), block }) })
     }
 
+    fn map(&self, share: &Share, len: usize, audience: Audience) -> Result<Allocation, BtlError> {
+        let Exported { chunk, offset } = share.into();
+        let part_of = |mapped: Option<Span>| {
+            mapped.and_then(|mapped| mapped.slice(offset as usize, len)).ok_or_else(|| {
+                BtlError::Failed(format!(
+                    "{len} bytes at offset {offset} lie outside a peer's shared memory"
+                ))
+            })
+        };
+        if chunk.heap == self.id {
+            let state = self.lock()?;
+            let own = state.shared.as_ref().and_then(|arena| arena.chunk_at(chunk.in_file().start));
+            let span = part_of(own.map(|own| own.span()))?;
+            // SAFETY: the chunk stays mapped for as long as the exported block is allocated.
+            return Ok(unsafe { Allocation::new(span, self.this()) });
+        }
+        let mapped = self.lock()?.trim_on_failure(|state| state.attachments.acquire(&chunk))?;
+        let span = part_of(Some(mapped));
+        let lent = span.as_ref().ok().copied().filter(|_| audience == Audience::Program);
+        let user = User { heap: self.this(), chunk, lent };
+        // SAFETY: the chunk stays mapped while it has this user.
+        Ok(unsafe { Allocation::new(span?, user) })
+    }
+
     /// Starts the server if peers need it. Starting a thread may call `malloc`, which may be this heap.
     fn open_to_peers(&self) -> Option<()> {
         let file = {
             let state = self.lock().ok().filter(|state| state.server.is_none())?;
             let file = state.shared.as_ref()?.file().filter(|_| is_closed_to_peers())?;
-            file.file().ok()?.as_raw_fd()
+            file.file()?.as_raw_fd()
         };
         let server = Server::start(self.id, file, self.config.spawn)
             .inspect_err(|cause| tracing::info!("cannot serve shared memory: {cause}"));
         self.lock().ok()?.server = Some(server.ok()?);
         Some(())
+    }
+
+    fn create_backing(&self) -> Result<Backing, BtlError> {
+        let file =
+            BackingFile::create(self.config.backing_directory.as_deref(), self.config.purpose)?
+                .into();
+        Ok(Backing { heap: self.id, purpose: self.config.purpose, file })
     }
 
     fn this(&self) -> Arc<Self> {
@@ -224,7 +301,7 @@ impl Heap {
 
     fn lock(&self) -> Result<MutexGuard<'_, State>, BtlError> {
         // A child shares the file, and may have inherited the lock from a thread that it lacks.
-        if self.generation != mapping::generation() {
+        if fork::is_child() {
             return Err(BtlError::Failed(
                 "a forked child cannot use its parent's shared memory".into(),
             ));
@@ -241,40 +318,56 @@ impl State {
         sharing: Sharing,
         heap: &Heap,
     ) -> Result<usize, BtlError> {
-        let Some(size) = block_size(len).filter(|_| align.is_power_of_two()) else {
-            return Err(BtlError::Failed(format!(
-                "cannot allocate {len} bytes aligned to {align}"
-            )));
-        };
-        let align = align.max(MIN_BLOCK);
-        let sharing = if size > MAX_BLOCK { sharing } else { Sharing::Shared };
-        let start = match self.cache.take(size, align) {
-            Some(start) => start,
-            None => self.take_from_arena(size, align, sharing, heap)?,
-        };
-        self.allocated.insert(start, (size, sharing));
+        let shape = Shape::new(len, align).ok_or_else(|| {
+            BtlError::Failed(format!("no block has that size and an alignment of {align}"))
+        })?;
+        let Taken { start, source } = self.take_from_arena(shape, sharing, heap)?;
+        let born = if heap.config.purpose == Purpose::Windows { lease::now() } else { 0 };
+        let (extent, start) = (start..start + shape.size, start + shape.align);
+        let block = Block { extent, start, sharing, born };
+        // SAFETY: the extent has just been taken.
+        unsafe { block.write_guard(source == Source::Clean) };
+        self.allocated.insert(start, block);
         Ok(start)
     }
 
     fn take_from_arena(
         &mut self,
-        size: usize,
-        align: usize,
+        shape: Shape,
         sharing: Sharing,
         heap: &Heap,
-    ) -> Result<usize, BtlError> {
-        let start = self.trim_on_failure(|state| match state.arena(sharing) {
-            Some(arena) => arena.take(size, align),
+    ) -> Result<Taken, BtlError> {
+        let taken = self.trim_on_failure(|state| match state.arena(sharing) {
+            Some(arena) => arena.take(shape),
             none => {
-                let create = || BackingFile::create(heap.config.backing_directory.as_deref());
-                let file = (sharing == Sharing::Shared).then(create).transpose()?;
-                none.insert(Arena::new(file)).take(size, align)
+                let backing = (sharing == Sharing::Shared).then(|| heap.create_backing());
+                none.insert(Arena::new(backing.transpose()?)).take(shape)
             }
         })?;
-        if self.arena(sharing).as_ref().is_some_and(Arena::wants_huge_pages) {
+        if taken.source != Source::Cache && self.arena_in_use(sharing).wants_huge_pages() {
             self.run_background_within(huge_pages::FIRST_SCAN, heap);
         }
-        Ok(start)
+        Ok(taken)
+    }
+
+    /// Whether a forked child may need a shared block that was allocated at that time.
+    fn child_may_need(&self, born: lease::Time, heap: &Heap) -> bool {
+        let file = || self.shared.as_ref().and_then(Arena::file);
+        match heap.config.purpose {
+            Purpose::Windows => file().is_some_and(|file| file.is_leased(born)),
+            Purpose::Malloc => fork::is_under_way(),
+        }
+    }
+
+    /// A child that needs a block needs the older ones too, so the youngest goes first.
+    fn release_held(&mut self, heap: &Heap) {
+        while let Some((&(born, _), _)) = self.held.last_key_value()
+            && !self.child_may_need(born, heap)
+            && let Some((_, block)) = self.held.pop_last()
+        {
+            // SAFETY: it was freed earlier.
+            unsafe { self.arena_in_use(Sharing::Shared).give(block) };
+        }
     }
 
     /// More may stay dirty only if the background thread will purge it soon.
@@ -301,9 +394,8 @@ impl State {
         }
     }
 
-    /// The arena of the allocated block at `start`.
-    fn arena_of(&mut self, start: usize) -> &mut Arena {
-        self.arena(self.allocated[&start].1).as_mut().expect("the block came from it")
+    fn arena_in_use(&mut self, sharing: Sharing) -> &mut Arena {
+        self.arena(sharing).as_mut().expect("a block came from it")
     }
 
     fn arenas(&mut self) -> impl Iterator<Item = &mut Arena> {
@@ -323,9 +415,6 @@ impl State {
 
     fn trim(&mut self) {
         self.attachments.trim_to(0);
-        if let Some(arena) = &mut self.shared {
-            self.cache.drain().into_iter().for_each(|block| arena.give(block));
-        }
         self.arenas().for_each(Arena::trim);
     }
 }
@@ -333,6 +422,10 @@ impl State {
 /// Under a tight `ulimit -v`, neither dirty chunks nor a thread's `malloc` arena may take the program's room.
 fn has_addresses_to_spare() -> bool {
     mapping::spare_addresses() >= MAX_DIRTY
+}
+
+fn addresses(span: Span) -> Range<usize> {
+    span.start().addr()..span.start().addr() + span.len()
 }
 
 /// Frees a block when its [`Allocation`] is dropped.
@@ -350,15 +443,28 @@ impl Drop for Owner {
     }
 }
 
+/// Who gets the address of a peer's memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Audience {
+    Engine,
+    Program,
+}
+
 /// Releases a peer's chunk when its [`Allocation`] is dropped.
 struct User {
     heap: Arc<Heap>,
     chunk: ChunkName,
+    /// The whole block, if the program is given it.
+    lent: Option<Span>,
 }
 
 impl Drop for User {
     fn drop(&mut self) {
         if let Ok(mut state) = self.heap.lock() {
+            if let Some(block) = self.lent {
+                // SAFETY: the allocation, which was the program's way to the block, is gone.
+                unsafe { state.attachments.restore(&self.chunk, addresses(block)) };
+            }
             state.attachments.release(&self.chunk);
         }
     }
@@ -371,7 +477,7 @@ unsafe impl SharedMemory for Heap {
     }
 
     fn allocate_private(&self, len: usize, align: usize) -> Option<Allocation> {
-        (len > MAX_BLOCK).then(|| self.allocation(len, align, Sharing::Private).ok()).flatten()
+        self.allocation(len, align, Sharing::Private).ok()
     }
 
     fn export(&self, span: Span) -> Option<Share> {
@@ -379,36 +485,27 @@ unsafe impl SharedMemory for Heap {
         let state = self.lock().ok()?;
         let arena = state.shared.as_ref();
         let own = arena.and_then(|arena| Some((arena.file()?, arena.find(address)?)));
-        let (chunk, mapped) = match own {
-            Some((file, chunk)) => (ChunkName::new(self.id, file.locator(), chunk)?, chunk.span()),
+        let (chunk, mapping) = match own {
+            Some((file, chunk)) => {
+                (ChunkName::new(self.id, file.locator(), chunk)?, &chunk.mapping)
+            }
             None => state.attachments.find(address)?,
         };
-        let offset = address - mapped.start().addr();
-        mapped.slice(offset, span.len())?;
+        let offset = address - mapping.span().start().addr();
+        mapping
+            .span()
+            .slice(offset, span.len())
+            .filter(|_| mapping.shows_file_at(&addresses(span)))?;
         drop(state);
         self.open_to_peers();
         Some(Exported { chunk, offset: offset as u64 }.into())
     }
 
     fn attach(&self, share: &Share, len: usize) -> Result<Allocation, BtlError> {
-        let Exported { chunk, offset } = share.into();
-        let part_of = |mapped: Option<Span>| {
-            mapped.and_then(|mapped| mapped.slice(offset as usize, len)).ok_or_else(|| {
-                BtlError::Failed(format!(
-                    "{len} bytes at offset {offset} lie outside a peer's shared memory"
-                ))
-            })
-        };
-        if chunk.heap == self.id {
-            let state = self.lock()?;
-            let own = state.shared.as_ref().and_then(|arena| arena.chunk_at(chunk.in_file().start));
-            let span = part_of(own.map(|own| own.span()))?;
-            // SAFETY: the chunk stays mapped for as long as the exported block is allocated.
-            return Ok(unsafe { Allocation::new(span, self.this()) });
-        }
-        let mapped = self.lock()?.trim_on_failure(|state| state.attachments.acquire(&chunk))?;
-        let user = User { heap: self.this(), chunk };
-        // SAFETY: the chunk stays mapped while it has this user.
-        Ok(unsafe { Allocation::new(part_of(Some(mapped))?, user) })
+        self.map(share, len, Audience::Engine)
+    }
+
+    fn attach_block(&self, share: &Share, len: usize) -> Result<Allocation, BtlError> {
+        self.map(share, len, Audience::Program)
     }
 }

@@ -6,7 +6,7 @@
 //! users, since all of them then look alike.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io::{self, IoSlice, IoSliceMut, Read},
     mem,
     os::{
@@ -14,7 +14,10 @@ use std::{
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixListener, UnixStream},
     },
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -26,14 +29,14 @@ use nix::{
     sys::{
         prctl,
         socket::{
-            ControlMessage, ControlMessageOwned, MsgFlags, Shutdown, getsockopt, recvmsg, send,
-            sendmsg, shutdown, sockopt::PeerCredentials,
+            ControlMessage, ControlMessageOwned, MsgFlags, Shutdown, UnixAddr, getpeername,
+            getsockname, getsockopt, recvmsg, send, sendmsg, shutdown, sockopt::PeerCredentials,
         },
     },
     unistd::geteuid,
 };
 
-use super::{Spawn, mapping::generation};
+use super::{Spawn, fork};
 use crate::host::stable_hash;
 
 /// How long each side waits for the other's message.
@@ -42,11 +45,15 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 /// The pause after a failure to accept, as when the process has no descriptor left.
 const BACK_OFF: Duration = Duration::from_millis(10);
 
+const NAME_PREFIX: &str = "rsrdma-";
+
+/// Most processes never have a socket of ours, and need not look for one.
+static MAY_HAVE_SOCKETS: AtomicBool = AtomicBool::new(false);
+
 /// Serves until it is dropped.
 pub(super) struct Server {
     listener: Arc<UnixListener>,
     thread: Option<JoinHandle<()>>,
-    generation: u32,
 }
 
 impl Server {
@@ -56,15 +63,15 @@ impl Server {
         listener.set_nonblocking(true)?;
         let shared = listener.clone();
         let thread = spawn(Box::new(move || serve(&shared, heap, file)))?;
-        Ok(Self { listener, thread: Some(thread), generation: generation() })
+        Ok(Self { listener, thread: Some(thread) })
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
         let thread = self.thread.take();
-        // A forked child shares the socket, but lacks the thread.
-        if self.generation != generation() {
+        // A forked child has closed the socket. It lacks the thread, whose reference prevents a second close.
+        if fork::is_child() {
             return mem::forget(thread);
         }
         if shutdown(self.listener.as_raw_fd(), Shutdown::Both).is_ok() {
@@ -145,7 +152,29 @@ fn check_user(other: &UnixStream) -> io::Result<()> {
 
 /// Every user can list the names of sockets, so the name must not give the id away.
 fn address(heap: u64) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("rsrdma-{:016x}", stable_hash(heap)))
+    MAY_HAVE_SOCKETS.store(true, SeqCst);
+    SocketAddr::from_abstract_name(format!("{NAME_PREFIX}{:016x}", stable_hash(heap)))
+}
+
+/// Closes listeners and connections. They are known by name, since a `fork` may catch one that nothing lists yet.
+///
+/// # Safety
+/// This must be a forked child, which lacks the threads that use them.
+pub(super) unsafe fn close_sockets() {
+    let Some(Ok(entries)) = MAY_HAVE_SOCKETS.load(SeqCst).then(|| fs::read_dir("/proc/self/fd"))
+    else {
+        return;
+    };
+    let is_ours = |address: UnixAddr| {
+        address.as_abstract().is_some_and(|name| name.starts_with(NAME_PREFIX.as_bytes()))
+    };
+    for descriptor in entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()) {
+        if getsockname(descriptor).is_ok_and(is_ours) || getpeername(descriptor).is_ok_and(is_ours)
+        {
+            // SAFETY: the caller's promise.
+            unsafe { libc::close(descriptor) };
+        }
+    }
 }
 
 #[cfg(test)]

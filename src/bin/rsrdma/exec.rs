@@ -31,7 +31,7 @@ pub struct Arguments {
     #[arg(long, value_name = "DIR")]
     profile: Option<PathBuf>,
     /// Serve the program's large allocations from memory that its host's ranks can map, so that windows
-    /// on them are as fast as allocated ones. A forked child gets no snapshot of that memory
+    /// on them are as fast as allocated ones. Each fork then copies those blocks
     #[arg(long)]
     share_heap: bool,
     /// The program and its arguments

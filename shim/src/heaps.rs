@@ -1,0 +1,70 @@
+//! The process's heaps of shareable memory, which the engine sees as one.
+
+use std::sync::{Arc, LazyLock};
+
+use btl_sm::{Heap, HeapConfig, Purpose};
+use osc_rdma::{
+    btl::BtlError,
+    memory::{Allocation, Exposure, Share, SharedMemory, Span},
+};
+
+use crate::{exposed::Exposed, process::settings, program_heap, progress_thread};
+
+/// For allocated and shared windows, control blocks and rings.
+pub static WINDOWS: LazyLock<Arc<Heap>> = LazyLock::new(|| new_heap(Purpose::Windows));
+
+/// Never dropped: the application may keep memory from `MPI_Alloc_mem` beyond `MPI_Finalize`.
+pub static ALLOC_MEM: LazyLock<Arc<Heap>> = LazyLock::new(|| new_heap(Purpose::Malloc));
+
+fn new_heap(purpose: Purpose) -> Arc<Heap> {
+    Heap::new(HeapConfig {
+        purpose,
+        backing_directory: settings().backing_directory.clone(),
+        background_thread: settings().helper_thread,
+        spawn: progress_thread::spawn,
+    })
+}
+
+/// Gives back what Open MPI's heaps keep for reuse, and ends their threads.
+pub fn trim() {
+    WINDOWS.trim();
+    ALLOC_MEM.trim();
+}
+
+pub struct AllHeaps;
+
+fn all() -> impl Iterator<Item = &'static Arc<Heap>> {
+    [&*WINDOWS, &*ALLOC_MEM].into_iter().chain(program_heap::in_use())
+}
+
+/// A heap attaches its own memory where that already is. Peers' memory is all kept by one.
+fn heap_for(share: &Share) -> &'static Heap {
+    all().find(|heap| heap.owns(share)).unwrap_or(&WINDOWS)
+}
+
+// SAFETY: a heap attaches what any other of the host has exported.
+unsafe impl SharedMemory for AllHeaps {
+    fn allocate(&self, len: usize, align: usize) -> Result<Allocation, BtlError> {
+        WINDOWS.allocate(len, align)
+    }
+
+    fn allocate_private(&self, len: usize, align: usize) -> Option<Allocation> {
+        WINDOWS.allocate_private(len, align)
+    }
+
+    fn export(&self, span: Span) -> Option<Share> {
+        all().find_map(|heap| heap.export(span))
+    }
+
+    fn expose(&self, span: Span) -> Option<Exposure> {
+        Some(Box::new(Exposed::new(span)?))
+    }
+
+    fn attach(&self, share: &Share, len: usize) -> Result<Allocation, BtlError> {
+        heap_for(share).attach(share, len)
+    }
+
+    fn attach_block(&self, share: &Share, len: usize) -> Result<Allocation, BtlError> {
+        heap_for(share).attach_block(share, len)
+    }
+}
