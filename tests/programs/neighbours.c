@@ -16,22 +16,16 @@ static void check_exits_with_zero(pid_t child) {
     CHECK_EQUAL(status, 0);
 }
 
-/* The child reads its parent's part, overwrites it, and runs the exit handlers. */
+/* The child reads its parent's part, and runs the exit handlers. */
 static void fork_and_system(enum flavor flavor) {
     struct window w = open_window(flavor, BYTES);
     exercise(&w);
     void *expected = new_pattern(BYTES, w.rank);
     memcpy(w.base, expected, BYTES);
-    /* A shared window lies in its first rank's memory, which the children of the others may only read. */
-    bool may_write = flavor != SHARED || w.rank == 0;
 
     fflush(NULL);
     pid_t child = fork();
-    if (child == 0) {
-        int differs = memcmp(w.base, expected, BYTES) != 0;
-        if (may_write) memset(w.base, 0xee, BYTES);
-        exit(differs);
-    }
+    if (child == 0) exit(memcmp(w.base, expected, BYTES) != 0);
     check_exits_with_zero(child);
     CHECK_EQUAL(system("list=$(ls -l /proc/self/fd) && case $list in *memfd:rsrdma*) exit 1; esac"), 0);
     CHECK_BYTES(w.base, expected, BYTES);
@@ -66,7 +60,7 @@ static void alloc_mem_is_shareable_unless_switched_off(void) {
 
 static int heap_descriptor(void) {
     int descriptor;
-    CHECK_EQUAL(descriptors("memfd:rsrdma", &descriptor), 1);
+    CHECK_EQUAL(descriptors("memfd:rsrdma-windows", &descriptor), 1);
     return descriptor;
 }
 

@@ -91,10 +91,7 @@ fn an_installed_component_serves_only_jobs_that_ask_for_it() {
     let prefix = TempDir::new().unwrap();
     output_of(Command::new(rsrdma_binary()).args(["install", "--prefix"]).arg(prefix.path()));
     let path = format!("{}/lib/openmpi:SYSTEM_DEFAULT", prefix.path().display());
-    let job = case("who_serves")
-        .on(1, 1)
-        .without_exec()
-        .env("OMPI_MCA_opal_mca_base_component_path", path);
+    let job = case("who_serves").without_exec().env("OMPI_MCA_opal_mca_base_component_path", path);
     for (job, expected) in [
         (job.clone().mca("osc", "rsrdma"), "our window, shareable memory"),
         (
