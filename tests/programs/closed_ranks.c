@@ -4,8 +4,10 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/capability.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
-#include "process.h"
+#include "blocks.h"
 
 static void stop_being_dumpable(void) {
     /* Root could open any process. */
@@ -36,11 +38,30 @@ static void a_shared_window_is_loaded_from(void) {
     close_window(&w);
 }
 
+static int sockets_of_ours(void) {
+    int count = 0;
+    for (int descriptor = 0; descriptor < 1024; descriptor++) {
+        struct sockaddr_un name = {0};
+        getsockname(descriptor, (struct sockaddr *)&name, &(socklen_t){sizeof name});
+        count += name.sun_family == AF_UNIX && strncmp(name.sun_path + 1, "rsrdma-", 7) == 0;
+    }
+    return count;
+}
+
+static void a_child_has_none_of_our_sockets(void) {
+    CHECK(sockets_of_ours() > 0);
+    pid_t child = fork();
+    if (child == 0) _exit(sockets_of_ours());
+    CHECK_EQUAL(status_of(child), 0);
+    exercise_new_window(ALLOCATE, 40 * MIB);
+}
+
 int main(void) {
     if (getenv("NOT_DUMPABLE")) stop_being_dumpable();
     start();
     RUN(the_first_rank_of_the_host_is_closed);
     RUN(a_shared_window_is_loaded_from);
     RUN_ON_EVERY_FLAVOR(windows_take_their_usual_paths);
+    RUN(a_child_has_none_of_our_sockets);
     return finish();
 }

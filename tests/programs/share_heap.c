@@ -2,11 +2,8 @@
 #include <errno.h>
 #include <malloc.h>
 #include <pthread.h>
-#include <sys/mman.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
-#include "support.h"
+#include "blocks.h"
 
 enum { LARGE = 1 << 20 };
 static char *before_init;
@@ -106,10 +103,32 @@ static void a_child_allocates_and_leaves_the_parent_alone(void) {
     free(block), free(copy);
 }
 
+/* It runs before MPI_Init, when there are no memory hooks. */
+static void drop_and_move_pages(void) {
+    char *block = memset(malloc(LARGE), 1, LARGE), *page = first_whole_page(block);
+    CHECK(madvise(page, PAGE, MADV_DONTNEED) == 0 && holds(page, PAGE, 0));
+    char *moved = mremap(page + PAGE, PAGE, 2 * PAGE, MREMAP_MAYMOVE);
+    CHECK(moved != MAP_FAILED);
+    free(block);
+    CHECK(holds(moved, PAGE, 1) && holds(moved + PAGE, PAGE, 0));
+}
+
+static void realloc_takes_replaced_pages_along(void) {
+    char *block = calloc(LARGE, 1), *page = first_whole_page(block);
+    size_t offset = page - block;
+    map_zeros_over(page, PAGE);
+    memset(page, 1, PAGE);
+    block = realloc(block, 4 * LARGE);
+    CHECK(holds(block + offset, PAGE, 1));
+    free(block);
+}
+
 int main(void) {
+    drop_and_move_pages();
     before_init = malloc(LARGE);
     start();
     RUN(every_call_gives_shareable_memory);
+    RUN(realloc_takes_replaced_pages_along);
     RUN(too_much_is_refused);
     RUN(untouched_pages_cost_nothing);
     RUN(threads_allocate_at_once);

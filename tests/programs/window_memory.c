@@ -1,9 +1,8 @@
 /* What the memory of a new window holds, and what it costs in pages and addresses. */
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
-#include "process.h"
+#include "blocks.h"
 
 /* Collective. Unlike open_window, it leaves the memory as it came. */
 static char *allocate(enum flavor flavor, size_t bytes, MPI_Win *win) {
@@ -36,7 +35,7 @@ static void starts_as_zeros(enum flavor flavor) {
 static long long bytes_in_use(void) {
     int heap;
     struct stat file;
-    CHECK_EQUAL(descriptors("memfd:rsrdma", &heap), 1);
+    CHECK_EQUAL(descriptors("memfd:rsrdma-windows", &heap), 1);
     CHECK(fstat(heap, &file) == 0);
     return file.st_blocks * 512 + status_bytes("RssAnon:");
 }
@@ -70,10 +69,9 @@ static void freed_pages_go_back_while_the_program_sleeps(void) {
 
 static void only_ranks_with_neighbours_share_memory(enum flavor flavor) {
     const size_t bytes = 40 * MIB;
-    int ranks_here;
+    int ranks_here = ranks_on_this_host();
     void *memory;
     MPI_Win win;
-    MPI_Comm_size(host_comm, &ranks_here);
     MPI_Alloc_mem(bytes, MPI_INFO_NULL, &memory);
     CHECK_EQUAL(is_shared(memory), ranks_here > 1);
     CHECK_EQUAL(is_shared(allocate(flavor, bytes, &win)), ranks_here > 1);
@@ -112,9 +110,7 @@ static void malloc_gets_the_addresses_back(enum flavor flavor) {
     CHECK(setrlimit(RLIMIT_AS, &before) == 0);
 }
 
-#define RUN_ON_NEW_MEMORY(test)                                        \
-    for (enum flavor flavor = ALLOCATE; flavor <= SHARED; flavor++) \
-        if (begin_case(#test, flavor_name(flavor))) test(flavor)
+static void more_than_the_host_has(void) { allocate(getenv("SHARED") ? SHARED : ALLOCATE, (size_t)1 << 46, &(MPI_Win){0}); }
 
 int main(void) {
     start();
@@ -125,5 +121,7 @@ int main(void) {
     RUN_ON_NEW_MEMORY(starts_as_zeros);
     RUN(freed_pages_go_back_while_the_program_sleeps);
     RUN_ON_NEW_MEMORY(only_ranks_with_neighbours_share_memory);
+    /* It ends the job. */
+    if (getenv("ONLY")) RUN(more_than_the_host_has);
     return finish();
 }

@@ -24,6 +24,64 @@ fn windows_start_as_zeros_and_take_only_what_they_need() {
 }
 
 #[test]
+fn a_failed_allocation_is_named_once() {
+    let job = Job::program("window_memory").env("ONLY", "more_than_the_host_has");
+    for job in [job.clone(), job.env("SHARED", "1")] {
+        let outcome = job.fails();
+        let line = outcome.stderr.lines().find(|line| line.contains("the host has"));
+        assert_eq!(line.map(|line| line.matches("cannot allocate").count()), Some(1), "{outcome}");
+    }
+}
+
+/// Runs a program on one host, and on two of which the second has a rank without neighbours.
+fn on_one_host_and_two(job: Job) {
+    job.succeeds();
+    job.spread(3, 2).succeeds();
+}
+
+/// For programs that take their blocks from `malloc` under that option, and else from `MPI_Alloc_mem`.
+fn with_and_without_a_shared_heap(job: Job) {
+    job.clone().share_heap().env("SHARE_HEAP", "1").succeeds();
+    on_one_host_and_two(job);
+}
+
+#[test]
+fn children_see_what_they_do_on_stock() {
+    with_and_without_a_shared_heap(Job::program("children"));
+}
+
+#[test]
+fn altered_pages_behave_as_on_stock() {
+    with_and_without_a_shared_heap(Job::program("altered_pages"));
+}
+
+#[test]
+fn alloc_mem_is_private_without_memory_hooks() {
+    // UCX's hooks would take the place of Open MPI's.
+    let job = Job::program("component").env("ONLY", "who_serves").env("UCX_MEM_EVENTS", "no");
+    let outcome = job.mca("memory", "^patcher").succeeds();
+    assert!(outcome.stdout.contains("our window, private memory"), "{outcome}");
+}
+
+#[test]
+fn pages_that_neighbours_map_are_never_replaced_in_silence() {
+    for case in ["pages_are_replaced_under_a_window", "pages_are_unmapped_under_a_region"] {
+        let job = Job::program("altered_pages").env("ONLY", case).wrapper(["prlimit", "--core=0"]);
+        job.fails().assert_says(&["unmaps or replaces", "shareable_alloc=0"]);
+    }
+}
+
+#[test]
+fn windows_on_the_programs_own_segments_reach_their_owners() {
+    on_one_host_and_two(Job::program("own_segments"));
+}
+
+#[test]
+fn ranks_admit_tracers_only_for_cross_memory_attach() {
+    on_one_host_and_two(Job::program("tracing_rights").mca("btl", "self,tcp"));
+}
+
+#[test]
 fn ended_workers_leave_no_memory() {
     let job = Job::program("workers").args([rsrdma_binary()]).on(1, 1);
     // Open MPI's own shared memory stays out of it, so that any growth would be ours.
