@@ -1,49 +1,48 @@
-//! The parts of `malloc`'s stand-ins that neighbours map for a window, whose pages must therefore stay in place.
+//! The parts of `malloc`'s stand-ins that neighbours map for a window, who have to stop if the pages change.
 
 #![forbid(unsafe_code)]
 
-use std::{collections::BTreeMap, ops::Range, process, sync::Mutex};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
-use osc_rdma::memory::Span;
+use osc_rdma::memory::{OnRemap, Span};
 
-use crate::{log, page_watch, process::lock};
+use crate::{page_watch, process::lock};
 
-/// The start and end of each part, and how many windows have it.
-static EXPOSED: Mutex<BTreeMap<(usize, usize), usize>> = Mutex::new(BTreeMap::new());
+/// The end of each part, and what to call. They go by their start, and a number that tells equal ones apart.
+static EXPOSED: Mutex<BTreeMap<(usize, u64), (usize, OnRemap)>> = Mutex::new(BTreeMap::new());
 
 /// Keeps a part listed.
-pub struct Exposed((usize, usize));
+pub struct Exposed((usize, u64));
 
 impl Exposed {
     /// `None` for the memory of an allocated window, which stock Open MPI's neighbours map too.
-    pub fn new(span: Span) -> Option<Self> {
+    pub fn new(span: Span, on_remap: OnRemap) -> Option<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
         let (start, end) = (span.start().addr(), span.start().addr() + span.len());
         (btl_sm::stands_in_for_malloc(start..end) && page_watch::start()).then(|| {
-            *lock(&EXPOSED).entry((start, end)).or_default() += 1;
-            Self((start, end))
+            let key = (start, NEXT.fetch_add(1, Relaxed));
+            lock(&EXPOSED).insert(key, (end, on_remap));
+            Self(key)
         })
     }
 }
 
 impl Drop for Exposed {
     fn drop(&mut self) {
-        let mut exposed = lock(&EXPOSED);
-        match exposed.get_mut(&self.0) {
-            Some(windows @ 2..) => *windows -= 1,
-            _ => _ = exposed.remove(&self.0),
-        }
+        lock(&EXPOSED).remove(&self.0);
     }
 }
 
-/// Ends the process if any of the addresses are exposed: neighbours would go on using the old pages.
-pub fn refuse_change(addresses: &Range<usize>) {
-    if lock(&EXPOSED).range(..(addresses.end, 0)).any(|(&(_, end), _)| addresses.start < end) {
-        log::say(format_args!(
-            "the program unmaps or replaces {} bytes at {:#x}, which other ranks have mapped for a window; \
-             free the window first, or run with osc_rsrdma_shareable_alloc=0 and without --share-heap",
-            addresses.len(),
-            addresses.start,
-        ));
-        process::abort();
-    }
+/// Tells the windows that expose any of the addresses that other pages are about to take their place.
+pub fn note_remap(addresses: &Range<usize>) {
+    let exposed = lock(&EXPOSED);
+    let parts = exposed.range(..(addresses.end, 0)).map(|(_, part)| part);
+    parts.filter(|(end, _)| addresses.start < *end).for_each(|(_, on_remap)| on_remap());
 }

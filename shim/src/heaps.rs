@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use btl_sm::{Heap, HeapConfig, Purpose};
 use osc_rdma::{
     btl::BtlError,
-    memory::{Allocation, Exposure, Share, SharedMemory, Span},
+    memory::{Allocation, Exposure, OnRemap, Share, SharedMemory, Span},
 };
 
 use crate::{exposed::Exposed, process::settings, program_heap, progress_thread};
@@ -56,8 +56,8 @@ unsafe impl SharedMemory for AllHeaps {
         all().find_map(|heap| heap.export(span))
     }
 
-    fn expose(&self, span: Span) -> Option<Exposure> {
-        Some(Box::new(Exposed::new(span)?))
+    fn expose(&self, span: Span, on_remap: OnRemap) -> Option<Exposure> {
+        Some(Box::new(Exposed::new(span, on_remap)?))
     }
 
     fn attach(&self, share: &Share, len: usize) -> Result<Allocation, BtlError> {

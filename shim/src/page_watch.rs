@@ -89,9 +89,9 @@ impl Change {
         unsafe {
             match self {
                 Self::Drop => btl_sm::zero_dropped_pages(addresses),
-                Self::Replace => exposed::refuse_change(&addresses),
+                Self::Replace => exposed::note_remap(&addresses),
                 Self::Move => {
-                    exposed::refuse_change(&addresses);
+                    exposed::note_remap(&addresses);
                     btl_sm::unshare_pages(addresses);
                 }
             }

@@ -182,18 +182,34 @@ static void free_of_a_block_ends_the_process(void) {
 }
 
 static void pages_are_replaced_under_a_window(void) {
-    char *pages = first_whole_page(new_block(MIB));
-    window_on(pages, 2 * PAGE, CREATE_ALLOC_MEM);
+    char *block = memset(new_block(MIB), 1, MIB), *pages = first_whole_page(block), found[2];
+    MPI_Win win = window_on(pages, 2 * PAGE, CREATE_ALLOC_MEM);
     map_zeros_over(pages + PAGE, PAGE);
+    MPI_Win_fence(0, win);
+    MPI_Get(found, 2, MPI_CHAR, (world_rank + 1) % world_size, PAGE - 1, 2, MPI_CHAR, win);
+    put_to_next(win, PAGE + 5, 2);
+    CHECK(found[0] == 1 && found[1] == 0 && pages[PAGE + 5] == 2);
+    MPI_Win_free(&win);
+    free_block(block);
 }
 
-static void pages_are_unmapped_under_a_region(void) {
-    char *pages = first_whole_page(new_block(MIB));
+static void pages_are_replaced_under_a_region(void) {
+    char *block = new_block(MIB), *pages = first_whole_page(block);
+    MPI_Aint mine, theirs;
     MPI_Win win;
     MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, &win);
     check_paths(win, DYNAMIC);
     MPI_Win_attach(win, pages, PAGE);
-    munmap(pages, PAGE);
+    MPI_Get_address(pages, &mine);
+    MPI_Sendrecv(&mine, 1, MPI_AINT, (world_rank + world_size - 1) % world_size, 0, &theirs, 1, MPI_AINT,
+                 (world_rank + 1) % world_size, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    put_to_next(win, theirs, 1);
+    map_zeros_over(pages, PAGE);
+    put_to_next(win, theirs + 1, 2);
+    CHECK(pages[0] == 0 && pages[1] == 2);
+    MPI_Win_detach(win, pages);
+    MPI_Win_free(&win);
+    free_block(block);
 }
 
 int main(void) {
@@ -209,7 +225,7 @@ int main(void) {
     RUN_ON_NEW_MEMORY(nothing_outlives_a_window);
     RUN(blocks_of_32_mib_start_as_zeros);
     RUN(free_of_a_block_ends_the_process);
-    /* These end the job. */
-    if (getenv("ONLY")) RUN(pages_are_replaced_under_a_window), RUN(pages_are_unmapped_under_a_region);
+    RUN(pages_are_replaced_under_a_window);
+    RUN(pages_are_replaced_under_a_region);
     return finish();
 }

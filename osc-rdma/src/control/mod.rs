@@ -15,7 +15,7 @@ pub use signals::{DEFAULT_COUNTERS, MAX_COUNTERS};
 
 use crate::{
     locking::{Lock, RankLock, Scope, WindowLock},
-    sync::AtomicU64,
+    sync::{AtomicU32, AtomicU64, Ordering::SeqCst},
 };
 
 /// The fixed part. One bit per rank follows it, for [`Signal::Post`], and in a dynamic window its [`Directories`].
@@ -28,6 +28,8 @@ struct Block {
     signals: signals::Counters,
     /// What the owner has to tell the ranks of its host. Barriers surround any change.
     published: [AtomicU64; PUBLISHED_WORDS],
+    /// Not zero once the program has replaced pages of its window, so that others' mappings show the old ones.
+    is_remapped: AtomicU32,
     post_words: usize,
     is_dynamic: bool,
 }
@@ -90,6 +92,16 @@ impl Control {
             Scope::Rank => &self.block().rank_lock,
             Scope::Window => &self.block().window_lock,
         }
+    }
+
+    /// Whether peers must no longer use their mappings of the owner's memory.
+    #[inline(always)]
+    pub(crate) fn is_remapped(&self) -> bool {
+        self.block().is_remapped.load(SeqCst) != 0
+    }
+
+    pub(crate) fn note_remap(&self) {
+        self.block().is_remapped.store(1, SeqCst);
     }
 
     #[inline]

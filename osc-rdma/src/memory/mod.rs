@@ -12,7 +12,7 @@ mod shared;
 pub use self::{
     device::{Device, DeviceShare, MemoryKind, Stream},
     region::apply,
-    shared::{Exposure, Share, SharedMemory},
+    shared::{Exposure, OnRemap, Share, SharedMemory},
 };
 pub use crate::{
     error::DeviceError,

@@ -14,6 +14,9 @@ pub struct Share(pub [u8; 48]);
 /// Lives for as long as peers may map some of the program's memory.
 pub type Exposure = Box<dyn Any + Send + Sync>;
 
+/// Is called before the program unmaps or replaces such memory. It neither waits nor allocates.
+pub type OnRemap = Box<dyn Fn() + Send + Sync>;
+
 /// An allocator whose memory the other processes of the host can map.
 ///
 /// # Safety
@@ -31,8 +34,8 @@ pub unsafe trait SharedMemory: Send + Sync {
     /// Describes `span` to other processes, if all of it is still the memory that this allocator gave.
     fn export(&self, span: Span) -> Option<Share>;
 
-    /// Says that peers will map exported memory of the program's, so that its pages must stay where they are.
-    fn expose(&self, _span: Span) -> Option<Exposure> {
+    /// Says that peers will map exported memory of the program's. `on_remap` is not called once the result is dropped.
+    fn expose(&self, _span: Span, _on_remap: OnRemap) -> Option<Exposure> {
         None
     }
 

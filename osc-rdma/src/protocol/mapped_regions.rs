@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 
 use super::{peer::Peer, thread::ThreadState};
 use crate::{
-    control::{Directories, ENTRIES, Listing},
+    control::{Control, Directories, ENTRIES, Listing},
     memory::{Exposure, Share, SharedMemory},
     operation::Checked,
     span::{Allocation, Span},
@@ -45,13 +45,15 @@ impl MappedRegions {
     }
 
     /// Lets the neighbours map a region that this rank has attached. Returns whether they can.
-    pub(super) fn offer(&self, directories: &Directories, region: Span) -> bool {
+    pub(super) fn offer(&self, control: Control, region: Span) -> bool {
+        let Some(directories) = control.directories() else { return false };
         let add =
             |share: Share| directories.shares.add(region.addresses(), bytemuck::cast(share.0));
         let is_offered = self.memory.export(region).is_some_and(add);
         if is_offered
             && self.views.len() > 1
-            && let Some(exposure) = self.memory.expose(region)
+            && let Some(exposure) =
+                self.memory.expose(region, Box::new(move || control.note_remap()))
         {
             let mut exposures = self.exposures.lock().unwrap_or_else(PoisonError::into_inner);
             exposures.insert(region.start().addr(), exposure);
@@ -73,7 +75,8 @@ impl MappedRegions {
         checked: &Checked<'_>,
         thread: &ThreadState,
     ) -> Option<*mut u8> {
-        let directories = peer.control.as_ref()?.directories()?;
+        let directories =
+            peer.control.as_ref().filter(|control| !control.is_remapped())?.directories()?;
         let (low, high) = match checked.place.shape {
             None => (0, checked.operation.len as isize),
             Some((layout, count)) => {

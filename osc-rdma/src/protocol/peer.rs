@@ -152,6 +152,14 @@ pub(crate) struct Peer {
     pub(crate) is_busy: AtomicBool,
 }
 
+impl Peer {
+    /// Whether its program has put other pages in the place of those that are mapped here.
+    #[inline(always)]
+    pub(crate) fn is_remapped(&self) -> bool {
+        self.control.is_some_and(|control| control.is_remapped())
+    }
+}
+
 // SAFETY: its pointers are addresses, and whoever reads or writes through one answers for that access.
 unsafe impl Send for Peer {}
 // SAFETY: as for `Send`.

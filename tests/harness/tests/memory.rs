@@ -64,14 +64,6 @@ fn alloc_mem_is_private_without_memory_hooks() {
 }
 
 #[test]
-fn pages_that_neighbours_map_are_never_replaced_in_silence() {
-    for case in ["pages_are_replaced_under_a_window", "pages_are_unmapped_under_a_region"] {
-        let job = Job::program("altered_pages").env("ONLY", case).wrapper(["prlimit", "--core=0"]);
-        job.fails().assert_says(&["unmaps or replaces", "shareable_alloc=0"]);
-    }
-}
-
-#[test]
 fn windows_on_the_programs_own_segments_reach_their_owners() {
     on_one_host_and_two(Job::program("own_segments"));
 }

@@ -45,7 +45,7 @@ impl Origin {
             self.prepare_flag(rank);
         }
         let class = classify(&checked, self.table.nic_atomics);
-        if peer.mapped_classes >> class as u8 & 1 == 1 {
+        if peer.mapped_classes >> class as u8 & 1 == 1 && !peer.is_remapped() {
             self.apply_mapped(peer, &checked);
             return Ok(());
         }
@@ -176,6 +176,9 @@ impl Origin {
         checked: &Checked<'_>,
     ) -> &'static Protocol {
         let (table, size) = (self.protocols(peer), size(class, checked));
+        if class.is_for_the_cpu() && peer.is_remapped() {
+            return &MESSAGE;
+        }
         let mut special = None;
         if matches!(class, Class::Put | Class::Get) {
             if table.serves(Class::WhileAway) {

@@ -20,7 +20,7 @@ impl Origin {
             if let (Some(mapped), Some(directories)) = (&self.mapped_regions, control.directories())
                 && (kind, host.reach) == (MemoryKind::Host, Reach::Host)
                 && !memory.is_empty()
-                && !mapped.offer(directories, memory)
+                && !mapped.offer(*control, memory)
             {
                 let btl = &mut *network.interface(host.interface).btl;
                 // SAFETY: `detach` withdraws it, and so does the window's end.

@@ -27,9 +27,10 @@ pub(in crate::window) struct Storage {
     pub(in crate::window) control: Control,
     /// Every rank's memory in a shared window, else nothing.
     pub(in crate::window) views: Box<[Span]>,
+    /// It goes before the control block, which it may write to.
+    exposure: Option<Exposure>,
     /// The control block's first. In a shared window, the mappings of the others' memory too.
     allocations: SmallVec<[Allocation; 2]>,
-    exposure: Option<Exposure>,
 }
 
 impl Storage {
@@ -86,7 +87,9 @@ impl Storage {
 
     /// Says that neighbours will map the memory that the program gave.
     pub(super) fn expose(&mut self, engine: &Engine) {
-        self.exposure = engine.shared_memory.as_ref().and_then(|shared| shared.expose(self.memory));
+        let (shared, control) = (engine.shared_memory.as_ref(), self.control);
+        let on_remap = Box::new(move || control.note_remap());
+        self.exposure = shared.and_then(|shared| shared.expose(self.memory, on_remap));
     }
 
     /// How peers can map the control block and the memory.
