@@ -62,14 +62,14 @@ static void flood(enum flavor flavor) {
 static void flood_private_memory(void) { flood(CREATE_MALLOC); }
 
 /* It comes first, while there is no connection yet. */
-static void lock_all_connects_to_nobody(void) {
+static void lock_all_connects_only_to_rank_0(void) {
     connect_all_ranks();
     struct window w = open_window(ALLOCATE, 8);
     int before = descriptors("socket:", NULL);
     MPI_Win_lock_all(0, w.win);
     MPI_Win_flush_all(w.win);
     MPI_Win_unlock_all(w.win);
-    CHECK(descriptors("socket:", NULL) <= before);
+    CHECK(w.rank == 0 || descriptors("socket:", NULL) <= before + (host_of[world_rank] != host_of[0]));
     MPI_Barrier(w.comm);
     close_window(&w);
 }
@@ -78,7 +78,7 @@ int main(int count, char **arguments) {
     start();
     CHECK(count == 2);
     chunks = 4 * atoi(arguments[1]);
-    RUN(lock_all_connects_to_nobody);
+    RUN(lock_all_connects_only_to_rank_0);
     RUN(flood_private_memory);
     return finish();
 }

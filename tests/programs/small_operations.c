@@ -41,6 +41,9 @@ static void *operate_under_watch(void *window) {
     const struct window *w = window;
     operate(w);
     MPI_Win_flush_all(w->win);
+    /* The first fetch waits for its result. */
+    int64_t first;
+    MPI_Get(&first, 1, MPI_INT64_T, w->next, at(w, w->next, 16), 1, MPI_INT64_T, w->win);
     void *volatile counted = malloc(1);
     free(counted);
     CHECK(allocations > 0);
