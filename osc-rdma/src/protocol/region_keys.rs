@@ -103,7 +103,7 @@ impl RegionKeys {
     }
 
     fn set_user(&mut self, flag: usize, user: (usize, u64)) {
-        let Some(former) = std::mem::replace(&mut self.users[flag], Some(user)) else { return };
+        let Some(former) = self.users[flag].replace(user) else { return };
         if self.known.get(&former).is_some_and(|known| known.flag == flag) {
             self.known.remove(&former);
         }

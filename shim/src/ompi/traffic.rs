@@ -81,12 +81,16 @@ static START: Wrappers = wrappers!((count, requests) -> c_int, |original| {
 
 /// The PML's calls from `pml_irecv_init` on. A receive tells a synchronous sender that this rank has got there.
 static MESSAGES: [Wrappers; 6] = [
-    // SAFETY: its last argument is the place for a request.
-    wrappers!((a, b, c, d, e, f, request) -> c_int, |original| unsafe { wrap_starts(original(), request, 1) }),
+    wrappers!((a, b, c, d, e, f, request) -> c_int, |original| {
+        // SAFETY: its last argument is the place for a request.
+        unsafe { wrap_starts(original(), request, 1) }
+    }),
     announcing!(a b c d e f g),
     announcing!(a b c d e f g),
-    // SAFETY: as above.
-    wrappers!((a, b, c, d, e, f, g, request) -> c_int, |original| unsafe { wrap_starts(original(), request, 1) }),
+    wrappers!((a, b, c, d, e, f, g, request) -> c_int, |original| {
+        // SAFETY: its last argument is the place for a request.
+        unsafe { wrap_starts(original(), request, 1) }
+    }),
     announcing!(a b c d e f g h),
     announcing!(a b c d e f g),
 ];

@@ -74,7 +74,7 @@ fn a_killed_job_leaves_a_profile_and_its_stall_names_the_holder() {
 
     let (outcome, _) = stuck(3);
     outcome
-        .assert_says(&["rank 2: still waiting", "in MPI_Win_unlock on the window \"the <table>\""]);
+        .assert_says(&["rank 2: still waiting", "in MPI_Win_lock on the window \"the <table>\""]);
     outcome.assert_says(&["rank 0: rank 2 has waited", "which rank 1 holds"]);
 }
 
