@@ -1,5 +1,7 @@
 /* MPI_THREAD_MULTIPLE: several threads on one window, and a window for each thread. */
 #include <pthread.h>
+#include <stdatomic.h>
+#include <unistd.h>
 
 #include "support.h"
 
@@ -90,6 +92,35 @@ static void threads_lock_different_targets(enum flavor flavor) {
     close_window(&shared);
 }
 
+static atomic_bool reader_is_done;
+
+static void write_until_the_reader_is_done(int thread) {
+    int flag = 0;
+    while (thread < shared.size && !reader_is_done) {
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, thread, 0, shared.win);
+        usleep(2000 + 700 * thread);
+        MPI_Win_unlock(thread, shared.win);
+        MPI_Iprobe(0, 0, shared.comm, &flag, MPI_STATUS_IGNORE);
+        if (flag) reader_is_done = true;
+    }
+}
+
+/* The last rank's threads leave no moment in which it has no lock. A failure is a hang. */
+static void overlapping_epochs_of_threads_let_lock_all_in(void) {
+    shared = open_window(ALLOCATE, sizeof(int));
+    int last = shared.size - 1;
+    if (shared.rank == last) {
+        in_threads(write_until_the_reader_is_done);
+        MPI_Recv(NULL, 0, MPI_INT, 0, 0, shared.comm, MPI_STATUS_IGNORE);
+    } else if (shared.rank == 0) {
+        usleep(50000);
+        OK(MPI_Win_lock_all(0, shared.win));
+        OK(MPI_Win_unlock_all(shared.win));
+        MPI_Send(NULL, 0, MPI_INT, last, 0, shared.comm);
+    }
+    close_window(&shared);
+}
+
 /* One thread's exposure epoch blocks until another thread, elsewhere, has run its access epoch. */
 static void expose_or_access(int thread) {
     for (int round = 1; round <= ROUNDS; round++) {
@@ -159,6 +190,7 @@ int main(void) {
     start_with(MPI_THREAD_MULTIPLE);
     RUN_ON_EVERY_FLAVOR(threads_share_an_epoch);
     RUN_ON_EVERY_FLAVOR(threads_lock_different_targets);
+    if (world_size > 1) RUN(overlapping_epochs_of_threads_let_lock_all_in);
     RUN_ON_EVERY_FLAVOR(a_waiting_thread_blocks_no_other);
     RUN_ON_EVERY_FLAVOR(threads_make_windows_at_once);
     RUN(threads_attach_while_others_access);

@@ -25,7 +25,7 @@ mod writer;
 pub(crate) use self::{
     lock::{Lock, LockMode, RankLock, Ticket, WindowLock},
     remote::{Claim, Hold, LockMessage},
-    timer::Clock,
+    timer::{Clock, Timer},
     writer::{LockRequest, Writer},
 };
 

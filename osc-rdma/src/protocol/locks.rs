@@ -4,7 +4,7 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::context::{Context, Effect};
 use crate::{
-    locking::{Claim, Clock, Hold, LockMessage, LockMode, ROOT, Scope},
+    locking::{Claim, Clock, Hold, LockMessage, LockMode, ROOT, Scope, Timer},
     platform::Runtime,
     wire::{Command, Record, Refusal},
     worker::policy::Policy,
@@ -17,6 +17,8 @@ pub(super) struct PeerLocks {
     claims: [Claim; 2],
     /// Since when the peer has been seen to wait, and whether the user has been told.
     wait: Option<(Duration, bool)>,
+    /// Since when a call has found the window's lock recalled.
+    recall: Timer,
     /// Whether the peer is among the window's borrowers.
     is_borrower: bool,
 }
@@ -24,6 +26,12 @@ pub(super) struct PeerLocks {
 impl PeerLocks {
     pub(super) fn hold(&self, scope: Scope) -> &Hold {
         &self.holds[scope as usize]
+    }
+
+    /// Whether a call may become a user of a hold now. Threads whose epochs overlap would keep a recalled one
+    /// for good, and yet its users may be waiting for this call. So they may by turns.
+    pub(super) fn may_join(&mut self, scope: Scope, clock: impl FnOnce() -> Clock) -> bool {
+        !self.hold(scope).is_recalled() || self.recall.is_in_odd_turn(clock())
     }
 
     /// How many grants the peer owes.
@@ -95,7 +103,12 @@ pub(super) fn serve(context: &mut Context<'_>, scope: Scope, message: LockMessag
             context.endpoint.forget_replies(1);
             hold.handle_grant()
         }
-        LockMessage::Recall => hold.handle_recall(),
+        LockMessage::Recall => {
+            if !hold.is_recalled() {
+                locks.recall = Timer::default();
+            }
+            hold.handle_recall()
+        }
         LockMessage::Request(_) | LockMessage::Grant => {
             return context.refuse(false, Refusal::Malformed);
         }

@@ -16,7 +16,8 @@ use crate::{
 
 impl Origin {
     /// Takes a rank's lock. A call that `is_nested` in another lock passes a `lock_all` that waits, since
-    /// that may be waiting for this very rank.
+    /// that may be waiting for this very rank. Among threads it waits its turn: the other lock may be
+    /// another thread's.
     #[inline]
     pub(crate) fn lock(
         &self,
@@ -52,7 +53,7 @@ impl Origin {
             return request.wait(Awaited::Lock(rank));
         }
         let mut intent = Request::new(self, ROOT, Scope::Window, LockMode::Intent);
-        intent.overtakes = is_nested;
+        intent.overtakes = is_nested && !self.is_threaded();
         let mut writer = Writer::default();
         self.spin_until(Awaited::Lock(rank), || {
             writer.poll(&mut intent, &mut request, self.clock())
@@ -166,7 +167,8 @@ enum State {
     /// For a mapped lock.
     Queued(Ticket),
     Holds,
-    /// For any other: it is a user of this rank's hold.
+    /// For any other: it lets this rank's hold go back first, or is a user of it.
+    Yields,
     Asked,
 }
 
@@ -186,18 +188,21 @@ impl<'a> Request<'a> {
 
 impl LockRequest for Request<'_> {
     fn ask(&mut self) {
-        let Self { origin, owner, scope, mode, .. } = *self;
+        let Self { origin, owner, scope, mode, overtakes, .. } = *self;
         let Some(control) = &self.control else {
-            let ask = |context: &mut Context<'_>| {
-                context.window.check().map(|()| locks::request(context, scope, mode))
+            let ask = |context: &mut Context<'_>| -> Result<_> {
+                context.window.check()?;
+                if !overtakes && !context.peer.locks.may_join(scope, || origin.clock()) {
+                    return Ok(State::Yields);
+                }
+                locks::request(context, scope, mode);
+                Ok(State::Asked)
             };
-            if let Ok(Ok(())) = origin.step(owner, ask) {
-                self.state = State::Asked;
-            }
+            self.state = origin.step(owner, ask).flatten().unwrap_or(State::Idle);
             return;
         };
         let (lock, own) = (control.lock(scope), origin.table.rank);
-        if lock.try_acquire(mode, own) || self.overtakes && lock.try_overtake(mode, own) {
+        if lock.try_acquire(mode, own) || overtakes && lock.try_overtake(mode, own) {
             self.state = State::Holds;
         } else {
             origin.table.lock_waits.own_requests.fetch_add(1, Relaxed);
@@ -218,6 +223,10 @@ impl LockRequest for Request<'_> {
                     _ = origin
                         .step(owner, |context| locks::send(context, scope, LockMessage::Wanted));
                 }
+                false
+            }
+            (State::Yields, _) => {
+                self.ask();
                 false
             }
             (State::Asked, _) => origin
