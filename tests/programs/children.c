@@ -1,6 +1,7 @@
 /* What a forked child sees of each kind of memory. A child ends with 0 if it finds what it would on stock Open MPI. */
 #include <pthread.h>
 #include <stdatomic.h>
+#include <ucontext.h>
 
 #include "blocks.h"
 
@@ -59,6 +60,37 @@ static void a_block_under_a_window_is_a_snapshot_and_stays_mapped(void) {
     CHECK_EQUAL(resume(child), 0);
     MPI_Win_free(&win);
     free_block(block);
+}
+
+static void *fork_repeatedly(void *unused) {
+    for (volatile int round = 0; round < 5; round++) {
+        volatile int before = round;
+        struct child child = fork_and_pause();
+        if (child.id == 0) _exit(before != round);
+        before = -1;
+        CHECK_EQUAL(resume(child), 0);
+    }
+    return unused;
+}
+
+static void fork_in_a_coroutine(void) { fork_repeatedly(NULL); }
+
+static void a_fork_on_a_stack_in_a_block(void) {
+    char *stack = new_block(MIB);
+    ucontext_t caller, coroutine;
+    getcontext(&coroutine);
+    coroutine.uc_stack = (stack_t){.ss_sp = stack, .ss_size = MIB}, coroutine.uc_link = &caller;
+    makecontext(&coroutine, fork_in_a_coroutine, 0);
+    CHECK_EQUAL(swapcontext(&caller, &coroutine), 0);
+    free_block(stack);
+
+    pthread_attr_t attributes;
+    pthread_t thread;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstack(&attributes, stack = new_block(MIB), MIB);
+    CHECK_EQUAL(pthread_create(&thread, &attributes, fork_repeatedly, NULL), 0);
+    pthread_join(thread, NULL);
+    free_block(stack);
 }
 
 static void untouched_pages_are_not_copied(void) {
@@ -211,6 +243,7 @@ int main(void) {
     start_with(MPI_THREAD_MULTIPLE);
     RUN(a_block_is_a_snapshot);
     RUN(a_block_under_a_window_is_a_snapshot_and_stays_mapped);
+    RUN(a_fork_on_a_stack_in_a_block);
     RUN(untouched_pages_are_not_copied);
     RUN(a_snapshot_has_what_the_program_did_to_the_pages);
     RUN(a_fork_while_threads_allocate);

@@ -25,7 +25,7 @@ use nix::{
     sys::socket::{MsgFlags, send},
 };
 
-use super::{lease::Lease, like_malloc, server};
+use super::{lease::Lease, like_malloc, server, stack};
 
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
 static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
@@ -65,6 +65,7 @@ pub(super) fn is_under_way() -> bool {
 extern "C" fn prepare() {
     // A child's own children need nothing more: they inherit its copies and its leases.
     if !is_child() {
+        stack::unshare();
         UNDER_WAY.fetch_add(1, SeqCst);
         let fork = Fork { leases: Lease::take_all(), channel: UnixStream::pair() };
         FORK.set(Some(ManuallyDrop::new(fork)));

@@ -3,6 +3,7 @@
 //! | The program | Gets on private memory | So for a listed chunk |
 //! |---|---|---|
 //! | Forks | A snapshot | The child copies its pages, while the parent waits |
+//! | Forks on a stack in a block | A stack for each process | The pages in use first become [private](super::stack) |
 //! | Calls `madvise(MADV_DONTNEED)` | Zeros | A memory hook removes the pages from the file |
 //! | Calls `mremap` | Pages that outlive the block | A memory hook first makes them private |
 
@@ -28,8 +29,8 @@ static CHUNKS: Registry<Listed> = Registry::new();
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Listed {
-    view: View,
+pub(super) struct Listed {
+    pub view: View,
     /// The address of its [`BackingFile`].
     file: usize,
 }
@@ -44,7 +45,7 @@ pub(super) fn is_in_use() -> bool {
     CHUNKS.iter().next().is_some()
 }
 
-fn chunks_among(addresses: &Range<usize>) -> impl Iterator<Item = Listed> {
+pub(super) fn chunks_among(addresses: &Range<usize>) -> impl Iterator<Item = Listed> {
     CHUNKS.iter().filter(|chunk| !chunk.view.pages_among(addresses).is_empty())
 }
 
@@ -118,7 +119,7 @@ pub(super) unsafe fn take_snapshot() -> io::Result<()> {
 impl Listed {
     /// # Safety
     /// The chunk must stay listed meanwhile.
-    unsafe fn file(&self) -> &BackingFile {
+    pub unsafe fn file(&self) -> &BackingFile {
         // SAFETY: so the file stays too, as `list` demands.
         unsafe { &*ptr::with_exposed_provenance(self.file) }
     }

@@ -40,6 +40,7 @@ mod mapping;
 mod registry;
 mod server;
 mod share;
+mod stack;
 mod unhooked;
 mod view;
 
