@@ -324,6 +324,12 @@ impl Outgoing<'_> {
     pub(crate) fn may_be_flag(&self) -> bool {
         self.notify.is_some() || self.is_short() && self.operation.action.writes()
     }
+
+    /// Whether the program may count on its coming after writes to other targets.
+    #[inline]
+    pub(crate) fn may_follow_writes(&self) -> bool {
+        self.may_be_flag() || self.operation.action.fetches()
+    }
 }
 
 /// An operation that has passed the window's check. No protocol can be started with anything else.

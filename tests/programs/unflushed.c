@@ -54,7 +54,7 @@ static void fetch_and_use(const struct window *w, enum fetch fetch, long *result
 
 static void the_first_fetch_returns_with_its_result(enum flavor flavor) {
     struct window w = open_window(flavor, sizeof(long));
-    long results[6 * FETCHES], count = 0;
+    long results[7 * FETCHES], count = 0;
 #define FETCH() (fetch_and_use(&w, fetch, &results[count], count), count++)
     for (enum fetch fetch = 0; (int)fetch < fetches(); fetch++) {
         MPI_Win_lock(MPI_LOCK_EXCLUSIVE, w.next, 0, w.win), FETCH();
@@ -64,6 +64,7 @@ static void the_first_fetch_returns_with_its_result(enum flavor flavor) {
         MPI_Barrier(w.comm);
         MPI_Win_lock_all(MPI_MODE_NOCHECK, w.win), FETCH();
         MPI_Win_sync(w.win), FETCH();
+        MPI_Barrier(w.comm), FETCH();
         MPI_Win_unlock_all(w.win);
         MPI_Win_fence(0, w.win), FETCH();
         MPI_Win_fence(MPI_MODE_NOSUCCEED, w.win);
@@ -144,6 +145,29 @@ static void no_operation_overtakes_another_on_the_same_bytes(enum flavor flavor)
     close_window(&w);
 }
 
+/* Dekker's exclusion: each of two ranks tells the other, and looks whether it has been told. */
+static void a_read_follows_what_is_locally_complete(enum flavor flavor) {
+    if (flavor == SHARED) return;
+    struct window w = open_window(flavor, sizeof(long));
+    int other = w.size - 1 - w.rank;
+    MPI_Win_lock_all(0, w.win);
+    for (long round = 1, seen; round <= 4 * ROUNDS; round++) {
+        MPI_Request request = MPI_REQUEST_NULL;
+        MPI_Barrier(w.comm);
+        MPI_Accumulate(&round, 1, MPI_LONG, other, word(&w, other, 0), 1, MPI_LONG, MPI_REPLACE, w.win);
+        MPI_Win_flush_local(other, w.win);
+        if (round % 2) MPI_Fetch_and_op(NULL, &seen, MPI_LONG, w.rank, word(&w, w.rank, 0), MPI_NO_OP, w.win);
+        else MPI_Rget(&seen, 1, MPI_LONG, w.rank, word(&w, w.rank, 0), 1, MPI_LONG, w.win, &request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        MPI_Win_flush_local(w.rank, w.win);
+        long others;
+        MPI_Sendrecv(&seen, 1, MPI_LONG, other, TAG, &others, 1, MPI_LONG, other, TAG, w.comm, MPI_STATUS_IGNORE);
+        CHECK(seen == round || others == round);
+    }
+    MPI_Win_unlock_all(w.win);
+    close_window(&w);
+}
+
 /* ---- Before another rank can hear of them ---- */
 
 enum way {
@@ -187,11 +211,14 @@ static void tell(enum way way, MPI_Comm comm, const struct window *other, long r
     MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 
-/* The first rank writes to the last, and tells it so. A flag follows only what is complete locally. */
+/* The first rank writes to the last, and tells it so. Across hosts a flag follows only what is complete locally. */
 static void writes_precede_word_of_them(enum flavor flavor) {
     if (flavor == SHARED) return;
     struct window w = open_window(flavor, WORDS * sizeof(long)), other = open_window(ALLOCATE, 2 * sizeof(long));
     int last = world_size - 1;
+    int on_this_host;
+    MPI_Comm_size(host_comm, &on_this_host);
+    bool is_nearby = on_this_host == world_size && !on_stock && strcmp(RSRDMA_Win_path(w.win, w.next), "sm") == 0;
     long value = 0;
     MPI_Win_lock_all(0, w.win);
     for (enum way way = 0; way < WAYS; way++) {
@@ -199,7 +226,7 @@ static void writes_precede_word_of_them(enum flavor flavor) {
         MPI_Comm_dup(MPI_COMM_WORLD, &comm);
         if (way >= FLAG) MPI_Win_lock_all(MPI_MODE_NOCHECK, other.win);
         for (long round = 1; round <= ROUNDS; round++) {
-            enum { PLAIN, REQUEST, FLUSH_LOCAL } completion = way >= FLAG ? 1 + round % 2 : round % 3;
+            enum { PLAIN, REQUEST, FLUSH_LOCAL } completion = way >= FLAG && !is_nearby ? 1 + round % 2 : round % 3;
             if (on_stock && way >= UNLOCK && completion == PLAIN) completion = FLUSH_LOCAL;
             if (way == UNLOCK && w.rank == 0) MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, other.win);
             MPI_Barrier(MPI_COMM_WORLD);
@@ -222,6 +249,27 @@ static void writes_precede_word_of_them(enum flavor flavor) {
     }
     MPI_Win_unlock_all(w.win);
     close_window(&other);
+    close_window(&w);
+}
+
+static void long_writes_and_later_fetches_precede_a_collective(enum flavor flavor) {
+    enum { LONG = 1 << 17 };
+    struct window w = open_window(flavor, LONG * sizeof(long));
+    long *many = zeroed(LONG * sizeof(long)), got[2];
+    MPI_Win_lock_all(0, w.win);
+    for (long round = 1; round <= 4; round++) {
+        many[0] = many[LONG - 1] = round;
+        if (round % 2) MPI_Put(many, LONG, MPI_LONG, w.next, word(&w, w.next, 0), LONG, MPI_LONG, w.win);
+        else MPI_Accumulate(many, LONG, MPI_LONG, w.next, word(&w, w.next, 0), LONG, MPI_LONG, MPI_REPLACE, w.win);
+        MPI_Barrier(w.comm);
+        CHECK_EQUAL(load(&w, LONG - 1), round);
+        for (int i = 0; i < 2; i++) MPI_Fetch_and_op(NULL, &got[i], MPI_LONG, w.next, word(&w, w.next, 0), MPI_NO_OP, w.win);
+        MPI_Allreduce(MPI_IN_PLACE, got, 2, MPI_LONG, MPI_MIN, w.comm);
+        CHECK_EQUAL(got[1], round);
+        settle(&w);
+    }
+    MPI_Win_unlock_all(w.win);
+    free(many);
     close_window(&w);
 }
 
@@ -272,7 +320,9 @@ int main(int argc, char **argv) {
     RUN_ON_EVERY_FLAVOR(the_first_fetch_returns_with_its_result);
     RUN_ON_EVERY_FLAVOR(a_fetch_into_the_last_ones_buffer_returns_with_its_result);
     RUN_ON_EVERY_FLAVOR(no_operation_overtakes_another_on_the_same_bytes);
+    RUN_ON_EVERY_FLAVOR(a_read_follows_what_is_locally_complete);
     RUN_ON_EVERY_FLAVOR(writes_precede_word_of_them);
+    RUN_ON_EVERY_FLAVOR(long_writes_and_later_fetches_precede_a_collective);
     RUN_ON_EVERY_FLAVOR(start_returns_after_the_post);
     RUN_ON_EVERY_FLAVOR(an_operand_may_be_its_own_result);
     if (!on_stock) RUN_ON_EVERY_FLAVOR(so_may_many_in_any_layout);

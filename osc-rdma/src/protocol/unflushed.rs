@@ -1,6 +1,6 @@
 //! Operations that the program has not flushed, and that stock Open MPI would have completed by now.
 //!
-//! Stock completes an operation within a host in its call, sends a short write to another host ahead of the
+//! Stock completes an operation within a host in its call, sends one to another host ahead of the
 //! next message, and takes a local flush for a full one. Programs count on that. Here such operations
 //! stay under way until this rank does something by which another could learn of them.
 
@@ -30,9 +30,10 @@ use crate::{
 /// How far the program has taken such operations.
 #[derive(Clone, Copy)]
 pub(crate) enum Stage {
-    /// They complete before a message, a collective, or the end of any window's epoch.
+    /// They complete before a message, a collective, or the end of any window's epoch. Writes within the host
+    /// also complete before their thread's next flag or read on another window.
     Issued,
-    /// They also complete before a short write to any other target, which may be a flag.
+    /// They also complete before a read of any other target, or a short write to it, which may be a flag.
     LocallyComplete,
 }
 
@@ -47,6 +48,8 @@ impl Stage {
 pub(crate) struct Unflushed {
     /// For each stage, the workers that may have some, one bit each. A worker's bit changes under its lock.
     workers: [AtomicU64; 2],
+    /// How often all of them have been completed, as for a message or a collective.
+    completions: AtomicU64,
     runtime: Arc<dyn Runtime>,
 }
 
@@ -106,7 +109,7 @@ impl Context<'_> {
     fn list_unflushed(&mut self, stage: Stage) {
         self.peer.unflushed.listed |= stage.bit();
         self.queues.unflushed[stage as usize].push(self.peer.key);
-        let Unflushed { workers, runtime } = &*self.window.unflushed;
+        let Unflushed { workers, runtime, .. } = &*self.window.unflushed;
         workers[stage as usize].fetch_or(1 << self.window.worker, Relaxed);
         runtime.watch_traffic();
     }
@@ -114,7 +117,7 @@ impl Context<'_> {
 
 impl Unflushed {
     pub(crate) fn new(runtime: Arc<dyn Runtime>) -> Self {
-        Self { workers: Default::default(), runtime }
+        Self { workers: Default::default(), completions: AtomicU64::new(0), runtime }
     }
 
     /// False if there are none at this stage.
@@ -123,11 +126,19 @@ impl Unflushed {
         self.workers[stage as usize].load(Relaxed) != 0
     }
 
+    #[inline]
+    pub(super) fn completions(&self) -> u64 {
+        self.completions.load(Relaxed)
+    }
+
     /// Completes those of a stage. Their errors are left for their windows' own synchronisation.
     ///
     /// It does not drive the runtime, from within whose progress it may be called.
     #[cold]
     pub(crate) fn complete(&self, pool: &Pool<Dispatcher>, stage: Stage, except: Except) {
+        if let (Stage::Issued, Except::Nothing) = (stage, except) {
+            self.completions.fetch_add(1, Relaxed);
+        }
         let workers = &self.workers[stage as usize];
         for (index, worker) in pool.workers().enumerate() {
             if workers.load(Relaxed) >> index & 1 == 1 {

@@ -245,7 +245,9 @@ impl Library {
             // The blocking forms come first.
             let wrappers = (0..2).flat_map(|form| COLLECTIVES.iter().map(move |both| &both[form]));
             let slots = words(table, 4 * abi::COLLECTIVES).iter().step_by(2);
+            let is_empty = slots.clone().all(|slot| slot.load(Relaxed).is_null());
             wrappers.zip(slots).filter(|(wrappers, slot)| wrappers.wrap(slot)).count() > 0
+                || is_empty
         });
         HAS_UNWRAPPED.store(!unwrapped.is_empty(), Relaxed);
     }

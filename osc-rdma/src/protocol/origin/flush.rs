@@ -7,7 +7,7 @@ use std::sync::atomic::{
 
 use smallvec::SmallVec;
 
-use super::Origin;
+use super::{Mode, Origin};
 use crate::{
     btl::Posted,
     error::{Awaited, Result},
@@ -25,6 +25,7 @@ impl Origin {
     #[inline(always)]
     pub(crate) fn flush(&self, rank: usize, peer: &Peer, level: FlushLevel) -> Result<()> {
         if peer.is_busy.load(Acquire) {
+            self.note_flush(level);
             self.flush_busy(rank, level).inspect_err(|_| self.after_failed_flush(level))?;
         } else {
             self.serve_poller(level == FlushLevel::Remote && rank == self.table.rank);
@@ -37,12 +38,20 @@ impl Origin {
     #[inline(always)]
     pub(crate) fn flush_all(&self, level: FlushLevel) -> Result<()> {
         if self.table.is_busy.load(Acquire) {
+            self.note_flush(level);
             self.flush_all_busy(level).inspect_err(|_| self.after_failed_flush(level))?;
         } else {
             self.serve_poller(false);
         }
         self.after_flush(level);
         Ok(())
+    }
+
+    #[inline]
+    fn note_flush(&self, level: FlushLevel) {
+        if level == FlushLevel::Local {
+            self.thread().has_flushed_locally.store(true, Relaxed);
+        }
     }
 
     /// One operation's error leaves the others complete.
@@ -128,11 +137,35 @@ impl Origin {
         }
     }
 
-    /// Keeps a write to a rank that may be a flag from overtaking what the program has completed locally.
+    /// Keeps a flag or a read on a rank from overtaking the writes that would be complete on stock.
+    #[inline]
+    pub(super) fn follow_writes(&self, rank: usize, mode: Mode) {
+        if self.unflushed.may_have(Stage::LocallyComplete) {
+            self.follow_local_completion(rank, mode);
+        }
+        if self.thread().has_nearby_writes_beside(self.id) && !mode.is_request {
+            self.follow_other_windows();
+        }
+    }
+
+    /// A request waits only where a local flush would have waited before it. Short requests are locally complete
+    /// at once, and a batch of them to several targets must not take turns.
     #[cold]
-    pub(super) fn prepare_flag(&self, rank: usize) {
-        let except = Except::Peer(self.id, rank);
-        self.unflushed.complete(&self.worker.pool, Stage::LocallyComplete, except);
+    fn follow_local_completion(&self, rank: usize, mode: Mode) {
+        let has_flushed_locally = &self.thread().has_flushed_locally;
+        if !mode.is_request || has_flushed_locally.load(Relaxed) {
+            let except = Except::Peer(self.id, rank);
+            self.unflushed.complete(&self.worker.pool, Stage::LocallyComplete, except);
+            if !self.unflushed.may_have(Stage::LocallyComplete) {
+                has_flushed_locally.store(false, Relaxed);
+            }
+        }
+    }
+
+    #[cold]
+    fn follow_other_windows(&self) {
+        self.complete_all_unflushed();
+        self.thread().forget_nearby_writes();
     }
 
     /// Completes mapped operations: no later load may pass their stores, or run ahead of their loads.

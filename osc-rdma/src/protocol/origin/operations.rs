@@ -24,7 +24,7 @@ use crate::{
     },
 };
 
-/// Stock Open MPI sends a write of up to this length to another host at once, ahead of the next message.
+/// Stock Open MPI sends even a request's write of up to this length to another host ahead of the next message.
 const EAGER_LEN: usize = 64 << 10;
 
 impl Origin {
@@ -38,11 +38,8 @@ impl Origin {
         checked: Checked<'_>,
         mode: Mode,
     ) -> Result<(), Box<Error>> {
-        if self.unflushed.may_have(Stage::LocallyComplete)
-            && checked.may_be_flag()
-            && !mode.is_request
-        {
-            self.prepare_flag(rank);
+        if self.unflushed.may_have(Stage::Issued) && checked.may_follow_writes() {
+            self.follow_writes(rank, mode);
         }
         let class = classify(&checked, self.table.nic_atomics);
         if peer.mapped_classes >> class as u8 & 1 == 1 && !peer.is_remapped() {
@@ -124,9 +121,7 @@ impl Origin {
                 let mut context = locked.handler.context(&mut locked.network, key);
                 let protocol = self.select(&mut context, peer, class, checked);
                 begin(&mut context)?;
-                if peer.control.is_some() || checked.operation.action.writes() && len <= EAGER_LEN {
-                    context.note_unflushed(Stage::Issued);
-                }
+                self.note_if_done_on_stock(&mut context, peer, checked, mode);
                 if class == Class::NicAccumulate || peer.memory.is_some() {
                     self.count_elsewhere(&mut context, class, len);
                 } else {
@@ -156,14 +151,32 @@ impl Origin {
         }?)
     }
 
+    /// Notes an operation that stock Open MPI has completed by the time that a later message arrives.
+    #[inline(always)]
+    fn note_if_done_on_stock(
+        &self,
+        context: &mut Context<'_>,
+        peer: &Peer,
+        checked: &Checked<'_>,
+        mode: Mode,
+    ) {
+        let (writes, is_nearby) = (checked.operation.action.writes(), peer.control.is_some());
+        if writes && is_nearby {
+            self.thread().note_nearby_write(self.id);
+        }
+        if is_nearby || !mode.is_request || writes && checked.operation.len <= EAGER_LEN {
+            context.note_unflushed(Stage::Issued);
+        }
+    }
+
     /// Stock Open MPI returns with the result of any fetch but a get from another host. A short one of those
     /// is treated alike, since waiting for it costs no overlap.
     #[inline]
     fn may_use_result_at_once(&self, peer: &Peer, checked: &Checked<'_>) -> bool {
-        let operation = &checked.operation;
-        operation.action.fetches()
-            && (operation.action != Action::Get || peer.control.is_some() || checked.is_short())
-            && self.thread().may_use_result_at_once(self.id, operation.result.address())
+        let (action, result) = (checked.operation.action, checked.operation.result.address());
+        action.fetches()
+            && (action != Action::Get || peer.control.is_some() || checked.is_short())
+            && self.thread().may_use_result_at_once(self.id, result, self.unflushed.completions())
     }
 
     /// The protocol for host buffers. That of a plain copy also depends on what is going on at its target.

@@ -44,9 +44,7 @@ impl Origin {
 
     /// Raises a rank's counter, as an operation without data does.
     pub(crate) fn notify(&self, rank: usize, counter: u8, mode: Mode) -> Result<()> {
-        if !mode.is_request {
-            self.prepare_flag(rank);
-        }
+        self.follow_writes(rank, mode);
         self.signal_behind(rank, Signal::Notify { counter }, true)
     }
 
