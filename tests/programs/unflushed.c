@@ -207,7 +207,11 @@ static void tell(enum way way, MPI_Comm comm, const struct window *other, long r
     if (way == FLAG && is_first) MPI_Put(&round, 1, MPI_LONG, last, word(other, last, 0), 1, MPI_LONG, other->win);
     if (way == COUNTER && is_first) MPI_Fetch_and_op(&one, &old, MPI_LONG, last, word(other, last, 1), MPI_SUM, other->win);
     if (way >= FLAG && is_first) MPI_Win_flush(last, other->win);
-    while (way >= FLAG && is_last && load(other, way - FLAG) != round) MPI_Win_sync(other->win);
+    while (way >= FLAG && is_last && load(other, way - FLAG) != round) {
+        /* Stock has no progress thread. */
+        if (on_stock) MPI_Iprobe(0, TAG, comm, &token, MPI_STATUS_IGNORE);
+        MPI_Win_sync(other->win);
+    }
     MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 
