@@ -158,6 +158,13 @@ static inline int rsrdma_enqueue_(const struct rsrdma_operation_ *operation, MPI
     RSRDMA_CALL_("rsrdma_notified_on_stream", (const void *, MPI_Win, void *), (operation, rsrdma_win_(win), stream));
 }
 
+/* The stride of a single block means nothing to MPI, so it can tell the component what the bits are. */
+static inline int rsrdma_tagged_type_(MPI_Aint tag, MPI_Datatype *type)
+{
+    int error = MPI_Type_create_hvector(1, 1, tag, MPI_UINT16_T, type);
+    return error != MPI_SUCCESS ? error : MPI_Type_commit(type);
+}
+
 /* ---- Paths ---- */
 
 /* How this rank reaches `rank`: "mapped" (loads and stores), "sm" (a ring and cross-memory attach) or
@@ -166,6 +173,18 @@ static inline const char *RSRDMA_Win_path(MPI_Win win, int rank)
 {
     RSRDMA_FORWARD_(const char *, "rsrdma_win_path", (MPI_Win, int), NULL, call(rsrdma_win_(win), rank));
 }
+
+/* ---- Datatypes ----
+ *
+ * Each makes a committed datatype of one 16-bit real, which the caller frees. On a window that rsrdma serves, it and the
+ * types that are derived from it take MPI_SUM, MPI_PROD, MPI_MIN and MPI_MAX. To the rest of MPI it is an MPI_UINT16_T:
+ * right for moving data, and wrong for a reduction. */
+
+/* IEEE binary16: _Float16, or CUDA's __half. */
+static inline int RSRDMA_Type_create_float16(MPI_Datatype *type) { return rsrdma_tagged_type_(0x66703136 /* "fp16" */, type); }
+
+/* The upper half of a float: CUDA's __nv_bfloat16. */
+static inline int RSRDMA_Type_create_bfloat16(MPI_Datatype *type) { return rsrdma_tagged_type_(0x62663136 /* "bf16" */, type); }
 
 /* ---- Notified operations ----
  *

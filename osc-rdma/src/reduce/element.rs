@@ -33,7 +33,7 @@ super::coded_enum! {
         Logical128,
         /// Bits with no numeric meaning.
         Byte,
-        /// `MPI_SHORT_INT`. This and the rest are a value and its location, for `MINLOC` and `MAXLOC`.
+        /// `MPI_SHORT_INT`. This and the other pairs are a value and its location, for `MINLOC` and `MAXLOC`.
         PairI16I32,
         PairI32I32,
         PairI64I32,
@@ -43,6 +43,8 @@ super::coded_enum! {
         PairLongDoubleI32,
         PairF32F32,
         PairF64F64,
+        /// bfloat16: the upper half of an `F32`.
+        BF16,
     }
 }
 
@@ -54,6 +56,7 @@ impl Element {
             I8 | I16 | I32 | I64 | I128 => "integers",
             U8 | U16 | U32 | U64 | U128 => "unsigned integers",
             F16 | F32 | F64 | F128 | LongDouble => "reals",
+            BF16 => "bfloat16 reals",
             ComplexF16 | ComplexF32 | ComplexF64 | ComplexF128 | ComplexLongDouble => {
                 "complex numbers"
             }
@@ -73,7 +76,7 @@ impl Element {
         use Element::*;
         match self {
             I8 | U8 | Logical8 | Byte => 1,
-            I16 | U16 | F16 | Logical16 => 2,
+            I16 | U16 | F16 | BF16 | Logical16 => 2,
             I32 | U32 | F32 | ComplexF16 | Logical32 => 4,
             PairI16I32 => 6,
             I64 | U64 | F64 | ComplexF32 | Logical64 | PairI32I32 | PairF32I32 | PairF32F32 => 8,
@@ -96,7 +99,7 @@ impl Element {
         use Element::*;
         match self {
             Byte => Some(U8),
-            F16 => Some(U16),
+            F16 | BF16 => Some(U16),
             F32 | ComplexF16 => Some(U32),
             F64 | ComplexF32 | PairI32I32 | PairF32I32 | PairF32F32 => Some(U64),
             F128 | ComplexF64 | PairI64I64 | PairF64F64 => Some(U128),

@@ -1,5 +1,6 @@
 //! The floating-point formats that Rust has no type for.
 
+use half::bf16;
 use rustc_apfloat::Float;
 pub(super) use rustc_apfloat::ieee::Quad;
 #[cfg(target_arch = "x86_64")]
@@ -102,6 +103,28 @@ impl Packed for Half {
     }
 }
 
+/// A bfloat16 value, held as an `f32` too.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) struct BFloat(f32);
+
+number!(BFloat, |a, b| Self(a.0 + b.0), Self(a.0 - b.0), Self(a.0 * b.0));
+
+impl Packed for BFloat {
+    const SIZE: usize = 2;
+
+    #[inline]
+    unsafe fn read(from: *const u8) -> Self {
+        // SAFETY: the caller's promise.
+        Self(bf16::from_bits(unsafe { u16::read(from) }).to_f32())
+    }
+
+    #[inline]
+    unsafe fn write(self, to: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe { bf16::from_f32(self.0).to_bits().write(to) }
+    }
+}
+
 #[cfg(target_arch = "x86_64")]
 mod x87 {
     use std::{arch::asm, cmp::Ordering};
@@ -185,16 +208,30 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn every_half_adds_and_multiplies_as_in_soft_float() {
+    /// Combines every 16-bit pattern with some other, as `Ours` and as `Soft`.
+    fn check_against<Ours: Number, Soft: Float>() {
         for a in 0..=u16::MAX {
             let b = a.wrapping_mul(40_503).rotate_left(3);
-            let [x, y] = [a, b].map(Half::from_bits);
-            let [p, q] = [a, b].map(|bits| ieee::Half::from_bits(bits.into()));
+            // SAFETY: both types have two bytes.
+            let [x, y] = [a, b].map(|bits| unsafe { Ours::read(bits.to_ne_bytes().as_ptr()) });
+            let [p, q] = [a, b].map(|bits| Soft::from_bits(bits.into()));
             for (ours, soft) in [(x, p), (x.plus(y), (p + q).value), (x.times(y), (p * q).value)] {
-                let ours = ieee::Half::from_bits(ours.to_bits().into());
+                let mut bytes = [0; 2];
+                // SAFETY: as above.
+                unsafe { ours.write(bytes.as_mut_ptr()) };
+                let ours = Soft::from_bits(u16::from_ne_bytes(bytes).into());
                 assert!(ours.bitwise_eq(soft) || ours.is_nan() && soft.is_nan(), "{a:#x}, {b:#x}");
             }
         }
+    }
+
+    #[test]
+    fn every_half_adds_and_multiplies_as_in_soft_float() {
+        check_against::<Half, ieee::Half>();
+    }
+
+    #[test]
+    fn every_bfloat_adds_and_multiplies_as_in_soft_float() {
+        check_against::<BFloat, ieee::BFloat>();
     }
 }

@@ -3,7 +3,7 @@
 use super::{
     Element, Op,
     arithmetic::*,
-    floats::{Half, LongDouble, Quad},
+    floats::{BFloat, Half, LongDouble, Quad},
     kernel::{Kernel, Level, padded, portable},
 };
 use crate::cpu::copy_contiguous;
@@ -76,6 +76,7 @@ pub(super) fn kernel(level: Level, op: Op, element: Option<Element>) -> Option<K
         Element::U64 => integer!(vector u64, u64),
         Element::U128 => integer!(scalar u128, u128),
         Element::F16 => real!(vector Half, Half),
+        Element::BF16 => real!(vector BFloat, BFloat),
         Element::F32 => real!(vector f32, f32),
         Element::F64 => real!(vector f64, f64),
         Element::F128 => real!(scalar Quad, Quad),

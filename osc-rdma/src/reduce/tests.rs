@@ -36,6 +36,7 @@ fn class(element: Element) -> Class {
         I8 | I16 | I32 | I64 | I128 => Class::Number(Signed(element.size())),
         U8 | U16 | U32 | U64 | U128 => Class::Number(Unsigned(element.size())),
         F16 => Class::Number(half),
+        BF16 => Class::Number(Float(2, 8, 7)),
         F32 => Class::Number(single),
         F64 => Class::Number(double),
         F128 => Class::Number(quad),

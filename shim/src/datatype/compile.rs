@@ -98,7 +98,8 @@ fn construct(
             vector(old, count, len, stride.checked_mul(old.extent()))
         }
         (mpi::COMBINER_HVECTOR, &[count, len, stride], &[old]) => {
-            vector(old, count, len, Some(stride))
+            let tagged = predefined::tagged(old, stride).filter(|_| (count, len) == (1, 1));
+            tagged.map_or_else(|| vector(old, count, len, Some(stride)), Ok)
         }
         (mpi::COMBINER_INDEXED | mpi::COMBINER_HINDEXED, [count, rest @ ..], &[old]) => {
             let (lens, offsets) = rest.split_at_checked(*count as usize)?;

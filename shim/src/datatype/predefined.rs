@@ -2,6 +2,7 @@
 
 use std::{
     ffi::{CStr, c_char},
+    ptr,
     sync::LazyLock,
 };
 
@@ -84,6 +85,19 @@ pub(super) fn named(name: &str) -> Option<Datatype> {
 /// The layout of the member of `family` that has `size` bytes.
 pub(super) fn member(family: Family, size: usize) -> Option<Layout> {
     family.iter().find(|element| element.size() == size).map(|&element| Layout::of(element).clone())
+}
+
+/// The number type that `include/rsrdma.h` means by a vector of one `MPI_UINT16_T` with this stride.
+///
+/// Such a stride changes nothing for MPI. Unlike a name or an attribute, it survives in the copies that
+/// `MPI_Type_get_contents` gives of a datatype's members.
+pub(super) fn tagged(old: &Layout, stride: isize) -> Option<Layout> {
+    let element = match &i32::try_from(stride).ok()?.to_be_bytes() {
+        b"fp16" => F16,
+        b"bf16" => BF16,
+        _ => return None,
+    };
+    ptr::eq(old, layouts().get(&named("uint16_t")?)?).then(|| Layout::of(element).clone())
 }
 
 /// Every predefined datatype that has data in this build of Open MPI.
