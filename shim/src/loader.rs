@@ -3,7 +3,8 @@
 use std::{
     ffi::{CStr, CString, c_int, c_void},
     ops::Range,
-    slice,
+    ptr, slice,
+    sync::atomic::AtomicUsize,
 };
 
 /// The executable, or one shared library.
@@ -58,6 +59,30 @@ impl Object<'_> {
 /// How often the process has loaded an object. While this stays the same, there is no new one.
 pub fn load_count() -> u64 {
     find_map(|object| Some(object.0.dlpi_adds)).unwrap_or_default()
+}
+
+/// A word that is zero until the process loads another object: the last one's link to the next.
+///
+/// That object is never unloaded from now on, since the word would go with it.
+pub fn watch_loads() -> Option<&'static AtomicUsize> {
+    /// The public part of `struct link_map`, up to `l_next`.
+    #[repr(C)]
+    struct LinkMap([usize; 3], AtomicUsize);
+
+    let mut last = CString::default();
+    find_map(|object| {
+        object.path().clone_into(&mut last);
+        None::<()>
+    });
+    let mut map = ptr::null::<LinkMap>();
+    // SAFETY: this loads nothing, and the handle, which keeps its link map, is never closed.
+    unsafe {
+        let handle = libc::dlopen(last.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        if !handle.is_null() {
+            libc::dlinfo(handle, libc::RTLD_DI_LINKMAP, (&raw mut map).cast());
+        }
+        map.as_ref().map(|map| &map.1)
+    }
 }
 
 /// The path of a loaded library whose file name starts with `prefix`.

@@ -26,7 +26,7 @@ use crate::{
     gpu,
     heaps::{self, AllHeaps},
     log,
-    memory_hooks::ProcessHooks,
+    memory_hooks::{FABRIC, ProcessHooks},
     ompi::{library, mpi},
     parameters::Settings,
     progress_thread, report, request, stack, window,
@@ -80,6 +80,7 @@ pub fn stop() {
         log::say(report::summary(&engine.statistics(), settings()));
     }
     engine.shutdown();
+    gpu::stop();
     datatype::forget_all();
 }
 
@@ -163,7 +164,7 @@ pub fn ofi_config(settings: &Settings) -> btl_ofi::Config {
         queue_size: Some(settings.ofi_queue_size).filter(|&size| size > 0),
         offload: (settings.ofi_offload != "auto").then_some(settings.ofi_offload == "on"),
         library_directory: library().file().and_then(|file| Some(file.parent()?.into())),
-        memory_hooks: Some(&ProcessHooks),
+        memory_hooks: Some(&ProcessHooks::<FABRIC>),
         ..Default::default()
     }
 }
