@@ -97,7 +97,7 @@ pub enum Error {
     Stalled { what: Awaited, waited: Duration, details: Box<str> },
     #[error(transparent)]
     Device(#[from] DeviceError),
-    #[error("target {target}: its device failed to apply an operation")]
+    #[error("target {target}: its device failed to apply an operation, or has been reset")]
     TargetDevice { target: usize },
     #[error("rsrdma has a bug and panicked earlier, so it can no longer communicate")]
     Panicked,
@@ -116,6 +116,13 @@ fn elements(element: &Option<Element>) -> String {
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct DeviceError(pub String);
+
+impl DeviceError {
+    /// For what a device had before it was reset.
+    pub fn reset() -> Self {
+        Self("the GPU has been reset or its context destroyed, and the window's GPU memory went with it".into())
+    }
+}
 
 /// The state of a window that rules a call out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -164,6 +171,7 @@ pub enum Awaited {
     Complete,
     Notification { counter: usize },
     Streams,
+    Device,
 }
 
 impl fmt::Display for Awaited {
@@ -180,6 +188,9 @@ impl fmt::Display for Awaited {
             Self::Complete => write!(f, "the origins of an exposure epoch to call Win_complete"),
             Self::Notification { counter } => write!(f, "notifications on counter {counter}"),
             Self::Streams => write!(f, "the operations and waits that are queued on streams"),
+            Self::Device => {
+                write!(f, "this rank's GPU, which other kernels keep from applying operations")
+            }
         }
     }
 }

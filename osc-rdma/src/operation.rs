@@ -97,7 +97,8 @@ impl<'a> Operand<'a> {
     }
 
     /// The address of the next byte, of which there must be one.
-    pub(crate) fn address(self) -> *mut u8 {
+    #[inline]
+    pub fn address(self) -> *mut u8 {
         match self {
             Self::Run(start) => start,
             Self::Scattered { buffer, position } => {
@@ -292,6 +293,7 @@ impl<'a> Operation<'a> {
     }
 
     /// The first address of the origin's data, of the value to compare with and of the result, where used.
+    #[inline(always)]
     pub(crate) fn buffers(self) -> [Option<*const u8>; 3] {
         [
             self.action.writes().then(|| self.origin.address().cast_const()),

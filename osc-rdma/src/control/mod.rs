@@ -26,7 +26,7 @@ struct Block {
     /// Only that of [`ROOT`](crate::locking::ROOT) is used.
     window_lock: WindowLock,
     signals: signals::Counters,
-    /// What the owner has to tell the ranks of its host. Barriers surround any change.
+    /// What the owner's device and those of its neighbours tell each other.
     published: [AtomicU64; PUBLISHED_WORDS],
     /// Not zero once the program has replaced pages of its window, so that others' mappings show the old ones.
     is_remapped: AtomicU32,

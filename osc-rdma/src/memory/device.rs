@@ -1,7 +1,8 @@
 //! Memory that the CPU may not touch, and the queue of operations that its device has yet to finish.
 
-use std::{collections::VecDeque, ops::Range, os::fd::OwnedFd, sync::Arc};
+use std::{any::Any, collections::VecDeque, ops::Range, sync::Arc};
 
+use super::KnownHost;
 use crate::{
     error::DeviceError,
     operation::{Action, Operand, Operation},
@@ -25,12 +26,19 @@ impl MemoryKind {
 
 /// An accelerator with memory of its own in this process's address space.
 ///
-/// Only [`open_stream`](Self::open_stream) and [`allocate_pinned`](Self::allocate_pinned) are called under
-/// a worker's lock, and so must not block.
+/// Only [`resets`](Self::resets), [`open_stream`](Self::open_stream) and
+/// [`allocate_pinned`](Self::allocate_pinned) are called under a worker's lock, and so must not block.
 pub trait Device: Send + Sync {
     /// Who may touch the buffer at `address`, all of which is of one kind. It fails for device memory that
-    /// streams cannot work on.
+    /// streams cannot work on. Whatever the application's finished calls have written there, streams will see.
     fn kind(&self, address: *const u8) -> Result<MemoryKind, DeviceError>;
+
+    /// The buffers for which [`kind`](Self::kind) need not be asked.
+    fn known_host(&self) -> &Arc<KnownHost>;
+
+    /// How often the device has been found reset. It then has none of its earlier memory, streams and
+    /// mappings, and cannot reach the earlier pinned memory.
+    fn resets(&self) -> u64;
 
     /// A new stream. Each window that meets device memory opens one.
     fn open_stream(&self) -> Result<Box<dyn Stream>, DeviceError>;
@@ -56,8 +64,8 @@ pub trait Device: Send + Sync {
 pub struct DeviceShare {
     /// What they pass to [`Device::attach`].
     pub description: Vec<u8>,
-    /// The descriptors that it names.
-    pub files: Vec<OwnedFd>,
+    /// What it names, such as descriptors.
+    pub held: Option<Box<dyn Any>>,
 }
 
 /// Applies operations to device memory. Its accumulates are atomic against each other, and those on one
@@ -82,16 +90,18 @@ pub unsafe trait Stream: Send {
     fn poll(&mut self) -> Option<Result<(), DeviceError>>;
 }
 
-/// Which of an operation's buffers are in device memory.
+/// Which of an operation's buffers are in device memory. One that its action does not use is not.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct OnDevice {
-    pub(crate) origin: bool,
-    pub(crate) compare: bool,
-    pub(crate) result: bool,
+#[allow(missing_docs)]
+pub struct OnDevice {
+    pub origin: bool,
+    pub compare: bool,
+    pub result: bool,
 }
 
 impl OnDevice {
-    pub(crate) const NONE: Self = Self { origin: false, compare: false, result: false };
+    /// All are the host's.
+    pub const NONE: Self = Self { origin: false, compare: false, result: false };
 
     #[inline]
     pub(crate) fn of(operation: Operation<'_>, device: &dyn Device) -> Result<Self, DeviceError> {
@@ -138,6 +148,9 @@ pub(crate) struct DeviceQueue {
     /// The block that is being handed out, and how much of it has been.
     block: Option<Arc<Allocation>>,
     used: usize,
+    /// The device's resets before the stream and the block were made, and before the window's memory was.
+    opened_after: u64,
+    exposed_after: u64,
 }
 
 impl DeviceQueue {
@@ -146,11 +159,41 @@ impl DeviceQueue {
     const ALIGN: usize = 16;
 
     pub(crate) fn new(device: Arc<dyn Device>) -> Self {
-        let (running, failures) = Default::default();
-        Self { device, stream: None, running, finished: 0, failures, block: None, used: 0 }
+        let ((running, failures), resets) = (Default::default(), device.resets());
+        Self {
+            device,
+            stream: None,
+            running,
+            finished: 0,
+            failures,
+            block: None,
+            used: 0,
+            opened_after: resets,
+            exposed_after: resets,
+        }
+    }
+
+    /// Whether the device has operations to finish.
+    pub(crate) fn is_busy(&mut self) -> bool {
+        let last = self.running.len().checked_sub(1).map(|last| self.finished + last as u64);
+        last.is_some_and(|number| self.outcome(&Submission { number, fetched: None }).is_none())
+    }
+
+    /// Notes that the window has no device memory from before now.
+    pub(crate) fn expose_anew(&mut self) {
+        self.exposed_after = self.device.resets();
+    }
+
+    /// Lets a window go on with new buffers after a reset.
+    fn renew(&mut self) {
+        let resets = self.device.resets();
+        if self.opened_after != resets && !self.is_busy() {
+            (self.stream, self.block, self.opened_after) = (None, None, resets);
+        }
     }
 
     pub(crate) fn pinned(&mut self, len: usize) -> Result<Pinned, DeviceError> {
+        self.renew();
         // A block that nothing uses any more is still in the cache.
         if self.block.as_mut().is_some_and(|block| Arc::get_mut(block).is_some()) {
             self.used = 0;
@@ -165,6 +208,23 @@ impl DeviceQueue {
             self.block = Some(self.device.allocate_pinned(len.max(Self::BLOCK_LEN))?.into());
             self.used = 0;
         }
+    }
+
+    /// As [`apply`](Self::apply), for a target in the window. After a reset, its address may be another's.
+    ///
+    /// # Safety
+    /// As for that, unless the device has been reset.
+    pub(crate) unsafe fn apply_to_window(
+        &mut self,
+        operation: Operation<'_>,
+        on_device: OnDevice,
+        target: Operand<'_>,
+    ) -> Result<Submission, DeviceError> {
+        if self.exposed_after != self.device.resets() {
+            return Err(DeviceError::reset());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.apply(operation, on_device, target) }
     }
 
     /// Starts `operation` on `target`. Its buffers in host memory are free at once: the operands are
@@ -231,6 +291,7 @@ impl DeviceQueue {
         target: Operand<'_>,
         pinned: Option<Pinned>,
     ) -> Result<Submission, DeviceError> {
+        self.renew();
         let stream = match &mut self.stream {
             Some(stream) => stream,
             none => none.insert(self.device.open_stream()?),

@@ -5,12 +5,14 @@
 
 mod attached;
 pub(crate) mod device;
+mod known_host;
 pub(crate) mod process_locks;
 pub(crate) mod region;
 mod shared;
 
 pub use self::{
-    device::{Device, DeviceShare, MemoryKind, Stream},
+    device::{Device, DeviceShare, MemoryKind, OnDevice, Stream},
+    known_host::KnownHost,
     region::apply,
     shared::{Exposure, OnRemap, Share, SharedMemory},
 };

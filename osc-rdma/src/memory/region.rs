@@ -55,6 +55,10 @@ impl Regions {
         matches!(self.0, Contents::Dynamic { .. })
     }
 
+    pub(crate) fn has_attached_device_memory(&self) -> bool {
+        matches!(&self.0, Contents::Dynamic { device, .. } if device.regions() > 0)
+    }
+
     pub(crate) fn attach(&mut self, memory: Span, kind: MemoryKind) -> Result<()> {
         match &mut self.0 {
             Contents::Fixed(..) => Err(Error::NotDynamic),

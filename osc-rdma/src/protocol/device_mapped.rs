@@ -56,8 +56,9 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
         let step = checked.operation.slice(task.done, len);
         // SAFETY: the place lies in the peer's window, all of which is mapped, and `accepts` has found the
         // operation atomic. Checked buffers stay until the transfer is over.
-        let submission =
-            unsafe { context.device().apply(step, task.on_device, target.skip(task.done)) }?;
+        let submission = unsafe {
+            context.device().apply_to_window(step, task.on_device, target.skip(task.done))
+        }?;
         task.done += len;
         context.add_running(Running {
             result: submission.fetched.is_some().then(|| OwnedOperand::new(step.result)),

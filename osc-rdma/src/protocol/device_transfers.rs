@@ -56,7 +56,8 @@ impl DeviceTransfers {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.running.len() >= Self::MAX_RUNNING || self.pinned >= Self::MAX_PINNED
+        self.arriving.len() + self.running.len() >= Self::MAX_RUNNING
+            || self.pinned >= Self::MAX_PINNED
     }
 }
 
@@ -71,7 +72,9 @@ impl Context<'_> {
 
     pub(super) fn add_arriving(&mut self, arriving: Arriving) {
         let transfer = self.peer.outstanding.start_transfer(Holds::buffer(true));
-        self.device_transfers().arriving.push_back((transfer, arriving));
+        let transfers = self.device_transfers();
+        transfers.pinned += arriving.data.span.len();
+        transfers.arriving.push_back((transfer, arriving));
         self.schedule();
     }
 
@@ -101,6 +104,8 @@ impl Context<'_> {
             && self.peer.outstanding.has_reached(next.arrived_at)
             && let Some((transfer, next)) = transfers.arriving.pop_front()
         {
+            let pinned = next.data.span.len();
+            transfers.pinned -= pinned;
             // A refused fetch must write nothing. Its error has been noted.
             if self.peer.outstanding.take_refused(next.replies) {
                 self.peer.outstanding.finish_transfer(transfer, Ok(()));
@@ -109,7 +114,8 @@ impl Context<'_> {
             // SAFETY: it is a checked result in device memory, which stays until the transfer is over.
             match unsafe { self.device().write(next.data, next.result.get()) } {
                 Ok(submission) => {
-                    let running = Running { submission, result: None, notify: None, pinned: 0 };
+                    let running = Running { submission, result: None, notify: None, pinned };
+                    transfers.pinned += pinned;
                     transfers.running.push_back((transfer, running));
                 }
                 Err(error) => self.peer.outstanding.finish_transfer(transfer, Err(error.into())),

@@ -240,7 +240,8 @@ fn serve_behind_device(
     if kind == MemoryKind::Device {
         let operation = Operation::packed(action, payload.as_ptr(), ptr::null_mut(), len);
         // SAFETY: `locate` checked the target, and the queue goes before the window's memory does.
-        let submission = unsafe { context.device().apply(operation, OnDevice::NONE, target) };
+        let submission =
+            unsafe { context.device().apply_to_window(operation, OnDevice::NONE, target) };
         return context.emit(Effect::Applying { submission, fetches, notify });
     }
     let mut data = vec![0; if fetches { len } else { 0 }];

@@ -101,6 +101,9 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
             outcome?;
         }
         if on_device.result && chunk.result.is_none() {
+            if context.device_transfers().is_full() {
+                return Ok(false);
+            }
             let first_reply = context.peer.outstanding.watch_replies();
             chunk.result = Some((context.device().pinned(chunk.len)?, first_reply));
         }

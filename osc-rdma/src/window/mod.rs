@@ -4,16 +4,14 @@
 
 mod active;
 mod counters;
+mod device;
 mod epoch;
 mod observe;
 mod options;
 mod passive;
 mod setup;
 
-use std::{
-    ptr,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::{ptr, sync::Arc};
 
 use self::{
     active::{Active, ActiveState},
@@ -29,10 +27,10 @@ pub use self::{
 };
 use crate::{
     btl::Posted,
-    control::PUBLISHED_WORDS,
     engine::Engine,
-    error::{Awaited, Error, Result},
+    error::{Error, Result},
     layout::{Buffer, Footprint, Layout},
+    memory::OnDevice,
     operation::{Action, Checked, Operand, Operation, Outgoing, Place},
     platform::Collective,
     protocol::{FlushLevel, Mode, Origin, Peer, RequestId},
@@ -89,8 +87,8 @@ pub struct CallOptions {
     pub notify: Option<usize>,
     /// Whether the call must not wait for its target. [`Window::watch`] tells when it is complete.
     pub is_request: bool,
-    /// Whether its buffers are known to be host memory, which saves asking the device.
-    pub has_host_buffers: bool,
+    /// Which of its buffers are in device memory, if that is known, which saves asking the device.
+    pub on_device: Option<OnDevice>,
 }
 
 /// One rank's handle on a window.
@@ -260,7 +258,7 @@ impl Window {
         // SAFETY: the caller's promise.
         match unsafe { self.check(call, target, None, false, |_, _| Ok(run)) } {
             Ok((peer, checked)) => {
-                let mode = Mode { is_request, has_host_buffers: false };
+                let mode = Mode { is_request, on_device: None };
                 Some(self.origin.start(target.rank, peer, checked, mode))
             }
             Err(error) => {
@@ -393,8 +391,7 @@ impl Window {
         checked: Checked<'_>,
         options: CallOptions,
     ) -> Result<()> {
-        let mode =
-            Mode { is_request: options.is_request, has_host_buffers: options.has_host_buffers };
+        let mode = Mode { is_request: options.is_request, on_device: options.on_device };
         match (checked.operation.len, checked.notify) {
             (0, None) => Ok(()),
             (0, Some(counter)) => self.origin.notify(rank, counter, mode),
@@ -479,52 +476,6 @@ impl Window {
     #[inline]
     pub fn counters(&self) -> Counters<'_> {
         Counters { active: self.active(), control: self.storage.control, known: &self.counters }
-    }
-}
-
-/// What the operations that a device starts need.
-impl Window {
-    /// This process's rank, and the number of ranks.
-    pub fn rank_and_size(&self) -> (usize, usize) {
-        (self.origin.table.rank, self.origin.table.ranks())
-    }
-
-    /// Fails, in the name of `call`, unless a passive epoch is open.
-    pub fn check_passive(&self, call: &'static str) -> Result<()> {
-        let access = self.epochs.access.load();
-        if access.is_passive() { Ok(()) } else { Err(access.forbids(call)) }
-    }
-
-    /// Whether this rank holds a lock on `rank`.
-    pub fn is_locked(&self, rank: usize) -> bool {
-        self.epochs.is_locked(rank)
-    }
-
-    /// A rank's memory and displacement unit, if that memory is mapped on this rank's device.
-    pub fn device_memory(&self, rank: usize) -> Option<(Span, u32)> {
-        let table = &self.origin.table;
-        Some((table.device_memory(rank)?, table.peer(rank).disp_unit))
-    }
-
-    /// Makes progress until the work that waits for its turn on the device `is_over`.
-    pub fn await_streams(&self, is_over: impl FnMut() -> bool) -> Result<()> {
-        self.origin.spin_until(Awaited::Streams, is_over)
-    }
-
-    /// Returns what each rank whose control block is mapped has given, with that rank. It is collective.
-    pub fn gather_on_host(
-        &self,
-        mine: [u64; PUBLISHED_WORDS],
-    ) -> Result<Vec<(usize, [u64; PUBLISHED_WORDS])>> {
-        let (table, own) = (&self.origin.table, self.storage.control);
-        own.published().iter().zip(mine).for_each(|(word, value)| word.store(value, Relaxed));
-        self.active().barrier(0)?;
-        let read = |&rank: &u32| {
-            let control = table.peer(rank as usize).control?;
-            Some((rank as usize, control.published().each_ref().map(|word| word.load(Relaxed))))
-        };
-        let all = table.neighbours.iter().filter_map(read).collect();
-        self.active().barrier(0).map(|()| all)
     }
 }
 

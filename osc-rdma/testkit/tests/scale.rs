@@ -26,7 +26,7 @@ const MOST_AIMED: usize = 64 << 20;
 
 const RANKS_PER_HOST: usize = 8;
 const HOSTS: Topology = Topology::RanksPerHost(RANKS_PER_HOST);
-const REQUEST: CallOptions = CallOptions { notify: None, is_request: true, has_host_buffers: true };
+const REQUEST: CallOptions = CallOptions { notify: None, is_request: true, on_device: None };
 
 /// Hosts with one rail of verbs, whose messages may be this long.
 fn cluster(topology: Topology, max_message: usize) -> Simulation {

@@ -11,7 +11,10 @@ mod wait;
 
 use std::{
     ptr,
-    sync::{Arc, atomic::AtomicBool},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use super::{
@@ -34,7 +37,8 @@ use crate::{
     error::{Error, Result},
     locking::ROOT,
     memory::{
-        Device, SharedMemory, device::DeviceQueue, process_locks::ProcessLocks, region::Regions,
+        Device, KnownHost, OnDevice, SharedMemory, device::DeviceQueue,
+        process_locks::ProcessLocks, region::Regions,
     },
     warnings::Warnings,
     wire::WindowId,
@@ -58,8 +62,8 @@ pub(crate) struct Exposed {
 pub(crate) struct Mode {
     /// The call returns at once. Any other waits until its data is sent or posted, which bounds the queue.
     pub(crate) is_request: bool,
-    /// No buffer need be looked up on the device.
-    pub(crate) has_host_buffers: bool,
+    /// Where its buffers are, if they need not be looked up.
+    pub(crate) on_device: Option<OnDevice>,
 }
 
 pub(crate) struct Origin {
@@ -80,12 +84,14 @@ pub(crate) struct Origin {
     interfaces: InterfaceSet,
     signal_interfaces: InterfaceSet,
     device: Option<Arc<dyn Device>>,
+    known_host: Arc<KnownHost>,
     label: usize,
     is_dynamic: bool,
     /// Of a dynamic window.
     mapped_regions: Option<MappedRegions>,
     /// The state of the calling thread is one of `threads` if calls may overlap, and else `serial`.
-    threads: Option<Arc<Threads>>,
+    is_threaded: AtomicBool,
+    threads: Arc<Threads>,
     serial: Arc<ThreadState>,
     /// Whether a mapped write may still sit in this core's store buffer. Among threads it stays true.
     is_unfenced: AtomicBool,
@@ -104,8 +110,7 @@ impl Origin {
         (threads, unflushed): (&Arc<Threads>, &Arc<Unflushed>),
     ) -> Result<Self> {
         let (table, is_dynamic) = (Arc::new(table), regions.is_dynamic());
-        // A device's proxy thread may call at any time.
-        let is_threaded = worker.pool.runtime().is_threaded() || device.is_some();
+        let is_threaded = worker.pool.runtime().is_threaded();
         let (peers, active, borrowers) = Default::default();
         let state = WindowState {
             table: table.clone(),
@@ -134,7 +139,9 @@ impl Origin {
             root: table.peer(ROOT).control,
             is_all_mapped: maps_every_control && (0..table.ranks()).all(is_mapped),
             signal_interfaces: if maps_every_control { InterfaceSet::NONE } else { interfaces },
-            threads: is_threaded.then(|| threads.clone()),
+            is_threaded: is_threaded.into(),
+            threads: threads.clone(),
+            known_host: KnownHost::of(device.as_deref()),
             serial: threads.serial.clone(),
             is_unfenced: is_threaded.into(),
             unflushed: unflushed.clone(),
@@ -155,7 +162,12 @@ impl Origin {
 
     #[inline]
     pub(crate) fn is_threaded(&self) -> bool {
-        self.threads.is_some()
+        self.is_threaded.load(Relaxed)
+    }
+
+    pub(crate) fn admit_threads(&self) {
+        self.is_unfenced.store(true, Relaxed);
+        self.is_threaded.store(true, Relaxed);
     }
 
     #[inline]
@@ -171,9 +183,10 @@ impl Origin {
         }
     }
 
+    /// Whether a buffer could be in device memory now.
     #[inline]
     pub(crate) fn has_device(&self) -> bool {
-        self.device.is_some()
+        !self.known_host.covers_all()
     }
 
     /// Runs `start`, which starts one operation. Unless that was done by loads and stores, it also returns
@@ -204,8 +217,7 @@ impl Origin {
 
     #[inline]
     fn thread(&self) -> &ThreadState {
-        let Some(threads) = &self.threads else { return &self.serial };
-        threads.current()
+        if self.is_threaded() { self.threads.current() } else { &self.serial }
     }
 
     #[inline(always)]

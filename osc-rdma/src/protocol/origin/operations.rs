@@ -42,15 +42,15 @@ impl Origin {
             self.follow_writes(rank, mode);
         }
         let class = classify(&checked, self.table.nic_atomics);
-        if peer.mapped_classes >> class as u8 & 1 == 1 && !peer.is_remapped() {
-            self.apply_mapped(peer, &checked);
-            return Ok(());
-        }
-        if self.mapped_regions.is_some()
-            && self.device.is_none()
-            && self.try_mapped_region((rank, peer), &checked, mode)
-        {
-            return Ok(());
+        if self.known_host.covers(checked.operation) {
+            if peer.mapped_classes >> class as u8 & 1 == 1 && !peer.is_remapped() {
+                self.apply_mapped(peer, &checked);
+                return Ok(());
+            }
+            if self.mapped_regions.is_some() && self.try_mapped_region((rank, peer), &checked, mode)
+            {
+                return Ok(());
+            }
         }
         // A copy, so that only this branch stores it.
         self.start_by_table(rank, peer, class, &{ checked }, mode)
@@ -108,7 +108,8 @@ impl Origin {
         mode: Mode,
     ) -> Result<(), Box<Error>> {
         let len = checked.operation.len;
-        if let Some(device) = &self.device
+        if !self.known_host.covers(checked.operation)
+            && let Some(device) = &self.device
             && self.start_with_device(&**device, (rank, peer), class, checked, mode)?
         {
             return Ok(());
@@ -215,10 +216,8 @@ impl Origin {
         mode: Mode,
     ) -> Result<bool> {
         let len = checked.operation.len;
-        let on_device = match mode.has_host_buffers {
-            true => OnDevice::NONE,
-            false => OnDevice::of(checked.operation, device)?,
-        };
+        let look_up = || OnDevice::of(checked.operation, device);
+        let on_device = mode.on_device.map_or_else(look_up, Ok)?;
         let with_buffers = if on_device == OnDevice::NONE { class } else { Class::DeviceBuffer };
         let mut protocol = self.protocols(peer).select(with_buffers, size(with_buffers, checked));
         if ptr::eq(protocol, &mapped::MAPPED) && !peer.is_busy.load(Acquire) {

@@ -14,7 +14,14 @@ impl Origin {
     pub(crate) fn attach(&self, memory: Span) -> Result<()> {
         let kind = MemoryKind::of(memory, self.device.as_deref())?;
         self.worker.with(|Locked { network, handler }| {
-            let WindowState { regions, control, listed_keys, .. } = &mut handler.windows[self.key];
+            let WindowState { regions, control, listed_keys, device, .. } =
+                &mut handler.windows[self.key];
+            if let Some(queue) = device
+                .as_mut()
+                .filter(|_| regions.is_dynamic() && !regions.has_attached_device_memory())
+            {
+                queue.expose_anew();
+            }
             regions.attach(memory, kind)?;
             let host = self.table.keys[0];
             if let (Some(mapped), Some(directories)) = (&self.mapped_regions, control.directories())

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::Origin;
 use crate::{
     error::{Awaited, Result},
+    memory::device::DeviceQueue,
     protocol::{context::Context, dispatch::Dispatcher},
     worker::{
         Locked,
@@ -105,11 +106,30 @@ impl Origin {
     fn report_stall(&self, what: Awaited, waited: Duration) -> Result<()> {
         let pool = &self.worker.pool;
         let call = pool.runtime().describe_call(self.label).map(|call| format!(", in {call}"));
-        let details = self.describe_holder(what).into_iter().chain(call).collect();
+        let (what, on_device) = self.suspect_devices(what)?;
+        let details = self.describe_holder(what).into_iter().chain(on_device).chain(call).collect();
         let Some(error) = pool.report_stall(what, waited, details) else { return self.check() };
         self.worker.with(|Locked { network, handler }| {
             handler.fail_window(network, self.key, &error);
             handler.check(self.key)
+        })
+    }
+
+    /// Names this rank's device in place of a peer if that has work it does not finish, and else adds that
+    /// the peer's may.
+    fn suspect_devices(&self, what: Awaited) -> Result<(Awaited, Option<String>)> {
+        let is_busy = self.worker.with(|locked| {
+            Ok(locked.handler.windows[self.key].device.as_mut().is_some_and(DeviceQueue::is_busy))
+        })?;
+        Ok(match what {
+            _ if is_busy => (Awaited::Device, None),
+            Awaited::Credit(rank) | Awaited::Completion(rank)
+                if !self.table.device_memory.is_empty()
+                    && self.table.device_memory(rank).is_none() =>
+            {
+                (what, Some(", which a kernel that holds its GPU may keep it from".into()))
+            }
+            _ => (what, None),
         })
     }
 

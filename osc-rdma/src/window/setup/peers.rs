@@ -131,7 +131,7 @@ impl WireUp<'_> {
             if is_whole || place.is_some() {
                 let peer = Peer {
                     place: place.unwrap_or(0) as u32,
-                    mapped_classes: if has_device { 0 } else { tables[table].mapped_classes() },
+                    mapped_classes: tables[table].mapped_classes(),
                     control: mapped.control,
                     range_locks: mapped.range_locks,
                     memory: mapped.memory,

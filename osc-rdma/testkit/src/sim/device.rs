@@ -15,8 +15,8 @@ use memmap2::{MmapMut, MmapRaw};
 use osc_rdma::{
     layout::{Buffer, Layout},
     memory::{
-        self, Action, Allocation, Device, DeviceError, DeviceShare, MemoryKind, Operand, Operation,
-        Span, Stream,
+        self, Action, Allocation, Device, DeviceError, DeviceShare, KnownHost, MemoryKind, Operand,
+        Operation, Span, Stream,
     },
     range_lock::RangeLocks,
 };
@@ -32,6 +32,7 @@ struct State {
     allocated: usize,
     applied: usize,
     is_failing: bool,
+    resets: u64,
     /// Whether its memory can be mapped, unless that is left to chance.
     shares: Option<bool>,
     /// The memory of other devices that it has mapped, and the pinned memory.
@@ -48,6 +49,8 @@ fn covers(spans: &[Span], address: *const u8) -> bool {
 pub struct SimDevice {
     mapping: Arc<MmapRaw>,
     state: Arc<Mutex<State>>,
+    /// It stays empty.
+    known_host: Arc<KnownHost>,
 }
 
 impl SimDevice {
@@ -62,11 +65,12 @@ impl SimDevice {
             allocated: 0,
             applied: 0,
             is_failing: false,
+            resets: 0,
             shares: None,
             attached: Vec::new(),
             pinned: Vec::new(),
         };
-        Self { mapping: mapping.into(), state: Arc::new(state.into()) }
+        Self { mapping: mapping.into(), state: Arc::new(state.into()), known_host: Arc::default() }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -105,6 +109,13 @@ impl SimDevice {
         self.lock().is_failing = is_failing;
     }
 
+    /// Makes it forget its pinned memory and its mappings. No operation may be under way.
+    pub fn reset(&self) {
+        let mut state = self.lock();
+        (state.attached, state.pinned) = Default::default();
+        state.resets += 1;
+    }
+
     /// Says whether other ranks can map the memory of its next windows.
     pub fn set_sharing(&self, shares: bool) {
         self.lock().shares = Some(shares);
@@ -121,6 +132,14 @@ impl SimDevice {
 impl Device for SimDevice {
     fn kind(&self, address: *const u8) -> Result<MemoryKind, DeviceError> {
         Ok(if self.owns(address) { MemoryKind::Device } else { MemoryKind::Host })
+    }
+
+    fn known_host(&self) -> &Arc<KnownHost> {
+        &self.known_host
+    }
+
+    fn resets(&self) -> u64 {
+        self.lock().resets
     }
 
     fn open_stream(&self) -> Result<Box<dyn Stream>, DeviceError> {
@@ -149,7 +168,7 @@ impl Device for SimDevice {
             false => Err(DeviceError("the simulator keeps this memory private".into())),
             true => Ok(DeviceShare {
                 description: span.start().expose_provenance().to_ne_bytes().into(),
-                files: Vec::new(),
+                held: None,
             }),
         }
     }

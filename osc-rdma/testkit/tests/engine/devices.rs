@@ -115,3 +115,33 @@ fn a_failure_of_either_device_is_reported_and_the_window_goes_on() {
         });
     }
 }
+
+#[test]
+fn after_a_reset_a_device_window_refuses_and_a_host_window_takes_new_buffers() {
+    for (seed, simulation) in seeds(4).flat_map(each_seeded_path) {
+        Job::new(&simulation, 2).devices(0b11).run_seeded(seed, |rank| {
+            let [on_host, on_device] =
+                [rank.window(Flavor::Private, 1)?, rank.window(Flavor::Device, 1)?];
+            let add_to_the_other = |index: usize| {
+                let (window, other) = ([&on_host, &on_device][index], 1 - rank.index);
+                let base = rank.lend(&5u64.to_ne_bytes(), true).start();
+                let origin = Buffer { base, ..rank.words(&[0]).buffer() };
+                window.passive().lock(other, LockKind::Exclusive, false)?;
+                // SAFETY: the origin lives as long as the job.
+                let issued =
+                    unsafe { window.accumulate(origin, window.target(other, 0, 1), Op::Sum) };
+                issued.and(window.passive().unlock(other))
+            };
+            (0..2).try_for_each(add_to_the_other)?;
+            rank.barrier();
+            rank.device.as_ref().unwrap().reset();
+            rank.barrier();
+            add_to_the_other(0)?;
+            assert!(refused(add_to_the_other(1), ErrorClass::Other).contains("has been reset"));
+            rank.barrier();
+            assert_eq!((on_host.local(), on_device.local()), (vec![10], vec![5]));
+            on_host.free()?;
+            on_device.free()
+        });
+    }
+}
