@@ -61,8 +61,9 @@ test-cuda-compilers: build-packages
 .PHONY: ptx
 ptx:
 	@$(NEED_DEBIAN) clang-19
-	clang-19 --target=nvptx64-nvidia-cuda -march=sm_70 -O2 -ffp-contract=off -fno-strict-aliasing -fno-unroll-loops \
-		-S gpu-cuda/kernel/apply.c -o gpu-cuda/kernel/apply.ptx
+	clang-19 -x cuda --cuda-device-only -nocudainc -nocudalib --cuda-gpu-arch=sm_70 --cuda-feature=+ptx63 -O2 -Wall -Wextra -Werror \
+		-fno-strict-aliasing -fno-unroll-loops -I include -include gpu-cuda/kernel/builtins.h \
+		-S gpu-cuda/kernel/kernels.cu -o gpu-cuda/kernel/kernels.ptx
 
 .PHONY: test-vendor
 test-vendor: build-packages

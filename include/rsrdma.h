@@ -291,8 +291,13 @@ static inline int RSRDMA_Notify_wait(MPI_Win win, int counter, uint64_t at_least
 
 /* ---- Started by the GPU ----
  *
- * These need a passive epoch, on a window that was made after the CUDA driver was loaded. What goes wrong later is an
- * error at the next flush or unlock. `stream` is a cudaStream_t or CUstream. */
+ * These need a passive epoch. What goes wrong later is an error at the next flush or unlock.
+ *
+ * `stream` is a cudaStream_t or CUstream. The calls that take one are kernels, which a CUDA graph can capture. Such a graph
+ * may run in any passive epoch that has its targets, and must be over before that ends. */
+
+/* In the place of a counter on a stream: the operation has no notification. */
+#define RSRDMA_NO_COUNTER (-1)
 
 /* Starts when the stream gets here. The stream goes on once the origin buffer is free. */
 static inline int RSRDMA_Put_notify_on_stream(RSRDMA_ORIGIN_, RSRDMA_TARGET_, int counter, MPI_Win win, void *stream)
@@ -308,10 +313,30 @@ static inline int RSRDMA_Accumulate_notify_on_stream(RSRDMA_ORIGIN_, RSRDMA_TARG
     return rsrdma_enqueue_(&operation, win, stream);
 }
 
+/* The stream goes on once the result is there. */
+static inline int RSRDMA_Get_notify_on_stream(RSRDMA_RESULT_, RSRDMA_TARGET_, int counter, MPI_Win win, void *stream)
+{
+    RSRDMA_DESCRIBE_(RSRDMA_GET_, result, result, MPI_OP_NULL);
+    return rsrdma_enqueue_(&operation, win, stream);
+}
+
+/* The stream goes on once its earlier operations, and those of its earlier kernels, are complete at their targets. */
+static inline int RSRDMA_Win_flush_all_on_stream(MPI_Win win, void *stream)
+{
+    RSRDMA_CALL_("rsrdma_flush_all_on_stream", (MPI_Win, void *), (rsrdma_win_(win), stream));
+}
+
 /* The stream goes on once this rank's counter has reached `at_least`. */
 static inline int RSRDMA_Notify_wait_on_stream(MPI_Win win, int counter, uint64_t at_least, void *stream)
 {
     RSRDMA_CALL_("rsrdma_notify_wait_on_stream", (MPI_Win, int, uint64_t, void *), (rsrdma_win_(win), counter, at_least, stream));
+}
+
+/* The stream goes on once the counter has had `count` notifications beyond those that earlier calls of this function have
+ * waited for, since it was last zeroed. So each run of a graph waits for new ones. */
+static inline int RSRDMA_Notify_wait_next_on_stream(MPI_Win win, int counter, uint64_t count, void *stream)
+{
+    RSRDMA_CALL_("rsrdma_notify_wait_next_on_stream", (MPI_Win, int, uint64_t, void *), (rsrdma_win_(win), counter, count, stream));
 }
 
 /* A handle for the calls of rsrdma_device.cuh, to pass to kernels by value. It is collective over the window, and the

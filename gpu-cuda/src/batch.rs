@@ -1,4 +1,4 @@
-//! The pieces that share a launch. They run side by side, so no two may need an order.
+//! The pieces that share a launch or a post. They run side by side, so no two may need an order.
 
 #![forbid(unsafe_code)]
 
@@ -40,7 +40,7 @@ impl Batch {
         self.pieces.len() == Self::MAX_PIECES || self.pieces.first().is_some_and(Piece::is_large)
     }
 
-    /// Whether an accumulate has to wait for a later launch.
+    /// Whether an accumulate has to wait for a later batch.
     pub(crate) fn conflicts_with(&self, Access { bounds: (low, high), commuting }: Access) -> bool {
         let overlaps = |&(start, end): &(usize, usize)| start < high && low < end;
         (commuting.is_none() || commuting != self.commuting)

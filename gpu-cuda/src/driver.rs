@@ -1,4 +1,8 @@
-//! The functions of `libcuda.so.1` that this crate calls. All of them date from CUDA 11.7 or before.
+//! The functions of `libcuda.so.1` that this crate calls. Those that it cannot do without date from CUDA 11.7
+//! or before.
+//!
+//! While a thread of the application is in a blocking copy or frees memory, the driver makes nearly all of
+//! them wait, look-ups included, until the kernels before that call have ended.
 
 use std::{
     ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void},
@@ -15,6 +19,8 @@ pub(crate) type Result<T> = std::result::Result<T, DeviceError>;
 pub(crate) type Status = c_int;
 pub(crate) const SUCCESS: Status = 0;
 pub(crate) const NOT_READY: Status = 600;
+
+pub(crate) const SYNC_MEMOPS: c_int = 6;
 
 /// A context, module, function, stream or physical allocation. Any thread may use it.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -41,13 +47,39 @@ impl Access {
     }
 }
 
+/// A `CUlaunchConfig`.
+#[repr(C)]
+pub(crate) struct LaunchConfig<'a> {
+    pub(crate) blocks: [c_uint; 3],
+    pub(crate) threads: [c_uint; 3],
+    pub(crate) shared_bytes: c_uint,
+    pub(crate) stream: Handle,
+    pub(crate) attribute: &'a LaunchAttribute,
+    pub(crate) attributes: c_uint,
+}
+
+/// A `CUlaunchAttribute`: its name, and a union of 64 bytes.
+#[repr(C)]
+pub(crate) struct LaunchAttribute(pub(crate) u64, pub(crate) [u64; 8]);
+
 pub(crate) type Uuid = [u8; 16];
 
+/// What the driver knows of an address in the memory of a GPU, which may be managed.
+#[derive(Clone, Copy)]
+pub(crate) struct DeviceMemory {
+    pub(crate) device: c_int,
+    /// Null for pools and `cuMemCreate`, whose memory belongs to no context.
+    pub(crate) context: Handle,
+    /// `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS`.
+    pub(crate) has_blocking_copies: bool,
+}
+
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*);)*) => {
+    ($($name:ident($($argument:ty),*);)* [newer] $($newer:ident($($its_argument:ty),*);)*) => {
         #[allow(non_snake_case)]
         pub(crate) struct Driver {
             $(pub(crate) $name: unsafe extern "C" fn($($argument),*) -> Status,)*
+            $(pub(crate) $newer: Option<unsafe extern "C" fn($($its_argument),*) -> Status>,)*
         }
 
         impl Driver {
@@ -57,7 +89,10 @@ macro_rules! functions {
                 // SAFETY: the driver's constructors are harmless, and these are the types of `cuda.h`.
                 unsafe {
                     let library = std::mem::ManuallyDrop::new(Library::new(path).map_err(failure)?);
-                    Ok(Self { $($name: *library.get(stringify!($name).as_bytes()).map_err(failure)?,)* })
+                    Ok(Self {
+                        $($name: *library.get(stringify!($name).as_bytes()).map_err(failure)?,)*
+                        $($newer: library.get(stringify!($newer).as_bytes()).ok().map(|found| *found),)*
+                    })
                 }
             }
         }
@@ -66,41 +101,47 @@ macro_rules! functions {
 
 functions! {
     cuInit(c_uint);
+    cuDriverGetVersion(&mut c_int);
     cuGetErrorString(Status, &mut *const c_char);
-    cuPointerGetAttributes(c_uint, *const c_int, *const *mut c_int, usize);
+    cuPointerGetAttributes(c_uint, *const c_int, *const *mut u64, usize);
+    cuPointerSetAttribute(&c_int, c_int, usize);
     cuThreadExchangeStreamCaptureMode(&mut c_int);
 
     cuDeviceGetCount(&mut c_int);
     cuDeviceGet(&mut c_int, c_int);
+    cuDeviceGetAttribute(&mut c_int, c_int, c_int);
     cuDeviceGetName(*mut u8, c_int, c_int);
     cuDeviceGetUuid(&mut Uuid, c_int);
     cuDeviceGetP2PAttribute(&mut c_int, c_int, c_int, c_int);
     cuDeviceTotalMem_v2(&mut usize, c_int);
+    cuDevicePrimaryCtxGetState(c_int, &mut c_uint, &mut c_int);
     cuDevicePrimaryCtxRetain(&mut Handle, c_int);
 
+    cuCtxGetCurrent(&mut Handle);
     cuCtxGetDevice(&mut c_int);
+    cuCtxGetFlags(&mut c_uint);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(&mut Handle);
     cuCtxGetStreamPriorityRange(&mut c_int, &mut c_int);
 
     cuModuleLoadData(&mut Handle, *const u8);
     cuModuleGetFunction(&mut Handle, Handle, *const c_char);
+    cuFuncSetAttribute(Handle, c_int, c_int);
     cuStreamCreateWithPriority(&mut Handle, c_uint, c_int);
     cuStreamQuery(Handle);
     cuStreamSynchronize(Handle);
     cuStreamIsCapturing(Handle, &mut c_int);
     cuStreamWriteValue64_v2(Handle, *mut u64, u64, c_uint);
-    cuStreamWaitValue64_v2(Handle, *mut u64, u64, c_uint);
     cuLaunchKernel(
         Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle,
         *const *const c_void, *const *const c_void
     );
-    cuLaunchHostFunc(Handle, unsafe extern "C" fn(*const c_void), *const c_void);
 
     cuMemAlloc_v2(&mut *mut u8, usize);
     cuMemFree_v2(*mut u8);
     cuMemcpyAsync(*mut u8, *const u8, usize, Handle);
-    cuMemHostAlloc(&mut *mut u8, usize, c_uint);
+    cuMemHostRegister_v2(*mut u8, usize, c_uint);
+    cuMemHostGetDevicePointer_v2(&mut *mut u8, *mut u8, c_uint);
     cuMemGetAddressRange_v2(&mut *mut u8, &mut usize, *mut u8);
     cuIpcGetMemHandle(&mut IpcHandle, *mut u8);
     cuIpcOpenMemHandle_v2(&mut *mut u8, IpcHandle, c_uint);
@@ -115,6 +156,11 @@ functions! {
     cuMemMap(*mut u8, usize, usize, Handle, u64);
     cuMemUnmap(*mut u8, usize);
     cuMemSetAccess(*mut u8, usize, &Access, usize);
+
+    [newer]
+    cuCtxGetId(Handle, &mut u64);
+    cuCtxSetFlags(c_uint);
+    cuLaunchKernelEx(&LaunchConfig<'_>, Handle, *const *const c_void, *const *const c_void);
 }
 
 /// Calls a function of the driver, and gives any failure in the driver's words.
@@ -148,10 +194,11 @@ impl Driver {
         &self,
         address: *const u8,
         names: [c_int; N],
-    ) -> Option<[c_int; N]> {
+    ) -> Option<[u64; N]> {
+        const { assert!(cfg!(target_endian = "little"), "a narrow value fills the low bytes") };
         let mut values = [0; N];
         let places = values.each_mut().map(ptr::from_mut);
-        // SAFETY: each attribute has a place for its value, which is no wider than an `int`.
+        // SAFETY: each attribute has a place for its value, which is no wider than 64 bits.
         let status = unsafe {
             (self.cuPointerGetAttributes)(
                 N as c_uint,
@@ -163,19 +210,81 @@ impl Driver {
         (status == SUCCESS).then_some(values)
     }
 
-    /// The GPU that has the memory at `address`, which may be managed.
+    /// `None` for the host's memory.
     #[inline]
-    pub(crate) fn owner(&self, address: *const u8) -> Option<c_int> {
+    pub(crate) fn look_up(&self, address: *const u8) -> Option<DeviceMemory> {
+        const CONTEXT: c_int = 1;
         const MEMORY_TYPE: c_int = 2;
         const DEVICE_ORDINAL: c_int = 9;
-        const DEVICE_MEMORY: c_int = 2;
-        let [memory_type, ordinal] = self.attributes(address, [MEMORY_TYPE, DEVICE_ORDINAL])?;
-        (memory_type == DEVICE_MEMORY).then_some(ordinal)
+        const DEVICE_MEMORY: u64 = 2;
+        let [memory_type, device, context, syncs] =
+            self.attributes(address, [MEMORY_TYPE, DEVICE_ORDINAL, CONTEXT, SYNC_MEMOPS])?;
+        (memory_type == DEVICE_MEMORY).then_some(DeviceMemory {
+            device: device as c_int,
+            context: Handle(context as usize),
+            has_blocking_copies: syncs != 0,
+        })
     }
 
     pub(crate) fn is_managed(&self, address: *const u8) -> bool {
         const IS_MANAGED: c_int = 8;
         self.attributes(address, [IS_MANAGED]).is_some_and(|[is_managed]| is_managed != 0)
+    }
+
+    /// A number that only the allocation at `address` ever has in this process, or zero if there is none.
+    #[inline]
+    pub(crate) fn allocation_id(&self, address: *const u8) -> u64 {
+        const BUFFER_ID: c_int = 7;
+        self.attributes(address, [BUFFER_ID]).map_or(0, |[id]| id)
+    }
+
+    /// The calling thread's context, or null.
+    pub(crate) fn current_context(&self) -> Handle {
+        let mut context = Handle::NULL;
+        // SAFETY: it only writes the answer.
+        unsafe { (self.cuCtxGetCurrent)(&mut context) };
+        context
+    }
+
+    /// Whether a GPU's primary context is in use.
+    pub(crate) fn has_primary_context(&self, device: c_int) -> bool {
+        let mut is_active = 0;
+        // SAFETY: it only writes its answers.
+        unsafe { (self.cuDevicePrimaryCtxGetState)(device, &mut 0, &mut is_active) };
+        is_active != 0
+    }
+
+    /// Whether the process is known to use some GPU. It does not initialise the driver.
+    pub(crate) fn has_any_context(&self) -> bool {
+        let mut count = 0;
+        // SAFETY: it only writes the answer.
+        unsafe { (self.cuDeviceGetCount)(&mut count) };
+        self.current_context() != Handle::NULL
+            || (0..count).any(|device| self.has_primary_context(device))
+    }
+
+    /// `None` if the driver is older than that attribute.
+    pub(crate) fn device_attribute(&self, device: c_int, name: c_int) -> Option<c_int> {
+        let mut value = 0;
+        // SAFETY: it only writes the answer.
+        (unsafe { (self.cuDeviceGetAttribute)(&mut value, name, device) } == SUCCESS)
+            .then_some(value)
+    }
+
+    /// Makes `context` current on this thread, for as long as the result lives.
+    ///
+    /// # Safety
+    /// The context must not have been destroyed.
+    pub(crate) unsafe fn enter(&self, context: Handle) -> Result<Entered<'_>> {
+        // In any other mode, our calls would spoil a graph that the application is capturing.
+        const RELAXED: c_int = 2;
+        let mut capture_mode = RELAXED;
+        // SAFETY: the caller's promise, and `drop` undoes both calls.
+        unsafe {
+            call!(self, cuCtxPushCurrent_v2(context))?;
+            (self.cuThreadExchangeStreamCaptureMode)(&mut capture_mode);
+        }
+        Ok(Entered { driver: self, capture_mode })
     }
 
     /// The GPU of the calling thread's context, if it has one.
@@ -222,5 +331,21 @@ impl Driver {
         // SAFETY: it only writes the answer.
         unsafe { (self.cuDeviceGetP2PAttribute)(&mut has, NATIVE_ATOMICS, device, other) };
         has != 0
+    }
+}
+
+/// Keeps a context current on this thread, and then gives the thread back as it was.
+pub(crate) struct Entered<'a> {
+    driver: &'a Driver,
+    capture_mode: c_int,
+}
+
+impl Drop for Entered<'_> {
+    fn drop(&mut self) {
+        // SAFETY: `enter` pushed the context.
+        unsafe {
+            (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.capture_mode);
+            (self.driver.cuCtxPopCurrent_v2)(&mut Handle::default());
+        }
     }
 }

@@ -1,104 +1,137 @@
-//! What a process holds on its GPU: the primary context, the kernels, one stream and some pinned memory.
+//! What a process holds in one context of its GPU: the kernels, a stream, the mailbox and pinned memory.
 //!
 //! The driver makes a call that loads kernels, adds a stream or frees memory wait for every running
 //! kernel, and all other threads' calls with it. So the first two happen once, and nothing here is freed.
 //! Its copy engines can be stuck behind a copy that follows such a kernel, so our own kernels do the copying.
+//!
+//! The application may reset or destroy the context, of which the driver tells nobody. Every way into the
+//! driver goes through [`Gpu::enter`], which finds that out.
 
 use std::{
-    collections::BTreeMap,
-    ffi::{CStr, c_int, c_uint, c_void},
+    ffi::{c_int, c_uint},
     ptr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
+    thread::JoinHandle,
 };
 
-use osc_rdma::memory::{Action, Allocation, Operand, Operation, Span};
+use osc_rdma::memory::{Allocation, DeviceError, Span};
 
 use crate::{
-    driver::{Driver, Handle, NOT_READY, Result, call},
-    piece::{Arithmetic, Grid, Kernel, Piece},
+    Options,
+    driver::{Driver, Entered, Handle, NOT_READY, Result, call},
+    kernels::{Grid, Kernel, Kernels, WARP},
+    launcher::{Launcher, Route},
+    lock,
+    mailbox::{Board, Mailbox, Post},
+    piece::Piece,
+    pinned::PinnedPool,
+    stream::CudaStream,
 };
-
-const PTX: &str = concat!(include_str!("../kernel/apply.ptx"), "\0");
 
 pub(crate) struct Gpu {
     pub(crate) driver: Arc<Driver>,
+    pub(crate) options: Options,
     pub(crate) device: c_int,
-    context: Handle,
-    /// By [`Kernel`].
-    kernels: [Handle; 3],
+    pub(crate) context: Handle,
+    /// Whether other processes' kernels run beside ours, and so can leave them no room.
+    pub(crate) is_shared_by_mps: bool,
+    pub(crate) kernels: Kernels,
     stream: Handle,
-    uses_copy_engines: bool,
-    /// The blocks of pinned memory that are not in use, by their length.
-    pinned: Mutex<BTreeMap<usize, Vec<Span>>>,
-}
-
-/// Keeps a context current on this thread, and then gives the thread back as it was.
-pub(crate) struct Entered<'a> {
-    driver: &'a Driver,
-    capture_mode: c_int,
-}
-
-impl<'a> Entered<'a> {
-    fn new(driver: &'a Driver, context: Handle) -> Result<Self> {
-        // In any other mode, our calls would spoil a graph that the application is capturing.
-        const RELAXED: c_int = 2;
-        let mut capture_mode = RELAXED;
-        // SAFETY: the context is retained for good, and `drop` undoes both calls.
-        unsafe {
-            call!(driver, cuCtxPushCurrent_v2(context))?;
-            (driver.cuThreadExchangeStreamCaptureMode)(&mut capture_mode);
-        }
-        Ok(Self { driver, capture_mode })
-    }
-}
-
-impl Drop for Entered<'_> {
-    fn drop(&mut self) {
-        // SAFETY: `new` pushed the context.
-        unsafe {
-            (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.capture_mode);
-            (self.driver.cuCtxPopCurrent_v2)(&mut Handle::default());
-        }
-    }
+    /// For [`CopyEngine`](crate::copy_engine::CopyEngine), which must not queue behind a launch.
+    pub(crate) copy_stream: Handle,
+    pub(crate) pinned: Arc<PinnedPool>,
+    pub(crate) mailbox: Mailbox,
+    pub(crate) launcher: Launcher,
+    /// The mailbox's part in device memory, and the id of that allocation, which goes with the context.
+    pub(crate) board: Span,
+    board_id: u64,
+    /// The memory on which other kernels than the mailbox's may use atomics.
+    contended: Mutex<Vec<Span>>,
 }
 
 impl Gpu {
-    pub(crate) fn open(
-        driver: Arc<Driver>,
+    /// Takes the primary context of `device`, unless the application has only `other`, which may be null.
+    /// A second context would take half a GiB, and turns on the GPU.
+    ///
+    /// # Safety
+    /// `other` must be a live context of that device.
+    pub(crate) unsafe fn open(
+        driver: &Arc<Driver>,
         device: c_int,
-        uses_copy_engines: bool,
-    ) -> Result<Self> {
-        /// The stream does not wait for the application's default stream.
+        other: Handle,
+        options: Options,
+    ) -> Result<Arc<Self>> {
+        /// The streams do not wait for the application's default stream.
         const NON_BLOCKING: c_uint = 1;
-        let [mut context, mut module, mut stream] = [Handle::NULL; 3];
-        let mut kernels = [Handle::NULL; 3];
-        let (mut lowest, mut highest) = (0, 0);
-        // SAFETY: each call writes its answer, and reads only strings and the handles made before it.
-        unsafe {
-            call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
-            let _entered = Entered::new(&driver, context)?;
-            call!(driver, cuModuleLoadData(&mut module, PTX.as_ptr()))?;
-            for (kernel, name) in kernels.iter_mut().zip(Kernel::NAMES.map(CStr::as_ptr)) {
-                call!(driver, cuModuleGetFunction(kernel, module, name))?;
+        const MPS_ENABLED: c_int = 133;
+        let (mut context, mut streams, mut board) = (other, [Handle::NULL; 2], ptr::null_mut());
+        let (mut lowest, mut highest, pinned) = (0, 0, Arc::<PinnedPool>::default());
+        // SAFETY: the caller's promise. Each call writes its answer, and the mailbox's memory is new.
+        let (kernels, mailbox) = unsafe {
+            if other == Handle::NULL || driver.has_primary_context(device) {
+                call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
             }
+            let _entered = driver.enter(context)?;
+            let kernels = Kernels::load(driver, device)?;
             call!(driver, cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
-            call!(driver, cuStreamCreateWithPriority(&mut stream, NON_BLOCKING, highest))?;
-        }
-        Ok(Self {
-            driver,
+            for (stream, priority) in streams.iter_mut().zip([highest, lowest]) {
+                call!(driver, cuStreamCreateWithPriority(stream, NON_BLOCKING, priority))?;
+            }
+            call!(driver, cuMemAlloc_v2(&mut board, size_of::<Board>()))?;
+            let memory = pinned.allocate(driver, Mailbox::LEN, || driver.enter(context))?;
+            (kernels, Mailbox::new(memory))
+        };
+        let gpu = Arc::new(Self {
+            driver: driver.clone(),
+            options,
             device,
             context,
+            is_shared_by_mps: driver.device_attribute(device, MPS_ENABLED) == Some(1),
             kernels,
-            stream,
-            uses_copy_engines,
-            pinned: Mutex::default(),
-        })
+            stream: streams[0],
+            copy_stream: streams[1],
+            pinned,
+            mailbox,
+            launcher: Launcher::default(),
+            board: Span::new(board, size_of::<Board>()),
+            board_id: driver.allocation_id(board),
+            contended: Mutex::default(),
+        });
+        // SAFETY: it has room for a board.
+        unsafe { gpu.upload(board, bytemuck::bytes_of(&gpu.mailbox.board())) }?;
+        Ok(gpu)
+    }
+
+    /// Whether its context still has what we made in it.
+    #[inline]
+    pub(crate) fn is_alive(&self) -> bool {
+        self.driver.allocation_id(self.board.start()) == self.board_id
+    }
+
+    #[inline]
+    pub(crate) fn check_alive(&self) -> Result<()> {
+        if self.is_alive() { Ok(()) } else { Err(DeviceError::reset()) }
     }
 
     pub(crate) fn enter(&self) -> Result<Entered<'_>> {
-        Entered::new(&self.driver, self.context)
+        self.check_alive()?;
+        // SAFETY: the context is alive.
+        unsafe { self.driver.enter(self.context) }
     }
 
+    /// Starts one of our threads.
+    pub(crate) fn spawn(
+        &self,
+        name: &str,
+        work: impl FnOnce() + Send + 'static,
+    ) -> Result<JoinHandle<()>> {
+        let failure = |cause| DeviceError(format!("cannot start the {name} thread: {cause}"));
+        self.options.process.spawn(Box::new(work)).map_err(failure)
+    }
+}
+
+/// Our stream.
+impl Gpu {
     /// Applies `pieces`, and then writes `number` to `flag`. If they are several, `list` is a copy of them.
     ///
     /// # Safety
@@ -110,112 +143,97 @@ impl Gpu {
         flag: *mut u8,
         number: u64,
     ) -> Result<()> {
-        if self.uses_copy_engines
+        let _entered = self.enter()?;
+        if self.options.uses_copy_engines
             && let [piece] = pieces
             && let Some((to, from, len)) = piece.as_plain_copy()
-            && let [to, from] = [to, from].map(ptr::with_exposed_provenance_mut)
-            && (self.driver.owner(to).is_none() || self.driver.owner(from).is_none())
+            && (self.pinned.contains(to) || self.pinned.contains(from))
         {
-            let _entered = self.enter()?;
+            let [to, from] = [to, from].map(ptr::with_exposed_provenance_mut);
             // SAFETY: the caller's promise.
             return unsafe {
                 call!(self.driver, cuMemcpyAsync(to, from, len, self.stream))?;
                 call!(self.driver, cuStreamWriteValue64_v2(self.stream, flag.cast(), number, 0))
             };
         }
-        let Grid { kernel, blocks, threads } = Grid::new(pieces);
-        let (kernel, rows) = (self.kernels[kernel as usize], pieces.len() as c_uint);
-        let arguments: [*const c_void; 4] = [
-            pieces.as_ptr().cast(),
-            (&raw const flag).cast(),
-            (&raw const number).cast(),
-            (&raw const list).cast(),
-        ];
-        let (arguments, no_extras) = (arguments.as_ptr(), ptr::null());
-        let Self { driver, stream, .. } = self;
+        let (kernel, grid) = (Piece::kernel(pieces), Piece::grid(pieces));
+        let rest = [flag.addr() as u64, number, list.addr() as u64];
+        // SAFETY: the caller's promise.
+        unsafe { self.kernels.launch(kernel, grid, self.stream, &pieces[0], &rest) }
+    }
+
+    /// Launches a kernel that serves a posted batch, unless others have done so by then.
+    pub(crate) fn launch_for_mailbox(&self, Post { number, shares, .. }: Post) -> Result<()> {
+        const WARPS_PER_BLOCK: u32 = 8;
+        let threads = WARPS_PER_BLOCK * WARP;
+        let grid = Grid { blocks: shares.div_ceil(WARPS_PER_BLOCK), rows: 1, threads };
+        let (board, _entered) = (self.board.start(), self.enter()?);
+        // SAFETY: the board and the mailbox last as long as the context.
+        unsafe { self.kernels.launch(Kernel::ServeMailbox, grid, self.stream, &board, &[number]) }
+    }
+
+    /// Whether one of our streams has finished. It fails if a kernel has, ours or the application's.
+    pub(crate) fn query(&self, stream: Handle) -> Result<bool> {
         let _entered = self.enter()?;
-        // SAFETY: the caller's promise. Each kernel takes these arguments, or the first three.
-        unsafe {
-            call!(
-                driver,
-                cuLaunchKernel(
-                    kernel, blocks, rows, 1, threads, 1, 1, 0, *stream, arguments, no_extras
-                )
-            )
+        // SAFETY: our streams last as long as the context.
+        match unsafe { (self.driver.cuStreamQuery)(stream) } {
+            NOT_READY => Ok(false),
+            status => self.driver.check("cuStreamQuery", status).map(|()| true),
         }
     }
 
-    /// Has a thread of the driver call `function` between the last launch and the next.
-    ///
-    /// # Safety
-    /// That call must be sound, and must not use CUDA.
-    pub(crate) unsafe fn call_back(
-        &self,
-        function: unsafe extern "C" fn(*const c_void),
-        argument: *const c_void,
-    ) -> Result<()> {
-        let _entered = self.enter()?;
-        // SAFETY: the caller's promise.
-        unsafe { call!(self.driver, cuLaunchHostFunc(self.stream, function, argument)) }
+    pub(crate) fn is_idle(&self) -> Result<bool> {
+        self.query(self.stream)
     }
 
-    /// Fails if a kernel has, ours or the application's. Nothing runs after that.
+    /// Fails if nothing will run any more. While the launcher runs, only that asks the driver.
     pub(crate) fn check(&self) -> Result<()> {
-        let _entered = self.enter()?;
-        // SAFETY: the stream stays for good.
-        match unsafe { (self.driver.cuStreamQuery)(self.stream) } {
-            NOT_READY => Ok(()),
-            status => self.driver.check("cuStreamQuery", status),
+        match *self.launcher.route() {
+            Route::Launched => self.is_idle().map(drop),
+            Route::Posted(_) => self.launcher.check(),
         }
     }
 
     /// Waits for our own stream alone.
     pub(crate) fn drain(&self) -> Result<()> {
         let _entered = self.enter()?;
-        // SAFETY: the stream stays for good.
+        // SAFETY: the stream lasts as long as the context.
         unsafe { call!(self.driver, cuStreamSynchronize(self.stream)) }
     }
+}
 
-    /// Copies between any kinds of memory, and waits for that.
-    ///
-    /// # Safety
-    /// Both must have `len` bytes.
-    pub(crate) unsafe fn copy(
-        self: &Arc<Self>,
-        to: *mut u8,
-        from: *const u8,
-        len: usize,
-    ) -> Result<()> {
-        let pinned = self.allocate_pinned(len)?;
-        let (between, is_upload) = (pinned.span().start(), self.driver.owner(from).is_none());
-        // SAFETY: the caller's promise, and the CPU touches only the host's side.
-        unsafe {
-            if is_upload {
-                between.copy_from_nonoverlapping(from, len);
-            }
-            let (first, second) =
-                if is_upload { (to, between.cast_const()) } else { (between, from) };
-            self.copy_reachable(first, second, len)?;
-            if !is_upload {
-                to.copy_from_nonoverlapping(between, len);
-            }
-        }
-        Ok(())
+/// Memory.
+impl Gpu {
+    /// At least `len` bytes of host memory that kernels can reach.
+    pub(crate) fn allocate_pinned(&self, len: usize) -> Result<Allocation> {
+        self.pinned.allocate(&self.driver, len, || self.enter())
     }
 
-    /// As [`Self::copy`], for memory that is the GPU's or pinned.
-    unsafe fn copy_reachable(
-        self: &Arc<Self>,
-        to: *mut u8,
-        from: *const u8,
-        len: usize,
-    ) -> Result<()> {
-        let put = Operation::packed(Action::Put, from.cast_mut(), ptr::null_mut(), len);
-        let (mut pieces, flag) = (Vec::new(), self.allocate_pinned(size_of::<u64>())?);
-        Piece::cut(put, Arithmetic::COPY, Operand::Run(to), &mut pieces);
-        // SAFETY: the caller's promise, and the stream is drained whatever happens.
-        let launch = |piece| unsafe { self.launch(piece, ptr::null(), flag.span().start(), 0) };
-        pieces.chunks(1).try_for_each(launch).and(self.drain())
+    /// Writes device memory, and waits for that.
+    ///
+    /// # Safety
+    /// `to` must have room for the bytes.
+    pub(crate) unsafe fn upload(self: &Arc<Self>, to: *mut u8, bytes: &[u8]) -> Result<()> {
+        let pinned = self.allocate_pinned(bytes.len())?;
+        // SAFETY: the caller's promise, and the pinned memory has room too.
+        unsafe {
+            pinned.span().start().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            CudaStream::new(self.clone())?.copy(to, pinned.span().start(), bytes.len())
+        }
+    }
+
+    /// Reads device memory.
+    ///
+    /// # Safety
+    /// `from` must have as many bytes.
+    pub(crate) unsafe fn download(self: &Arc<Self>, bytes: &mut [u8], from: *mut u8) -> Result<()> {
+        let pinned = self.allocate_pinned(bytes.len())?;
+        // SAFETY: the caller's promise, and the pinned memory has room too.
+        unsafe {
+            CudaStream::new(self.clone())?.copy(pinned.span().start(), from, bytes.len())?;
+            pinned.span().start().copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len());
+        }
+        Ok(())
     }
 
     /// `len` bytes of zeros in device memory.
@@ -231,11 +249,12 @@ impl Gpu {
             call!(self.driver, cuMemAlloc_v2(&mut base, padded))?;
             let owner = self.release_with(self.driver.cuMemFree_v2, base);
             let start = base.map_addr(|address| address.next_multiple_of(align));
-            let mut zeroed = len.min(FIRST_ZEROS.len());
-            self.copy(start, FIRST_ZEROS.as_ptr(), zeroed)?;
+            let (mut zeroed, mut stream) =
+                (len.min(FIRST_ZEROS.len()), CudaStream::new(self.clone())?);
+            self.upload(start, &FIRST_ZEROS[..zeroed])?;
             while zeroed < len {
                 let more = zeroed.min(len - zeroed);
-                self.copy_reachable(start.add(zeroed), start, more)?;
+                stream.copy(start.add(zeroed), start, more)?;
                 zeroed += more;
             }
             Ok(Allocation::new(Span::new(start, len), owner))
@@ -254,43 +273,17 @@ impl Gpu {
         Release { gpu: self.clone(), release, base: Span::new(base, 0) }
     }
 
-    /// At least `len` bytes of host memory that kernels can reach.
-    pub(crate) fn allocate_pinned(self: &Arc<Self>, len: usize) -> Result<Allocation> {
-        const PORTABLE_AND_MAPPED: c_uint = 1 | 2;
-        let len = len.next_power_of_two();
-        let unused = self.unused_pinned().get_mut(&len).and_then(Vec::pop);
-        let span = match unused {
-            Some(span) => span,
-            None => {
-                let (mut start, _entered) = (ptr::null_mut(), self.enter()?);
-                // SAFETY: it only writes the answer.
-                unsafe {
-                    call!(self.driver, cuMemHostAlloc(&mut start, len, PORTABLE_AND_MAPPED))
-                }?;
-                Span::new(start, len)
-            }
-        };
-        // SAFETY: nobody else gets the block before its owner is dropped.
-        Ok(unsafe { Allocation::new(span, PinnedBlock(self.clone(), span)) })
+    /// Notes, for as long as the result lives, that kernels may use atomics on `span` by themselves.
+    pub(crate) fn note_contended(self: &Arc<Self>, span: Span) -> Contended {
+        lock(&self.contended).push(span);
+        Contended(self.clone(), span)
     }
 
-    /// As [`Self::allocate_pinned`], filled with zeros.
-    pub(crate) fn allocate_pinned_zeros(self: &Arc<Self>, len: usize) -> Result<Allocation> {
-        // SAFETY: the block is new to its owner, and has that many bytes.
-        self.allocate_pinned(len)
-            .inspect(|block| unsafe { block.span().start().write_bytes(0, len) })
-    }
-
-    fn unused_pinned(&self) -> MutexGuard<'_, BTreeMap<usize, Vec<Span>>> {
-        self.pinned.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-struct PinnedBlock(Arc<Gpu>, Span);
-
-impl Drop for PinnedBlock {
-    fn drop(&mut self) {
-        self.0.unused_pinned().entry(self.1.len()).or_default().push(self.1);
+    /// Whether that holds for any address within these bounds.
+    pub(crate) fn is_contended(&self, (low, high): (usize, usize)) -> bool {
+        let overlaps =
+            |span: &Span| span.start().addr() < high && low < span.start().addr() + span.len();
+        lock(&self.contended).iter().any(overlaps)
     }
 }
 
@@ -303,10 +296,22 @@ pub(crate) struct Release {
 
 impl Drop for Release {
     fn drop(&mut self) {
-        // A context that has failed has taken its memory with it.
+        // A context that is gone has taken its memory with it, and the address may be another's by now.
         if let Ok(_entered) = self.gpu.enter() {
             // SAFETY: the promise of `release_with`'s caller.
             unsafe { (self.release)(self.base.start()) };
+        }
+    }
+}
+
+/// See [`Gpu::note_contended`].
+pub(crate) struct Contended(Arc<Gpu>, Span);
+
+impl Drop for Contended {
+    fn drop(&mut self) {
+        let mut contended = lock(&self.0.contended);
+        if let Some(index) = contended.iter().position(|&span| span == self.1) {
+            contended.swap_remove(index);
         }
     }
 }

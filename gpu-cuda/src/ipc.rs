@@ -11,22 +11,23 @@ use std::{
         unix::fs::MetadataExt,
     },
     process, ptr,
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use bytemuck::{Pod, Zeroable};
 use osc_rdma::memory::{Allocation, DeviceError, DeviceShare, Span};
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use rustix::process::{
+    Pid, PidfdFlags, PidfdGetfdFlags, Resource, Rlimit, getrlimit, pidfd_getfd, pidfd_open,
+    setrlimit,
+};
 
 use crate::{
     driver::{Access, Handle, IpcHandle, Result, Uuid, call},
     gpu::Gpu,
+    lock,
 };
 
 const FILE_DESCRIPTOR: c_int = 1;
-
-/// Each takes a descriptor until the window is made.
-const MAX_PIECES: usize = 256;
 
 /// How a description starts. An [`IpcHandle`] follows, or else one [`Piece`] after the other.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -65,6 +66,9 @@ fn allocation_at(gpu: &Gpu, address: *mut u8) -> Result<Span> {
 
 /// It fails for managed memory and for that of pools.
 pub(crate) fn export(gpu: &Gpu, span: Span) -> Result<DeviceShare> {
+    if !gpu.options.shares_memory {
+        return Err(refusal("CUDA IPC is turned off"));
+    }
     let (driver, _entered) = (&gpu.driver, gpu.enter()?);
     let (first, mut handle) = (allocation_at(gpu, span.start())?, IpcHandle::zeroed());
     let offset = span.start().addr() - first.start().addr();
@@ -76,16 +80,20 @@ pub(crate) fn export(gpu: &Gpu, span: Span) -> Result<DeviceShare> {
     }
     first.slice(offset, span.len()).ok_or_else(|| refusal("it is not within one allocation"))?;
     let description = [bytemuck::bytes_of(&head), bytemuck::bytes_of(&handle)].concat();
-    Ok(DeviceShare { description, files: Vec::new() })
+    Ok(DeviceShare { description, held: None })
+}
+
+/// Whether [`export`] could give other processes the memory at `address`.
+pub(crate) fn is_shareable(gpu: &Gpu, address: *mut u8) -> bool {
+    export(gpu, Span::new(address, 1)).is_ok()
 }
 
 fn export_pieces(gpu: &Gpu, head: Head, span: Span) -> Result<DeviceShare> {
     let (driver, mut done) = (&gpu.driver, 0);
-    let mut share =
-        DeviceShare { description: bytemuck::bytes_of(&head).into(), files: Vec::new() };
+    let (mut description, mut files, mut room) = (bytemuck::bytes_of(&head).to_vec(), vec![], None);
     while done < span.len() {
-        if share.files.len() == MAX_PIECES {
-            return Err(refusal("it lies in too many allocations"));
+        if files.len() == 1 {
+            room = Some(RoomForDescriptors::make());
         }
         let start = span.start().wrapping_add(done);
         let (len, mut handle, mut descriptor) =
@@ -98,12 +106,43 @@ fn export_pieces(gpu: &Gpu, head: Head, span: Span) -> Result<DeviceShare> {
                 cuMemExportToShareableHandle(&mut descriptor, handle, FILE_DESCRIPTOR, 0)
             );
             (driver.cuMemRelease)(handle);
-            share.files.push(exported.map(|()| OwnedFd::from_raw_fd(descriptor))?);
+            files.push(exported.map(|()| OwnedFd::from_raw_fd(descriptor))?);
         }
-        share.description.extend(bytemuck::bytes_of(&Piece { descriptor: descriptor.into(), len }));
+        description.extend(bytemuck::bytes_of(&Piece { descriptor: descriptor.into(), len }));
         done += len;
     }
-    Ok(share)
+    Ok(DeviceShare { description, held: Some(Box::new((files, room))) })
+}
+
+/// Raises the soft limit on descriptors to the hard one, for as long as it lives.
+///
+/// Each piece takes a descriptor until its window is made. PyTorch's have 20 MiB, so a large tensor has
+/// several times the 1,024 that a process usually may.
+struct RoomForDescriptors;
+
+/// How many there are, and the limit before the first.
+static ROOMS: Mutex<(usize, Option<u64>)> = Mutex::new((0, None));
+
+impl RoomForDescriptors {
+    fn make() -> Self {
+        let ((rooms, before), limit) = (&mut *lock(&ROOMS), getrlimit(Resource::Nofile));
+        if *rooms == 0 {
+            *before = limit.current;
+            _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+        }
+        *rooms += 1;
+        Self
+    }
+}
+
+impl Drop for RoomForDescriptors {
+    fn drop(&mut self) {
+        let ((rooms, before), limit) = (&mut *lock(&ROOMS), getrlimit(Resource::Nofile));
+        *rooms -= 1;
+        if *rooms == 0 {
+            _ = setrlimit(Resource::Nofile, Rlimit { current: *before, ..limit });
+        }
+    }
 }
 
 pub(crate) fn attach(gpu: &Arc<Gpu>, description: &[u8], len: usize) -> Result<Allocation> {
@@ -126,7 +165,8 @@ pub(crate) fn attach(gpu: &Arc<Gpu>, description: &[u8], len: usize) -> Result<A
     unsafe {
         call!(driver, cuIpcOpenMemHandle_v2(&mut base, handle, ENABLE_PEER_ACCESS))?;
         let owner = gpu.release_with(driver.cuIpcCloseMemHandle, base);
-        Ok(Allocation::new(Span::new(base.wrapping_add(head.offset), len), owner))
+        let span = Span::new(base.wrapping_add(head.offset), len);
+        Ok(Allocation::new(span, (gpu.note_contended(span), owner)))
     }
 }
 
@@ -157,7 +197,8 @@ fn attach_pieces(gpu: &Arc<Gpu>, head: Head, pieces: &[Piece], len: usize) -> Re
         }
         call!(driver, cuMemSetAccess(base, total, &Access::read_and_write(gpu.device), 1))?;
         let span = mapping.reserved.slice(head.offset, len);
-        Ok(Allocation::new(span.ok_or_else(|| refusal("its pieces are too short"))?, mapping))
+        let span = span.ok_or_else(|| refusal("its pieces are too short"))?;
+        Ok(Allocation::new(span, (gpu.note_contended(span), mapping)))
     }
 }
 

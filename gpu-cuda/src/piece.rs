@@ -2,14 +2,14 @@
 
 #![forbid(unsafe_code)]
 
-use std::ffi::CStr;
-
 use bytemuck::{Pod, Zeroable};
 use osc_rdma::{
     layout::Strip,
     memory::{Action, Operand, Operation},
-    reduce::{Element, Op},
+    reduce::{Element, Op, Reduction},
 };
+
+use crate::kernels::{Grid, Kernel, WARP};
 
 /// The kernels' operations are those of [`Op`], by their codes, and these two.
 const COMPARE_SWAP: u8 = Op::ALL.len() as u8;
@@ -23,27 +23,30 @@ const THREADS_PER_BLOCK: u32 = 256;
 /// About two for each place on a large GPU. More would only lengthen the count of those that are finished.
 const MAX_BLOCKS: u32 = 2048;
 
+/// `family` of `include/rsrdma_device.cuh`.
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum Family {
     Unsigned,
     Signed,
     Real,
+    BFloat,
     Complex,
     IntInt,
     FloatInt,
     FloatFloat,
 }
 
-/// What the kernels do with each element of `size` bytes.
+/// What the kernels do with each element.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Arithmetic {
     op: u8,
-    kind: Kind,
-    size: usize,
+    family: Family,
+    element: Element,
 }
 
 impl Arithmetic {
-    pub(crate) const COPY: Self = Self { op: COPY, kind: Kind::Unsigned, size: 1 };
+    pub(crate) const COPY: Self =
+        Self { op: COPY, family: Family::Unsigned, element: Element::Byte };
 
     /// `None` if the kernels lack it. Its elements may be parts of the action's.
     pub(crate) fn of(action: Action) -> Option<Self> {
@@ -60,22 +63,23 @@ impl Arithmetic {
                 (reduction.op().code(), element)
             }
         };
-        let kind = match element {
+        let family = match element {
             _ if !is_word(element.size()) => return None,
-            I8 | I16 | I32 | I64 => Kind::Signed,
-            F16 | F32 | F64 => Kind::Real,
-            ComplexF16 | ComplexF32 => Kind::Complex,
-            PairI32I32 => Kind::IntInt,
-            PairF32I32 => Kind::FloatInt,
-            PairF32F32 => Kind::FloatFloat,
-            _ => Kind::Unsigned,
+            I8 | I16 | I32 | I64 => Family::Signed,
+            F16 | F32 | F64 => Family::Real,
+            BF16 => Family::BFloat,
+            ComplexF16 | ComplexF32 => Family::Complex,
+            PairI32I32 => Family::IntInt,
+            PairF32I32 => Family::FloatInt,
+            PairF32F32 => Family::FloatFloat,
+            _ => Family::Unsigned,
         };
-        Some(Self { op, kind, size: element.size() })
+        Some(Self { op, family, element })
     }
 
     /// Whether its order does not change a single bit, if it is atomic and fetches nothing.
     pub(crate) fn commutes(self) -> bool {
-        matches!(self.kind, Kind::Unsigned | Kind::Signed) && self.op <= Op::BitXor.code()
+        matches!(self.family, Family::Unsigned | Family::Signed) && self.op <= Op::BitXor.code()
     }
 }
 
@@ -133,7 +137,7 @@ impl Blocks {
     }
 }
 
-/// `struct piece` of `kernel/apply.c`.
+/// `piece` of `include/rsrdma_device.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(16))]
 pub(crate) struct Piece {
@@ -143,13 +147,18 @@ pub(crate) struct Piece {
     len: u32,
     count: u32,
     op: u8,
-    kind: u8,
+    family: u8,
     size: u8,
     width: u8,
-    padding: u32,
+    /// Its code, for the host alone.
+    element: u32,
 }
 
 impl Piece {
+    pub(crate) fn empty() -> Self {
+        Self { width: 1, ..Self::zeroed() }
+    }
+
     /// Appends the pieces of an operation. `None` if a datatype has blocks that end within an element.
     #[inline]
     pub(crate) fn cut(
@@ -179,7 +188,7 @@ impl Piece {
             let len = firsts.iter().flatten().map(|blocks| blocks.len).min()?;
             let blocks = firsts.map(|blocks| Some(blocks?.cut(len)));
             let count = blocks.iter().flatten().map(|blocks| blocks.count).min()?;
-            if len & (arithmetic.size - 1) != 0 {
+            if len & (arithmetic.element.size() - 1) != 0 {
                 return None;
             }
             let starts = blocks.map(|blocks| blocks.map_or(0, |blocks| blocks.start));
@@ -196,21 +205,32 @@ impl Piece {
 
     #[inline]
     fn new(
-        Arithmetic { op, kind, size }: Arithmetic,
+        Arithmetic { op, family, element }: Arithmetic,
         starts: [usize; 3],
         strides: [isize; 3],
         len: usize,
         count: usize,
     ) -> Self {
+        let size = element.size();
         let alignment =
             |index: usize| 1 << (starts[index] | strides[index] as usize | len).trailing_zeros();
         let width = match op {
             COPY => VECTOR.min(alignment(0)).min(alignment(1)),
             _ => size.max(alignment(0).min(4)),
         };
-        let (len, count, kind, size, width) =
-            (len as u32, count as u32, kind as u8, size as u8, width as u8);
-        Self { starts, strides, len, count, op, kind, size, width, padding: 0 }
+        let (len, count, family, size, width) =
+            (len as u32, count as u32, family as u8, size as u8, width as u8);
+        Self {
+            starts,
+            strides,
+            len,
+            count,
+            op,
+            family,
+            size,
+            width,
+            element: element.code().into(),
+        }
     }
 
     /// The lowest address of its target, and the one just past the highest.
@@ -234,51 +254,74 @@ impl Piece {
         ))
     }
 
+    /// What the CPU would do for it. A copy is a put.
+    pub(crate) fn action(&self) -> Action {
+        let element = Element::ALL[self.element as usize];
+        let reduction = |op| Reduction::new(op, Some(element)).expect("it was cut from an action");
+        match Op::from_code(self.op) {
+            Some(op) if self.starts[2] == 0 => Action::Accumulate(reduction(op)),
+            Some(op) => Action::GetAccumulate(reduction(op)),
+            None if self.op == COMPARE_SWAP => Action::CompareSwap(element),
+            None => Action::Put,
+        }
+    }
+
+    /// Its runs of up to `most` bytes, a power of two.
+    pub(crate) fn runs(&self, most: usize) -> impl Iterator<Item = Run> {
+        let Self { starts, strides, len, count, .. } = *self;
+        let offsets = move |block| (0..len as usize).step_by(most).map(move |at| (block, at));
+        (0..count as isize).flat_map(offsets).map(move |(block, offset)| {
+            let [target, origin, result] =
+                [0, 1, 2].map(|n| starts[n].wrapping_add_signed(block * strides[n]) + offset);
+            let compare = origin.wrapping_add_signed(strides[1]);
+            Run { target, origin, compare, result, len: most.min(len as usize - offset) }
+        })
+    }
+
     /// How many threads it has work for.
-    fn threads(&self) -> u32 {
+    pub(crate) fn units(&self) -> u32 {
         (self.len >> self.width.trailing_zeros()) * self.count
     }
 
     /// Whether it takes longer than a launch does, so that it would gain nothing from sharing one.
     pub(crate) fn is_large(&self) -> bool {
-        self.threads() >= 32 * THREADS_PER_BLOCK
+        self.units() >= 32 * THREADS_PER_BLOCK
     }
-}
 
-#[derive(Clone, Copy)]
-pub(crate) enum Kernel {
-    Apply,
-    Copy,
-    Sum,
-}
-
-impl Kernel {
-    pub(crate) const NAMES: [&CStr; 3] = [c"apply", c"copy", c"sum"];
-}
-
-/// How to launch some pieces: each gets `blocks` blocks of `threads` threads.
-pub(crate) struct Grid {
-    pub(crate) kernel: Kernel,
-    pub(crate) blocks: u32,
-    pub(crate) threads: u32,
-}
-
-impl Grid {
-    pub(crate) fn new(pieces: &[Piece]) -> Self {
-        const WARP: u32 = 32;
-        let kernel = match pieces {
-            [piece] if piece.op == COPY && usize::from(piece.width) == VECTOR => Kernel::Copy,
-            [piece @ Piece { starts: [_, _, 0], size: 4.., .. }]
-                if (piece.op, piece.kind) == (Op::Sum.code(), Kind::Real as u8)
+    /// The fastest kernel for some pieces.
+    pub(crate) fn kernel(pieces: &[Self]) -> Kernel {
+        match pieces {
+            [piece] if piece.op == COPY && usize::from(piece.width) == VECTOR => {
+                Kernel::CopyVectors
+            }
+            [piece @ Self { starts: [_, _, 0], size: 4.., .. }]
+                if (piece.op, piece.family) == (Op::Sum.code(), Family::Real as u8)
                     && piece.is_aligned() =>
             {
-                Kernel::Sum
+                Kernel::AddReals
             }
-            _ => Kernel::Apply,
-        };
-        // Every warp reads its piece from the host's list, so small pieces get few.
-        let mean = pieces.iter().map(Piece::threads).sum::<u32>().div_ceil(pieces.len() as u32);
-        let threads = mean.next_multiple_of(WARP).min(THREADS_PER_BLOCK);
-        Self { kernel, blocks: mean.div_ceil(threads).min(MAX_BLOCKS), threads }
+            _ => Kernel::ApplyPieces,
+        }
     }
+
+    /// How many threads each of some pieces has work for, on average.
+    pub(crate) fn mean_units(pieces: &[Self]) -> u32 {
+        pieces.iter().map(Self::units).sum::<u32>().div_ceil(pieces.len() as u32)
+    }
+
+    /// A row of blocks for each piece. Every warp reads its piece from the host's list, so small pieces get few.
+    pub(crate) fn grid(pieces: &[Self]) -> Grid {
+        let mean = Self::mean_units(pieces);
+        let threads = mean.next_multiple_of(WARP).min(THREADS_PER_BLOCK);
+        Grid { blocks: mean.div_ceil(threads).min(MAX_BLOCKS), rows: pieces.len() as u32, threads }
+    }
+}
+
+/// Consecutive bytes of a piece, with the addresses of those operands that its action uses.
+pub(crate) struct Run {
+    pub(crate) target: usize,
+    pub(crate) origin: usize,
+    pub(crate) compare: usize,
+    pub(crate) result: usize,
+    pub(crate) len: usize,
 }

@@ -1,42 +1,87 @@
-//! Which windows serve GPU memory.
+//! The process as `gpu-cuda` sees it, and which windows serve GPU memory.
 //!
-//! A window does if the application had loaded the CUDA driver when it was made. We load the driver only
-//! when an info key names CUDA's memory.
+//! All do, unless a parameter or their info rules that out. We load the driver only when an info key names
+//! CUDA's memory.
 
 #![forbid(unsafe_code)]
 
 use std::{
-    ffi::OsStr,
-    os::unix::ffi::OsStrExt,
+    ffi::OsString,
+    io,
+    os::unix::ffi::OsStringExt,
     sync::{
-        Arc, LazyLock,
-        atomic::{AtomicU64, Ordering},
+        Arc, LazyLock, Mutex,
+        atomic::{AtomicU64, AtomicUsize, Ordering},
     },
+    thread::JoinHandle,
+    time::Duration,
 };
 
+use btl_ofi::MemoryHooks;
 use gpu_cuda::Cuda;
-use osc_rdma::memory::Span;
+use osc_rdma::memory::{Device, Span};
 
-use crate::{loader, parameters::Settings, process::settings};
+use crate::{
+    loader, log,
+    memory_hooks::{GPU, ProcessHooks},
+    parameters::Settings,
+    process::{self, lock, settings},
+};
 
 pub static CUDA: LazyLock<Arc<Cuda>> = LazyLock::new(|| {
-    let (shares_memory, uses_copy_engines) = (settings().cuda_ipc, settings().cuda_copy_engines);
-    Cuda::new(gpu_cuda::Options { shares_memory, uses_copy_engines }).into()
+    Arc::new(Cuda::new(gpu_cuda::Options {
+        shares_memory: settings().cuda_ipc,
+        uses_copy_engines: settings().cuda_copy_engines,
+        stall_after: Duration::from_secs(settings().stall_seconds as u64),
+        process: &ThisProcess,
+    }))
 });
 
-/// Whether the process has the driver. It may load it at any time, so each new library means a new search.
-fn has_driver() -> bool {
-    static SEARCHED_AT: AtomicU64 = AtomicU64::new(0);
-    let loads = loader::load_count();
-    if SEARCHED_AT.load(Ordering::Acquire) != loads {
-        if let Some(path) = loader::find_library("libcuda.so")
-            && let Err(cause) = CUDA.load_driver(OsStr::from_bytes(path.to_bytes()))
-        {
-            tracing::warn!("{cause}");
-        }
-        SEARCHED_AT.store(loads, Ordering::Release);
+static WATCHES_UNMAPS: Mutex<bool> = Mutex::new(false);
+
+/// Gives the memory hooks back, which end with MPI.
+pub fn stop() {
+    if std::mem::take(&mut *lock(&WATCHES_UNMAPS)) {
+        CUDA.known_host().clear();
+        ProcessHooks::<GPU>.stop();
     }
-    CUDA.has_driver()
+}
+
+struct ThisProcess;
+
+impl gpu_cuda::Process for ThisProcess {
+    fn find_driver(&self) -> Option<OsString> {
+        /// The count of loads at the last search that found none.
+        static ABSENT_AT: AtomicU64 = AtomicU64::new(0);
+        let loads = loader::load_count();
+        if ABSENT_AT.load(Ordering::Relaxed) == loads {
+            return None;
+        }
+        let path = loader::find_library("libcuda.so");
+        if path.is_none() {
+            ABSENT_AT.store(loads, Ordering::Relaxed);
+        }
+        path.map(|path| OsString::from_vec(path.into_bytes()))
+    }
+
+    fn watch_loads(&self) -> Option<&'static AtomicUsize> {
+        loader::watch_loads()
+    }
+
+    fn watch_unmaps(&self) -> bool {
+        let mut watches = lock(&WATCHES_UNMAPS);
+        *watches = *watches
+            || ProcessHooks::<GPU>.start(|start, len| CUDA.known_host().remove(start.cast(), len));
+        *watches
+    }
+
+    fn spawn(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
+        process::spawn_outside_mpi(work)
+    }
+
+    fn warn(&self, message: &str) {
+        log::say(message);
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -59,7 +104,7 @@ pub struct MemoryKinds {
 
 impl MemoryKinds {
     pub fn new(settings: &Settings) -> Self {
-        let (is_allowed, has_driver) = (settings.cuda, has_driver());
+        let (is_allowed, has_driver) = (settings.cuda, CUDA.has_driver());
         Self { is_allowed, has_driver, asserts_gpu: None, allocation: Allocation::System }
     }
 
@@ -110,16 +155,13 @@ impl MemoryKinds {
             Self { asserts_gpu: Some(false), .. } if !self.allocates_on_gpu() => {
                 Err("mpi_assert_memory_alloc_kinds rules that out")
             }
-            Self { has_driver: false, .. } => {
-                Err("the CUDA driver was not loaded when the window was made")
-            }
             _ => Ok(()),
         }
     }
 
-    /// The value of `mpi_memory_alloc_kinds`.
+    /// The value of `mpi_memory_alloc_kinds`, which names CUDA only to a process that has it.
     pub fn supported(self) -> &'static str {
-        if self.serves_gpu().is_ok() { "mpi,system,cuda" } else { "mpi,system" }
+        if self.serves_gpu().is_ok() && self.has_driver { "mpi,system,cuda" } else { "mpi,system" }
     }
 
     /// Says why the window cannot have what it is to allocate, or the memory that it is given.
@@ -127,14 +169,14 @@ impl MemoryKinds {
         let (start, len) = (given.start(), given.len());
         match (self.allocation, self.serves_gpu()) {
             (Allocation::Unknown, _) => Err("rsrdma_alloc_kind takes system or cuda:device".into()),
-            (Allocation::Gpu, Err(why)) if !self.is_allowed => {
+            (Allocation::Gpu, Err(why)) => {
                 Err(format!("rsrdma_alloc_kind asks for GPU memory, but {why}"))
             }
             // This try fails as the first did, and gives the loader's words.
-            (Allocation::Gpu, Err(_)) => {
+            (Allocation::Gpu, Ok(())) if !self.has_driver => {
                 CUDA.load_driver(gpu_cuda::DRIVER).map_err(|cause| cause.0)
             }
-            (_, Err(why)) if len > 0 && has_driver() && CUDA.is_out_of_reach(start) => {
+            (_, Err(why)) if len > 0 && CUDA.is_out_of_reach(start) => {
                 Err(format!("the {len} bytes at {start:p} are GPU memory, but {why}"))
             }
             _ => Ok(()),

@@ -2,10 +2,18 @@
 //!
 //! A kernel cannot afford a trip to the host to notify a mapped peer. So each counter has a second part
 //! here, which only kernels raise, and its value is the sum of the two.
+//!
+//! A rank publishes that part in its control block when the window is made, since a call on a stream is not
+//! collective. A peer maps it on first use, and leaves word that it has, so that until then the owner's host
+//! need not read it.
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
-    sync::Arc,
+    collections::HashMap,
+    mem::offset_of,
+    sync::{
+        Arc,
+        atomic::Ordering::{Acquire, Relaxed, Release},
+    },
     time::{Duration, Instant},
 };
 
@@ -16,107 +24,167 @@ use osc_rdma::{
 };
 
 use super::Backend;
-use crate::{gpu::Gpu, ipc};
+use crate::{
+    gpu::{Contended, Gpu},
+    ipc,
+};
 
-const COUNTERS_LEN: usize = MAX_COUNTERS * size_of::<u64>();
-/// The size of `state` in `include/rsrdma_device.cuh`.
-const STATE_LEN: usize = COUNTERS_LEN + 128;
+/// The published words are the length of a share, its bytes, and last whether any kernel has been given it.
+const SHARE_LEN: usize = 0;
+const IS_IN_USE: usize = PUBLISHED_WORDS - 1;
 
 /// How often a host that waits reads the kernels' counters. Each time takes the GPU's attention.
 const READ_INTERVAL: Duration = Duration::from_micros(100);
 
-/// `target` of `include/rsrdma_device.cuh`.
+/// `state` of `include/rsrdma_device.cuh`.
+#[repr(C, align(128))]
+struct State {
+    counters: [u64; MAX_COUNTERS],
+    awaited: [u64; MAX_COUNTERS],
+    tickets_and_counts: [u64; 7],
+    stream_calls: u64,
+    board: usize,
+}
+
+const COUNTERS_LEN: usize = offset_of!(State, awaited);
+
+/// `target` of the header.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Target {
+pub(super) struct Target {
     base: usize,
-    counters: usize,
+    pub(super) counters: usize,
     bytes: usize,
     unit: u32,
-    counter_count: u32,
+    counter_count: u16,
+    takes_atomics: u8,
+    is_mapped: u8,
+}
+
+impl Target {
+    pub(super) fn is_direct(&self) -> bool {
+        self.base != 0
+    }
+
+    pub(super) fn takes_atomics(&self) -> bool {
+        self.takes_atomics != 0
+    }
 }
 
 pub(super) struct Direct {
     gpu: Arc<Gpu>,
-    /// The counters of other ranks.
-    peers: HashMap<usize, Allocation>,
-    pub(super) state: Allocation,
-    /// Whether any kernel has been given this rank's counters.
-    is_shared: bool,
-    /// Those as last read, and when.
+    backend: Backend,
+    /// The counters of other ranks, if they could be mapped.
+    peers: HashMap<usize, Option<Allocation>>,
+    state: Allocation,
+    /// Present unless all accumulates on this rank's memory pass through its mailbox.
+    contended: Option<Contended>,
+    /// This rank's counters as last read, and when.
     counters: [u64; MAX_COUNTERS],
     read_at: Instant,
 }
 
 impl Direct {
-    pub(super) fn new(gpu: Arc<Gpu>, ranks: usize) -> Result<Self> {
-        let state = gpu.allocate(STATE_LEN + ranks * size_of::<Target>(), 128)?;
+    pub(super) fn new(gpu: Arc<Gpu>, window: &Window, backend: Backend) -> Result<Self> {
+        let (own, ranks) = window.rank_and_size();
+        let state = gpu.allocate(size_of::<State>() + ranks * size_of::<Target>(), 128)?;
         let (peers, read_at) = (HashMap::new(), Instant::now());
-        Ok(Self { gpu, peers, state, is_shared: false, counters: [0; _], read_at })
-    }
+        let mut this =
+            Self { gpu, backend, peers, state, contended: None, counters: [0; _], read_at };
+        this.write(offset_of!(State, board), &this.gpu.board.start().addr().to_ne_bytes())?;
 
-    fn own_counters(&self) -> Span {
-        Span::new(self.state.span().start(), COUNTERS_LEN)
-    }
-
-    /// What other ranks need to map this one's counters. Zeros if they are not to.
-    pub(super) fn share(&mut self, window: &Window, backend: Backend) -> [u64; PUBLISHED_WORDS] {
-        let mut words = [0; _];
-        if backend != Backend::Proxy && window.device_memory(window.rank_and_size().0).is_some() {
-            self.is_shared = true;
-            if let Ok(share) = ipc::export(&self.gpu, self.own_counters()) {
-                let bytes = share.description;
-                words[0] = bytes.len() as u64;
-                bytemuck::cast_slice_mut(&mut words[1..])[..bytes.len()].copy_from_slice(&bytes);
-            }
+        let Some((memory, _)) = window.device_memory(own) else { return Ok(this) };
+        let is_shared = window.neighbours() > 1 && ipc::is_shareable(&this.gpu, memory.start());
+        // Under MPS the CPU may have to apply the other ranks' accumulates, and so this rank's kernels too
+        // leave theirs to the mailbox.
+        if is_shared || ranks == 1 || !this.gpu.is_shared_by_mps {
+            this.contended = Some(this.gpu.note_contended(memory));
         }
-        words
+        if is_shared {
+            this.publish(window)?;
+        }
+        Ok(this)
+    }
+
+    fn publish(&self, window: &Window) -> Result<()> {
+        let Some(words) = window.published(window.rank_and_size().0) else { return Ok(()) };
+        let share = ipc::export(&self.gpu, Span::new(self.state(), COUNTERS_LEN))?.description;
+        for (word, bytes) in words[SHARE_LEN + 1..IS_IN_USE].iter().zip(share.chunks(8)) {
+            word.store(bytemuck::pod_read_unaligned(bytes), Relaxed);
+        }
+        words[SHARE_LEN].store(share.len() as u64, Release);
+        Ok(())
+    }
+
+    /// The address of the state.
+    pub(super) fn state(&self) -> *mut u8 {
+        self.state.span().start()
+    }
+
+    /// The address of the count of stream calls that are over.
+    pub(super) fn tally(&self) -> usize {
+        self.state().addr() + offset_of!(State, stream_calls)
+    }
+
+    /// Whether other ranks' kernels may raise this rank's counters.
+    pub(super) fn is_published(window: &Window) -> bool {
+        let words = window.published(window.rank_and_size().0);
+        words.is_some_and(|words| words[SHARE_LEN].load(Relaxed) != 0)
+    }
+
+    /// How kernels reach a rank in this epoch.
+    pub(super) fn target(&mut self, window: &Window, rank: usize) -> Result<Target> {
+        let Some((memory, unit)) = window.device_memory(rank) else { return Ok(Target::zeroed()) };
+        let by_proxy = Target { is_mapped: 1, ..Target::zeroed() };
+        if self.backend == Backend::Proxy || !window.is_locked(rank) {
+            return Ok(by_proxy);
+        }
+        let Some(counters) = self.counters_of(window, rank) else { return Ok(by_proxy) };
+        let is_own = rank == window.rank_and_size().0;
+        Ok(Target {
+            base: memory.start().addr(),
+            counters: counters.addr(),
+            bytes: memory.len(),
+            unit,
+            counter_count: window.counters().number(rank)? as u16,
+            takes_atomics: (!is_own || self.contended.is_some()).into(),
+            ..by_proxy
+        })
+    }
+
+    fn counters_of(&mut self, window: &Window, rank: usize) -> Option<*mut u8> {
+        let (words, gpu) = (window.published(rank)?, &self.gpu);
+        let attach = || {
+            let len = words[SHARE_LEN].load(Acquire) as usize;
+            let share = words.each_ref().map(|word| word.load(Relaxed));
+            let bytes = bytemuck::cast_slice(&share[SHARE_LEN + 1..]).get(..len)?;
+            ipc::attach(gpu, bytes, COUNTERS_LEN).ok()
+        };
+        let start = match rank == window.rank_and_size().0 {
+            true => self.state(),
+            false => self.peers.entry(rank).or_insert_with(attach).as_ref()?.span().start(),
+        };
+        if words[IS_IN_USE].load(Relaxed) == 0 {
+            words[IS_IN_USE].store(1, Release);
+        }
+        Some(start)
     }
 
     /// Writes the table of peers, and returns how many others kernels can reach by loads and stores.
-    pub(super) fn connect(
-        &mut self,
-        window: &Window,
-        backend: Backend,
-        shares: &[(usize, [u64; PUBLISHED_WORDS])],
-    ) -> Result<usize> {
+    pub(super) fn connect(&mut self, window: &Window) -> Result<usize> {
         let (own, ranks) = window.rank_and_size();
-        let mut targets = vec![Target::zeroed(); ranks];
-        for (rank, share) in shares.iter().filter(|_| backend != Backend::Proxy) {
-            let Some((memory, unit)) = window.device_memory(*rank) else { continue };
-            let counters =
-                if *rank == own { Some(self.own_counters()) } else { self.map(*rank, share) };
-            if let Some(counters) = counters.filter(|_| window.is_locked(*rank)) {
-                targets[*rank] = Target {
-                    base: memory.start().addr(),
-                    counters: counters.start().addr(),
-                    bytes: memory.len(),
-                    unit,
-                    counter_count: window.counters().number(*rank)? as u32,
-                };
-            }
-        }
-        let is_direct = |rank: &usize| targets[*rank].base != 0;
+        let targets: Vec<_> =
+            (0..ranks).map(|rank| self.target(window, rank)).collect::<Result<_>>()?;
+        let is_direct = |rank: &usize| targets[*rank].is_direct();
         let needs_proxy = (0..ranks).find(|rank| window.is_locked(*rank) && !is_direct(rank));
-        if let (Backend::Direct, Some(rank)) = (backend, needs_proxy) {
+        if let (Backend::Direct, Some(rank)) = (self.backend, needs_proxy) {
             return Err(DeviceError(format!(
                 "osc_rsrdma_gpu_backend is direct, but rank {rank} has no GPU memory that this rank maps"
             ))
             .into());
         }
-        let table = self.state.span().start().wrapping_add(STATE_LEN);
-        // SAFETY: the state has room for a target for each rank.
-        unsafe { self.gpu.copy(table, targets.as_ptr().cast(), size_of_val(&targets[..])) }?;
+        self.write(size_of::<State>(), bytemuck::cast_slice(&targets))?;
         Ok((0..ranks).filter(|rank| *rank != own && is_direct(rank)).count())
-    }
-
-    fn map(&mut self, rank: usize, share: &[u64; PUBLISHED_WORDS]) -> Option<Span> {
-        let bytes = bytemuck::cast_slice(&share[1..]).get(..share[0] as usize)?;
-        let mapping = match self.peers.entry(rank) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(ipc::attach(&self.gpu, bytes, COUNTERS_LEN).ok()?),
-        };
-        Some(mapping.span())
     }
 
     /// Peers' memory has to be unmapped before they free it.
@@ -124,32 +192,66 @@ impl Direct {
         self.peers.clear();
     }
 
-    /// No kernel of any rank may have a handle.
+    /// Zeroes the kernels' part of all counters, and what streams have waited for. No kernel may be using them.
     pub(super) fn zero_counters(&mut self) -> Result<()> {
         self.counters.fill(0);
-        let to = self.own_counters().start();
-        // SAFETY: both have room for all counters.
-        Ok(unsafe { self.gpu.copy(to, self.counters.as_ptr().cast(), COUNTERS_LEN) }?)
+        self.write(0, &[0; 2 * COUNTERS_LEN])
+    }
+
+    /// Forgets what streams have waited for on one counter.
+    pub(super) fn zero_awaited(&self, index: usize) -> Result<()> {
+        self.write(offset_of!(State, awaited) + index * size_of::<u64>(), &[0; size_of::<u64>()])
+    }
+
+    /// How many stream calls are over.
+    pub(super) fn stream_calls(&self) -> Result<u64> {
+        let mut count = [0; size_of::<u64>()];
+        self.read(offset_of!(State, stream_calls), &mut count).map(|()| u64::from_ne_bytes(count))
+    }
+
+    fn is_in_use(window: &Window) -> bool {
+        let words = window.published(window.rank_and_size().0);
+        words.is_some_and(|words| words[IS_IN_USE].load(Acquire) != 0)
     }
 
     /// What kernels have added to a counter.
-    pub(super) fn count(&mut self, index: usize) -> Result<u64> {
-        if self.is_shared {
-            let from = self.own_counters().start();
-            // SAFETY: both have room for all counters.
-            unsafe { self.gpu.copy(self.counters.as_mut_ptr().cast(), from, COUNTERS_LEN) }?;
-            self.read_at = Instant::now();
+    pub(super) fn count(&mut self, window: &Window, index: usize) -> Result<u64> {
+        if Self::is_in_use(window) {
+            let mut counters = [0; MAX_COUNTERS];
+            self.read(0, bytemuck::cast_slice_mut(&mut counters))?;
+            (self.counters, self.read_at) = (counters, Instant::now());
         }
         Ok(self.counters[index])
     }
 
     /// Whether a counter has reached `at_least` with the hosts' part. It may say so a little late.
-    pub(super) fn has_reached(&mut self, index: usize, by_hosts: u64, at_least: u64) -> bool {
+    pub(super) fn has_reached(
+        &mut self,
+        window: &Window,
+        index: usize,
+        by_hosts: u64,
+        at_least: u64,
+    ) -> bool {
         let reaches = |by_kernels: u64| by_hosts.wrapping_add(by_kernels) >= at_least;
         // After a failure of the GPU, nothing is to wait for ever.
         reaches(self.counters[index])
-            || self.is_shared
+            || Self::is_in_use(window)
                 && self.read_at.elapsed() > READ_INTERVAL
-                && self.count(index).map_or(true, reaches)
+                && self.count(window, index).map_or(true, reaches)
+    }
+
+    fn part(&self, offset: usize, len: usize) -> *mut u8 {
+        self.state.span().slice(offset, len).expect("it lies within the state").start()
+    }
+
+    fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        // SAFETY: `part` has checked the range.
+        Ok(unsafe { self.gpu.upload(self.part(offset, bytes.len()), bytes) }?)
+    }
+
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let from = self.part(offset, bytes.len());
+        // SAFETY: `part` has checked the range.
+        Ok(unsafe { self.gpu.download(bytes, from) }?)
     }
 }

@@ -97,11 +97,11 @@ parameters! {
     /// Copies bulk data to and from private memory by cross-memory attach, where that is allowed.
     sm_cma: bool = "true", Flag;
 
-    /// Serves GPU memory in processes that have loaded the CUDA driver. Off saves them a look-up for each buffer.
+    /// Serves GPU memory. Off saves a process that uses CUDA a look-up for each buffer.
     cuda: bool = "true", Flag;
     /// Lets the ranks of a host map each other's GPU memory.
     cuda_ipc: bool = "true", Flag;
-    /// Copies between GPU and host without kernels, which is faster where ranks share a GPU without MPS. It can deadlock if a running kernel waits for the operation.
+    /// Copies between GPU and host without kernels, which is faster where ranks share a GPU without MPS. It has no effect once kernels or streams start operations.
     cuda_copy_engines: bool = "false", Flag;
     /// How kernels reach their targets: by loads and stores where they can, only so, or only through a host thread.
     gpu_backend: &'static str = "auto", OneOf(&["auto", "direct", "proxy"]);

@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use gpu_cuda::proxy::StreamWork;
+use gpu_cuda::proxy::{Proxy, Threshold as StreamThreshold};
 use osc_rdma::{Error, RequestId};
 use rsrdma_profile::record::Outcome;
 
@@ -135,16 +135,18 @@ extensions! {
     };
 
     Other "RSRDMA_Notify_wait_on_stream" rsrdma_notify_wait_on_stream(win, counter: c_int, at_least: u64, stream: *mut c_void) |module| {
-        let counter = index(counter)?;
         module.window.check_passive("RSRDMA_Notify_wait_on_stream")?;
-        module.window.counters().peek(counter)?;
-        module.proxy()?.enqueue(stream, StreamWork::Wait { counter, at_least })?;
+        module.proxy()?.enqueue_wait(stream, index(counter)?, StreamThreshold::AtLeast(at_least))?;
+    };
+
+    Other "RSRDMA_Notify_wait_next_on_stream" rsrdma_notify_wait_next_on_stream(win, counter: c_int, count: u64, stream: *mut c_void) |module| {
+        module.window.check_passive("RSRDMA_Notify_wait_next_on_stream")?;
+        module.proxy()?.enqueue_wait(stream, index(counter)?, StreamThreshold::Further(count))?;
     };
 
     Other "RSRDMA_Win_set_num_notify" rsrdma_set_counters(win, number: c_int) |module| {
         let negative = |_| Fault::new(mpi::ERR_ARG, format_args!("a rank cannot have {number} counters"));
-        module.window.counters().set_number(number.try_into().map_err(negative)?)?;
-        module.proxy.get().map(|proxy| proxy.zero_counters()).transpose()?;
+        Proxy::set_counters(module.proxy.get().as_deref(), &module.window, number.try_into().map_err(negative)?)?;
     };
 
     Other "RSRDMA_Win_get_num_notify" rsrdma_get_counters(win, rank: c_int, number: Option<&mut c_int>) |module|

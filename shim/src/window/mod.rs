@@ -15,18 +15,18 @@ use std::{
     ffi::c_int,
     ptr,
     sync::{
-        Mutex, OnceLock,
+        Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
 };
 
-use gpu_cuda::proxy::Proxy;
 use osc_rdma::{Memory, Window, memory::Span};
 use rsrdma_profile::record::Outcome;
 
 pub use self::counters::complete_thresholds;
 use self::{
     collective::{Communicator, Objection},
+    device::ProxySlot,
     groups::Translations,
     info::Info,
     profiled::Profiled,
@@ -59,7 +59,7 @@ struct Head {
 struct Module {
     head: Head,
     /// Before the window, which it uses until it is dropped.
-    proxy: OnceLock<Proxy>,
+    proxy: ProxySlot,
     window: Window,
     profiled: Option<Box<Profiled>>,
     kinds: MemoryKinds,
@@ -266,7 +266,7 @@ pub unsafe fn create<W: Widths>(
         slot(win).write(
             Box::into_raw(Box::new(Module {
                 head,
-                proxy: OnceLock::new(),
+                proxy: ProxySlot::default(),
                 window,
                 profiled,
                 kinds: chosen.kinds,
@@ -275,6 +275,7 @@ pub unsafe fn create<W: Widths>(
             }))
             .cast(),
         );
+        module(win).prepare_for_streams()?;
     }
     Ok(Ok(()))
 }
@@ -338,10 +339,7 @@ unsafe fn close_and_drop(win: Win) -> c_int {
         match library().is_finalizing() {
             true => process::stop(),
             false => {
-                if let Some(proxy) = module.proxy.get() {
-                    proxy.stop()?;
-                    proxy.disconnect();
-                }
+                module.proxy.get().map(|proxy| proxy.close()).transpose()?;
                 module.window.close()?;
             }
         }

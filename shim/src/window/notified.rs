@@ -4,7 +4,6 @@
 
 use std::ffi::{c_int, c_void};
 
-use gpu_cuda::proxy::StreamWork;
 use osc_rdma::{Call, CallOptions, Target, reduce};
 
 use super::{
@@ -25,6 +24,7 @@ use crate::{
 const PUT: c_int = 0;
 const GET: c_int = 1;
 const ACCUMULATE: c_int = 2;
+const NO_COUNTER: c_int = -1;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -122,7 +122,7 @@ unsafe extern "C" fn rsrdma_notified_with_request(
             *request = library().finished_request();
             if let Some((call, target)) = notified.translate(&uncached)? {
                 let notify = Some(index(notified.counter)?);
-                let options = CallOptions { notify, is_request: true, has_host_buffers: false };
+                let options = CallOptions { notify, is_request: true, on_device: None };
                 module.window.issue(call, target, options)?;
                 *request = request::watch(win, &module.window, target.rank)?;
             }
@@ -139,6 +139,7 @@ unsafe extern "C" fn rsrdma_notified_on_stream(
 ) -> c_int {
     let name = match notified.kind {
         PUT => "RSRDMA_Put_notify_on_stream",
+        GET => "RSRDMA_Get_notify_on_stream",
         _ => "RSRDMA_Accumulate_notify_on_stream",
     };
     // SAFETY: the application keeps its buffer until the stream has passed the operation.
@@ -146,13 +147,9 @@ unsafe extern "C" fn rsrdma_notified_on_stream(
         extend(win, name, |module| {
             module.window.check_passive(name)?;
             let uncached = Uncached::default();
-            let (origin, op, target) = match notified.translate(&uncached)? {
-                Some((Call::Put { origin }, target)) => (origin, None, target),
-                Some((Call::Accumulate { origin, op }, target)) => (origin, Some(op), target),
-                _ => return Ok(()),
-            };
-            let work = StreamWork::write(origin, target, op, index(notified.counter)?);
-            Ok(module.proxy()?.enqueue(stream, work)?)
+            let Some((call, target)) = notified.translate(&uncached)? else { return Ok(()) };
+            let counter = (notified.counter != NO_COUNTER).then(|| index(notified.counter));
+            Ok(module.proxy()?.enqueue(stream, call, target, counter.transpose()?)?)
         })
     }
 }
