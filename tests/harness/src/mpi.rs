@@ -69,7 +69,7 @@ impl Mpi {
         self.prefix.as_ref().map_or_else(|| name.into(), |prefix| prefix.join("bin").join(name))
     }
 
-    /// Compiles `tests/programs/NAME.c` or `NAME.f90` unless that is done already. Panics on any warning.
+    /// Compiles `tests/programs/NAME.c`, `.cc` or `.f90` unless that is done already. Panics on any warning.
     pub fn compile(&self, name: &str) -> PathBuf {
         self.build(name, self.output_directory().join(name), &[])
     }
@@ -87,20 +87,21 @@ impl Mpi {
 
         let (programs, include) =
             (source_root().join("tests/programs"), source_root().join("include"));
-        let fortran = programs.join(format!("{name}.f90"));
+        let [fortran, cpp, c] =
+            ["f90", "cc", "c"].map(|kind| programs.join(format!("{name}.{kind}")));
         let (source, compiler, flags) = if fortran.exists() {
-            (fortran, "mpifort", ["-std=f2018", "-Wno-unused-parameter", "-Wno-compare-reals"])
+            (fortran, "mpifort", "-std=f2018 -Wno-unused-parameter -Wno-compare-reals")
+        } else if cpp.exists() {
+            (cpp, "mpicc", KERNEL_FLAGS)
         } else {
-            (
-                programs.join(format!("{name}.c")),
-                "mpicc",
-                ["-std=gnu11", "-pthread", "-D_GNU_SOURCE"],
-            )
+            (c, "mpicc", "-std=gnu11 -pthread -D_GNU_SOURCE")
         };
         assert!(source.exists(), "there is no {}", source.display());
 
+        let included =
+            [&programs, &include, &source_root().join("gpu-cuda/kernel")].map(|all| headers(all));
         let newest_input =
-            headers(&programs).chain(headers(&include)).map(|path| modified(&path)).max().flatten();
+            included.into_iter().flatten().map(|path| modified(&path)).max().flatten();
         if modified(&executable) > newest_input.max(modified(&source)) {
             return executable;
         }
@@ -111,7 +112,7 @@ impl Mpi {
         command
             .current_dir(self.output_directory())
             .args(["-O1", "-g", "-Wall", "-Wextra", "-Werror"])
-            .args(flags)
+            .args(flags.split(' '))
             .args(options);
         command
             .arg("-I")
@@ -139,11 +140,15 @@ impl Mpi {
     }
 }
 
-fn headers(directory: &Path) -> impl Iterator<Item = PathBuf> {
+/// For C++, which only the mock of a GPU is written in. As on a card, a misaligned access is fatal.
+const KERNEL_FLAGS: &str = "-std=gnu++17 -pthread -Wno-unknown-pragmas -fno-strict-aliasing -ffp-contract=off \
+    -fsanitize=alignment -fsanitize-undefined-trap-on-error -Wl,--push-state,--no-as-needed,-lstdc++,--pop-state";
+
+fn headers(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    entries
-        .map(|entry| entry.path())
-        .filter(|path| path.extension().is_some_and(|extension| extension == "h"))
+    entries.map(|entry| entry.path()).filter(|path| {
+        ["h", "cuh", "cu"].iter().any(|kind| path.extension() == Some(kind.as_ref()))
+    })
 }
 
 pub(crate) fn modified(path: &Path) -> Option<SystemTime> {
