@@ -1,4 +1,4 @@
-/* Memory and windows on a GPU. It finds the CUDA driver, or mock_cuda.c, at run time, so that no toolkit is needed. */
+/* Memory and windows on a GPU. It finds the CUDA driver, or mock_cuda.cc, at run time, so that no toolkit is needed. */
 #ifndef GPU_H
 #define GPU_H
 
@@ -21,6 +21,7 @@ static inline int try_driver(const char *name, const uintptr_t *a) {
 
 static inline void load_driver(void) { CHECK((driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL)) != NULL); }
 static inline bool is_mock(void) { return dlsym(driver, "mock_launches") != NULL; }
+#define MOCK(name) (*(volatile long *)dlsym(driver, "mock_" #name))
 
 static inline void open_gpu(void) {
     load_driver();
@@ -40,14 +41,17 @@ static inline const char *place_name(enum place place) {
 #define GRANULE ((size_t)2 << 20)
 #define GRANULES(bytes) (((bytes) + GRANULE - 1) / GRANULE * GRANULE)
 
+/* One range of addresses with many allocations behind it, as PyTorch's expandable segments are. */
 static inline void *new_virtual(size_t bytes) {
     struct { int pinned, by_descriptor, on_device, device; void *unused[2]; } properties = {1, 1, 1, 0, {0}};
     struct { int on_device, device, read_and_write; } access = {1, 0, 3};
-    void *start, *handle;
+    char *start, *handle;
     CU(cuMemAddressReserve, P(&start), bytes);
-    CU(cuMemCreate, P(&handle), bytes, P(&properties));
-    CU(cuMemMap, P(start), bytes, 0, P(handle));
-    CU(cuMemRelease, P(handle));
+    for (size_t done = 0; done < bytes; done += GRANULE) {
+        CU(cuMemCreate, P(&handle), GRANULE, P(&properties));
+        CU(cuMemMap, P(start + done), GRANULE, 0, P(handle));
+        CU(cuMemRelease, P(handle));
+    }
     CU(cuMemSetAccess, P(start), bytes, P(&access), 1);
     return start;
 }
@@ -55,7 +59,7 @@ static inline void *new_virtual(size_t bytes) {
 static inline void *allocate_in(enum place place, size_t bytes) {
     void *start;
     if (place == HOST) return zeroed(bytes);
-    if (place == VIRTUAL && !is_mock()) return new_virtual(GRANULES(bytes));
+    if (place == VIRTUAL) return new_virtual(GRANULES(bytes));
     if (place == PINNED) CU(cuMemHostAlloc, P(&start), bytes);
     else if (place == DEVICE) CU(cuMemAlloc_v2, P(&start), bytes);
     else if (place == MANAGED) CU(cuMemAllocManaged, P(&start), bytes, 1);
@@ -67,7 +71,7 @@ static inline void *allocate_in(enum place place, size_t bytes) {
 static inline void free_in(enum place place, void *start, size_t bytes) {
     if (place == HOST) free(start);
     else if (place == PINNED) CU(cuMemFreeHost, P(start));
-    else if (place == VIRTUAL && !is_mock()) CU(cuMemUnmap, P(start), GRANULES(bytes));
+    else if (place == VIRTUAL) CU(cuMemUnmap, P(start), GRANULES(bytes));
     else CU(cuMemFree_v2, P(start));
 }
 
@@ -103,6 +107,8 @@ static inline void *lend(enum place place, const void *bytes, size_t length, int
 static inline void end_loans(void) {
     for (enum place place = 0; place < PLACES; place++) loans[place].used = 0;
 }
+
+#define RUN_IN(place, test) (begin_case(#test, place_name(place)) ? test(place) : (void)0)
 
 /* ---- Windows ---- */
 
@@ -148,7 +154,7 @@ static inline struct window open_window_in(enum place place, MPI_Comm comm, enum
     w.parts = zeroed(w.size * sizeof *w.parts);
     for (int peer = 0; peer < w.size; peer++) {
         /* What CUDA can share is reached as shareable host memory is, and all else as private memory is. */
-        bool is_shareable = flavor == ALLOCATE || all[peer].place == DEVICE || (all[peer].place == VIRTUAL && !is_mock());
+        bool is_shareable = flavor == ALLOCATE || all[peer].place == DEVICE || all[peer].place == VIRTUAL;
         w.parts[peer] = all[peer].part;
         if (w.parts[peer].bytes) check_path(w.win, flavor == DYNAMIC ? DYNAMIC : is_shareable ? ALLOCATE : CREATE_MALLOC, peer);
     }

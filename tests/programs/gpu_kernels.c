@@ -1,55 +1,5 @@
-/* gpu_kernels MODULE: operations that kernels and streams start. MODULE is gpu_kernels.cu, compiled for the driver in use. */
-#include "gpu.h"
-#include "gpu_kernels.h"
-
-static void *module, *stream;
-static unsigned long long *wrong;
-static int blocks, threads;
-
-struct epoch { struct window w; struct arguments arguments; };
-
-static struct epoch open_epoch_in(enum place place, enum flavor flavor, size_t bytes) {
-    struct window w = open_window_in(place, MPI_COMM_WORLD, flavor, bytes);
-    void *zeros = zeroed(bytes);
-    struct arguments arguments = {{0}, w.next, w.previous, 0, w.base, lend(DEVICE, zeros, bytes, 0), wrong};
-    free(zeros);
-    MPI_Win_set_errhandler(w.win, MPI_ERRORS_RETURN);
-    OK(MPI_Win_lock_all(0, w.win));
-    return (struct epoch){w, arguments};
-}
-
-static struct epoch open_with_handle(enum place place, size_t bytes) {
-    struct epoch e = open_epoch_in(place, CREATE_MALLOC, bytes);
-    OK(RSRDMA_Win_get_device_handle(e.w.win, &e.arguments.handle));
-    return e;
-}
-
-static void close_epoch_in(enum place place, struct epoch *e) {
-    CU(cuStreamSynchronize, P(stream));
-    CHECK_ANY_BYTES(wrong, &(unsigned long long){0}, sizeof *wrong);
-    OK(MPI_Win_unlock_all(e->w.win));
-    close_window_in(place, &e->w);
-    end_loans();
-}
-
-static void *kernel_named(const char *name) {
-    void *kernel;
-    CU(cuModuleGetFunction, P(&kernel), P(module), P(name));
-    return kernel;
-}
-
-static void launch(void *kernel, int blocks, struct epoch *e, long long round) {
-    struct arguments *given = lend(PINNED, &e->arguments, 0, 0);
-    loans[PINNED].used += 2 * sizeof *given; /* A copy by the driver could wait behind the stream. */
-    *given = e->arguments, given->round = round;
-    CU(cuLaunchKernel, P(kernel), blocks, 1, 1, threads, 1, 1, 0, P(stream), P(((void *[]){&given})));
-}
-
-static MPI_Count counter(struct epoch *e, int index) {
-    MPI_Count value;
-    OK(RSRDMA_Win_get_notify_value(e->w.win, index, &value));
-    return value;
-}
+/* gpu_kernels MODULE: operations that kernels start. */
+#include "gpu_epoch.h"
 
 static void a_counter_never_shows_before_its_data(enum place place) {
     enum { ROUNDS = 4 };
@@ -107,7 +57,7 @@ static void kernels_and_hosts_accumulate_atomically(enum place place) {
 }
 
 static void a_bad_call_writes_nothing_and_fails_the_next_flush(enum place place) {
-    const int classes[MISTAKES] = {MPI_ERR_RANK, MPI_ERR_RMA_RANGE, MPI_ERR_DISP, MPI_ERR_RMA_RANGE, MPI_ERR_ARG, MPI_ERR_ARG, MPI_ERR_OP};
+    const int classes[MISTAKES] = {MPI_ERR_RANK, MPI_ERR_RMA_RANGE, MPI_ERR_DISP, MPI_ERR_RMA_RANGE, MPI_ERR_ARG, MPI_ERR_ARG, MPI_ERR_OP, MPI_ERR_OTHER};
     struct epoch e = open_with_handle(place, SEGMENT);
     for (enum mistake mistake = 0; mistake < MISTAKES; mistake++) {
         launch(kernel_named("make_mistake"), 1, &e, mistake);
@@ -136,25 +86,57 @@ static void hosts_and_kernels_notify_each_other(enum place place) {
     free(sent);
 }
 
-static void a_stream_exchanges_without_the_host(enum place place) {
-    struct epoch e = open_epoch_in(place, CREATE_MALLOC, SEGMENT);
-    void *fill = kernel_named("fill_buffer"), *check = kernel_named("check_window"), *sent = e.arguments.buffer;
-    MPI_Win win = e.w.win;
-    for (int round = 1; round <= 10; round++) {
-        launch(fill, 1, &e, round);
-        if (round & 1) OK(RSRDMA_Put_notify_on_stream(sent, SEGMENT, MPI_BYTE, e.w.next, 0, SEGMENT, MPI_BYTE, DATA, win, stream));
-        else OK(RSRDMA_Accumulate_notify_on_stream(sent, SEGMENT, MPI_BYTE, e.w.next, 0, SEGMENT, MPI_BYTE, MPI_REPLACE, DATA, win, stream));
-        launch(fill, 1, &e, -round);
-        OK(RSRDMA_Notify_wait_on_stream(win, DATA, round, stream));
-        launch(check, 1, &e, round);
-        OK(RSRDMA_Put_notify_on_stream(NULL, 0, MPI_BYTE, e.w.previous, 0, 0, MPI_BYTE, CREDIT, win, stream));
-        OK(RSRDMA_Notify_wait_on_stream(win, CREDIT, round, stream));
+/* The last warp of a block may be short, and a kernel's first line often has threads return. */
+static void every_byte_moves_however_few_threads_call(enum place place) {
+    char *sent = new_pattern(SEGMENT, 1);
+    for (enum callers callers = 0; callers < CALLERS; callers++) {
+        struct epoch e = open_with_handle(place, 3 * SEGMENT);
+        copy_any(e.arguments.buffer, sent, SEGMENT);
+        launch_on(stream, kernel_named("send_by_some"), 1, callers == SHORT_BLOCK ? 16 : 80, &e, callers);
+        CU(cuStreamSynchronize, P(stream));
+        for (int i = 0; i < 2; i++) CHECK_ANY_BYTES((char *)e.w.base + i * SEGMENT, sent, SEGMENT);
+        CHECK_ANY_BYTES(e.arguments.buffer + SEGMENT, sent, SEGMENT);
+        CHECK_EQUAL(counter(&e, DATA), 2);
+        close_epoch_in(place, &e);
     }
-    OK(MPI_Win_unlock_all(win));
-    CHECK_EQUAL(counter(&e, CREDIT), 10);
-    CHECK_CLASS(RSRDMA_Notify_wait_on_stream(win, DATA, 1, stream), MPI_ERR_RMA_SYNC);
-    CHECK_CLASS(RSRDMA_Win_get_device_handle(win, &e.arguments.handle), MPI_ERR_RMA_SYNC);
-    OK(MPI_Win_lock_all(0, win));
+    free(sent);
+}
+
+/* The two kinds share a word, so each update has to spare its neighbour. */
+static void kernels_and_hosts_add_16_bit_reals(enum place place) {
+    MPI_Datatype half, bfloat;
+    OK(RSRDMA_Type_create_float16(&half));
+    OK(RSRDMA_Type_create_bfloat16(&bfloat));
+    struct epoch e = open_with_handle(place, SEGMENT);
+    launch_on(stream, kernel_named("add_halves_at_rank_0"), 1, 31, &e, 0);
+    OK(MPI_Accumulate(&(uint16_t){HALF_ONE}, 1, half, 0, 0, 1, half, MPI_SUM, e.w.win));
+    OK(MPI_Accumulate(&(uint16_t){BFLOAT_ONE}, 1, bfloat, 0, 2, 1, bfloat, MPI_SUM, e.w.win));
+    OK(MPI_Win_flush_all(e.w.win));
+    CU(cuStreamSynchronize, P(stream));
+    settle(&e.w);
+    /* 64 and 96 as each kind, and 3 as the maximum. */
+    CHECK(world_size == 2 || world_size == 3);
+    uint16_t expected[] = {world_size == 2 ? 0x5400 : 0x5600, world_size == 2 ? 0x4280 : 0x42c0, 0x4200, 0x4040};
+    if (world_rank == 0) CHECK_ANY_BYTES(e.w.base, expected, sizeof expected);
+    close_epoch_in(place, &e);
+    MPI_Type_free(&half), MPI_Type_free(&bfloat);
+}
+
+static void each_value_is_swapped_out_once(enum place place) {
+    enum { SWAPPERS = 4 };
+    struct epoch e = open_with_handle(place, SEGMENT);
+    struct swaps own[SWAPPERS], total;
+    launch_on(stream, kernel_named("swap_at_rank_0"), 1, SWAPPERS, &e, 0);
+    CU(cuStreamSynchronize, P(stream));
+    settle(&e.w);
+    copy_any(own, e.arguments.buffer, sizeof own);
+    long long found[2] = {0}; /* the counts that were swapped out as bits, and how many saw the first real */
+    for (int i = 0; i < SWAPPERS; i++) found[0] += 1 << own[i].count, found[1] += own[i].real == 0;
+    MPI_Allreduce(MPI_IN_PLACE, found, 2, MPI_LONG_LONG, MPI_SUM, MPI_COMM_WORLD);
+    CHECK_EQUAL(found[0], (1 << SWAPPERS * world_size) - 1);
+    CHECK_EQUAL(found[1], 1);
+    copy_any(&total, e.w.base, sizeof total);
+    CHECK(world_rank != 0 || (total.count == SWAPPERS * world_size && total.real == BFLOAT_ONE && total.spared == 0));
     close_epoch_in(place, &e);
 }
 
@@ -164,18 +146,8 @@ static void the_direct_back_end_refuses_what_it_cannot_map(void) {
     close_epoch_in(HOST, &e);
 }
 
-#define RUN_IN(place, test) (begin_case(#test, place_name(place)) ? test(place) : (void)0)
-
 int main(int argc, char **argv) {
-    start();
-    CHECK_EQUAL(argc, 2);
-    open_gpu();
-    CU(cuModuleLoad, P(&module), P(argv[1]));
-    CU(cuStreamCreate, P(&stream), 1 /* does not wait for the default stream */);
-    wrong = allocate_in(DEVICE, sizeof *wrong);
-    copy_any(wrong, &(unsigned long long){0}, sizeof *wrong);
-    blocks = is_mock() ? 2 : 8, threads = is_mock() ? 32 : 256;
-
+    start_with_kernels(argc, argv);
     bool is_direct = parameter_is("OMPI_MCA_osc_rsrdma_gpu_backend", "direct");
     if (is_direct) RUN(the_direct_back_end_refuses_what_it_cannot_map);
     for (enum place place = is_direct ? DEVICE : PINNED; place <= DEVICE; place++) {
@@ -184,7 +156,9 @@ int main(int argc, char **argv) {
         RUN_IN(place, kernels_and_hosts_accumulate_atomically);
         RUN_IN(place, a_bad_call_writes_nothing_and_fails_the_next_flush);
         RUN_IN(place, hosts_and_kernels_notify_each_other);
-        RUN_IN(place, a_stream_exchanges_without_the_host);
+        RUN_IN(place, every_byte_moves_however_few_threads_call);
+        RUN_IN(place, kernels_and_hosts_add_16_bit_reals);
+        RUN_IN(place, each_value_is_swapped_out_once);
     }
     return finish();
 }

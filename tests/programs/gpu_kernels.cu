@@ -1,7 +1,15 @@
-/* The kernels of gpu_kernels.c. */
+/* The kernels of the programs that include gpu_epoch.h. */
 #include <rsrdma_device.cuh>
 
 #include "gpu_kernels.h"
+
+#if defined(__NVCC__) && !defined(__CUDACC_RTC__)
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#else
+struct __half { unsigned short bits; };
+struct __nv_bfloat16 { unsigned short bits; };
+#endif
 
 using namespace rsrdma;
 
@@ -82,6 +90,7 @@ KERNEL(make_mistake) {
     case BAD_COUNTER: return put_value<block>(a.handle, value, a.next, 0, a.handle.counters);
     case BAD_WAIT: return wait_counter<block>(a.handle, a.handle.counters, 1);
     case BAD_OP: return accumulate<block>(a.handle, &value, 1, a.next, 0, bit_xor, DATA);
+    case NULL_RESULT: return get<block>(a.handle, (char *)nullptr, 8, a.next, 0, DATA);
     }
 }
 
@@ -93,4 +102,89 @@ KERNEL(answer) {
     const arguments a = *given;
     wait_counter<block>(a.handle, DATA, 1);
     put<block>(a.handle, a.window, SEGMENT, a.previous, SEGMENT, CREDIT);
+}
+
+template <class Group> static __device__ void send_and_fetch(const arguments &a) {
+    put<Group>(a.handle, a.buffer, SEGMENT, a.next, 0, DATA);
+    accumulate<Group>(a.handle, (const unsigned *)a.buffer, SEGMENT / 4, a.next, SEGMENT, sum, DATA);
+    flush<Group>(a.handle);
+    get<Group>(a.handle, a.buffer + SEGMENT, SEGMENT, a.next, 0);
+    flush_local<Group>(a.handle);
+    wait_counter<Group>(a.handle, DATA, 2);
+}
+
+KERNEL(send_by_some) {
+    const arguments a = *given;
+    bool has_gaps = a.round == WARP_WITH_GAPS || a.round == BLOCK_WITH_GAPS;
+    if (has_gaps && (threadIdx.x < 33 || threadIdx.x % 3 == 0)) return;
+    if (a.round == BLOCK_WITH_GAPS) send_and_fetch<block>(a);
+    else if (threadIdx.x / 32 == (a.round == SHORT_BLOCK ? 0 : a.round == SHORT_WARP ? 2 : 1)) send_and_fetch<warp>(a);
+}
+
+template <class T> static __device__ T with_bits(unsigned short bits) {
+    T value;
+    memcpy((void *)&value, &bits, sizeof bits);
+    return value;
+}
+
+KERNEL(add_halves_at_rank_0) {
+    const arguments a = *given;
+    const __half half = with_bits<__half>(HALF_ONE), larger_half = with_bits<__half>(threadIdx.x == 7 ? 0x4200 : 0xc400);
+    const __nv_bfloat16 bfloat = with_bits<__nv_bfloat16>(BFLOAT_ONE), larger_bfloat = with_bits<__nv_bfloat16>(threadIdx.x == 7 ? 0x4040 : 0xc080);
+    accumulate(a.handle, &half, 1, 0, 0, sum);
+    fetch_add(a.handle, bfloat, (__nv_bfloat16 *)a.buffer + threadIdx.x, 0, 2);
+    accumulate(a.handle, &larger_half, 1, 0, 4, op::max);
+    accumulate(a.handle, &larger_bfloat, 1, 0, 6, op::max);
+    flush(a.handle);
+}
+
+/* Each thread raises the count by one, and tries to be the first to set the real. */
+KERNEL(swap_at_rank_0) {
+    const arguments a = *given;
+    swaps *own = (swaps *)a.buffer + threadIdx.x;
+    for (long long expected = 0;; expected = own->count) {
+        compare_and_swap(a.handle, expected + 1, expected, &own->count, 0, 0);
+        flush_local(a.handle);
+        if (own->count == expected) break;
+    }
+    compare_and_swap(a.handle, with_bits<__nv_bfloat16>(BFLOAT_ONE), with_bits<__nv_bfloat16>(0), (__nv_bfloat16 *)&own->real, 0, 10);
+    flush(a.handle);
+}
+
+/* ---- For gpu_streams.c and gpu_waits.c ---- */
+
+/* For one block. It counts its runs behind the buffer's segment, and checks that the window has been added to as often. */
+KERNEL(check_sums) {
+    const arguments a = *given;
+    int *runs = (int *)(a.buffer + SEGMENT);
+    for (unsigned i = threadIdx.x; i < SEGMENT / 4; i += blockDim.x)
+        if (((int *)a.window)[i] != (*runs + 1) * ((int *)a.buffer)[i]) atomicAdd(a.wrong, 1);
+    __syncthreads();
+    if (threadIdx.x == 0) ++*runs;
+}
+
+/* Lasts long enough for the host to get ahead, and then writes one word of the buffer. */
+KERNEL(compute) {
+    for (int i = 0; i < 1000; i++) __nanosleep(1000);
+    ((int *)given->buffer)[given->round] = int(given->round) + 1;
+}
+
+/* It takes both directions of the GPU's help: to read a long origin, and to write what arrives. */
+KERNEL(exchange_and_wait) {
+    const arguments a = *given;
+    if (blockIdx.x == 0 && threadIdx.x == 0) put(a.handle, a.buffer, SEGMENT, a.next, 0, DATA), flush(a.handle);
+    if (a.round == 0) wait_counter<block>(a.handle, DATA, 1);
+    else if (threadIdx.x == 0) while (read_counter(a.handle, DATA) == 0) {}
+}
+
+KERNEL(rows) {
+    const arguments a = *given;
+    u64 start = own_thread() / 32 * u64(ROW);
+    unsigned *row = (unsigned *)(a.buffer + start);
+    switch (a.round % AND_FLUSH) {
+    case GET_ROW: get<warp>(a.handle, row, ROW / 4, a.next, start); break;
+    case PUT_ROW: put<warp>(a.handle, row, ROW / 4, a.next, start); break;
+    case ADD_ROW: accumulate<warp>(a.handle, row, ROW / 4, a.next, start, sum); break;
+    }
+    if (a.round >= AND_FLUSH) flush<warp>(a.handle);
 }

@@ -1,5 +1,6 @@
 /* What windows in GPU memory promise beyond the random programs: sizes, atomicity, order, progress and errors. */
 #include <pthread.h>
+#include <sys/resource.h>
 #include <time.h>
 
 #include "gpu.h"
@@ -48,6 +49,32 @@ static void every_kind_of_allocation(void) {
         snprintf(current_case, sizeof current_case, "a window on %s", place_name(place));
         long_transfers(place, CREATE_MALLOC);
     }
+}
+
+/* Each allocation takes a descriptor while the window is made. */
+static void a_window_on_more_allocations_than_descriptors_is_mapped(void) {
+    enum { DESCRIPTORS = 200, ALLOCATIONS = 300 };
+    struct rlimit before, after;
+    getrlimit(RLIMIT_NOFILE, &before);
+    CHECK_EQUAL(setrlimit(RLIMIT_NOFILE, &(struct rlimit){DESCRIPTORS, before.rlim_max}), 0);
+    size_t bytes = ALLOCATIONS * GRANULE;
+    char *base = allocate_in(VIRTUAL, bytes);
+    int next = (world_rank + 1) % world_size;
+    MPI_Win win;
+    OK(MPI_Win_create(base, bytes, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &win));
+    check_paths(win, ALLOCATE);
+    getrlimit(RLIMIT_NOFILE, &after);
+    CHECK_EQUAL(after.rlim_cur, DESCRIPTORS);
+    setrlimit(RLIMIT_NOFILE, &before);
+
+    static int64_t seams[ALLOCATIONS];
+    fill_pattern(seams, sizeof seams, 1);
+    MPI_Win_fence(0, win);
+    for (int i = 1; i < ALLOCATIONS; i += 37) MPI_Put(&seams[i], 8, MPI_BYTE, next, i * GRANULE - 4, 8, MPI_BYTE, win);
+    MPI_Win_fence(0, win);
+    for (int i = 1; i < ALLOCATIONS; i += 37) CHECK_ANY_BYTES(base + i * GRANULE - 4, &seams[i], 8);
+    OK(MPI_Win_free(&win));
+    free_in(VIRTUAL, base, bytes);
 }
 
 static void long_transfers_on(enum flavor flavor) { long_transfers(DEVICE, flavor); }
@@ -202,10 +229,10 @@ enum { MIB = 1 << 20 };
 /* Gives the copy engines work that cannot start before `flag` is set, in more streams than they have queues. */
 static void hold_up_the_copy_engines(volatile long *flag, void *on_gpu, void *pinned) {
     static void *streams[12];
-    for (int i = 0; i < LENGTH(streams) && !is_mock(); i++)
+    for (int i = 0; i < LENGTH(streams); i++)
         if (!streams[i]) CU(cuStreamCreate, P(&streams[i]), 0);
     launch("wait", flag);
-    for (int i = 0; i < LENGTH(streams) && !is_mock(); i++) {
+    for (int i = 0; i < LENGTH(streams); i++) {
         CU(cuMemcpyAsync, P(pinned), P(on_gpu), MIB, P(streams[i]));
         CU(cuMemcpyAsync, P(on_gpu), P(pinned), MIB, P(streams[i]));
     }
@@ -279,6 +306,7 @@ int main(void) {
     start_with(MPI_THREAD_MULTIPLE);
     open_gpu();
     RUN(every_kind_of_allocation);
+    RUN(a_window_on_more_allocations_than_descriptors_is_mapped);
     RUN_ON_GPU_FLAVORS(long_transfers_on);
     RUN_ON_GPU_FLAVORS(accumulates_are_atomic);
     RUN_ON_GPU_FLAVORS(accumulates_keep_their_order);

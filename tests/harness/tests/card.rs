@@ -1,9 +1,16 @@
 //! What needs a real GPU. It runs in the folder that `tests/gpu/pack` makes. Without a GPU, each test is a skip.
 
-use std::process::{Command, ExitCode};
+use std::{
+    process::{Command, ExitCode},
+    sync::RwLock,
+};
 
 use libtest_mimic::{Arguments, Trial};
 use rsrdma_harness::{Job, Route, build_directory, rsrdma_binary, source_root};
+
+/// Some jobs need it to themselves under MPS. The kernels of `waits` need much of it at once, and the fault
+/// that ends `windows` ends other processes too.
+static GPU: RwLock<()> = RwLock::new(());
 
 fn succeeds(command: &str, arguments: &[&str]) -> bool {
     Command::new(command).args(arguments).output().is_ok_and(|output| output.status.success())
@@ -13,7 +20,9 @@ fn main() -> ExitCode {
     let has_gpu = succeeds("nvidia-smi", &["--id=0"]);
     let has_python = succeeds("python3", &["-c", "import cupy, mpi4py"]);
     let random = || Job::program("random_programs").args(["1", "20", "gpu"]);
-    let kernels = || Job::program("gpu_kernels").args([build_directory().join("gpu_kernels.ptx")]);
+    let with_kernels = |name| Job::program(name).args([build_directory().join("gpu_kernels.ptx")]);
+    let (kernels, waits) = (|| with_kernels("gpu_kernels"), || with_kernels("gpu_waits"));
+    let one_queue = |job: Job| job.env("CUDA_DEVICE_MAX_CONNECTIONS", "1");
     let jacobi = || Job::executable(build_directory().join("jacobi")).args(["64", "50"]);
     let example = source_root().join("examples/gpu/parameter_table.py");
     let table = || Job::executable("python3").args([&example]);
@@ -30,13 +39,16 @@ fn main() -> ExitCode {
         ),
         ("memory::one_host", Job::program("gpu_memory")),
         ("memory::two_hosts", Job::program("gpu_memory").on(2, 1)),
-        ("windows::one_host", Job::program("gpu_windows").over(Route::OneHost)),
-        ("windows::two_hosts", Job::program("gpu_windows").on(2, 1)),
+        ("memory::late_cuda", Job::program("gpu_memory").args(["abruptly"])),
+        ("contexts::one_host", Job::program("gpu_contexts")),
+        ("contexts::two_hosts", Job::program("gpu_contexts").on(2, 1)),
         ("arithmetic", Job::program("gpu_arithmetic")),
         ("kernels::direct", kernels().param("gpu_backend", "direct")),
         ("kernels::proxy", kernels().param("gpu_backend", "proxy")),
         ("kernels::two_hosts", kernels().on(2, 1)),
         ("kernels::both_back_ends", kernels().spread(3, 2)),
+        ("streams::one_host", with_kernels("gpu_streams")),
+        ("streams::both_back_ends", with_kernels("gpu_streams").spread(3, 2)),
         ("jacobi::one_host", jacobi()),
         ("jacobi::two_hosts", jacobi().spread(3, 2)),
         ("python::one_host", table()),
@@ -44,11 +56,21 @@ fn main() -> ExitCode {
         ("rust::two_hosts", Job::executable(build_directory().join("device_window")).spread(3, 2)),
         ("bench", bench()),
         ("info", Job::executable(rsrdma_binary()).args(["info"]).on(2, 2)),
+        ("windows::one_host", Job::program("gpu_windows").over(Route::OneHost)),
+        ("windows::two_hosts", Job::program("gpu_windows").on(2, 1)),
+        ("waits::direct", one_queue(waits().param("gpu_backend", "direct"))),
+        ("waits::one_host", waits().param("cuda_copy_engines", true)),
+        ("waits::two_hosts", waits().on(2, 1)),
+        ("waits::one_queue", one_queue(waits().on(2, 1))),
     ];
     let trials = jobs.map(|(name, job)| {
         let can_run = has_gpu && (has_python || !name.starts_with("python"));
-        // From 5.0 on, Open MPI would load the driver itself.
-        let run = move || Ok(drop(job.mca("accelerator", "null").succeeds()));
+        let run = move || {
+            let is_alone = name.starts_with("waits") || name.starts_with("windows");
+            let _turn = (is_alone.then(|| GPU.write()), (!is_alone).then(|| GPU.read()));
+            // From 5.0 on, Open MPI would load the driver itself.
+            Ok(drop(job.mca("accelerator", "null").mca("rcache", "^gpusm,rgpusm").succeeds()))
+        };
         Trial::test(name, run).with_ignored_flag(!can_run)
     });
     libtest_mimic::run(&Arguments::from_args(), trials.into()).exit_code()

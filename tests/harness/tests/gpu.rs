@@ -1,9 +1,7 @@
 //! GPU memory, on a mock of the CUDA driver that runs the kernels' source. `make test-gpu` runs the same
 //! programs on a card.
 
-use std::{path::PathBuf, process::Command, sync::LazyLock};
-
-use rsrdma_harness::{InTime, Job, Route, build_directory, rsrdma_binary, source_root};
+use rsrdma_harness::{Job, Mpi, Route, rsrdma_binary};
 
 fn on_mock(program: &str) -> Job {
     Job::program(program).mock_cuda()
@@ -17,6 +15,24 @@ fn the_driver_is_loaded_only_on_request_and_refusals_say_why() {
         outcome.assert_says(&["rank 0: cannot create the window: its rank 1 cannot have"]);
         outcome.assert_says(&["rank 1", "cuMemAlloc_v2: out of memory"]);
     }
+}
+
+#[test]
+fn a_program_may_start_cuda_between_two_operations() {
+    on_mock("gpu_memory").args(["abruptly"]).succeeds();
+}
+
+#[test]
+fn blocking_copies_resets_and_other_contexts() {
+    for (hosts, says) in [(1, "GPU memory went with it"), (2, "or has been reset")] {
+        on_mock("gpu_contexts").spread(2, hosts).succeeds().assert_says(&["MPI_Win_flush", says]);
+    }
+}
+
+#[test]
+fn blocking_copies_on_a_driver_without_context_flags() {
+    let job = on_mock("gpu_contexts").env("MOCK_CUDA_VERSION", "12000");
+    job.env("ONLY", "a_put_sends_what_a_blocking_call_wrote").succeeds();
 }
 
 #[test]
@@ -71,34 +87,47 @@ fn bench_times_gpu_memory() {
     );
 }
 
-/// `gpu_kernels.c`, with a thread of the CPU for each of its kernels'.
-fn with_kernels() -> Job {
-    static KERNELS: LazyLock<PathBuf> = LazyLock::new(|| {
-        let library = build_directory().join("gpu_kernels.so");
-        let output = Command::new("g++")
-            .current_dir(source_root())
-            .args("-O1 -g -Wall -Wextra -Werror -shared -fPIC -pthread -Iinclude -xc++".split(' '))
-            .args(["-include", "tests/programs/mock_device.h", "tests/programs/gpu_kernels.cu"])
-            .arg("-o")
-            .arg(&library)
-            .output_in_time();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        library
-    });
-    on_mock("gpu_kernels").args([&*KERNELS]).env("MOCK_CUDA_VISIBLE", "1")
+/// A program that launches the kernels of `gpu_kernels.cu`.
+fn with_kernels(program: &str) -> Job {
+    let kernels = Mpi::selected().compile_library("mock_kernels", "kernels.so");
+    on_mock(program).args([kernels]).env("MOCK_CUDA_VISIBLE", "1")
 }
 
 #[test]
 fn kernels_reach_mapped_peers_directly() {
-    with_kernels().param("gpu_backend", "direct").succeeds();
+    with_kernels("gpu_kernels").param("gpu_backend", "direct").succeeds();
 }
 
 #[test]
 fn kernels_reach_mapped_peers_by_the_proxy() {
-    with_kernels().param("gpu_backend", "proxy").succeeds();
+    with_kernels("gpu_kernels").param("gpu_backend", "proxy").succeeds();
 }
 
 #[test]
 fn kernels_use_both_back_ends_in_one_window() {
-    with_kernels().spread(3, 2).succeeds();
+    with_kernels("gpu_kernels").spread(3, 2).succeeds();
+}
+
+#[test]
+fn streams_and_graphs_use_both_back_ends_in_one_window() {
+    with_kernels("gpu_streams").spread(3, 2).succeeds();
+}
+
+#[test]
+fn what_a_kernel_waits_for_on_one_host_needs_no_launch() {
+    with_kernels("gpu_waits").param("cuda_copy_engines", true).succeeds();
+}
+
+#[test]
+fn what_a_kernel_waits_for_on_two_hosts_needs_no_launch() {
+    with_kernels("gpu_waits").on(2, 1).env("MOCK_CUDA_MPS", "1").succeeds();
+}
+
+#[test]
+fn a_stall_names_the_gpu_that_is_full() {
+    let outcome = with_kernels("gpu_waits").on(2, 1).param("stall_seconds", 1).succeeds();
+    outcome.assert_says(&["rank 0", "for rank 1 to complete", "a kernel that holds its GPU"]);
+    outcome.assert_says(&["rank 1", "still waiting", "for this rank's GPU"]);
+    outcome.assert_says(&["rank 1", "operations have waited 1 s for this rank's GPU"]);
+    assert!(!outcome.stderr.contains("for rank 0"), "{outcome}");
 }
