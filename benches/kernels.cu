@@ -1,4 +1,4 @@
-/* Times the operations that kernels start, between two ranks. docs/gpu.md has the results.
+/* Times the operations that kernels and streams start, between two ranks. docs/gpu.md has the results.
  *
  * With -DNVSHMEM it times NVSHMEM's calls in the same kernels. */
 #include <algorithm>
@@ -89,6 +89,30 @@ __global__ void put_by_threads(channel c) {
     if (threadIdx.x == 0) c.flush();
 }
 
+#ifndef NVSHMEM
+/* A halo exchange: 8 KiB to each of one or two neighbours, who are both the other rank. A kernel that stands for the
+ * computation precedes it. */
+constexpr int halo = 1024, first_halo_counter = 2;
+
+__global__ void compute(channel c) { c.buffer[threadIdx.x] += c.window[threadIdx.x]; }
+
+__global__ void exchange_halos(channel c, int sides, u64 *exchanges) {
+    u64 count = *exchanges + 1;
+    for (int side = 0; side < sides; side++)
+        rsrdma::put<rsrdma::block>(c.h, c.buffer + side * halo, halo, 1 - c.rank, side * halo, first_halo_counter + side);
+    for (int side = 0; side < sides; side++) rsrdma::wait_counter<rsrdma::block>(c.h, first_halo_counter + side, count);
+    rsrdma::flush_local<rsrdma::block>(c.h);
+    if (threadIdx.x == 0) *exchanges = count;
+}
+
+static void exchange_halos_on_stream(const channel &c, int sides, cudaStream_t stream) {
+    for (int side = 0; side < sides; side++)
+        RSRDMA_Put_notify_on_stream(c.buffer + side * halo, halo, MPI_UINT64_T, 1 - c.rank, side * halo, halo, MPI_UINT64_T,
+                                    first_halo_counter + side, c.win, stream);
+    for (int side = 0; side < sides; side++) RSRDMA_Notify_wait_next_on_stream(c.win, first_halo_counter + side, 1, stream);
+}
+#endif
+
 /* Prints the median time of one of the `count` operations that `run` starts. */
 template <class Run> static void report(const channel &c, const char *name, int count, Run run) {
     std::vector<double> times;
@@ -96,12 +120,49 @@ template <class Run> static void report(const channel &c, const char *name, int 
         MPI_Barrier(MPI_COMM_WORLD);
         double start = MPI_Wtime();
         run(u64(sample) * rounds);
-        CHECK(cudaStreamSynchronize(0));
+        CHECK(cudaDeviceSynchronize());
         times.push_back(MPI_Wtime() - start);
     }
     std::sort(times.begin(), times.end());
-    if (c.rank == 0) printf("%-28s %10.4f us\n", name, times[samples / 2] / count * 1e6);
+    if (c.rank == 0) printf("%-40s %10.4f us\n", name, times[samples / 2] / count * 1e6);
 }
+
+#ifndef NVSHMEM
+static void report_halos(const channel &c, int sides, bool is_by_hand, bool is_in_graph) {
+    constexpr int steps_in_graph = 10;
+    cudaStream_t stream;
+    u64 *exchanges;
+    CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    CHECK(cudaMalloc(&exchanges, sizeof *exchanges));
+    CHECK(cudaMemset(exchanges, 0, sizeof *exchanges));
+    MPI_Barrier(MPI_COMM_WORLD);
+    for (int side = 0; side < sides; side++) {
+        MPI_Count before;
+        CHECK(RSRDMA_Win_reset_notify_value(c.win, first_halo_counter + side, &before));
+    }
+    auto enqueue = [&](int steps) {
+        for (int step = 0; step < steps; step++) {
+            compute<<<1, halo, 0, stream>>>(c);
+            if (is_by_hand) exchange_halos<<<1, 512, 0, stream>>>(c, sides, exchanges);
+            else exchange_halos_on_stream(c, sides, stream);
+        }
+    };
+    cudaGraph_t graph;
+    cudaGraphExec_t executable;
+    CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    enqueue(steps_in_graph);
+    CHECK(cudaStreamEndCapture(stream, &graph));
+    CHECK(cudaGraphInstantiateWithFlags(&executable, graph, 0));
+
+    char name[64];
+    snprintf(name, sizeof name, "%d halo, by %s%s", sides, is_by_hand ? "a kernel" : "stream calls", is_in_graph ? " in a graph" : "");
+    report(c, name, rounds, [&](u64) {
+        if (!is_in_graph) return enqueue(rounds);
+        for (int run = 0; run < rounds / steps_in_graph; run++) CHECK(cudaGraphLaunch(executable, stream));
+    });
+    CHECK(cudaGraphExecDestroy(executable) || cudaGraphDestroy(graph) || cudaFree(exchanges) || cudaStreamDestroy(stream));
+}
+#endif
 
 int main(int argc, char **argv) {
     channel c;
@@ -131,6 +192,9 @@ int main(int argc, char **argv) {
     report(c, "8 B, by each of 1024 threads", rounds / 10 * threads, [&](u64) {
         if (c.rank == 0) put_by_threads<<<1, threads>>>(c);
     });
+#ifndef NVSHMEM
+    for (int form = 0; form < 8; form++) report_halos(c, 1 + form / 4, form % 2 == 0, form / 2 % 2 == 1);
+#endif
 
     MPI_Barrier(MPI_COMM_WORLD);
     c.close();

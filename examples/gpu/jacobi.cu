@@ -1,5 +1,5 @@
-/* A Jacobi solver whose halos are exchanged in three ways: by the host between fences, on a stream, and inside one
- * persistent kernel. It prints the time of a step in each, and fails unless all three give the same bits.
+/* A Jacobi solver whose halos are exchanged in four ways: by the host between fences, on a stream, in a graph, and inside
+ * one persistent kernel. It prints the time of a step in each, and fails unless all give the same bits.
  *
  *     nvcc -O2 -arch=native -ccbin mpicxx -I include examples/gpu/jacobi.cu -o jacobi
  *     mpirun -n 2 rsrdma exec ./jacobi [SIDE [STEPS]]
@@ -79,18 +79,41 @@ template <class Enqueue> static double in_epoch(MPI_Win win, cudaStream_t stream
     return seconds;
 }
 
+static void enqueue_step(const domain &d, int step, MPI_Win win, cudaStream_t stream) {
+    launch_step(d, step, stream);
+    RSRDMA_Put_notify_on_stream(d.window + d.row(step, 1), d.side, MPI_DOUBLE, d.above, d.row(step, d.side + 1), d.side, MPI_DOUBLE,
+                                FROM_BELOW, win, stream);
+    RSRDMA_Put_notify_on_stream(d.window + d.row(step, d.side), d.side, MPI_DOUBLE, d.below, d.row(step, 0), d.side, MPI_DOUBLE,
+                                FROM_ABOVE, win, stream);
+    RSRDMA_Notify_wait_next_on_stream(win, FROM_ABOVE, 1, stream);
+    RSRDMA_Notify_wait_next_on_stream(win, FROM_BELOW, 1, stream);
+}
+
 static double on_stream(const domain &d, int steps, MPI_Win win, cudaStream_t stream) {
     return in_epoch(win, stream, [&](rsrdma::handle) {
-        for (int step = 1; step <= steps; step++) {
-            launch_step(d, step, stream);
-            RSRDMA_Put_notify_on_stream(d.window + d.row(step, 1), d.side, MPI_DOUBLE, d.above, d.row(step, d.side + 1), d.side,
-                                        MPI_DOUBLE, FROM_BELOW, win, stream);
-            RSRDMA_Put_notify_on_stream(d.window + d.row(step, d.side), d.side, MPI_DOUBLE, d.below, d.row(step, 0), d.side,
-                                        MPI_DOUBLE, FROM_ABOVE, win, stream);
-            RSRDMA_Notify_wait_on_stream(win, FROM_ABOVE, step, stream);
-            RSRDMA_Notify_wait_on_stream(win, FROM_BELOW, step, stream);
-        }
+        for (int step = 1; step <= steps; step++) enqueue_step(d, step, win, stream);
     });
+}
+
+/* The graph has an even number of steps, since they alternate between the two grids. */
+static double in_graph(const domain &d, int steps, MPI_Win win, cudaStream_t stream) {
+    constexpr int steps_in_graph = 10;
+    cudaGraph_t graph;
+    cudaGraphExec_t executable;
+    MPI_Win_lock_all(0, win);
+    CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    for (int step = 1; step <= steps_in_graph; step++) enqueue_step(d, step, win, stream);
+    CHECK(cudaStreamEndCapture(stream, &graph));
+    MPI_Win_unlock_all(win);
+    CHECK(cudaGraphInstantiateWithFlags(&executable, graph, 0));
+    double seconds = in_epoch(win, stream, [&](rsrdma::handle) {
+        int done = 0;
+        for (; done + steps_in_graph <= steps; done += steps_in_graph) CHECK(cudaGraphLaunch(executable, stream));
+        while (done < steps) enqueue_step(d, ++done, win, stream);
+    });
+    CHECK(cudaGraphExecDestroy(executable));
+    CHECK(cudaGraphDestroy(graph));
+    return seconds;
 }
 
 static double in_kernel(const domain &d, int steps, MPI_Win win, cudaStream_t stream) {
@@ -113,7 +136,7 @@ int main(int argc, char **argv) {
     CHECK(cudaGetDeviceCount(&gpus));
     CHECK(cudaSetDevice(rank % gpus));
     CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-    /* CUDA loads a kernel at its first use, and would then wait for a stream that waits for a neighbour. */
+    /* CUDA loads a kernel at its first use, which is not to be timed. */
     cudaFuncAttributes loaded;
     CHECK(cudaFuncGetAttributes(&loaded, one_step));
     CHECK(cudaFuncGetAttributes(&loaded, all_steps));
@@ -130,7 +153,7 @@ int main(int argc, char **argv) {
     const struct {
         const char *name;
         double (*solve)(const domain &, int, MPI_Win, cudaStream_t);
-    } forms[] = {{"fences", with_fences}, {"stream", on_stream}, {"kernel", in_kernel}};
+    } forms[] = {{"fences", with_fences}, {"stream", on_stream}, {"graph", in_graph}, {"kernel", in_kernel}};
     for (auto form : forms) {
         CHECK(cudaMemcpyAsync(d.window, initial.data(), bytes, cudaMemcpyDefault, stream));
         CHECK(cudaStreamSynchronize(stream));
