@@ -1,4 +1,4 @@
-//! Sets of operation sizes, by which protocols say what they serve and users say when to use RDMA.
+//! Sets of operation sizes, by which the engine and its users say when to use RDMA.
 
 use std::ops::Range;
 
@@ -22,18 +22,6 @@ impl Sizes {
         let mut bounds = [usize::MAX; 2 * Self::MAX_RANGES];
         bounds[0] = least;
         Self { bounds }
-    }
-
-    /// Every size under `end > 0`.
-    pub(crate) fn below(end: usize) -> Self {
-        let mut sizes = Self::ALL;
-        sizes.bounds[1] = end;
-        sizes
-    }
-
-    /// Every size or none.
-    pub(crate) fn all_if(condition: bool) -> Self {
-        if condition { Self::ALL } else { Self::NONE }
     }
 
     /// The sizes in any of `ranges`, unless that takes more than [`Self::MAX_RANGES`].

@@ -201,7 +201,7 @@ impl Window {
 
     /// The protocol table for a rank: a line for each rule, with tabs between operations, sizes and protocol.
     pub fn protocols(&self, rank: usize) -> Result<String> {
-        self.origin.peer(rank).map(|peer| self.origin.protocols(peer).to_string())
+        self.origin.peer(rank).map(|peer| self.origin.table.kind(peer).to_string())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::Window;
-use crate::statistics::MAPPED;
+use crate::{protocol::Protocol, statistics::MAPPED};
 
 /// How an operation went to its target.
 #[derive(Clone, Copy)]
@@ -44,11 +44,15 @@ impl Window {
         self.origin.is_threaded()
     }
 
-    /// Runs `start`, which starts one operation on a rank, and returns the route that was chosen for it.
+    /// Runs `start`, which starts one operation on a rank, and returns the route that it has taken.
     #[inline]
     pub fn with_route<T>(&self, rank: usize, start: impl FnOnce() -> T) -> (T, Route) {
-        let (answer, chosen) = self.origin.with_protocol(start);
-        let Some((protocol, needs_device)) = chosen else { return (answer, Route::MAPPED) };
+        let (answer, protocol) = self.origin.with_protocol(start);
+        if protocol == Protocol::Mapped {
+            return (answer, Route::MAPPED);
+        }
+        // No mapping would replace a GPU or a NIC.
+        let needs_device = protocol.uses_device() || protocol == Protocol::NicAtomic;
         let may_be_on_device = match self.origin.is_dynamic() {
             true => self.origin.has_device(),
             false => !self.origin.table.device_memory.is_empty(),
@@ -58,7 +62,7 @@ impl Window {
             .peer(rank)
             .is_ok_and(|peer| peer.control.is_some() && peer.memory.is_none());
         let is_private = is_unshared && !needs_device && !may_be_on_device;
-        (answer, Route { protocol, is_mapped: false, is_private })
+        (answer, Route { protocol: protocol.name(), is_mapped: false, is_private })
     }
 
     /// How many of this rank's requests for a lock on its own host have found it taken.

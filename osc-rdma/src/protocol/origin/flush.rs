@@ -7,15 +7,13 @@ use std::sync::atomic::{
 
 use smallvec::SmallVec;
 
-use super::{Mode, Origin};
+use super::{Except, Mode, Origin};
 use crate::{
     btl::Posted,
     error::{Awaited, Result},
     protocol::{
-        dispatch::Dispatcher,
-        outstanding::{FlushLevel, RequestId},
-        peer::Peer,
-        unflushed::{Except, Stage},
+        state::{FlushLevel, Peer, RequestId, Stage},
+        target::Dispatcher,
     },
     worker::Locked,
 };

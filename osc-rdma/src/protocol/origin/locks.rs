@@ -10,7 +10,10 @@ use crate::{
     control::Control,
     error::{Awaited, Result},
     locking::{Clock, LockMessage, LockMode, LockRequest, ROOT, Scope, Ticket, Writer},
-    protocol::{context::Context, locks, outstanding::FlushLevel, peer::Peer},
+    protocol::{
+        state::{Context, FlushLevel, Peer},
+        target::locks,
+    },
     worker::policy::Policy,
 };
 

@@ -4,33 +4,25 @@
 
 mod flush;
 mod locks;
-mod operations;
 mod regions;
 mod signals;
+mod start;
+mod thread;
+mod unflushed;
 mod wait;
 
-use std::{
-    ptr,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
+use self::thread::ThreadState;
+pub(crate) use self::{thread::Threads, unflushed::Except};
 use super::{
-    context::{Context, WindowState},
-    device_mapped::DEVICE_MAPPED,
-    dispatch::Dispatcher,
-    listed_keys::ListedKeys,
-    mapped,
-    mapped_regions::MappedRegions,
-    nic_atomic::NIC_ATOMIC,
-    peer::{Peer, PeerTable},
-    peer_store::AtHand,
-    staged::STAGED,
-    table::Table,
-    thread::{ThreadState, Threads},
-    unflushed::Unflushed,
+    dynamic::MappedRegions,
+    select::Protocol,
+    state::{AtHand, Context, ListedKeys, Peer, PeerTable, Unflushed, WindowState},
+    target::Dispatcher,
 };
 use crate::{
     control::Control,
@@ -68,9 +60,8 @@ pub(crate) struct Mode {
 
 pub(crate) struct Origin {
     pub(crate) table: Arc<PeerTable>,
-    /// The table's, one load nearer to each operation and flush.
+    /// A copy of the table's, which saves each operation and flush a load.
     peers: AtHand,
-    protocols: Box<[Table]>,
     worker: Assignment<Dispatcher>,
     /// The window's key in the worker, and its name.
     key: usize,
@@ -105,7 +96,7 @@ impl Origin {
     /// All that is exposed, and all that `table` has mapped, must outlive the result.
     pub(crate) unsafe fn new(
         worker: Assignment<Dispatcher>,
-        (table, protocols): (PeerTable, Box<[Table]>),
+        table: PeerTable,
         Exposed { label, regions, control, range_locks, device, shared_memory, warnings }: Exposed,
         (threads, unflushed): (&Arc<Threads>, &Arc<Unflushed>),
     ) -> Result<Self> {
@@ -150,7 +141,6 @@ impl Origin {
                 .filter(|_| is_dynamic)
                 .map(|memory| MappedRegions::new(memory, table.neighbours.len())),
             table,
-            protocols,
             worker,
             key,
             interfaces,
@@ -189,23 +179,12 @@ impl Origin {
         !self.known_host.covers_all()
     }
 
-    /// Runs `start`, which starts one operation. Unless that was done by loads and stores, it also returns
-    /// the protocol's name, and whether that is a GPU's or a NIC's, which no mapping would replace.
+    /// Runs `start`, which starts one operation, and also returns the protocol that has carried it. That of a
+    /// request which is still queued may yet decline.
     #[inline]
-    pub(crate) fn with_protocol<T>(
-        &self,
-        start: impl FnOnce() -> T,
-    ) -> (T, Option<(&'static str, bool)>) {
-        let (answer, protocol) = self.thread().with_protocol(start);
-        let protocol = protocol.filter(|&protocol| !ptr::eq(protocol, &mapped::MAPPED));
-        let needs_device = |protocol| {
-            [&DEVICE_MAPPED, &STAGED, &NIC_ATOMIC].into_iter().any(|one| ptr::eq(one, protocol))
-        };
-        (answer, protocol.map(|protocol| (protocol.name, needs_device(protocol))))
-    }
-
-    pub(crate) fn protocols(&self, peer: &Peer) -> &Table {
-        &self.protocols[usize::from(peer.table)]
+    pub(crate) fn with_protocol<T>(&self, start: impl FnOnce() -> T) -> (T, Protocol) {
+        self.thread().note_protocol(Protocol::Mapped);
+        (start(), self.thread().last_protocol())
     }
 
     pub(crate) fn order_accumulates(&self, are_ordered: bool) -> Result<()> {

@@ -5,7 +5,11 @@ use crate::{
     btl::Reach,
     error::{Awaited, Result},
     memory::device::MemoryKind,
-    protocol::{context::WindowState, outstanding::FlushLevel, region_keys, rendezvous},
+    protocol::{
+        dynamic::region_keys,
+        protocols::rendezvous,
+        state::{FlushLevel, WindowState},
+    },
     span::Span,
     worker::Locked,
 };

@@ -7,7 +7,7 @@ use super::{Mode, Origin};
 use crate::{
     control::Signal,
     error::{Awaited, Result},
-    protocol::outstanding::FlushLevel,
+    protocol::state::FlushLevel,
     wire::{Command, Record},
 };
 

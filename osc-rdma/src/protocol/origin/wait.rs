@@ -6,7 +6,7 @@ use super::Origin;
 use crate::{
     error::{Awaited, Result},
     memory::device::DeviceQueue,
-    protocol::{context::Context, dispatch::Dispatcher},
+    protocol::{state::Context, target::Dispatcher},
     worker::{
         Locked,
         interface::InterfaceSet,

@@ -1,4 +1,4 @@
-//! Describing a window's ranks: an endpoint, a key and a protocol table for each, and a mapping where there
+//! Describing a window's ranks: an endpoint, a key and a kind for each, and a mapping where there
 //! can be one.
 
 use std::ptr::NonNull;
@@ -13,7 +13,7 @@ use crate::{
     control::Control,
     error::Result,
     memory::{Share, device::MemoryKind},
-    protocol::{NicAtomics, Peer, PeerKind, PeerRecord, PeerStore, PeerTable, Table},
+    protocol::{NicAtomics, Peer, PeerKind, PeerRecord, PeerStore, PeerTable},
     range_lock::RangeLocks,
     span::{Allocation, Span},
     statistics::MAPPED,
@@ -45,7 +45,7 @@ impl WireUp<'_> {
         published: &Published,
         shares: &[Vec<u8>],
         mappings: &mut Mappings,
-    ) -> Result<(PeerTable, Box<[Table]>)> {
+    ) -> Result<PeerTable> {
         let Self { ranks, survey, flavor, .. } = *self;
         let (neighbours, last) = (&survey.neighbours, keys.len() - 1);
         let nic_atomics = match self.wants_atomics() {
@@ -58,7 +58,7 @@ impl WireUp<'_> {
         let is_whole = ranks.is_small() || survey.elsewhere.is_none();
         let mut peers = Vec::with_capacity(if is_whole { ranks.size() } else { neighbours.len() });
         let mut records = Vec::with_capacity(if is_whole { 0 } else { ranks.size() });
-        let (mut kinds, mut tables) = (Vec::new(), Vec::new());
+        let mut kinds = Vec::new();
         let (mut fabric_regions, mut device_memory) = (Vec::new(), Vec::new());
         let mut places = neighbours.iter().enumerate().peekable();
 
@@ -92,26 +92,25 @@ impl WireUp<'_> {
                 is_neighbour: local.is_some(),
                 is_dynamic: flavor == Flavor::Dynamic,
                 rdma: keys[btl].rdma.filter(|_| info.kind == MemoryKind::Host),
-                nic_atomics,
+                has_nic_atomics: nic_atomics.elements != 0,
                 has_device,
             };
-            let table = kinds.iter().position(|&known| known == kind).unwrap_or_else(|| {
+            let kind = kinds.iter().position(|&known| known == kind).unwrap_or_else(|| {
                 kinds.push(kind);
-                tables.push(Table::new(&kind));
                 kinds.len() - 1
             });
 
             let ForAll { size, disp_unit, window, .. } = info;
             let record = |btl: usize, registration| -> Result<_> {
                 let (endpoint, owner, region) = keys[btl].route(&info, &registration)?;
-                let (keys, table) = (btl as u8, table as u8);
+                let (keys, kind) = (btl as u8, kind as u8);
                 let record = PeerRecord {
                     size,
                     disp_unit,
                     window,
                     endpoint,
                     keys,
-                    table,
+                    kind,
                     owner,
                     registration,
                 };
@@ -131,7 +130,6 @@ impl WireUp<'_> {
             if is_whole || place.is_some() {
                 let peer = Peer {
                     place: place.unwrap_or(0) as u32,
-                    mapped_classes: tables[table].mapped_classes(),
                     control: mapped.control,
                     range_locks: mapped.range_locks,
                     memory: mapped.memory,
@@ -145,7 +143,8 @@ impl WireUp<'_> {
             }
         }
 
-        let table = PeerTable {
+        Ok(PeerTable {
+            kinds: kinds.into(),
             peers: match is_whole {
                 true => PeerStore::whole(peers.into_iter().map(|(_, peer)| peer).collect()),
                 false => PeerStore::sparse(ranks.rank(), peers, records),
@@ -159,8 +158,7 @@ impl WireUp<'_> {
             device_memory: device_memory.into(),
             is_busy: false.into(),
             lock_waits: Default::default(),
-        };
-        Ok((table, tables.into()))
+        })
     }
 
     /// Maps a rank of this host. Whatever cannot be mapped is reached by messages.

@@ -260,7 +260,7 @@ impl WireUp<'_> {
     ) -> Result<Origin> {
         let Self { engine, storage, .. } = *self;
         let mut mappings = Mappings::default();
-        let described = self.describe(&bindings.keys, published, shares, &mut mappings)?;
+        let table = self.describe(&bindings.keys, published, shares, &mut mappings)?;
         (bindings.mappings, bindings.device_mappings) = (mappings.host, mappings.device.into());
         let regions = match self.flavor {
             Flavor::Dynamic => Regions::dynamic(self.hints.max_attach),
@@ -276,7 +276,7 @@ impl WireUp<'_> {
             warnings: engine.warnings.clone(),
         };
         // SAFETY: the caller has the storage and the bindings outlive the origin.
-        unsafe { Origin::new(worker, described, exposed, (&engine.threads, &engine.unflushed)) }
+        unsafe { Origin::new(worker, table, exposed, (&engine.threads, &engine.unflushed)) }
     }
 }
 

@@ -1,0 +1,275 @@
+//! Starts operations, each by the protocol that [`select`] names.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use super::{Mode, Origin};
+use crate::{
+    error::{Awaited, Error, Result},
+    memory::device::OnDevice,
+    operation::{Action, Checked},
+    protocol::{
+        protocols::{self, Started, device_mapped, mapped, message, staged},
+        select::{Buffers, CALLS_PER_WAKE_UP, Key, Operation, Protocol, Target, select},
+        state::{Context, FlushLevel, Peer, Stage, Task},
+    },
+};
+
+/// Stock Open MPI sends even a request's write of up to this length to another host ahead of the next message.
+const EAGER_LEN: usize = 64 << 10;
+
+impl Origin {
+    /// Starts a non-empty operation on `peer`, which has this rank.
+    /// The error is boxed, since returning a result in memory slows a run of short operations.
+    #[inline(always)]
+    pub(crate) fn start(
+        &self,
+        rank: usize,
+        peer: &Peer,
+        checked: Checked<'_>,
+        mode: Mode,
+    ) -> Result<(), Box<Error>> {
+        if self.unflushed.may_have(Stage::Issued) && checked.may_follow_writes() {
+            self.follow_writes(rank, mode);
+        }
+        if self.known_host.covers(checked.operation) && self.try_mapped(rank, peer, &checked, mode)
+        {
+            return Ok(());
+        }
+        // A copy, so that only this branch stores it.
+        self.start_selected(rank, peer, &{ checked }, mode)
+    }
+
+    /// Applies an operation on host buffers if its target is mapped, and returns whether it has.
+    #[inline(always)]
+    fn try_mapped(&self, rank: usize, peer: &Peer, checked: &Checked<'_>, mode: Mode) -> bool {
+        let Some(start) = self.mapped_start(rank, peer, checked, mode) else { return false };
+        // Among threads the flag is always set, so none of them writes it.
+        if checked.operation.action.writes() && !self.is_unfenced.load(Relaxed) {
+            self.is_unfenced.store(true, Relaxed);
+        }
+        let len = checked.operation.len;
+        self.thread().count_mapped(len);
+        // SAFETY: the checked place lies in the peer's window, all of which is mapped, or else `find` has
+        // checked it against a region that is.
+        unsafe { mapped::apply_at(start, peer, self.table.rank, checked, 0..len) };
+        true
+    }
+
+    /// Where the offset zero of the peer's window is in this process, if the CPU may apply the operation now.
+    #[inline(always)]
+    fn mapped_start(
+        &self,
+        rank: usize,
+        peer: &Peer,
+        checked: &Checked<'_>,
+        mode: Mode,
+    ) -> Option<*mut u8> {
+        if let Some(memory) = peer.memory {
+            let is_for_the_cpu = !self.table.nic_atomics.serve(checked.operation.action);
+            return (is_for_the_cpu && !peer.is_remapped()).then_some(memory.as_ptr());
+        }
+        let start =
+            self.mapped_regions.as_ref()?.find(peer, checked, &self.thread().last_region)?;
+        // It must not overtake those that went as messages, and a request must not wait for them.
+        let is_next = !peer.is_busy.load(Acquire)
+            || !mode.is_request && self.await_quietly(rank, FlushLevel::Remote).is_ok();
+        is_next.then_some(start)
+    }
+
+    #[inline(never)]
+    fn start_selected(
+        &self,
+        rank: usize,
+        peer: &Peer,
+        checked: &Checked<'_>,
+        mode: Mode,
+    ) -> Result<(), Box<Error>> {
+        let mut key = Key::of(checked, self.table.nic_atomics.serve(checked.operation.action));
+        let mut on_device = OnDevice::NONE;
+        if !self.known_host.covers(checked.operation) {
+            on_device = self.ask_device(rank, checked, mode, &mut key)?;
+            // It must not overtake one on device buffers.
+            let may_be_mapped = self.is_dynamic || !peer.is_busy.load(Acquire);
+            if on_device == OnDevice::NONE
+                && may_be_mapped
+                && self.try_mapped(rank, peer, checked, mode)
+            {
+                return Ok(());
+            }
+        }
+        let mut started = Started { protocol: Protocol::Message, queued: None };
+        self.worker.with(
+            #[inline(always)]
+            |locked| {
+                let state = locked.handler.key(self.key, rank, peer);
+                let mut context = locked.handler.context(&mut locked.network, state);
+                key.target = self.observe_target(&mut context, peer, key);
+                let protocol = select(self.table.kind(peer), key);
+                context.window.check()?;
+                context.mark_busy();
+                self.count(&mut context, peer, (protocol, key), checked.operation.len);
+                let task = || Task { on_device, ..Task::new(protocol) };
+                if protocol.uses_device() {
+                    started = start_on_device(&mut context, checked, task())?;
+                    return Ok(());
+                }
+                self.note_if_done_on_stock(&mut context, peer, checked, mode);
+                let is_sent = protocol == Protocol::Message
+                    && !context.peer.has_queue()
+                    && message::try_send_whole(&mut context, checked);
+                if !is_sent {
+                    started = protocols::start(&mut context, checked, task())?;
+                }
+                Ok(())
+            },
+        )?;
+        self.thread().note_protocol(started.protocol);
+        Ok(self.await_start(rank, peer, checked, mode, started)?)
+    }
+
+    /// Finds where the buffers are, and completes the key.
+    #[cold]
+    fn ask_device(
+        &self,
+        rank: usize,
+        checked: &Checked<'_>,
+        mode: Mode,
+        key: &mut Key,
+    ) -> Result<OnDevice> {
+        let Some(device) = self.device.as_deref() else { return Ok(OnDevice::NONE) };
+        let on_device =
+            mode.on_device.map_or_else(|| OnDevice::of(checked.operation, device), Ok)?;
+        if on_device != OnDevice::NONE {
+            key.buffers = Buffers::Device;
+        }
+        if key.operation == Operation::Accumulate
+            && self.table.device_memory(rank).is_some()
+            && !device_mapped::has_atomic(device, &self.table, rank, checked)
+        {
+            key.operation = Operation::OwnersAccumulate;
+        }
+        Ok(on_device)
+    }
+
+    /// Only a plain copy has a use for the target's absence, so only that asks, and counts.
+    #[inline(always)]
+    fn observe_target(&self, context: &mut Context<'_>, peer: &Peer, key: Key) -> Target {
+        if peer.is_remapped() {
+            return Target::Remapped;
+        }
+        if key.is_plain_copy() && self.table.kind(peer).may_be_away() && context.peer.is_idle() {
+            let id = context.endpoint.state.peer;
+            if context.endpoint.interface().btl.is_away(id) {
+                context.peer.while_away = context.peer.while_away.saturating_add(1);
+                let is_long = context.peer.while_away > CALLS_PER_WAKE_UP;
+                return if is_long { Target::LongAway } else { Target::Away };
+            }
+        }
+        if peer.is_busy.load(Relaxed) { Target::Busy } else { Target::Idle }
+    }
+
+    /// Counts an operation under the path that it takes.
+    #[inline(always)]
+    fn count(
+        &self,
+        context: &mut Context<'_>,
+        peer: &Peer,
+        (protocol, key): (Protocol, Key),
+        len: usize,
+    ) {
+        if key.operation == Operation::NicAccumulate {
+            let interface = self.table.keys.last().expect("a window has a BTL").interface;
+            context.endpoint.interfaces[interface].counts.add(len);
+        } else if peer.memory.is_some() || protocol == Protocol::DeviceMapped {
+            self.thread().count_mapped(len);
+        } else {
+            context.endpoint.interface().counts.add(len);
+            let is_private = peer.control.is_some() & !self.is_dynamic & !protocol.uses_device();
+            context.queues.private_operations += u64::from(is_private);
+        }
+    }
+
+    /// Notes an operation that stock Open MPI has completed by the time that a later message arrives.
+    #[inline(always)]
+    fn note_if_done_on_stock(
+        &self,
+        context: &mut Context<'_>,
+        peer: &Peer,
+        checked: &Checked<'_>,
+        mode: Mode,
+    ) {
+        let (writes, is_nearby) = (checked.operation.action.writes(), peer.control.is_some());
+        if writes && is_nearby {
+            self.thread().note_nearby_write(self.id);
+        }
+        if is_nearby || !mode.is_request || writes && checked.operation.len <= EAGER_LEN {
+            context.note_unflushed(Stage::Issued);
+        }
+    }
+
+    /// Waits for as much of an operation as its call has to.
+    #[inline(always)]
+    fn await_start(
+        &self,
+        rank: usize,
+        peer: &Peer,
+        checked: &Checked<'_>,
+        mode: Mode,
+        Started { protocol, queued }: Started,
+    ) -> Result<()> {
+        let level = match protocol.uses_device() {
+            _ if mode.is_request => return Ok(()),
+            // It must arrive even if the application now waits outside MPI.
+            true if checked.notify.is_some() => {
+                return self.await_operations(rank, FlushLevel::Ordered);
+            }
+            true => None,
+            // The program can see its own window by loads.
+            false if rank == self.table.rank => Some(FlushLevel::Remote),
+            false => self.may_use_result_at_once(peer, checked).then_some(FlushLevel::Local),
+        };
+        if let Some(count) = queued {
+            self.await_dequeue(rank, count)?;
+        }
+        level.map_or(Ok(()), |level| self.await_quietly(rank, level))
+    }
+
+    /// Stock Open MPI returns with the result of any fetch but a get from another host. A short one of those
+    /// is treated alike, since waiting for it costs no overlap.
+    #[inline]
+    fn may_use_result_at_once(&self, peer: &Peer, checked: &Checked<'_>) -> bool {
+        let (action, result) = (checked.operation.action, checked.operation.result.address());
+        action.fetches()
+            && (action != Action::Get || peer.control.is_some() || checked.is_short())
+            && self.thread().may_use_result_at_once(self.id, result, self.unflushed.completions())
+    }
+
+    #[inline(never)]
+    fn await_dequeue(&self, rank: usize, count: u64) -> Result<()> {
+        self.wait_on(rank, Awaited::Credit(rank), |context| {
+            let queue = &context.peer.queue;
+            // It may have been declined in the queue.
+            if let Some(protocol) = queue.last_protocol.filter(|_| queue.dequeued == count) {
+                self.thread().note_protocol(protocol);
+            }
+            Ok(context.has_dequeued(count))
+        })
+    }
+}
+
+/// Short staged operations stay in the queue without their calls, so that the device reads them together.
+#[cold]
+fn start_on_device(
+    context: &mut Context<'_>,
+    checked: &Checked<'_>,
+    mut task: Task,
+) -> Result<Started> {
+    if task.protocol == Protocol::Staged
+        && checked.operation.len <= staged::READ_AHEAD_LEN
+        && context.peer.queue_len() < staged::MOST_READ_AHEAD
+    {
+        staged::read_ahead(context, checked, &mut task)?;
+        return Ok(Started { queued: None, ..protocols::start(context, checked, task)? });
+    }
+    protocols::start(context, checked, task)
+}

@@ -1,0 +1,171 @@
+//! What each application thread keeps for itself, so that threads' operations write no line in common.
+
+use std::{
+    cell::Cell,
+    ptr,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use rustc_hash::FxHashMap;
+
+use crate::{
+    protocol::select::Protocol,
+    statistics::{MAPPED, PathStatistics, Statistics},
+    wire::WindowId,
+    worker::policy::Policy,
+};
+
+/// Only its own thread writes it. Others read the counts.
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct ThreadState {
+    mapped_operations: AtomicU64,
+    mapped_bytes: AtomicU64,
+    /// For a profiler: that of its last operation.
+    last_protocol: AtomicU8,
+    polling_calls: AtomicU32,
+    /// The entry of a directory that its last operation on a dynamic window was in.
+    pub(super) last_region: AtomicUsize,
+    /// The windows on which it has fetched since its last synchronisation call, one bit for each id modulo
+    /// 64, and the address of the last result.
+    fetched_on: AtomicU64,
+    last_result: AtomicUsize,
+    /// How often the process had then completed its unflushed operations, as a message or collective does.
+    completions: AtomicU64,
+    /// The window on which it has left writes to a neighbour under way, as a [`Windows`].
+    nearby_writes: AtomicU64,
+    /// Whether what is locally complete may be so by a local flush of its own.
+    pub(super) has_flushed_locally: AtomicBool,
+}
+
+/// No window, one, or several.
+struct Windows;
+
+impl Windows {
+    const NONE: u64 = 0;
+    const SEVERAL: u64 = u64::MAX;
+
+    fn one(window: WindowId) -> u64 {
+        u64::from(window.0) + 1
+    }
+}
+
+impl ThreadState {
+    #[inline]
+    pub(super) fn count_mapped(&self, bytes: usize) {
+        self.mapped_operations.store(self.mapped_operations.load(Relaxed) + 1, Relaxed);
+        self.mapped_bytes.store(self.mapped_bytes.load(Relaxed) + bytes as u64, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn note_protocol(&self, protocol: Protocol) {
+        self.last_protocol.store(protocol as u8, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn last_protocol(&self) -> Protocol {
+        bytemuck::checked::cast(self.last_protocol.load(Relaxed))
+    }
+
+    /// Counts a call with which the program may be polling, and returns whether it should drive progress.
+    #[inline]
+    pub(super) fn is_due_for_break(&self) -> bool {
+        let calls = self.polling_calls.load(Relaxed).wrapping_add(1);
+        self.polling_calls.store(calls, Relaxed);
+        calls.is_multiple_of(Policy::CALLS_PER_BREAK)
+    }
+
+    #[inline]
+    pub(super) fn note_synchronisation(&self) {
+        self.fetched_on.store(0, Relaxed);
+    }
+
+    /// Notes a fetch, and returns whether the program may use its result at once, as it can on stock Open MPI.
+    /// That goes for the first since a synchronisation call, and for one that reuses the last one's buffer.
+    #[inline]
+    pub(super) fn may_use_result_at_once(
+        &self,
+        window: WindowId,
+        result: *const u8,
+        completions: u64,
+    ) -> bool {
+        if self.completions.load(Relaxed) != completions {
+            self.completions.store(completions, Relaxed);
+            self.note_synchronisation();
+        }
+        let (windows, bit) = (self.fetched_on.load(Relaxed), 1 << (window.0 % u64::BITS));
+        let is_reused = self.last_result.load(Relaxed) == result.addr();
+        self.fetched_on.store(windows | bit, Relaxed);
+        self.last_result.store(result.addr(), Relaxed);
+        windows & bit == 0 || is_reused
+    }
+
+    #[inline]
+    pub(super) fn note_nearby_write(&self, window: WindowId) {
+        let is_alone = !self.has_nearby_writes_beside(window);
+        let windows = if is_alone { Windows::one(window) } else { Windows::SEVERAL };
+        self.nearby_writes.store(windows, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn has_nearby_writes_beside(&self, window: WindowId) -> bool {
+        ![Windows::NONE, Windows::one(window)].contains(&self.nearby_writes.load(Relaxed))
+    }
+
+    pub(super) fn forget_nearby_writes(&self) {
+        self.nearby_writes.store(Windows::NONE, Relaxed);
+    }
+}
+
+thread_local! {
+    /// The id of the [`Threads`] that this thread last used, and its state there. It has no destructor,
+    /// since a program may call MPI from `atexit` or from a destructor of its own.
+    static LAST_USED: Cell<(u64, *const ThreadState)> = const { Cell::new((0, ptr::null())) };
+}
+
+/// The states of the threads that have used one engine.
+pub(crate) struct Threads {
+    id: u64,
+    /// For windows whose calls take turns, whichever threads make them.
+    pub(super) serial: Arc<ThreadState>,
+    /// By the address of the thread's [`LAST_USED`]. A later thread that gets the address gets the state.
+    states: Mutex<FxHashMap<usize, Arc<ThreadState>>>,
+}
+
+impl Threads {
+    pub(crate) fn new() -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Self { id: NEXT_ID.fetch_add(1, Relaxed), serial: Arc::default(), states: Mutex::default() }
+    }
+
+    #[inline(never)]
+    pub(super) fn current(&self) -> &ThreadState {
+        let state = LAST_USED.with(|last_used| {
+            if last_used.get().0 != self.id {
+                last_used.set((self.id, self.find(ptr::from_ref(last_used).addr())));
+            }
+            last_used.get().1
+        });
+        // SAFETY: no other `Threads` ever has this id, and `states` keeps every state until it is dropped.
+        unsafe { &*state }
+    }
+
+    #[cold]
+    fn find(&self, thread: usize) -> *const ThreadState {
+        Arc::as_ptr(
+            self.states.lock().unwrap_or_else(PoisonError::into_inner).entry(thread).or_default(),
+        )
+    }
+
+    pub(crate) fn add_to(&self, statistics: &mut Statistics) {
+        let states = self.states.lock().unwrap_or_else(PoisonError::into_inner);
+        for state in states.values().chain([&self.serial]) {
+            let (operations, bytes) =
+                (state.mapped_operations.load(Relaxed), state.mapped_bytes.load(Relaxed));
+            statistics.add(PathStatistics { name: MAPPED, operations, bytes });
+        }
+    }
+}

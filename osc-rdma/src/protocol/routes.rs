@@ -1,0 +1,219 @@
+//! Prints every route that [`select`] can choose for a kind of peer.
+
+use std::fmt;
+
+use super::select::{
+    Buffers, CALLS_PER_WAKE_UP, FALLBACK, Key, Operation, PeerKind, Protocol, Target,
+    WORTH_SHARING, select,
+};
+
+const PUT: Key = Key {
+    operation: Operation::Put,
+    is_contiguous: true,
+    is_notified: false,
+    buffers: Buffers::Host,
+    target: Target::Idle,
+    size: 0,
+};
+
+/// The route of each range of sizes, by the least of them, rising.
+type Routes = Vec<(usize, String)>;
+
+impl PeerKind {
+    fn routes(&self, key: Key) -> Routes {
+        let thresholds =
+            self.rdma.iter().flat_map(|rdma| [&rdma.put, &rdma.get, &rdma.blocks, &rdma.bypass]);
+        let mut sizes: Vec<_> = thresholds.flat_map(|sizes| sizes.bounds()).collect();
+        sizes.extend([0, WORTH_SHARING]);
+        sizes.sort_unstable();
+        let route = |size| match select(self, Key { size, ..key }) {
+            staged @ Protocol::Staged => {
+                let then = select(self, Key { size, buffers: Buffers::Copies, ..key });
+                (size, format!("{}, then {}", staged.name(), then.name()))
+            }
+            protocol => (size, protocol.name().into()),
+        };
+        let mut routes: Routes = sizes.into_iter().map(route).collect();
+        routes.dedup_by(|next, last| next.1 == last.1);
+        routes
+    }
+
+    /// The cases that can occur, each with its routes. A busy target is left out where it changes nothing.
+    fn cases(&self) -> Vec<(String, Key, Routes)> {
+        let mut cases = Vec::new();
+        let copies = |target| {
+            [Operation::Put, Operation::Get]
+                .map(|operation| self.routes(Key { operation, target, ..PUT }))
+        };
+        let mut add_copies = |when: &str, target| match copies(target) {
+            both if target == Target::Busy && both == copies(Target::Idle) => {}
+            [put, get] if put == get => cases.push((format!("put, get{when}"), PUT, put)),
+            [put, get] => {
+                cases.extend([(format!("put{when}"), PUT, put), (format!("get{when}"), PUT, get)])
+            }
+        };
+        add_copies("", Target::Idle);
+        add_copies(" behind another", Target::Busy);
+        if self.may_be_away() {
+            add_copies(" while it computes", Target::Away);
+            add_copies(&format!(" while it computes, after {CALLS_PER_WAKE_UP}"), Target::LongAway);
+        }
+        let of = |operation| Key { operation, ..PUT };
+        let on_device = |operation| Key { buffers: Buffers::Device, ..of(operation) };
+        let others = [
+            (true, "noncontiguous put, get", Key { is_contiguous: false, ..PUT }),
+            (true, "notified put, get", Key { is_notified: true, ..PUT }),
+            (true, "accumulate", of(Operation::Accumulate)),
+            (
+                self.has_nic_atomics,
+                "accumulate on the NIC's elements",
+                of(Operation::NicAccumulate),
+            ),
+            (
+                self.is_device_mapped,
+                "accumulate that the GPU has no atomic for",
+                of(Operation::OwnersAccumulate),
+            ),
+            (self.has_device, "any, on device buffers", on_device(Operation::Put)),
+            (
+                self.has_device && self.has_nic_atomics,
+                "the NIC's elements, on device buffers",
+                on_device(Operation::NicAccumulate),
+            ),
+            (
+                self.is_mapped,
+                "any, once its pages are replaced",
+                Key { target: Target::Remapped, ..PUT },
+            ),
+        ];
+        let occurring = others.into_iter().filter(|&(occurs, ..)| occurs);
+        cases.extend(occurring.map(|(_, name, key)| (name.into(), key, self.routes(key))));
+        cases
+    }
+}
+
+/// A line for each route: operations, sizes and protocol, with tabs between them.
+impl fmt::Display for PeerKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_dynamic && self.is_neighbour {
+            writeln!(f, "any, in a shareable region\tany size\t{}", Protocol::Mapped.name())?;
+        }
+        for (operations, key, routes) in self.cases() {
+            let of = if key.is_contiguous { "" } else { "blocks " };
+            for (index, (least, route)) in routes.iter().enumerate() {
+                let sizes = match (least, routes.get(index + 1)) {
+                    (0, None) => "any size".into(),
+                    (0, Some((end, _))) => format!("{of}under {end} B"),
+                    (_, None) => format!("{of}from {least} B"),
+                    (_, Some((end, _))) => format!("{of}{least} B to under {end} B"),
+                };
+                writeln!(f, "{operations}\t{sizes}\t{route}")?;
+            }
+        }
+        if self.rdma.is_some() && !self.is_mapped && !self.is_device_mapped {
+            writeln!(f, "what RDMA declines\tany size\t{}", FALLBACK.name())?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::{super::RdmaRules, *};
+    use crate::sizes::Sizes;
+
+    const LARGE: Sizes = Sizes::starting_at(1024);
+    const RULES: RdmaRules =
+        RdmaRules { is_offloaded: false, put: LARGE, get: LARGE, blocks: LARGE, bypass: LARGE };
+
+    const REMOTE: PeerKind = PeerKind {
+        is_mapped: false,
+        is_device_mapped: false,
+        is_neighbour: false,
+        is_dynamic: false,
+        rdma: Some(RULES),
+        has_nic_atomics: false,
+        has_device: false,
+    };
+
+    fn lines(peer: PeerKind, start: &str) -> Vec<String> {
+        let table = peer.to_string();
+        table
+            .lines()
+            .filter(|line| line.starts_with(start))
+            .map(|line| line.replace('\t', ": "))
+            .collect()
+    }
+
+    #[test]
+    fn without_a_nic_rdma_is_for_large_plain_copies() {
+        let expected = [
+            "put, get: under 1024 B: message",
+            "put, get: from 1024 B: rdma",
+            "put, get behind another: under 8192 B: message",
+            "put, get behind another: from 8192 B: rdma",
+            "noncontiguous put, get: any size: message",
+            "notified put, get: any size: message",
+            "accumulate: any size: message",
+            "what RDMA declines: any size: message",
+        ];
+        assert_eq!(lines(REMOTE, ""), expected);
+        assert_eq!(
+            lines(PeerKind { is_dynamic: true, ..REMOTE }, "put, get\tfrom"),
+            ["put, get: from 1024 B: rendezvous"]
+        );
+        assert_eq!(
+            lines(PeerKind { rdma: None, ..REMOTE }, "put"),
+            ["put, get: any size: message"]
+        );
+    }
+
+    #[test]
+    fn a_nic_serves_the_sizes_that_it_is_given_on_dynamic_windows_too() {
+        let get = Sizes::union([0..8, 64..128]).unwrap();
+        let rdma = Some(RdmaRules { is_offloaded: true, put: Sizes::ALL, get, ..RULES });
+        let expected = [
+            "put: any size: rdma",
+            "get: under 8 B: rdma",
+            "get: 8 B to under 64 B: message",
+            "get: 64 B to under 128 B: rdma",
+            "get: from 128 B: message",
+            "noncontiguous put, get: blocks under 1024 B: message",
+            "noncontiguous put, get: blocks from 1024 B: rdma-vector",
+        ];
+        assert_eq!(lines(PeerKind { rdma, is_dynamic: true, ..REMOTE }, "")[..7], expected);
+    }
+
+    #[test]
+    fn the_first_few_copies_pass_a_neighbour_that_computes() {
+        let expected = [
+            "put, get while it computes: any size: rdma",
+            "put, get while it computes, after 8: under 1024 B: message",
+            "put, get while it computes, after 8: from 1024 B: rdma",
+        ];
+        assert_eq!(lines(PeerKind { is_neighbour: true, ..REMOTE }, "put, get while"), expected);
+    }
+
+    #[test]
+    fn a_mapped_peer_is_mapped_but_for_the_nics_elements_and_device_buffers() {
+        let peer = PeerKind { is_mapped: true, has_nic_atomics: true, has_device: true, ..REMOTE };
+        let expected = [
+            "accumulate: any size: mapped",
+            "accumulate on the NIC's elements: any size: nic-atomic",
+            "any, on device buffers: any size: staged, then mapped",
+            "any, once its pages are replaced: any size: message",
+        ];
+        assert_eq!(lines(peer, "a"), expected);
+    }
+
+    #[test]
+    fn the_owner_applies_what_the_origins_device_cannot() {
+        let peer = PeerKind { is_device_mapped: true, has_device: true, rdma: None, ..REMOTE };
+        let expected = [
+            "accumulate: any size: device-mapped",
+            "accumulate that the GPU has no atomic for: any size: staged, then message",
+            "any, on device buffers: any size: device-mapped",
+        ];
+        assert_eq!(lines(peer, "a"), expected);
+    }
+}

@@ -1,0 +1,208 @@
+//! Which protocol carries an operation. [`select`] is the one place that says so.
+//!
+//! The one shortcut round it is an operation on host buffers whose target is mapped, as a whole or in a region
+//! of a dynamic window: the origin applies that without a lock.
+
+use crate::{
+    operation::{Action, Operand, Outgoing},
+    sizes::Sizes,
+};
+
+/// Without a NIC, each transfer is a system call. Below this size several operations are faster in one message,
+/// even where a lone one is not.
+pub(crate) const WORTH_SHARING: usize = 8 << 10;
+
+/// So many system calls take about as long as waking a neighbour's progress thread.
+pub(crate) const CALLS_PER_WAKE_UP: u8 = 8;
+
+/// The first line that fits wins.
+#[inline(always)]
+pub(crate) fn select(peer: &PeerKind, key: Key) -> Protocol {
+    use {Buffers::*, Operation::*, Protocol::*};
+    match (key.operation, key.buffers) {
+        (Put | Get | Accumulate, Host | Device) if peer.is_device_mapped => DeviceMapped,
+        (_, Device) | (OwnersAccumulate, Host) => Staged,
+        (NicAccumulate, _) => NicAtomic,
+        _ if key.target == Target::Remapped => Message,
+        _ if peer.is_mapped => Mapped,
+        // A notification has to follow its data without a round trip.
+        (Put | Get, Host) if !key.is_notified => by_rdma(peer, key).unwrap_or(Message),
+        _ => Message,
+    }
+}
+
+/// The protocol for a put or get between host memory, if RDMA pays.
+#[inline(always)]
+fn by_rdma(peer: &PeerKind, key: Key) -> Option<Protocol> {
+    let rdma = peer.rdma.as_ref()?;
+    if !key.is_contiguous {
+        let pays = rdma.is_offloaded && rdma.blocks.contains(key.size);
+        return pays.then_some(Protocol::RdmaVector);
+    }
+    let sizes = if key.operation == Operation::Put { &rdma.put } else { &rdma.get };
+    let pays = match key.target {
+        Target::Away => true,
+        Target::LongAway if rdma.bypass.contains(key.size) => true,
+        Target::LongAway | Target::Busy if !rdma.is_offloaded && key.size < WORTH_SHARING => false,
+        _ => sizes.contains(key.size),
+    };
+    // Without a NIC, revoking a key that another host keeps would need that host's CPU.
+    let may_keep_key = !peer.is_dynamic || peer.is_neighbour || rdma.is_offloaded;
+    pays.then_some(if may_keep_key { Protocol::Rdma } else { Protocol::Rendezvous })
+}
+
+/// What carries the rest of an operation that RDMA declines: there is no key for it, the BTL refuses it, or it
+/// may be a flag for data that is under way in messages.
+pub(crate) const FALLBACK: Protocol = Protocol::Message;
+
+/// A way to carry an operation out. Each has its file in `protocols/`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::CheckedBitPattern)]
+#[repr(u8)]
+pub(crate) enum Protocol {
+    Mapped,
+    DeviceMapped,
+    /// It copies the buffers, and selects again for the copies.
+    Staged,
+    NicAtomic,
+    Rdma,
+    RdmaVector,
+    Rendezvous,
+    Message,
+}
+
+impl Protocol {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Mapped => "mapped",
+            Self::DeviceMapped => "device-mapped",
+            Self::Staged => "staged",
+            Self::NicAtomic => "nic-atomic",
+            Self::Rdma => "rdma",
+            Self::RdmaVector => "rdma-vector",
+            Self::Rendezvous => "rendezvous",
+            Self::Message => "message",
+        }
+    }
+
+    /// Whether this rank's GPU takes part.
+    #[inline]
+    pub(crate) fn uses_device(self) -> bool {
+        matches!(self, Self::DeviceMapped | Self::Staged)
+    }
+}
+
+/// All that the choice depends on, beside the kind of peer.
+#[derive(Clone, Copy)]
+pub(crate) struct Key {
+    pub(crate) operation: Operation,
+    /// Whether it is one run of bytes at both ends.
+    pub(crate) is_contiguous: bool,
+    pub(crate) is_notified: bool,
+    pub(crate) buffers: Buffers,
+    pub(crate) target: Target,
+    /// Its bytes if it is contiguous, and else those of the mean block at the target.
+    pub(crate) size: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Operation {
+    Put,
+    Get,
+    /// Any accumulate, fetching or not, that is none of the next two.
+    Accumulate,
+    /// One on an element that the window has given to the NIC.
+    NicAccumulate,
+    /// One on mapped device memory, for which this rank's device has no atomic.
+    OwnersAccumulate,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Buffers {
+    Host,
+    /// At least one is in device memory.
+    Device,
+    /// Copies in host memory, which last for one chunk.
+    Copies,
+}
+
+/// What is going on at the target.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Target {
+    Idle,
+    /// It has had another operation since the last flush.
+    Busy,
+    /// It is a neighbour that computes, so a message would first have to wake its progress thread.
+    Away,
+    /// The same, after [`CALLS_PER_WAKE_UP`] such operations since the last flush.
+    LongAway,
+    /// Its program has replaced pages that this rank has mapped.
+    Remapped,
+}
+
+impl Key {
+    /// For host buffers and an idle target.
+    #[inline(always)]
+    pub(crate) fn of(outgoing: &Outgoing<'_>, is_for_the_nic: bool) -> Self {
+        let Outgoing { operation, place, notify } = outgoing;
+        let is_contiguous = place.shape.is_none()
+            && matches!((operation.origin, operation.result), (Operand::Run(_), Operand::Run(_)));
+        // The origin's blocks do not count, since the BTL packs them.
+        let block = || place.shape.map_or(isize::MAX as usize, |(layout, _)| layout.mean_block());
+        Self {
+            operation: match operation.action {
+                Action::Put => Operation::Put,
+                Action::Get => Operation::Get,
+                _ if is_for_the_nic => Operation::NicAccumulate,
+                _ => Operation::Accumulate,
+            },
+            is_contiguous,
+            is_notified: notify.is_some(),
+            buffers: Buffers::Host,
+            target: Target::Idle,
+            size: if is_contiguous { operation.len } else { block() },
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_plain_copy(self) -> bool {
+        matches!(self.operation, Operation::Put | Operation::Get)
+            && self.is_contiguous
+            && !self.is_notified
+    }
+}
+
+/// What set-up has found out about a peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct PeerKind {
+    pub(crate) is_mapped: bool,
+    /// Whether its memory is a device's, and this rank's device can reach it.
+    pub(crate) is_device_mapped: bool,
+    /// Whether the BTL of this host reaches it.
+    pub(crate) is_neighbour: bool,
+    /// Whether its memory is attached later, so that no key for it is known here.
+    pub(crate) is_dynamic: bool,
+    /// When to use its BTL's RDMA, if that can reach its memory.
+    pub(crate) rdma: Option<RdmaRules>,
+    pub(crate) has_nic_atomics: bool,
+    /// Whether buffers may be in device memory.
+    pub(crate) has_device: bool,
+}
+
+impl PeerKind {
+    /// Whether RDMA could spare it a wake-up.
+    #[inline(always)]
+    pub(crate) fn may_be_away(&self) -> bool {
+        self.is_neighbour && !self.is_mapped && self.rdma.is_some()
+    }
+}
+
+/// The sizes at which one window uses the RDMA of one BTL. See [`RdmaSizes`](crate::RdmaSizes).
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct RdmaRules {
+    /// Whether a NIC carries it out, without the target's CPU.
+    pub(crate) is_offloaded: bool,
+    pub(crate) put: Sizes,
+    pub(crate) get: Sizes,
+    pub(crate) blocks: Sizes,
+    pub(crate) bypass: Sizes,
+}

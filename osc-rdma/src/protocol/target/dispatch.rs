@@ -1,0 +1,341 @@
+//! The windows of one worker. It gives each record that arrives to its window and its protocol, and
+//! goes on with whatever had to wait.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::{locks, look_ahead::LookAhead};
+use crate::{
+    btl::Token,
+    error::{Error, Result},
+    platform::Runtime,
+    protocol::{
+        dynamic::region_keys,
+        protocols::{self, message, rendezvous},
+        state::{
+            Context, DatatypeCaches, Effect, FlushLevel, Peer, PeerState, Queues, RequestId,
+            Transfer, WindowState,
+        },
+    },
+    wire::{Command, Fragment, Reader, Record, RecordKind, Reply, WindowId},
+    worker::{Handler, endpoint::EndpointId, network::Network},
+};
+
+#[derive(Default)]
+pub(crate) struct Dispatcher {
+    pub(crate) windows: Slab<WindowState>,
+    by_id: FxHashMap<WindowId, usize>,
+    pub(crate) peers: Slab<PeerState>,
+    pub(crate) queues: Queues,
+    datatypes: DatatypeCaches,
+}
+
+impl Dispatcher {
+    /// Starts to serve a window, and returns its key.
+    pub(crate) fn add_window(&mut self, window: WindowState) -> usize {
+        self.by_id.insert(window.table.id(), self.windows.vacant_key());
+        self.windows.insert(window)
+    }
+
+    /// The key of a window that is alive.
+    pub(crate) fn find_window(&self, id: WindowId) -> Option<usize> {
+        self.by_id.get(&id).copied()
+    }
+
+    /// Forgets a window. Whatever still arrives for it is dropped.
+    pub(crate) fn remove_window(&mut self, network: &mut Network, window: usize) {
+        self.fail_window(network, window, &Error::ShutDown);
+        for key in std::mem::take(&mut self.windows[window].peers) {
+            let mut context = self.context(network, key);
+            rendezvous::withdraw_keys(&mut context, true);
+            let holds_credit = context.peer.has_effects();
+            let mut endpoint = context.endpoint;
+            endpoint.forget_replies(context.peer.locks.awaited_grants());
+            endpoint.state.selected_in.take_if(|selected| *selected == key);
+            endpoint.state.selected_out.take_if(|selected| *selected == key);
+            if holds_credit {
+                endpoint.release_credit();
+            }
+            self.peers.remove(key as usize);
+            let Queues { pending, recalls, unflushed: [issued, locally_complete], .. } =
+                &mut self.queues;
+            pending.retain(|&other| other != key);
+            for keys in [recalls, issued, locally_complete] {
+                keys.retain(|&other| other != key);
+            }
+            for (_, transfer) in &mut self.queues.transfers {
+                transfer.peer.take_if(|(owner, _)| *owner == key);
+            }
+        }
+        let WindowState { table, region_keys, listed_keys, .. } = self.windows.remove(window);
+        listed_keys.close(&mut *network.interface(table.keys[0].interface).btl);
+        if let Some(keys) = region_keys {
+            let btl = &mut *network.interface(keys.interface).btl;
+            keys.close(btl);
+        }
+        self.by_id.remove(&table.id());
+    }
+
+    /// Gives a window up as an origin. Its requests fail, and late replies no longer reach the user's buffers.
+    pub(crate) fn fail_window(&mut self, network: &mut Network, window: usize, error: &Error) {
+        let window = &mut self.windows[window];
+        window.failure.get_or_insert_with(|| error.clone());
+        for &key in &window.peers {
+            let peer = &mut self.peers[key as usize];
+            let replies = peer.abandon(error, &mut self.queues.finished);
+            network.endpoint(peer.endpoint).forget_replies(replies);
+        }
+    }
+
+    /// Fails if the window has.
+    #[inline]
+    pub(crate) fn check(&self, window: usize) -> Result<()> {
+        self.windows[window].check()
+    }
+
+    /// The key of a peer's state, which is made if it has none.
+    #[inline]
+    pub(crate) fn key(&mut self, window: usize, rank: usize, peer: &Peer) -> u32 {
+        match peer.state.load(Relaxed) {
+            0 => self.add_peer(window, rank),
+            stored => stored - 1,
+        }
+    }
+
+    #[cold]
+    fn add_peer(&mut self, window: usize, rank: usize) -> u32 {
+        if self.peers.len() == self.peers.capacity() {
+            // Doubling could leave as much unused as all peers take.
+            self.peers.reserve_exact(self.peers.len() / 8 + 4);
+        }
+        let key = self.peers.vacant_key() as u32;
+        let WindowState { table, peers, .. } = &mut self.windows[window];
+        self.peers.insert(PeerState::new(key, window, rank, table.peer(rank).endpoint));
+        table.peer(rank).state.store(key + 1, Relaxed);
+        peers.push(key);
+        key
+    }
+
+    #[inline(always)]
+    pub(crate) fn context<'a>(&'a mut self, network: &'a mut Network, key: u32) -> Context<'a> {
+        let peer = &mut self.peers[key as usize];
+        let (window, queues) = (&mut self.windows[peer.window], &mut self.queues);
+        let endpoint = network.endpoint(peer.endpoint);
+        Context { window, peer, queues, datatypes: &mut self.datatypes, endpoint }
+    }
+
+    /// Ends a flush of all peers of a window: reports an error that has come back, and lets the next
+    /// flush skip those that are idle.
+    pub(crate) fn end_flush_all(
+        &mut self,
+        network: &mut Network,
+        window: usize,
+        level: FlushLevel,
+    ) -> Result<()> {
+        let mut active = std::mem::take(&mut self.windows[window].active);
+        let mut outcome = Ok(());
+        active.retain(|&key| {
+            let mut context = self.context(network, key);
+            if let (Err(error), Ok(())) = (context.end_flush(level), &outcome) {
+                outcome = Err(error);
+            }
+            context.peer.is_active = !context.peer.is_idle();
+            context.peer.is_active
+        });
+        let state = &mut self.windows[window];
+        state.table.is_busy.store(!active.is_empty(), Release);
+        state.active = active;
+        self.check(window).and(outcome)
+    }
+
+    /// A request that has completed since the last call, with its outcome.
+    pub(crate) fn finished_request(&mut self) -> Option<(RequestId, Result<()>)> {
+        self.queues.finished.pop_front()
+    }
+
+    pub(crate) fn private_operations(&self) -> u64 {
+        self.queues.private_operations
+    }
+
+    /// The peer that a [`Record::Select`] names, if the window is alive and that rank is the sender's.
+    fn select(&mut self, from: EndpointId, window: WindowId, rank: usize) -> Option<u32> {
+        let window = self.find_window(window)?;
+        let peer = self.windows[window].table.get(rank).filter(|peer| peer.endpoint == from)?;
+        Some(peer.state.load(Relaxed).checked_sub(1).unwrap_or_else(|| self.add_peer(window, rank)))
+    }
+
+    /// Takes in one record that is for no window, or for one that has been freed.
+    #[inline(never)]
+    fn handle_other_record<'a>(
+        &mut self,
+        network: &mut Network,
+        from: EndpointId,
+        mut records: Reader<'a>,
+    ) -> Option<Reader<'a>> {
+        let (record, payload) = Record::decode(&mut records)?;
+        let mut endpoint = network.endpoint(from);
+        match record {
+            Record::Select { window, rank } => {
+                endpoint.state.selected_in = self.select(from, window, rank as usize)
+            }
+            Record::Describe { slot, last, .. } => self.datatypes.learn(from, slot, last, payload),
+            Record::CreditRequest { spent, wanted } => {
+                endpoint.handle_credit_request(spent, wanted)
+            }
+            Record::CreditReturn { spent, loan } => endpoint.handle_credit_return(spent, loan),
+            Record::CreditRelease => endpoint.handle_credit_release(),
+            Record::Command(_) | Record::Reply(_) => {}
+        }
+        Some(records)
+    }
+}
+
+impl Handler for Dispatcher {
+    #[inline]
+    fn handle_packet(
+        &mut self,
+        network: &mut Network,
+        from: EndpointId,
+        mut records: Reader<'_>,
+    ) -> Option<()> {
+        while let Some(kind) = Record::peek(records) {
+            let selected = network.endpoint(from).state.selected_in;
+            records = match selected.filter(|_| kind != RecordKind::ForEndpoint) {
+                Some(key) => handle_records(&mut self.context(network, key), records)?,
+                None => self.handle_other_record(network, from, records)?,
+            };
+        }
+        Some(())
+    }
+
+    fn handle_transfer(&mut self, network: &mut Network, token: Token, outcome: Result<()>) {
+        let Some(Transfer { peer, endpoint, len }) =
+            self.queues.transfers.try_remove(token.0 as usize)
+        else {
+            return;
+        };
+        network.endpoint(endpoint).state.transferring -= len;
+        if let Some((key, number)) = peer {
+            let outstanding = &mut self.peers[key as usize].outstanding;
+            outstanding.finish_transfer(number, outcome);
+            outstanding.finish_requests(&mut self.queues.finished);
+        }
+    }
+
+    /// Fails every window that has a rank behind the endpoint: its next fence would wait for ever.
+    fn handle_failure(&mut self, network: &mut Network, endpoint: EndpointId, error: &Error) {
+        let uses_it = |window: &WindowState| window.table.has_endpoint(endpoint);
+        let windows = self.windows.iter().filter(|(_, window)| uses_it(window));
+        for window in windows.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.fail_window(network, window, error);
+        }
+    }
+
+    fn handle_stop(&mut self, error: &Error) {
+        let Self { peers, queues: Queues { mut finished, private_operations, .. }, .. } =
+            std::mem::take(self);
+        for (_, mut peer) in peers {
+            peer.abandon(error, &mut finished);
+        }
+        self.queues = Queues { finished, private_operations, ..Queues::default() };
+    }
+
+    #[inline]
+    fn has_pending(&self) -> bool {
+        !self.queues.pending.is_empty() || !self.queues.recalls.is_empty()
+    }
+
+    #[inline(never)]
+    fn resume(&mut self, network: &mut Network, runtime: &dyn Runtime) -> usize {
+        let now = runtime.now();
+        let mut moved = 0;
+        for _ in 0..self.queues.pending.len() {
+            let Some(key) = self.queues.pending.pop_front() else { break };
+            let mut context = self.context(network, key);
+            locks::retry(&mut context, now, runtime);
+            moved += usize::from(
+                context.show_applied()
+                    | context.advance_device_transfers()
+                    | protocols::advance_queue(&mut context),
+            );
+            context.peer.is_pending = false;
+            if context.peer.has_pending() {
+                context.schedule();
+            }
+        }
+        while let Some(key) = self.queues.recalls.pop() {
+            locks::recall(&mut self.context(network, key));
+        }
+        moved
+    }
+
+    fn awaits_device(&self) -> bool {
+        self.queues.pending.iter().any(|&key| self.peers[key as usize].has_effects())
+    }
+
+    #[inline]
+    fn has_transfers(&self) -> bool {
+        !self.queues.transfers.is_empty()
+    }
+
+    #[inline]
+    fn has_finished_requests(&self) -> bool {
+        !self.queues.finished.is_empty()
+    }
+}
+
+/// Takes in commands and replies up to the next record of another kind, and returns the rest.
+#[inline]
+fn handle_records<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Option<Reader<'a>> {
+    let mut look_ahead = LookAhead::default();
+    loop {
+        let mut rest = records;
+        match Record::peek(records) {
+            None | Some(RecordKind::ForEndpoint) => return Some(records),
+            Some(RecordKind::Reply) => {
+                let (reply, payload) = Reply::decode(&mut rest)?;
+                context.handle_reply(reply, payload);
+            }
+            Some(RecordKind::Fragment) => match Fragment::decode(&mut rest)? {
+                (fragment @ Fragment { part: None, .. }, payload) => {
+                    look_ahead.follow(fragment.offset, rest, &context.window.regions);
+                    message::serve(context, &fragment, None, payload)
+                }
+                _ => rest = handle_command(context, records)?,
+            },
+            Some(RecordKind::Flush) => {
+                rest.u8()?;
+                context.reply_flushed();
+            }
+            Some(_) => rest = handle_command(context, records)?,
+        }
+        records = rest;
+    }
+}
+
+/// Takes in any command, with the datatype that its slot holds now.
+#[inline(never)]
+fn handle_command<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Option<Reader<'a>> {
+    let (Record::Command(command), payload) = Record::decode(&mut records)? else { return None };
+    match command {
+        Command::Fragment(fragment) => {
+            let slot = fragment.part.and_then(|part| part.layout);
+            let layout =
+                slot.and_then(|slot| context.datatypes.layout(context.peer.endpoint, slot));
+            message::serve(context, &fragment, layout.as_ref(), payload)
+        }
+        Command::Flush => context.reply_flushed(),
+        Command::Signal(signal) => context.emit(Effect::Signal(signal)),
+        Command::Lock(scope, message) => locks::serve(context, scope, message),
+        Command::KeyRequest { offset, len } => rendezvous::serve_key_request(context, offset, len),
+        Command::KeyRelease => rendezvous::serve_key_release(context, payload),
+        Command::RegionRequest { address } => region_keys::serve_request(context, address, payload),
+        Command::CountersRequest => {
+            let number = context.window.control.signals().counters_in_use();
+            context.emit(Effect::Reply(Reply::Data { len: 1 }, vec![number as u8]));
+        }
+    }
+    Some(records)
+}

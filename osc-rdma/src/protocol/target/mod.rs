@@ -1,0 +1,7 @@
+//! The way in from a worker: what arrives, and what had to wait.
+
+mod dispatch;
+pub(super) mod locks;
+mod look_ahead;
+
+pub(crate) use self::dispatch::Dispatcher;
