@@ -5,7 +5,7 @@
 mod bench;
 mod check;
 mod compare;
-mod goals;
+mod groups;
 mod imb;
 mod launch;
 mod machine;

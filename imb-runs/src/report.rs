@@ -7,10 +7,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rsrdma_harness::source_root;
 
-use crate::goals::{self, Goal, Mean};
 use crate::peers::{OURS, STOCK};
 use crate::results::{Results, Row, Setting, size};
-use crate::{plots, programs, setup};
+use crate::{groups, plots, programs, setup};
 
 /// The cases that the manual shows in each setting.
 const SHOWN: [&str; 10] = [
@@ -30,14 +29,19 @@ const SHOWN: [&str; 10] = [
 pub fn publish(results: &Results) -> Result<()> {
     plots::draw_all(results, &setup::results_directory())?;
     let facts = results.facts.iter().map(|(name, value)| vec![name.clone(), value.clone()]);
-    let has_goal = |row: &Row| goals::goal(row).is_some();
     fill_in(
         &setup::results_directory().join("README.md"),
         &[
             ("machine", table(&["", ""], facts)),
-            ("imb", imb(results, true)),
-            ("goals", by_setting(results, |row| row.memory.is_some() && has_goal(row))),
-            ("others", by_case(results, |row| !has_goal(row) && !plots::is_plotted(&row.case))),
+            ("imb", imb(results)),
+            (
+                "compared",
+                by_setting(results, |row| row.memory.is_some() && groups::is_compared(row)),
+            ),
+            (
+                "others",
+                by_case(results, |row| !groups::is_compared(row) && !plots::is_plotted(&row.case)),
+            ),
             ("overhead", by_setting(results, |row| row.memory.is_none())),
             ("limits", limits(results)),
             ("losses", losses(results)),
@@ -48,7 +52,7 @@ pub fn publish(results: &Results) -> Result<()> {
         &source_root().join("docs/performance.md"),
         &[
             ("memory", by_case(results, |row| SHOWN.contains(&&*row.label()))),
-            ("imb", imb(results, false)),
+            ("imb", imb(results)),
         ],
     )
 }
@@ -88,7 +92,7 @@ fn fill_in(path: &Path, sections: &[(&str, String)]) -> Result<()> {
 /// Every figure of ours against the best peer's.
 pub fn summary(results: &Results) -> String {
     let sections =
-        [by_setting(results, |_| true), imb(results, true), limits(results), failures(results)];
+        [by_setting(results, |_| true), imb(results), limits(results), failures(results)];
     sections.into_iter().filter(|text| text != NOTHING).collect::<Vec<_>>().join("\n")
 }
 
@@ -137,15 +141,6 @@ fn ratio(slower: Option<f64>, faster: Option<f64>) -> String {
     times.map(|(slower, faster)| format!("{}x", figure(slower / faster))).unwrap_or_default()
 }
 
-fn verdict(goal: Option<Goal>, ours: &Row, rival: Option<f64>) -> [String; 2] {
-    let met =
-        goal.and_then(|goal| ours.time().map_or(Some(false), |time| goal.is_met(time, rival)));
-    [
-        goal.map(|goal| goal.to_string()).unwrap_or_default(),
-        met.map_or("", |met| if met { "yes" } else { "**no**" }).into(),
-    ]
-}
-
 /// The columns that every comparison starts with.
 const COMPARISON: [&str; 5] = ["Case", "rsrdma", "Best peer", "Which", "Speed-up"];
 
@@ -168,7 +163,7 @@ fn settings(results: &Results) -> BTreeSet<Setting> {
 /// A table for each setting, of our rows that are `wanted`.
 fn by_setting(results: &Results, wanted: impl Fn(&Row) -> bool) -> String {
     let line = |ours: &Row| {
-        let limit = goals::limit(ours).and_then(|(case, bytes)| {
+        let limit = groups::limit(ours).and_then(|(case, bytes)| {
             let measured =
                 |row: &&Row| (row.hosts, &*row.case, row.bytes) == (ours.hosts, case, bytes);
             Some(format!(
@@ -176,53 +171,44 @@ fn by_setting(results: &Results, wanted: impl Fn(&Row) -> bool) -> String {
                 ratio(Some(ours.time()?), Some(results.rows.iter().find(measured)?.time()?))
             ))
         });
-        let verdict =
-            verdict(goals::goal(ours), ours, results.best_rival(ours).map(|(_, time)| time));
-        [comparison(results, ours), verdict.into(), vec![limit.unwrap_or_default()]].concat()
+        [comparison(results, ours), vec![limit.unwrap_or_default()]].concat()
     };
     let section = |setting: Setting| {
         let rows: Vec<_> =
             results.of(OURS).filter(|row| row.setting() == setting && wanted(row)).collect();
-        let headings = [&COMPARISON[..], &["Goal", "Met", "Over the limit"]].concat();
+        let headings = [&COMPARISON[..], &["Over the limit"]].concat();
         let table = table(&headings, rows.iter().map(|row| line(row)));
         let title = setting.to_string();
         let title = title[..1].to_uppercase() + &title[1..];
-        let means = goals::MEANS.each_ref().map(|of| mean(results, of, &rows)).concat();
+        let means = mean(results, "main cases", groups::is_main, &rows)
+            + &mean(results, "application patterns", groups::is_pattern, &rows);
         (!rows.is_empty()).then(|| format!("### {title}\n\n{table}{means}"))
     };
     settings(results).into_iter().filter_map(section).collect::<Vec<_>>().join("\n")
 }
 
 /// A sentence on the geometric mean of some speed-ups among `rows`, which are of one setting.
-fn mean(results: &Results, Mean { name, includes, goal }: &Mean, rows: &[&Row]) -> String {
+fn mean(results: &Results, name: &str, includes: fn(&Row) -> bool, rows: &[&Row]) -> String {
     let included = rows.iter().filter(|row| includes(row));
     let logs: Vec<_> = included.filter_map(|row| results.speed_up(row)).map(f64::ln).collect();
     if logs.len() < 2 {
         return String::new();
     }
     let mean = (logs.iter().sum::<f64>() / logs.len() as f64).exp();
-    let verdict = goal(rows[0].setting()).map_or(String::new(), |goal| {
-        format!(" (goal {goal}x: {})", if mean >= goal { "met" } else { "**not met**" })
-    });
     let (count, mean) = (logs.len(), figure(mean));
-    format!("\nGeometric mean of the speed-ups in the {count} {name}: {mean}x{verdict}.\n")
+    format!("\nGeometric mean of the speed-ups in the {count} {name}: {mean}x.\n")
 }
 
-fn imb(results: &Results, with_goals: bool) -> String {
-    let (goal, sizes) = goals::IMB_ACCUMULATE;
-    let rows =
-        results.of(OURS).filter(|row| row.case == "IMB Accumulate" && sizes.contains(&row.bytes));
+fn imb(results: &Results) -> String {
+    let rows = results
+        .of(OURS)
+        .filter(|row| row.case == "IMB Accumulate" && groups::IMB_SIZES.contains(&row.bytes));
     let line = |ours: &Row| {
         let stock = results.of(STOCK).find(|row| row.is_same_case(ours)).and_then(Row::time);
         let against_stock = vec![stock.map(figure).unwrap_or_default(), ratio(stock, ours.time())];
-        let verdict = verdict((with_goals && ours.hosts == 1).then_some(goal), ours, stock);
-        [vec![ours.hosts.to_string()], comparison(results, ours), against_stock, verdict.into()]
-            .concat()
+        [vec![ours.hosts.to_string()], comparison(results, ours), against_stock].concat()
     };
-    table(
-        &[&["Hosts"], &COMPARISON[..], &["Stock 5.0", "Speed-up", "Goal", "Met"]].concat(),
-        rows.map(line),
-    )
+    table(&[&["Hosts"], &COMPARISON[..], &["Stock 5.0", "Speed-up"]].concat(), rows.map(line))
 }
 
 /// Our time and speed-up in each setting, for the cases that are `wanted`.
@@ -304,7 +290,7 @@ mod tests {
     use crate::results::{Memory, Status};
 
     #[test]
-    fn goals_are_judged_against_the_best_peer() {
+    fn a_case_is_held_against_the_best_peer_and_the_machines_limit() {
         let setting = Setting { hosts: 1, memory: Some(Memory::AllocMem) };
         let row = |peer, case, time| Row::new(peer, setting, case, 4, time);
         let rows = vec![
@@ -317,12 +303,9 @@ mod tests {
             Row::new(STOCK, Setting { hosts: 1, memory: None }, "locked-add", 0, Ok(0.01)),
         ];
         let text = by_setting(&Results { rows, facts: Vec::new() }, |_| true).replace(' ', "");
-        assert!(
-            text.contains("|accumulate4B|0.0500|0.600|a|12.0x|10x|yes|5.00xlocked-add|"),
-            "{text}"
-        );
-        assert!(text.contains("|lock4B|0.100|0.900|b|9.00x|10x|**no**|10.0xlocked-add|"), "{text}");
-        assert!(text.contains("|fence4B|hung||||3x|**no**||"), "{text}");
+        assert!(text.contains("|accumulate4B|0.0500|0.600|a|12.0x|5.00xlocked-add|"), "{text}");
+        assert!(text.contains("|lock4B|0.100|0.900|b|9.00x|10.0xlocked-add|"), "{text}");
+        assert!(text.contains("|fence4B|hung|||||"), "{text}");
     }
 
     #[test]
@@ -338,7 +321,7 @@ mod tests {
         ];
         let rows = times.map(|(peer, case, time)| Row::new(peer, setting, case, 8, Ok(time)));
         let text = by_setting(&Results { rows: rows.into(), facts: Vec::new() }, |_| true);
-        assert!(text.contains("2 application patterns: 4.00x (goal 1.7x: met)"), "{text}");
+        assert!(text.contains("2 application patterns: 4.00x."), "{text}");
     }
 
     #[test]
