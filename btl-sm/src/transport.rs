@@ -2,7 +2,6 @@
 
 use std::{
     collections::VecDeque,
-    ops::Range,
     ptr::NonNull,
     slice,
     sync::{
@@ -39,10 +38,6 @@ const SLOTS: usize = 512;
 
 /// From this size on, one copy by the kernel beats two through the ring, by 2x unless the cores share a cache.
 const RDMA_THRESHOLD: usize = 8 << 10;
-
-/// Beyond a core's own cache, two cores on the ring are faster again. CMA takes over once more where the
-/// ring would hold up the target's core, and all later operations on it, for a millisecond.
-const RING_AGAIN: Range<usize> = 3 << 20..8 << 20;
 
 /// The kernel copies this much in about 40 microseconds, during which the caller serves no peer.
 const RDMA_STEP: usize = 256 << 10;
@@ -344,10 +339,6 @@ unsafe impl Btl for Sm {
             rdma_threshold: if self.cma.is_ok() { RDMA_THRESHOLD } else { usize::MAX },
             rdma_step: RDMA_STEP,
         }
-    }
-
-    fn rdma_gap(&self) -> Range<usize> {
-        RING_AGAIN
     }
 
     fn address(&self) -> &[u8] {

@@ -156,11 +156,6 @@ pub unsafe trait Btl: Send {
     /// The sizes that it works with.
     fn capabilities(&self) -> Capabilities;
 
-    /// Sizes beyond [`Capabilities::rdma_threshold`] at which messages are faster all the same.
-    fn rdma_gap(&self) -> std::ops::Range<usize> {
-        0..0
-    }
-
     /// What a peer passes to [`add_peer`](Self::add_peer) to reach this process.
     fn address(&self) -> &[u8];
 

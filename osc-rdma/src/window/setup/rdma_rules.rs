@@ -51,12 +51,7 @@ pub(super) fn choose(
         (_, Reach::Host) => (wanted.contiguous, [threshold; 2]),
         (_, Reach::Anywhere) => (wanted.contiguous, [threshold, threshold / READ_FACTOR]),
     };
-    let gap = interface.btl.rdma_gap();
-    let usual = |least: usize| match is_offloaded {
-        true => Sizes::ALL,
-        false => Sizes::union([least..gap.start, least.max(gap.end)..usize::MAX])
-            .expect("two ranges fit"),
-    };
+    let usual = |least| if is_offloaded { Sizes::ALL } else { Sizes::starting_at(least) };
     let [put, get] = [0, 1].map(|kind| contiguous[kind].unwrap_or_else(|| usual(thresholds[kind])));
     let (blocks, bypass) =
         (wanted.blocks.unwrap_or(LONG_BLOCKS), wanted.bypass.unwrap_or(WORTH_A_CALL));
