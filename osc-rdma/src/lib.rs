@@ -28,6 +28,7 @@ mod error;
 pub mod layout;
 mod locking;
 pub mod memory;
+mod moves;
 mod operation;
 mod platform;
 mod prefetch;

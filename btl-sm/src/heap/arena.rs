@@ -16,12 +16,12 @@ use super::{
     Purpose,
     block::{Block, Shape},
     cache::Cache,
-    chunk::{Chunk, Class, GRAIN, PAGE},
+    chunk::{Chunk, Class},
     extents::Extents,
     file::BackingFile,
-    huge_pages::HUGE_PAGE,
     lease, like_malloc,
     mapping::Mapping,
+    pages::{GRAIN, HUGE_PAGE, PAGE},
     registry::Entry,
 };
 

@@ -9,9 +9,9 @@ use osc_rdma::{btl::BtlError, memory::Span};
 use rustc_hash::FxHashMap;
 
 use super::{
-    chunk::PAGE,
     lease,
     mapping::{Mapping, spare_addresses},
+    pages::PAGE,
     registry::Entry,
     share::ChunkName,
 };

@@ -9,8 +9,8 @@ use std::{ops::Range, ptr};
 use super::{
     Sharing,
     cache::{MAX_BLOCK, MIN_BLOCK, block_size},
-    chunk::PAGE,
     lease::Time,
+    pages::PAGE,
 };
 
 /// What a request takes from an arena.

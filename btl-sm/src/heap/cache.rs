@@ -4,7 +4,7 @@ use std::{mem, ops::Range};
 
 use rustc_hash::FxHashMap;
 
-use super::chunk::PAGE;
+use super::pages::PAGE;
 
 /// The largest block that is cached, without its guard.
 pub(super) const MAX_BLOCK: usize = 64 << 10;

@@ -1,20 +1,13 @@
 //! One mapping of an arena, and the pages behind it.
 
-use std::{iter, mem, ops::Range, ptr, slice, sync::LazyLock, time::Instant};
+use std::{iter, mem, ops::Range, ptr, slice, time::Instant};
 
-use nix::unistd::{SysconfVar, sysconf};
 use osc_rdma::memory::Span;
 
 use super::{
-    extents::Extents, file::BackingFile, huge_pages::Scan, mapping::Mapping, registry::Entry,
+    extents::Extents, file::BackingFile, huge_pages::Scan, mapping::Mapping, pages::PAGE,
+    registry::Entry,
 };
-
-/// Chunks start and end in the file at multiples of this, the largest page size.
-pub(super) const GRAIN: usize = 64 << 10;
-
-pub(super) static PAGE: LazyLock<usize> = LazyLock::new(|| {
-    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(GRAIN, |page| page as usize)
-});
 
 /// Writing this many zeros is cheaper than asking the kernel which pages exist.
 const ALWAYS_WRITTEN: usize = 16 << 10;

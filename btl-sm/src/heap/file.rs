@@ -1,32 +1,29 @@
-//! The nameless file behind a heap, and how a peer opens it.
+//! The nameless file behind a heap.
 
 use std::{
     fs::{self, File, Metadata, OpenOptions, Permissions},
     io, iter,
     ops::Range,
     os::{
-        fd::{AsRawFd, FromRawFd, RawFd},
-        unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt},
+        fd::{FromRawFd, RawFd},
+        unix::fs::{FileExt, OpenOptionsExt, PermissionsExt},
     },
     path::Path,
-    process,
 };
 
-use bytemuck::{Pod, Zeroable};
 use nix::{
     errno::Errno,
     fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl},
     sys::{
         memfd::{MFdFlags, memfd_create},
         resource::{Resource, getrlimit},
-        signal::kill,
     },
-    unistd::{Pid, Whence, lseek},
+    unistd::{Whence, lseek},
 };
 use osc_rdma::btl::BtlError;
 
-use super::{Purpose, lease, mapping::Mapping, server};
-use crate::{cannot, host::stable_hash};
+use super::{Purpose, lease, locator::Locator, mapping::Mapping};
+use crate::cannot;
 
 const OWNER_ONLY: u32 = 0o600;
 
@@ -65,7 +62,7 @@ impl BackingFile {
     }
 
     fn status(&self) -> Option<Metadata> {
-        self.file.metadata().ok().filter(|status| fingerprint(status) == self.locator.fingerprint)
+        self.file.metadata().ok().filter(|status| self.locator.names(status))
     }
 
     /// Maps some bytes of the file, which grows to hold them.
@@ -181,70 +178,15 @@ fn create_in_memory(purpose: Purpose) -> io::Result<File> {
 }
 
 fn create_in(directory: &Path) -> io::Result<File> {
-    read_write().custom_flags(libc::O_TMPFILE | libc::O_EXCL).mode(OWNER_ONLY).open(directory)
-}
-
-fn read_write() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.read(true).write(true);
-    options
+    OpenOptions::new()
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_TMPFILE | libc::O_EXCL)
+        .mode(OWNER_ONLY)
+        .open(directory)
 }
 
 /// Whether the kernel charges a memory file page by page, and may refuse one when it is touched.
 fn overcommit_is_strict() -> bool {
     fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2"))
-}
-
-/// How another process finds a [`BackingFile`], and knows it for the right one.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Locator {
-    pid: u32,
-    descriptor: i32,
-    fingerprint: u64,
-}
-
-impl Locator {
-    fn of(file: &File) -> io::Result<Self> {
-        let fingerprint = fingerprint(&file.metadata()?);
-        Ok(Self { pid: process::id(), descriptor: file.as_raw_fd(), fingerprint })
-    }
-
-    /// An owner in another PID namespace may seem to have ended.
-    pub fn owner_has_ended(&self) -> bool {
-        kill(Pid::from_raw(self.pid as i32), None) == Err(Errno::ESRCH)
-    }
-
-    /// Opens the file of the heap with this id. It must have at least `len` bytes.
-    pub fn open(&self, heap: u64, len: u64) -> Result<File, BtlError> {
-        let opened = self.open_through_proc(len).or_else(|cause| {
-            let asked = server::request(heap).and_then(|file| self.check(file, len));
-            asked.map_err(|other| io::Error::other(format!("{cause}; and by its socket: {other}")))
-        });
-        opened.map_err(|cause| {
-            cannot(format_args!("open the shared memory of process {}", self.pid), cause)
-        })
-    }
-
-    /// The kernel allows this only to a process that could trace the owner.
-    fn open_through_proc(&self, len: u64) -> io::Result<File> {
-        // The descriptor may be another's by now, and opening a pipe or a device has effects.
-        let path = format!("/proc/{}/fd/{}", self.pid, self.descriptor);
-        let handle = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)?;
-        let handle = self.check(handle, len)?;
-        read_write().open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
-    }
-
-    fn check(&self, file: File, len: u64) -> io::Result<File> {
-        let status = file.metadata()?;
-        if !status.is_file() || fingerprint(&status) != self.fingerprint || status.len() < len {
-            return Err(io::Error::other("it is not the file that was shared"));
-        }
-        Ok(file)
-    }
-}
-
-/// Tells a file from those that had its descriptor before or after it.
-fn fingerprint(status: &Metadata) -> u64 {
-    stable_hash((status.dev(), status.ino()))
 }

@@ -13,10 +13,7 @@ use std::{
     os::{fd::AsRawFd, unix::net::UnixStream},
     sync::{
         Once,
-        atomic::{
-            AtomicBool, AtomicUsize,
-            Ordering::{Relaxed, SeqCst},
-        },
+        atomic::{AtomicUsize, Ordering::SeqCst},
     },
 };
 
@@ -25,9 +22,12 @@ use nix::{
     sys::socket::{MsgFlags, send},
 };
 
-use super::{lease::Lease, like_malloc, server, stack};
+use super::{
+    child::{become_child, is_child},
+    lease::Lease,
+    like_malloc, server, stack,
+};
 
-static IS_CHILD: AtomicBool = AtomicBool::new(false);
 static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
 
 /// What the handler before a `fork` leaves for those after it.
@@ -49,12 +49,6 @@ pub(super) fn install_handlers() {
     HANDLERS.call_once(|| unsafe {
         libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child));
     });
-}
-
-/// Whether this process was forked from one with a heap.
-#[inline]
-pub(super) fn is_child() -> bool {
-    IS_CHILD.load(Relaxed)
 }
 
 /// Whether a child may be taking its snapshot.
@@ -89,7 +83,7 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    IS_CHILD.store(true, Relaxed);
+    become_child();
     let Some(Fork { leases, channel }) = FORK.take().map(ManuallyDrop::into_inner) else { return };
     mem::forget(leases);
     // SAFETY: this is the new child.

@@ -6,30 +6,18 @@
 //! registrations stay right.
 
 use std::{
-    fs,
     ops::Range,
-    sync::LazyLock,
     time::{Duration, Instant},
 };
 
-use super::mapping::Mapping;
-
-pub(super) const HUGE_PAGE: usize = 2 << 20;
+use super::{
+    mapping::Mapping,
+    pages::{HUGE_PAGE, HUGE_PAGE_SETTING},
+};
 
 /// The age at which memory is first scanned. Each later scan comes at twice the age of the last, up to a limit.
 pub(super) const FIRST_SCAN: Duration = Duration::from_millis(500);
 const MAX_PAUSE: Duration = Duration::from_secs(60);
-
-/// The administrator's setting for private memory, which the heap follows for shared memory too.
-static SETTING: LazyLock<String> = LazyLock::new(|| {
-    let choices = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
-    choices.unwrap_or_default().split(['[', ']']).nth(1).unwrap_or("never").into()
-});
-
-/// Whether `malloc`'s memory gets huge pages at its first touch.
-pub(super) fn are_default() -> bool {
-    *SETTING == "always"
-}
 
 /// The search of one chunk for pages to collapse.
 pub(super) struct Scan {
@@ -57,7 +45,7 @@ impl Scan {
         let start = addresses.start.next_multiple_of(HUGE_PAGE) + self.passed * HUGE_PAGE;
         let page = start..start + HUGE_PAGE;
         // A request to collapse would override the setting.
-        if page.end > addresses.end || *SETTING == "never" {
+        if page.end > addresses.end || *HUGE_PAGE_SETTING == "never" {
             self.due = Instant::now() + self.born.elapsed().clamp(FIRST_SCAN, MAX_PAUSE);
             self.passed = 0;
             return;

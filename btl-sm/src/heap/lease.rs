@@ -16,8 +16,8 @@ use nix::{
 use rustc_hash::FxHashSet;
 
 use super::{
-    chunk::PAGE,
-    file::Locator,
+    locator::Locator,
+    pages::PAGE,
     registry::{Entry, Registry},
     unhooked,
 };

@@ -17,9 +17,9 @@ use bytemuck::{Pod, Zeroable};
 use nix::{errno::Errno, sys::mman::ProtFlags};
 
 use super::{
-    chunk::PAGE,
+    child::is_child,
     file::BackingFile,
-    fork,
+    pages::PAGE,
     registry::{Entry, Registry},
     unhooked,
     view::View,
@@ -52,7 +52,7 @@ pub(super) fn chunks_among(addresses: &Range<usize>) -> impl Iterator<Item = Lis
 /// Whether any of the addresses belong to a heap with [`Purpose::Malloc`](super::Purpose::Malloc), and are
 /// shareable. It neither waits nor allocates.
 pub fn stands_in_for_malloc(addresses: Range<usize>) -> bool {
-    !fork::is_child() && chunks_among(&addresses).next().is_some()
+    !is_child() && chunks_among(&addresses).next().is_some()
 }
 
 /// Whether all of the addresses still show a listed chunk.
@@ -69,7 +69,7 @@ pub(super) fn is_shareable(addresses: Range<usize>) -> bool {
 /// The program must be giving that advice for these addresses.
 pub unsafe fn zero_dropped_pages(addresses: Range<usize>) {
     // The kernel is about to refuse such a start.
-    if fork::is_child() || !addresses.start.is_multiple_of(*PAGE) {
+    if is_child() || !addresses.start.is_multiple_of(*PAGE) {
         return;
     }
     let errno = Errno::last_raw();
@@ -85,7 +85,7 @@ pub unsafe fn zero_dropped_pages(addresses: Range<usize>) {
 /// # Safety
 /// The program must be about to move these addresses with `mremap`.
 pub unsafe fn unshare_pages(addresses: Range<usize>) {
-    for chunk in chunks_among(&addresses).filter(|_| !fork::is_child()) {
+    for chunk in chunks_among(&addresses).filter(|_| !is_child()) {
         // SAFETY: the program has a block in the chunk, and cannot be using pages that it moves.
         let copy = |pages, access| unsafe { chunk.copy(pages, access) };
         if let Err(cause) = chunk.view.visit_parts(&addresses, copy) {

@@ -16,14 +16,11 @@ use nix::sys::{
 use osc_rdma::{btl::BtlError, memory::Span};
 
 use super::{
-    chunk::PAGE,
-    huge_pages::{self, HUGE_PAGE},
+    pages::{HUGE_PAGE, PAGE, READ_WRITE, huge_pages_are_default},
     unhooked,
     view::View,
 };
 use crate::cannot;
-
-pub(super) const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
 /// How many addresses may stay mapped without a use: few under `ulimit -v`, where `malloc` needs them.
 pub(super) fn spare_addresses() -> usize {
@@ -157,7 +154,7 @@ fn map(file: &File, offset: u64, len: usize) -> nix::Result<usize> {
     unsafe {
         let mapped = mmap(place, size, READ_WRITE, flags, file, offset as i64)
             .inspect_err(|_| place.iter().for_each(|at| unmap(at.get()..at.get() + len)))?;
-        if place.is_some() && huge_pages::are_default() {
+        if place.is_some() && huge_pages_are_default() {
             // It counts where `shmem_enabled` is `advise`.
             let _ = madvise(mapped, len, MmapAdvise::MADV_HUGEPAGE);
         }

@@ -29,6 +29,7 @@ mod attachments;
 mod background;
 mod block;
 mod cache;
+mod child;
 mod chunk;
 mod extents;
 mod file;
@@ -36,7 +37,9 @@ mod fork;
 mod huge_pages;
 mod lease;
 mod like_malloc;
+mod locator;
 mod mapping;
+mod pages;
 mod registry;
 mod server;
 mod share;
@@ -68,6 +71,7 @@ use self::{
     attachments::Attachments,
     background::Background,
     block::{Block, Shape},
+    child::is_child,
     file::BackingFile,
     mapping::pointer,
     server::Server,
@@ -302,7 +306,7 @@ impl Heap {
 
     fn lock(&self) -> Result<MutexGuard<'_, State>, BtlError> {
         // A child shares the file, and may have inherited the lock from a thread that it lacks.
-        if fork::is_child() {
+        if is_child() {
             return Err(BtlError::Failed(
                 "a forked child cannot use its parent's shared memory".into(),
             ));

@@ -36,7 +36,7 @@ use nix::{
     unistd::geteuid,
 };
 
-use super::{Spawn, fork};
+use super::{Spawn, child::is_child};
 use crate::host::stable_hash;
 
 /// How long each side waits for the other's message.
@@ -71,7 +71,7 @@ impl Drop for Server {
     fn drop(&mut self) {
         let thread = self.thread.take();
         // A forked child has closed the socket. It lacks the thread, whose reference prevents a second close.
-        if fork::is_child() {
+        if is_child() {
             return mem::forget(thread);
         }
         if shutdown(self.listener.as_raw_fd(), Shutdown::Both).is_ok() {

@@ -5,10 +5,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use osc_rdma::memory::Share;
 
-use super::{
-    chunk::{Chunk, GRAIN},
-    file::Locator,
-};
+use super::{chunk::Chunk, locator::Locator, pages::GRAIN};
 
 /// Names a chunk to other processes, for as long as it keeps its pages.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]

@@ -14,8 +14,8 @@ use std::{
 use nix::{errno::Errno, sys::mman::ProtFlags};
 
 use super::{
-    chunk::PAGE,
     like_malloc::{Listed, chunks_among, end_process},
+    pages::PAGE,
     unhooked,
 };
 

@@ -10,7 +10,7 @@ use std::{
 
 use nix::{errno::Errno, sys::mman::ProtFlags};
 
-use super::mapping::READ_WRITE;
+use super::pages::READ_WRITE;
 
 /// # Safety
 /// That of the system call.

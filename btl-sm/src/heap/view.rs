@@ -11,7 +11,10 @@ use std::{
 use bytemuck::{Pod, Zeroable};
 use nix::sys::mman::ProtFlags;
 
-use super::{chunk::PAGE, mapping::READ_WRITE, unhooked};
+use super::{
+    pages::{PAGE, READ_WRITE},
+    unhooked,
+};
 
 /// Where a chunk of a file was mapped. Its first and last pages are never the program's.
 #[derive(Clone, Copy, Pod, Zeroable)]

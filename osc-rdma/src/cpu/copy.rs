@@ -1,11 +1,10 @@
 //! Copies between layouts.
 
-use super::{
-    Stage,
+use super::{Stage, pair_off};
+use crate::{
+    layout::{Buffer, Cursor, Strip, Visitor},
     moves::{Spaced, copy_contiguous, copy_each, copy_spaced},
-    pair_off,
 };
-use crate::layout::{Buffer, Cursor, Strip, Visitor};
 
 /// Copies `len` bytes of data. Gaps and padding are not touched.
 ///

@@ -2,12 +2,10 @@
 
 use std::ptr::NonNull;
 
-use super::{
-    Stage,
-    moves::{Spaced, copy_contiguous, copy_spaced},
-};
+use super::Stage;
 use crate::{
     layout::{Buffer, Cursor, Strip, Visitor},
+    moves::{Spaced, copy_contiguous, copy_spaced},
     range_lock::{GRANULE, RangeGuard, RangeLocks},
     reduce::{Element, Op, Reduction},
 };

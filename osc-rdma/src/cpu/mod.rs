@@ -6,14 +6,14 @@
 mod accumulate;
 mod copy;
 mod guarded;
-mod moves;
 
 use std::mem::MaybeUninit;
 
 pub use accumulate::{Guarded, accumulate, compare_and_swap};
 pub use copy::copy;
 pub use guarded::accumulate_contiguous;
-pub use moves::copy_contiguous;
+
+pub use crate::moves::copy_contiguous;
 
 use crate::layout::{Cursor, Strip};
 

@@ -6,7 +6,7 @@ use super::{
     floats::{BFloat, Half, LongDouble, Quad},
     kernel::{Kernel, Level, padded, portable},
 };
-use crate::cpu::copy_contiguous;
+use crate::moves::copy_contiguous;
 
 /// `None` if MPI does not allow `op` on `element`.
 pub(super) fn kernel(level: Level, op: Op, element: Option<Element>) -> Option<Kernel> {

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use super::{
     published::{ForAll, ForHost, Published},
     registration::LocalKey,
-    wire_up::WireUp,
+    wire_up::{Mappings, WireUp},
 };
 use crate::{
     btl::Reach,
@@ -19,13 +19,6 @@ use crate::{
     statistics::MAPPED,
     window::options::Flavor,
 };
-
-/// The peers' memory that a window keeps mapped.
-#[derive(Default)]
-pub(super) struct Mappings {
-    pub(super) host: Vec<Allocation>,
-    pub(super) device: Vec<Allocation>,
-}
 
 /// As much of one rank as is mapped.
 #[derive(Clone, Copy, Default)]

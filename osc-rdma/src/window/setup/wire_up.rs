@@ -11,7 +11,6 @@ use super::{
     Own,
     modex::Survey,
     negotiate,
-    peers::Mappings,
     published::{ForAll, ForHost, Published},
     rdma_rules,
     registration::LocalKey,
@@ -278,6 +277,13 @@ impl WireUp<'_> {
         // SAFETY: the caller has the storage and the bindings outlive the origin.
         unsafe { Origin::new(worker, table, exposed, (&engine.threads, &engine.unflushed)) }
     }
+}
+
+/// The peers' memory that a window keeps mapped.
+#[derive(Default)]
+pub(super) struct Mappings {
+    pub(super) host: Vec<Allocation>,
+    pub(super) device: Vec<Allocation>,
 }
 
 fn failure(error: Error) -> Failure {

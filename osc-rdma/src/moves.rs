@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 /// Evenly spaced addresses.
 #[derive(Clone, Copy)]
-pub(super) struct Spaced {
+pub(crate) struct Spaced {
     pub start: *mut u8,
     pub stride: isize,
 }
@@ -114,7 +114,7 @@ pub unsafe fn copy_contiguous(to: *mut u8, from: *const u8, len: usize) {
 /// # Safety
 /// As for [`copy_contiguous`], for each block.
 #[inline(always)]
-pub(super) unsafe fn copy_each(
+pub(crate) unsafe fn copy_each(
     count: usize,
     len: usize,
     places: impl Fn(usize) -> (*mut u8, *mut u8),
@@ -130,7 +130,7 @@ pub(super) unsafe fn copy_each(
 ///
 /// # Safety
 /// As for [`copy_contiguous`], for each block.
-pub(super) unsafe fn copy_spaced(to: Spaced, from: Spaced, count: usize, len: usize) {
+pub(crate) unsafe fn copy_spaced(to: Spaced, from: Spaced, count: usize, len: usize) {
     // SAFETY: the caller's promise.
     unsafe { copy_each(count, len, |index| (to.nth(index), from.nth(index))) }
 }
