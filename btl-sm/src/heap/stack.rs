@@ -24,7 +24,7 @@ const FOR_HANDLERS: usize = 32 << 10;
 
 /// Makes private what a `fork` uses of the caller's stack, if that is shareable.
 pub(super) fn unshare() {
-    let here = ptr::from_ref(black_box(&mut 0_u8)).addr();
+    let here = ptr::from_mut(black_box(&mut 0_u8)).addr();
     let Some(chunk) = chunks_among(&(here..here + 1)).next() else { return };
     // SAFETY: it has no conditions.
     let descriptor = unsafe { libc::pthread_self() } as usize;
