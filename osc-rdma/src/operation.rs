@@ -128,8 +128,11 @@ impl<'a> Operand<'a> {
     }
 
     /// False if the next `len` bytes of the two are apart.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn may_overlap(self, other: Operand<'_>, len: usize) -> bool {
+        if let (Self::Run(one), Operand::Run(other)) = (self, other) {
+            return one.addr().abs_diff(other.addr()) < len;
+        }
         let (one, other) = (self.bounds(len), other.bounds(len));
         one.start < other.end && other.start < one.end
     }
