@@ -98,6 +98,7 @@ impl fmt::Display for PeerKind {
         if self.is_dynamic && self.is_neighbour {
             writeln!(f, "any, in a shareable region\tany size\t{}", Protocol::Mapped.name())?;
         }
+        let mut has_rdma = false;
         for (operations, key, routes) in self.cases() {
             let of = if key.is_contiguous { "" } else { "blocks " };
             for (index, (least, route)) in routes.iter().enumerate() {
@@ -107,10 +108,11 @@ impl fmt::Display for PeerKind {
                     (_, None) => format!("{of}from {least} B"),
                     (_, Some((end, _))) => format!("{of}{least} B to under {end} B"),
                 };
+                has_rdma |= route.starts_with(Protocol::Rdma.name());
                 writeln!(f, "{operations}\t{sizes}\t{route}")?;
             }
         }
-        if self.rdma.is_some() && !self.is_mapped && !self.is_device_mapped {
+        if has_rdma {
             writeln!(f, "what RDMA declines\tany size\t{}", FALLBACK.name())?;
         }
         Ok(())
@@ -159,8 +161,8 @@ mod tests {
         ];
         assert_eq!(lines(REMOTE, ""), expected);
         assert_eq!(
-            lines(PeerKind { is_dynamic: true, ..REMOTE }, "put, get\tfrom"),
-            ["put, get: from 1024 B: rendezvous"]
+            lines(PeerKind { is_dynamic: true, ..REMOTE }, "put"),
+            ["put, get: any size: message"]
         );
         assert_eq!(
             lines(PeerKind { rdma: None, ..REMOTE }, "put"),

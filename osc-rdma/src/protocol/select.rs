@@ -34,7 +34,9 @@ pub(crate) fn select(peer: &PeerKind, key: Key) -> Protocol {
 /// The protocol for a put or get between host memory, if RDMA pays.
 #[inline(always)]
 fn by_rdma(peer: &PeerKind, key: Key) -> Option<Protocol> {
-    let rdma = peer.rdma.as_ref()?;
+    // Without a NIC, revoking a key that another host keeps would need that host's CPU.
+    let has_keys = |rdma: &&RdmaRules| !peer.is_dynamic || peer.is_neighbour || rdma.is_offloaded;
+    let rdma = peer.rdma.as_ref().filter(has_keys)?;
     if !key.is_contiguous {
         let pays = rdma.is_offloaded && rdma.blocks.contains(key.size);
         return pays.then_some(Protocol::RdmaVector);
@@ -46,9 +48,7 @@ fn by_rdma(peer: &PeerKind, key: Key) -> Option<Protocol> {
         Target::LongAway | Target::Busy if !rdma.is_offloaded && key.size < WORTH_SHARING => false,
         _ => sizes.contains(key.size),
     };
-    // Without a NIC, revoking a key that another host keeps would need that host's CPU.
-    let may_keep_key = !peer.is_dynamic || peer.is_neighbour || rdma.is_offloaded;
-    pays.then_some(if may_keep_key { Protocol::Rdma } else { Protocol::Rendezvous })
+    pays.then_some(Protocol::Rdma)
 }
 
 /// What carries the rest of an operation that RDMA declines: there is no key for it, the BTL refuses it, or it
@@ -66,7 +66,6 @@ pub(crate) enum Protocol {
     NicAtomic,
     Rdma,
     RdmaVector,
-    Rendezvous,
     Message,
 }
 
@@ -79,7 +78,6 @@ impl Protocol {
             Self::NicAtomic => "nic-atomic",
             Self::Rdma => "rdma",
             Self::RdmaVector => "rdma-vector",
-            Self::Rendezvous => "rendezvous",
             Self::Message => "message",
         }
     }

@@ -92,13 +92,6 @@ pub(crate) enum Command {
     /// Asks for [`Reply::Flushed`].
     Flush,
     Signal(Signal),
-    /// Asks for a registration of a part of the window, which comes as [`Reply::Data`].
-    KeyRequest {
-        offset: u64,
-        len: u64,
-    },
-    /// Gives up the registration that is the payload.
-    KeyRelease,
     /// Asks for the attached region around an address and its registration, which come as [`Reply::Data`].
     /// The payload is the registration of a flag, by which the owner can revoke that.
     RegionRequest {
@@ -197,8 +190,6 @@ mod tag {
     pub const ACCUMULATE: u8 = 21;
     pub const GET_ACCUMULATE: u8 = 22;
     pub const COMPARE_SWAP: u8 = 23;
-    pub const KEY_REQUEST: u8 = 24;
-    pub const KEY_RELEASE: u8 = 25;
     pub const COUNTERS_REQUEST: u8 = 27;
     pub const REGION_REQUEST: u8 = 28;
 }
@@ -230,9 +221,7 @@ impl Record {
             Self::Command(Command::Fragment(fragment)) => {
                 fragment.action.operand_len(fragment.len as usize)
             }
-            Self::Command(Command::KeyRelease | Command::RegionRequest { .. }) => {
-                Registration::PUBLISHED_LEN
-            }
+            Self::Command(Command::RegionRequest { .. }) => Registration::PUBLISHED_LEN,
             _ => 0,
         }
     }
@@ -296,12 +285,6 @@ impl Record {
             Self::Command(Command::Signal(Signal::Notify { counter })) => {
                 writer.bytes(&[tag::NOTIFY, counter])
             }
-            Self::Command(Command::KeyRequest { offset, len }) => {
-                writer.u8(tag::KEY_REQUEST);
-                writer.u64(offset);
-                writer.u64(len);
-            }
-            Self::Command(Command::KeyRelease) => writer.u8(tag::KEY_RELEASE),
             Self::Command(Command::RegionRequest { address }) => {
                 writer.u8(tag::REGION_REQUEST);
                 writer.u64(address);
@@ -366,10 +349,6 @@ impl Record {
             tag::POST => signal(Signal::Post),
             tag::COMPLETE => signal(Signal::Complete),
             tag::NOTIFY => signal(Signal::Notify { counter: below(reader.u8()?, MAX_COUNTERS)? }),
-            tag::KEY_REQUEST => {
-                Self::Command(Command::KeyRequest { offset: reader.u64()?, len: reader.u64()? })
-            }
-            tag::KEY_RELEASE => Self::Command(Command::KeyRelease),
             tag::REGION_REQUEST => Self::Command(Command::RegionRequest { address: reader.u64()? }),
             tag::COUNTERS_REQUEST => Self::Command(Command::CountersRequest),
             _ => return None,
@@ -507,8 +486,6 @@ mod tests {
             Record::CreditReturn { spent: 1 << 35, loan: 1 << 20 },
             Record::CreditRelease,
             Record::Command(Command::Flush),
-            Record::Command(Command::KeyRequest { offset: 1 << 46, len: 1 << 33 }),
-            Record::Command(Command::KeyRelease),
             Record::Command(Command::RegionRequest { address: 1 << 46 }),
             Record::Command(Command::CountersRequest),
             Record::Reply(Reply::Data { len: 5 }),

@@ -59,8 +59,6 @@ impl Display for Command {
             Self::Signal(Signal::Post) => f.write_str("post"),
             Self::Signal(Signal::Complete) => f.write_str("complete"),
             Self::Signal(Signal::Notify { counter }) => write!(f, "notify counter {counter}"),
-            Self::KeyRequest { offset, len } => write!(f, "key request, {len} bytes at {offset}"),
-            Self::KeyRelease => f.write_str("key release"),
             Self::RegionRequest { address } => write!(f, "request for the region at {address}"),
             Self::CountersRequest => f.write_str("request for the number of counters"),
         }

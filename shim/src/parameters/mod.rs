@@ -143,9 +143,9 @@ parameters! {
     ofi_rdma_put: Option<Sizes> = "auto", SizeRanges;
     /// The same for gets.
     ofi_rdma_get: Option<Sizes> = "auto", SizeRanges;
-    /// The same for puts on dynamic windows.
+    /// The same for puts on dynamic windows, which only a NIC carries by RDMA.
     ofi_rdma_dynamic_put: Option<Sizes> = "auto", SizeRanges;
-    /// The same for gets on dynamic windows.
+    /// The same for gets on dynamic windows, which only a NIC carries by RDMA.
     ofi_rdma_dynamic_get: Option<Sizes> = "auto", SizeRanges;
     /// The noncontiguous puts and gets that go by a NIC's RDMA, by the mean length of their blocks at the target.
     ofi_rdma_blocks: Option<Sizes> = "auto", SizeRanges;

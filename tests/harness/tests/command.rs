@@ -378,7 +378,8 @@ mod tune {
         let kinds = ["put", "get", "dynamic_put", "dynamic_get"];
         let tuned =
             ["sm", "ofi"].map(|path| kinds.map(|kind| format!("osc_rsrdma_{path}_rdma_{kind}")));
-        assert!(names[0].ends_with("bypass") && names[1..] == tuned.concat(), "{text}");
+        // Over TCP, a dynamic window has no RDMA.
+        assert!(names[0].ends_with("bypass") && names[1..] == tuned.concat()[..6], "{text}");
 
         let info = Job::executable(rsrdma_binary()).args(["info"]).without_exec().on(2, 2);
         let outcome = info.mca("mca_base_envar_file_prefix", file.display()).succeeds();

@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | A neighbour's, and shareable | Maps it at its first use, and needs no protocol | `mapped_regions` |
 //! | A neighbour's, and private | Reads its key from the owner's list | [`resolve`] |
-//! | On another host | Asks once for its key, and keeps that until it is revoked | `region_keys` |
+//! | On another host, behind a NIC | Asks once for its key, and keeps that until it is revoked | `region_keys` |
 
 mod mapped_regions;
 pub(super) mod region_keys;

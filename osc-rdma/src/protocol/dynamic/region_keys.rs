@@ -88,7 +88,7 @@ fn ask(context: &mut Context<'_>, keys: &mut RegionKeys, address: u64) -> Option
 ///
 /// # Safety
 /// As for [`Btl::register`].
-pub(crate) unsafe fn register(context: &mut Context<'_>, memory: Span) -> Option<Registration> {
+unsafe fn register(context: &mut Context<'_>, memory: Span) -> Option<Registration> {
     // SAFETY: the caller's promise.
     let registration = unsafe { context.endpoint.interface().btl.register(memory) };
     if let Err(BtlError::Unregistered(cause)) = &registration {

@@ -7,7 +7,6 @@ use crate::{
     memory::device::MemoryKind,
     protocol::{
         dynamic::region_keys,
-        protocols::rendezvous,
         state::{FlushLevel, WindowState},
     },
     span::Span,
@@ -59,10 +58,6 @@ impl Origin {
             let holders = region_keys.as_mut().map(|keys| {
                 keys.withdraw(&mut *network.interface(keys.interface).btl, start as u64)
             });
-            for index in 0..handler.windows[self.key].peers.len() {
-                let key = handler.windows[self.key].peers[index];
-                rendezvous::withdraw_keys(&mut handler.context(network, key), false);
-            }
             holders.into_iter().flatten().try_for_each(|(key, flag)| {
                 let mut context = handler.context(network, key);
                 region_keys::revoke(&mut context, flag)?;

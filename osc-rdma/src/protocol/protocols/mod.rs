@@ -8,7 +8,6 @@ pub(super) mod message;
 mod nic_atomic;
 mod rdma;
 mod rdma_vector;
-pub(super) mod rendezvous;
 pub(super) mod staged;
 
 use super::{
@@ -30,7 +29,6 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
             Protocol::NicAtomic => nic_atomic::advance,
             Protocol::Rdma => rdma::advance,
             Protocol::RdmaVector => rdma_vector::advance,
-            Protocol::Rendezvous => rendezvous::advance,
             Protocol::Message => message::advance,
         };
         match advance(context, checked, task)? {

@@ -51,7 +51,7 @@ pub(crate) fn advance_with(
 
 /// Posts steps of a contiguous put or get from byte `done` on. Returns whether all are posted, or `None`
 /// if RDMA cannot do the rest.
-pub(crate) fn copy(
+fn copy(
     context: &mut Context<'_>,
     checked: &Checked<'_>,
     remote: RemoteSlice,

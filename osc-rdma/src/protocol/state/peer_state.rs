@@ -2,8 +2,6 @@
 
 use std::collections::VecDeque;
 
-use thin_vec::ThinVec;
-
 use super::{
     device_transfers::DeviceTransfers,
     locks::PeerLocks,
@@ -13,7 +11,6 @@ use super::{
     unflushed::Marks,
 };
 use crate::{
-    btl::Registration,
     control::Signal,
     error::{DeviceError, Error},
     locking::{LockMode, Scope},
@@ -64,15 +61,12 @@ pub(crate) struct PeerState {
 
     // As a target.
     pub(crate) refused: RefusedOperations,
-    /// The ranges of a dynamic window that are registered for the peer, by offset.
-    pub(crate) registrations: ThinVec<(u64, Registration)>,
     pub(super) effects: VecDeque<Effect>,
 }
 
 impl PeerState {
     pub(crate) fn new(key: u32, window: usize, rank: usize, endpoint: EndpointId) -> Self {
-        let (locks, outstanding, unflushed, queue, refused, registrations, effects) =
-            Default::default();
+        let (locks, outstanding, unflushed, queue, refused, effects) = Default::default();
         let (by_messages, by_transfers) = Default::default();
         Self {
             key,
@@ -86,7 +80,6 @@ impl PeerState {
             by_transfers,
             queue,
             refused,
-            registrations,
             effects,
             is_active: false,
             is_pending: false,

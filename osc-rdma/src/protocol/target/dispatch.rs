@@ -13,7 +13,7 @@ use crate::{
     platform::Runtime,
     protocol::{
         dynamic::region_keys,
-        protocols::{self, message, rendezvous},
+        protocols::{self, message},
         state::{
             Context, DatatypeCaches, Effect, FlushLevel, Peer, PeerState, Queues, RequestId,
             Transfer, WindowState,
@@ -48,8 +48,7 @@ impl Dispatcher {
     pub(crate) fn remove_window(&mut self, network: &mut Network, window: usize) {
         self.fail_window(network, window, &Error::ShutDown);
         for key in std::mem::take(&mut self.windows[window].peers) {
-            let mut context = self.context(network, key);
-            rendezvous::withdraw_keys(&mut context, true);
+            let context = self.context(network, key);
             let holds_credit = context.peer.has_effects();
             let mut endpoint = context.endpoint;
             endpoint.forget_replies(context.peer.locks.awaited_grants());
@@ -329,8 +328,6 @@ fn handle_command<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Opt
         Command::Flush => context.reply_flushed(),
         Command::Signal(signal) => context.emit(Effect::Signal(signal)),
         Command::Lock(scope, message) => locks::serve(context, scope, message),
-        Command::KeyRequest { offset, len } => rendezvous::serve_key_request(context, offset, len),
-        Command::KeyRelease => rendezvous::serve_key_release(context, payload),
         Command::RegionRequest { address } => region_keys::serve_request(context, address, payload),
         Command::CountersRequest => {
             let number = context.window.control.signals().counters_in_use();

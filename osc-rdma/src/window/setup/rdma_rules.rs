@@ -10,9 +10,6 @@ use crate::{
     worker::interface::Interface,
 };
 
-/// The round trip for a key pays only for data this many times longer than plain RDMA needs.
-const RENDEZVOUS_FACTOR: usize = 4;
-
 /// Across hosts a write holds its buffer for a round trip, where a message does not. A get waits for one either
 /// way, so its RDMA pays for data this many times shorter.
 const READ_FACTOR: usize = 4;
@@ -46,8 +43,7 @@ pub(super) fn choose(
     let wanted = config.rdma_sizes.iter().find(|(btl, _)| *btl == driver.name);
     let wanted = wanted.map(|&(_, sizes)| sizes).unwrap_or_default();
     let (contiguous, thresholds) = match (flavor, driver.reach) {
-        (Flavor::Dynamic, Reach::Host) => (wanted.dynamic, [threshold; 2]),
-        (Flavor::Dynamic, _) => (wanted.dynamic, [threshold.saturating_mul(RENDEZVOUS_FACTOR); 2]),
+        (Flavor::Dynamic, _) => (wanted.dynamic, [threshold; 2]),
         (_, Reach::Host) => (wanted.contiguous, [threshold; 2]),
         (_, Reach::Anywhere) => (wanted.contiguous, [threshold, threshold / READ_FACTOR]),
     };

@@ -216,27 +216,3 @@ fn unchecked_epochs_alternate_with_checked_ones_and_with_locks() {
         window.free()
     });
 }
-
-#[test]
-fn detaching_ends_a_loan_that_is_not_back_yet() {
-    let simulation = hosts_of(1);
-    let job = Job::new(&simulation, 2).configure(|_, config| config.helper_thread = false);
-    // The ranks take turns, so that the key's release cannot arrive before the pause begins.
-    job.run_seeded(1, |rank| {
-        let window = rank.window(Flavor::Dynamic, 4 * DATA.len())?;
-        window.passive().lock_all(true)?;
-        if rank.index == 0 {
-            window.read(1, 0, 4 * DATA.len()).and(window.flush_local(1))?;
-            simulation.far.inject(1, Fault::Pause);
-            rank.barrier();
-        } else {
-            rank.barrier();
-            assert_eq!(simulation.far.counts(1).registrations, 1);
-            window.detach(window.span().start())?;
-            assert_eq!(simulation.far.counts(1).registrations, 0);
-            simulation.far.mend(1, Fault::Pause);
-        }
-        rank.barrier();
-        window.passive().unlock_all().and(window.free())
-    });
-}

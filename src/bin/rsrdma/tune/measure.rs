@@ -162,11 +162,15 @@ pub fn compare(
     world.process_at_rank(target).broadcast_into(&mut windows[1].start);
     let mut series = Vec::new();
     if world.rank() == 0 {
-        let has =
-            |name: &str| windows[0].route(component, target).1.iter().any(|used| used == name);
-        let contiguous = [Kind::Put, Kind::Get, Kind::DynamicPut, Kind::DynamicGet];
-        let kinds: Vec<_> = (contiguous.into_iter().filter(|_| has("rdma")))
-            .chain(has("rdma-vector").then_some(Kind::Blocks))
+        let has = |windows: &Windows, name: &str| {
+            windows.route(component, target).1.iter().any(|used| used == name)
+        };
+        let [fixed, dynamic] = &windows;
+        let kinds: Vec<_> = ([Kind::Put, Kind::Get].into_iter().filter(|_| has(fixed, "rdma")))
+            .chain(
+                [Kind::DynamicPut, Kind::DynamicGet].into_iter().filter(|_| has(dynamic, "rdma")),
+            )
+            .chain(has(fixed, "rdma-vector").then_some(Kind::Blocks))
             .collect();
         series = time_all(&mut windows, &kinds, (path, target), budget);
     }
