@@ -1,13 +1,12 @@
 //! What the operations that a device starts need of their window.
 
-use std::sync::atomic::AtomicU64;
-
 use super::{Call, Target, Window, footprint};
 use crate::{
     control::PUBLISHED_WORDS,
     error::{Awaited, Result},
     operation::{Operand, Operation},
     span::Span,
+    sync::AtomicU64,
 };
 
 impl Window {
