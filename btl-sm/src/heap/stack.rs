@@ -8,7 +8,7 @@ use std::{
     ops::Range,
     os::fd::AsRawFd,
     ptr,
-    sync::atomic::{AtomicI32, AtomicU8, Ordering::Relaxed},
+    sync::atomic::{AtomicU8, Ordering::Relaxed},
 };
 
 use nix::{errno::Errno, sys::mman::ProtFlags};
@@ -69,21 +69,11 @@ unsafe fn map_privately(chunk: Listed, pages: Range<usize>, access: ProtFlags) -
     Ok(())
 }
 
-/// `pthread_join` sleeps on the thread's id in its descriptor, and the kernel knows that word by its page.
-/// So the sleeper has to look again, or it would miss the thread's end.
-///
-/// # Safety
-/// The addresses must be readable, and start with the former pages of this thread's descriptor.
-unsafe fn wake_joiner(descriptor: Range<usize>) {
-    // SAFETY: it has no conditions.
-    let id = unsafe { libc::gettid() };
-    for address in descriptor.step_by(size_of::<i32>()) {
-        let word = ptr::with_exposed_provenance_mut::<i32>(address);
-        // SAFETY: the caller's promise. A sleeper on a futex must expect to be woken for nothing.
-        unsafe {
-            if AtomicI32::from_ptr(word).load(Relaxed) == id {
-                libc::syscall(libc::SYS_futex, word, libc::FUTEX_WAKE, i32::MAX);
-            }
-        }
+/// `pthread_join` sleeps on a word of the thread's descriptor, and the kernel knows that word by its page.
+/// So the sleeper has to look again, or it would miss the thread's end. Which word it is depends on the C library.
+fn wake_joiner(former_descriptor: Range<usize>) {
+    for word in former_descriptor.step_by(size_of::<i32>()) {
+        // SAFETY: it touches no memory, and a sleeper on a futex must expect to be woken for nothing.
+        unsafe { libc::syscall(libc::SYS_futex, word, libc::FUTEX_WAKE, i32::MAX) };
     }
 }
