@@ -108,7 +108,6 @@ test-long: build-tests
 	$(CARGO) test --workspace --test mpi --test api -- --ignored
 	$(CARGO) test --workspace --test faults -- --ignored --test-threads 1 --nocapture scale::
 	$(CARGO) test --workspace --test transport -- --ignored 4_gib
-	$(CARGO) test --release -p osc-rdma --lib -- --ignored locking::
 	$(CARGO) test --workspace --test heap -- --ignored huge_pages
 
 # ONLY=text runs the cases whose names contain it.

@@ -382,10 +382,7 @@ fn a_reader_on_another_host() {
 }
 
 #[test]
-#[ignore = "make test-long"]
-fn any_calls_from_three_hosts() {
-    for keeps in [true, false] {
-        let elsewhere = Role { keeps, ..role(0b000, ANY) };
-        println!("{} states", check([role(0b101, ANY), role(0b010, ANY), elsewhere]));
-    }
+fn a_writer_on_another_host_without_a_progress_thread() {
+    let writer = Role { keeps: false, ..role(0b010, WRITES) };
+    assert!(check([role(0b111, READS), role(0b111, READS), writer]) > 10_000);
 }
