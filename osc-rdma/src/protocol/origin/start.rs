@@ -178,7 +178,7 @@ impl Origin {
         len: usize,
     ) {
         if key.operation == Operation::NicAccumulate {
-            let interface = self.table.keys.last().expect("a window has a BTL").interface;
+            let interface = self.table.fabric_interface();
             context.endpoint.interfaces[interface].counts.add(len);
         } else if peer.memory.is_some() || protocol == Protocol::DeviceMapped {
             self.thread().count_mapped(len);

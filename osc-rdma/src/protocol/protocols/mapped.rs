@@ -19,28 +19,27 @@ pub(super) fn advance(
     checked: &Checked<'_>,
     _: &mut Task,
 ) -> Result<Progress> {
+    Ok(advance_part(context, checked, 0..checked.operation.len))
+}
+
+/// As [`advance`], for some of its bytes.
+pub(super) fn advance_part(
+    context: &Context<'_>,
+    checked: &Checked<'_>,
+    part: Range<usize>,
+) -> Progress {
     let table = &context.window.table;
-    apply(table.peer(context.peer.rank), table.rank, checked);
+    let peer = table.peer(context.peer.rank);
+    let start = peer.memory.expect("this protocol is chosen only for mapped peers");
+    // SAFETY: the checked place lies in the peer's window, all of which is mapped.
+    unsafe { apply_at(start.as_ptr(), peer, table.rank, checked, part) };
     // The thread that flushes may be another, whose fence would do nothing for this core.
     fence(SeqCst);
-    Ok(Progress::Done)
+    Progress::Done
 }
 
-/// Carries an operation of `origin` out. It takes no lock of this process.
-#[inline(always)]
-pub(crate) fn apply(peer: &Peer, origin: usize, checked: &Checked<'_>) {
-    apply_part(peer, origin, checked, 0..checked.operation.len);
-}
-
-/// As [`apply`], for some of its bytes. The notification follows the last.
-#[inline(always)]
-pub(crate) fn apply_part(peer: &Peer, origin: usize, checked: &Checked<'_>, part: Range<usize>) {
-    let start = peer.memory.expect("the table gives this protocol only mapped peers");
-    // SAFETY: the checked place lies in the peer's window, all of which is mapped.
-    unsafe { apply_at(start.as_ptr(), peer, origin, checked, part) }
-}
-
-/// As [`apply_part`], where `start` is the address of the window's offset zero.
+/// Carries some bytes of an operation of `origin` out, where `start` is the address of the window's offset zero.
+/// The notification follows the last. It takes no lock of this process.
 ///
 /// # Safety
 /// The operation's place in the window of `peer` must be mapped there.

@@ -94,7 +94,7 @@ pub(super) fn advance(
     };
     let table = &context.window.table;
     let most = table.nic_atomics.limit as usize * element.size();
-    let interface = table.keys.last().expect("a window has a BTL").interface;
+    let interface = table.fabric_interface();
     let nic = Nic { interface, region: table.fabric_region(rank) };
     let btl = &context.endpoint.interfaces[interface].btl;
     let lacking = reduction.filter(|_| btl.atomic_limit(kind, element) == 0);

@@ -3,8 +3,6 @@
 //! It goes a chunk at a time, and the device reads one chunk ahead. The copies are applied to a mapped
 //! target, given to the NIC's atomics, or else sent as messages, so the target's side is that protocol's.
 
-use std::sync::atomic::{Ordering::SeqCst, fence};
-
 use smallvec::SmallVec;
 
 use super::{mapped, message, nic_atomic};
@@ -143,19 +141,9 @@ fn send(
     }
     // SAFETY: only the chunk's bytes are used, for which the copies are valid until they are dropped.
     let on_host = unsafe { Checked::new(Outgoing { operation, ..**checked }) };
-    let (table, end) = (&context.window.table, chunk.start + chunk.len);
+    let end = chunk.start + chunk.len;
     match inner.protocol {
-        Protocol::Mapped => {
-            mapped::apply_part(
-                table.peer(context.peer.rank),
-                table.rank,
-                &on_host,
-                chunk.start..end,
-            );
-            // The thread that flushes may be another, whose fence would do nothing for this core.
-            fence(SeqCst);
-            Ok(Progress::Done)
-        }
+        Protocol::Mapped => Ok(mapped::advance_part(context, &on_host, chunk.start..end)),
         Protocol::Message => message::advance_to(context, &on_host, inner, end),
         Protocol::NicAtomic => nic_atomic::advance(context, &on_host, inner),
         other => unreachable!("{} is not chosen for copies", other.name()),

@@ -87,7 +87,7 @@ impl Context<'_> {
         self.note_local_completion();
         if self.peer.outstanding.has_transfers() {
             // The NIC's transport may have had to put one off. It serves a neighbour's atomics too.
-            let interface = self.window.table.keys.last().expect("a window has a BTL").interface;
+            let interface = self.window.table.fabric_interface();
             self.endpoint.start_timer_of(interface);
         }
         if !self.endpoint.has_unsent() {

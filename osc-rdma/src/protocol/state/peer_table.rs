@@ -84,6 +84,12 @@ impl PeerTable {
         self.peer(rank).region
     }
 
+    /// The interface of the last BTL, which reaches all ranks.
+    #[inline]
+    pub(crate) fn fabric_interface(&self) -> InterfaceId {
+        self.keys.last().expect("a window has a BTL").interface
+    }
+
     /// A rank's registration with the last BTL, which reaches all ranks.
     #[inline]
     pub(crate) fn fabric_region(&self, rank: usize) -> RemoteRegion {
