@@ -12,6 +12,8 @@
 //! | Variable | Meaning | Default |
 //! |---|---|---|
 //! | `RSRDMA_TEST_MPI` | Prefix of the MPI to test on | The one on `PATH` |
+//! | `RSRDMA_TEST_OTHER_MPI` | Prefix of the MPI to test the preloaded library on | Debian's MPICH |
+//! | `RSRDMA_TEST_STANDARD_ABI` | If set, programs for that one are built for `libmpi_abi` | Unset |
 //! | `RSRDMA_TEST_BINARY` | The `rsrdma` command | The one that Cargo built in the test's own profile |
 //! | `RSRDMA_TEST_WRAPPER` | Words to put before each rank's program, such as `valgrind -q` | None |
 //! | `RSRDMA_TEST_PATIENCE` | Multiplies every time limit | 1 |

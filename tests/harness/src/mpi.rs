@@ -13,6 +13,9 @@ use crate::{InTime, build_directory, source_root};
 #[derive(Clone, Debug, Hash)]
 pub struct Mpi {
     prefix: Option<PathBuf>,
+    /// What Debian adds to the names of the commands of any MPI but its default.
+    suffix: &'static str,
+    has_standard_abi: bool,
     open_mpi_major: Option<u32>,
 }
 
@@ -20,19 +23,33 @@ impl Mpi {
     /// The MPI under test: the one at `RSRDMA_TEST_MPI`, or else the one on `PATH`.
     pub fn selected() -> &'static Self {
         static SELECTED: LazyLock<Mpi> =
-            LazyLock::new(|| Mpi::probe(env::var_os("RSRDMA_TEST_MPI").map(Into::into)));
+            LazyLock::new(|| Mpi::probe(env::var_os("RSRDMA_TEST_MPI").map(Into::into), ""));
         &SELECTED
+    }
+
+    /// The MPI that the preloaded library is tested on: the one at `RSRDMA_TEST_OTHER_MPI`, or else Debian's MPICH.
+    pub fn other() -> &'static Self {
+        static OTHER: LazyLock<Mpi> = LazyLock::new(|| {
+            let mpi = env::var_os("RSRDMA_TEST_OTHER_MPI").map_or_else(Mpi::debians_mpich, Mpi::at);
+            Mpi { has_standard_abi: env::var_os("RSRDMA_TEST_STANDARD_ABI").is_some(), ..mpi }
+        });
+        &OTHER
+    }
+
+    /// The one of the packages `mpich` and `libmpich-dev`.
+    pub fn debians_mpich() -> Self {
+        Self::probe(None, ".mpich")
     }
 
     /// The MPI whose commands are in `prefix/bin`.
     pub fn at(prefix: impl Into<PathBuf>) -> Self {
-        Self::probe(Some(prefix.into()))
+        Self::probe(Some(prefix.into()), "")
     }
 
-    fn probe(prefix: Option<PathBuf>) -> Self {
+    fn probe(prefix: Option<PathBuf>, suffix: &'static str) -> Self {
         let prefix = prefix
             .map(|prefix| std::path::absolute(prefix).expect("the MPI's prefix is not empty"));
-        let mut mpi = Self { prefix, open_mpi_major: None };
+        let mut mpi = Self { prefix, suffix, has_standard_abi: false, open_mpi_major: None };
         let launcher = mpi.tool("mpirun");
         let answer = Command::new(launcher).arg("--version").output_in_time().stdout;
         mpi.open_mpi_major = String::from_utf8_lossy(&answer)
@@ -51,8 +68,15 @@ impl Mpi {
         self.open_mpi_major
     }
 
+    /// Whether C programs are built for `libmpi_abi`.
+    pub fn has_standard_abi(&self) -> bool {
+        self.has_standard_abi
+    }
+
     /// The command of a compiler wrapper, such as `mpicc`.
     pub fn compiler(&self, wrapper: &str) -> Command {
+        let wrapper =
+            if self.has_standard_abi && wrapper == "mpicc" { "mpicc_abi" } else { wrapper };
         let mut command = Command::new(self.tool(wrapper));
         // conda-forge's wrappers would otherwise look for conda's own compilers.
         command.envs([
@@ -66,7 +90,8 @@ impl Mpi {
 
     /// One of this MPI's commands, such as `ompi_info`.
     pub fn tool(&self, name: &str) -> PathBuf {
-        self.prefix.as_ref().map_or_else(|| name.into(), |prefix| prefix.join("bin").join(name))
+        let name = PathBuf::from(format!("{name}{}", self.suffix));
+        self.prefix.as_ref().map_or_else(|| name.clone(), |prefix| prefix.join("bin").join(&name))
     }
 
     /// Compiles `tests/programs/NAME.c`, `.cc` or `.f90` unless that is done already. Panics on any warning.
