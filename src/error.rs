@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Rank, RegionId, Threading, unwind::out_of_line};
+use crate::{Rank, RegionId, Threading, sys::out_of_line};
 
 /// The result of a call of this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

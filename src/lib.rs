@@ -51,8 +51,10 @@
 #[cfg(feature = "engine")]
 pub mod component;
 mod data;
+mod dynamic;
 mod epoch;
 mod error;
+mod region_id;
 mod sys;
 mod universe;
 mod unwind;
@@ -65,10 +67,12 @@ pub use mpi::{self, Rank, Threading};
 
 pub use crate::{
     data::{Layout, Placed, Selection, SharedCell, Sink, Source, View, op},
-    epoch::{Active, Epoch, Passive, Request, Target, Threads},
+    dynamic::Region,
+    epoch::{Active, Epoch, Lock, Passive, Request, Target, Threads},
     error::{Error, ErrorKind, Rejected, Result},
+    region_id::RegionId,
     universe::{Universe, initialize, initialize_with_threading},
-    window::{AccumulateOrdering, Lock, Region, RegionId, Window, WindowBuilder, flavor},
+    window::{AccumulateOrdering, Window, WindowBuilder, flavor},
 };
 
 /// What most programs need: `use rsrdma::prelude::*;`.

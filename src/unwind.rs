@@ -36,11 +36,3 @@ pub fn abort_on_panic<R>(place: &str, body: impl FnOnce() -> R) -> R {
     catch_unwind(AssertUnwindSafe(body))
         .unwrap_or_else(|_| sys::abort(format_args!("panicked in {place}")))
 }
-
-/// Runs a rare step that does not panic. The C ABI tells the compiler so, and the caller's values can
-/// then stay in registers.
-#[cold]
-#[inline(never)]
-pub extern "C" fn out_of_line<R>(step: impl FnOnce() -> R) -> R {
-    step()
-}

@@ -9,7 +9,8 @@ use anyhow::{Result, ensure};
 use rsrdma_harness::{Job, Mpi, Outcome};
 use serde::Serialize;
 
-use crate::imb::{self, Binary};
+use crate::imb;
+use crate::imb_binary::Binary;
 use crate::peers::{Abi, Library};
 use crate::report::table;
 use crate::results::write_csv;

@@ -11,7 +11,7 @@ use crate::peers::{Abi, OURS, PEERS, Peer, STOCK};
 use crate::results::{Memory, Results};
 use crate::schedule::{self, Schedule};
 use crate::setup::{self, Locations};
-use crate::{imb, machine, plots, programs, report};
+use crate::{imb, imb_binary, machine, plots, programs, report};
 
 /// The goal of these cases is finer than the drift between a few rounds, so they get more.
 const OVERHEAD_CASES: [&str; 4] = ["ping-pong", "allreduce", "sendrecv-replace", "idle-windows"];
@@ -73,7 +73,7 @@ impl Filters {
 pub fn run(Arguments { rounds, budget, patience, filters, locations }: &Arguments) -> Result<()> {
     let imb_openmpi = locations.imb_for_timing(Abi::OpenMpi, &filters.cases)?;
     let imb_mpich = locations.imb_for_timing(Abi::Mpich, &filters.cases)?;
-    let asked_for_imb = imb::is_among(&filters.cases);
+    let asked_for_imb = imb_binary::is_among(&filters.cases);
     let is_full = *filters == Filters::default() && imb_openmpi.is_some() && imb_mpich.is_some();
     if *filters == Filters::default() && !is_full {
         eprintln!(

@@ -7,6 +7,7 @@ mod check;
 mod compare;
 mod groups;
 mod imb;
+mod imb_binary;
 mod launch;
 mod machine;
 mod pair;
@@ -44,7 +45,7 @@ fn main() -> anyhow::Result<()> {
         Command::Check(arguments) => check::run(&arguments),
         Command::Report => {
             report::publish(&results::Results::read(&setup::results_directory())?)?;
-            report::publish_programs(&results::Results::read(&programs::results_directory())?)
+            report::publish_programs(&results::Results::read(&setup::program_results_directory())?)
         }
     }
 }

@@ -13,7 +13,7 @@ use crate::launch::Launcher;
 use crate::peers::{Abi, OURS, PEERS};
 use crate::results::{Memory, Results, Row, Setting};
 use crate::setup::{self, Locations};
-use crate::{imb, machine, report};
+use crate::{imb, imb_binary, machine, report};
 
 /// The time after which a case counts as hung.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -138,7 +138,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let (cores, scratch) = (machine::two_cores()?, setup::fresh_scratch("pair")?);
 
     let measure = |setting: Setting, cases: Vec<String>, round: u32, all: &mut Vec<Series>| {
-        let imb = imb.as_ref().filter(|_| setting.memory == imb::MEMORY && imb::is_among(&cases));
+        let imb =
+            imb.as_ref().filter(|_| setting.memory == imb::MEMORY && imb_binary::is_among(&cases));
         let selection = Selection::of(setting.memory, bench::among(&cases), *budget, PATIENCE);
         let mut builds = [Some(&*baseline), None].map(|exec| (exec, Results::default()));
         for turn in [round, round + 1] {
@@ -177,8 +178,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         eprintln!("[{}/{rounds}] the {} cases that look slower", round + 1, suspects.len());
         for &setting in &settings {
             let here = suspects.iter().filter(|case| case.setting() == setting);
-            let word =
-                |case: &Row| if case.is_imb() { imb::CASE.into() } else { bench::selector(case) };
+            let word = |case: &Row| {
+                if case.is_imb() { imb_binary::CASE.into() } else { bench::selector(case) }
+            };
             let cases: Vec<_> = here.map(word).collect();
             if !cases.is_empty() {
                 measure(setting, cases, rounds + round, &mut all)?;

@@ -96,3 +96,12 @@ pub const PEERS: &[Peer] = &[
         ..peer("intel-mpi", Library::IntelMpi)
     },
 ];
+
+/// Those that run whole programs, on Debian's libraries.
+pub const ENTRANTS: [Peer; 5] = [
+    Peer { mca: &[OB1], ..peer(OURS, Library::OpenMpi4) },
+    Peer { mca: &[OB1], ..peer(SHARE_HEAP, Library::OpenMpi4) },
+    Peer { mca: &[OB1], crosses_hosts: false, ..peer("openmpi4", Library::OpenMpi4) },
+    Peer { mca: &[OB1, ("osc", "sm,pt2pt")], ..peer("openmpi4-pt2pt", Library::OpenMpi4) },
+    peer("mpich", Library::Mpich),
+];

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use rsrdma_harness::source_root;
 
 use crate::launch::Launcher;
-use crate::peers::{Abi, Library, OB1, OURS, Peer, SHARE_HEAP, peer};
+use crate::peers::{Abi, ENTRANTS, Library, OURS, SHARE_HEAP};
 use crate::results::{Results, Row, Setting, Status};
 use crate::setup::{self, Locations};
 use crate::{machine, report};
@@ -48,14 +48,6 @@ const PROGRAMS: [Program; 5] = [
 /// In hartree, from one rank on stock Open MPI.
 const DFT_ENERGY: f64 = -76.4661534919;
 const CCSD_ENERGY: f64 = -76.2431582129;
-
-pub const ENTRANTS: [Peer; 5] = [
-    Peer { mca: &[OB1], ..peer(OURS, Library::OpenMpi4) },
-    Peer { mca: &[OB1], ..peer(SHARE_HEAP, Library::OpenMpi4) },
-    Peer { mca: &[OB1], crosses_hosts: false, ..peer("openmpi4", Library::OpenMpi4) },
-    Peer { mca: &[OB1, ("osc", "sm,pt2pt")], ..peer("openmpi4-pt2pt", Library::OpenMpi4) },
-    peer("mpich", Library::Mpich),
-];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -108,7 +100,7 @@ pub fn run(rounds: u32, locations: &Locations) -> Result<()> {
     }
 
     println!("{}", report::programs(&results));
-    let directory = if rounds < ROUNDS { scratch } else { results_directory() };
+    let directory = if rounds < ROUNDS { scratch } else { setup::program_results_directory() };
     std::fs::create_dir_all(&directory)?;
     results.write(&directory)?;
     if rounds >= ROUNDS {
@@ -119,10 +111,6 @@ pub fn run(rounds: u32, locations: &Locations) -> Result<()> {
         "rsrdma failed some programs"
     );
     Ok(())
-}
-
-pub fn results_directory() -> std::path::PathBuf {
-    setup::results_directory().join("programs")
 }
 
 impl Program {

@@ -7,9 +7,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rsrdma_harness::source_root;
 
-use crate::peers::{OURS, STOCK};
+use crate::peers::{ENTRANTS, OURS, STOCK};
 use crate::results::{Results, Row, Setting, size};
-use crate::{groups, plots, programs, setup};
+use crate::{groups, plots, setup};
 
 /// The cases that the manual shows in each setting.
 const SHOWN: [&str; 10] = [
@@ -59,13 +59,13 @@ pub fn publish(results: &Results) -> Result<()> {
 
 /// Redraws the plot of whole programs, and rewrites their table in the manual.
 pub fn publish_programs(results: &Results) -> Result<()> {
-    plots::draw_programs(results, &programs::results_directory().join("programs.svg"))?;
+    plots::draw_programs(results, &setup::program_results_directory().join("programs.svg"))?;
     fill_in(&source_root().join("docs/performance.md"), &[("programs", programs(results))])
 }
 
 /// Whole programs, in seconds.
 pub fn programs(results: &Results) -> String {
-    let peers = programs::ENTRANTS.map(|peer| peer.name);
+    let peers = ENTRANTS.map(|peer| peer.name);
     let line = |ours: &Row| {
         let cell = |peer| match results.of(peer).find(|row| row.is_same_case(ours)) {
             Some(row) => row.time().map_or(format!("{:?}", row.status).to_lowercase(), |time| {

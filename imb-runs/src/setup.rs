@@ -8,7 +8,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use rsrdma_harness::{build_directory, source_root};
 
-use crate::imb::{self, Binary, Suite};
+use crate::imb_binary::{self, Binary, Suite};
 use crate::peers::{Abi, Library};
 
 /// Where things are. What is not named is installed or built.
@@ -82,7 +82,7 @@ impl Locations {
         let found =
             self.imb(abi)?.into_iter().find(|binary| binary.suite == Suite::Rma && !binary.checks);
         ensure!(
-            found.is_some() || abi != Abi::OpenMpi || !imb::is_among(cases),
+            found.is_some() || abi != Abi::OpenMpi || !imb_binary::is_among(cases),
             "`--cases imb` needs --imb-openmpi, with an IMB-RMA built without -DCHECK"
         );
         Ok(found)
@@ -157,6 +157,10 @@ pub fn target_directory() -> PathBuf {
 /// Where the published results are.
 pub fn results_directory() -> PathBuf {
     source_root().join("imb-runs/results")
+}
+
+pub fn program_results_directory() -> PathBuf {
+    results_directory().join("programs")
 }
 
 /// Makes an empty directory for the logs and the unpublished results of `command`.

@@ -13,7 +13,7 @@ use mpi::{
 };
 use mpi_sys::{MPI_Aint, MPI_Datatype};
 
-use crate::unwind::out_of_line;
+use crate::sys::out_of_line;
 
 /// How many items make one piece of a run that is too long for an `int`.
 const PIECE: usize = 1 << 30;

@@ -11,10 +11,7 @@ use std::{convert::identity, ffi::c_int, ptr};
 use bytemuck::Pod;
 use mpi_sys::{MPI_Aint, MPI_Op, MPI_Request};
 
-use super::{
-    Epoch, Target,
-    counters::{Counter, Keeper},
-};
+use super::{Epoch, Target};
 use crate::{
     ErrorKind, Rank, Result, Selection, Sink, Source,
     data::{Origin, Raw, Shape},
@@ -24,7 +21,7 @@ use crate::{
         self, call,
         engine::{Elements, Kind, Notified},
     },
-    window::Handle,
+    window::{Counter, Handle, Keeper},
 };
 
 /// Elements that exist, at a target of the epoch.

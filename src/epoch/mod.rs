@@ -1,23 +1,22 @@
 //! Epochs, and the operations that every kind of epoch has.
 
-mod counters;
 mod indexed;
 mod issue;
 mod notify;
 mod operands;
 mod passive;
 mod request;
+mod scopes;
 
 use std::{cell::Cell, marker::PhantomData};
 
 use bytemuck::Pod;
 
-pub(crate) use self::counters::Counters;
 use self::{issue::Form, operands::Operands, passive::Touched};
-pub use self::{passive::Threads, request::Request};
+pub use self::{passive::Threads, request::Request, scopes::Lock};
 use crate::{
-    ErrorKind, Rank, Region, Result, Selection, Sink, Source, Window,
-    flavor::{Allocated, Dynamic, Fixed, Flavor},
+    ErrorKind, Rank, Result, Selection, Sink, Source, Window,
+    flavor::{Allocated, Flavor, sealed::ByRank},
     op::{FetchOperation, Integer, Operation},
     window::{Extent, Handle},
 };
@@ -98,7 +97,7 @@ impl Reach<'_> {
     }
 }
 
-/// Whose memory an operation touches: a [`Rank`] or a `usize`, or in a dynamic window a reference to a [`Region`].
+/// Whose memory an operation touches: a [`Rank`] or a `usize`, or in a dynamic window a reference to a [`Region`](crate::Region).
 pub trait Target<F>: Locate<F> {}
 impl<F, L: Locate<F>> Target<F> for L {}
 
@@ -107,25 +106,18 @@ pub trait Locate<F>: Copy {
     fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)>;
 }
 
-impl<F: Fixed> Locate<F> for Rank {
+impl<F: ByRank> Locate<F> for Rank {
     #[inline(always)]
     fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)> {
         Ok((self, handle.extent(self)?))
     }
 }
 
-impl<F: Fixed> Locate<F> for usize {
+impl<F: ByRank> Locate<F> for usize {
     #[inline(always)]
     fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)> {
         let rank = Rank::try_from(self).map_err(|_| ErrorKind::RankTooLarge(self))?;
         Locate::<F>::locate(rank, handle)
-    }
-}
-
-impl Locate<Dynamic> for &Region {
-    #[inline(always)]
-    fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)> {
-        Ok((self.id().rank(), self.extent(handle)?))
     }
 }
 

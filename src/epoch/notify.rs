@@ -2,11 +2,12 @@
 
 use bytemuck::Pod;
 
-use super::{Epoch, Passive, Request, Target, counters::Counter, issue::Form, request};
+use super::{Epoch, Passive, Request, Target, issue::Form, request};
 use crate::{
     Result, Selection, Sink, Source,
     flavor::Flavor,
     op::{FetchOperation, Operation},
+    window::Counter,
 };
 
 impl<'env, T: Pod, F: Flavor> Epoch<'env, T, Passive, F> {

@@ -9,7 +9,7 @@ use std::{
 
 use bytemuck::Pod;
 
-use crate::{Result, unwind::out_of_line};
+use crate::{Result, sys::out_of_line};
 
 /// The size from which a block is used again, if its operations can be completed early.
 const REUSE_BYTES: usize = 64 << 10;

@@ -6,13 +6,13 @@ use bytemuck::Pod;
 use maybe_dangling::MaybeDangling;
 use mpi_sys::{MPI_Request, RSMPI_REQUEST_NULL, RSMPI_STATUS_IGNORE};
 
-use super::{Epoch, Passive, Target, counters::Counter, issue::Form};
+use super::{Epoch, Passive, Target, issue::Form};
 use crate::{
     Rank, Result, Selection, Sink, Source,
     flavor::Flavor,
     op::{FetchOperation, Integer, Operation},
     sys,
-    window::Handle,
+    window::{Counter, Handle},
 };
 
 /// An operation in flight, which holds its buffers `B` and gives them back when it is locally complete.

@@ -14,7 +14,7 @@ use std::{
 use mpi::{topology::SimpleCommunicator, traits::Communicator};
 use mpi_sys::{MPI_Info, MPI_Op};
 
-use crate::{Error, ErrorKind, Result, Threading, unwind::out_of_line};
+use crate::{Error, ErrorKind, Result, Threading};
 
 // Defined in constants.c.
 unsafe extern "C" {
@@ -120,4 +120,12 @@ impl Drop for Info {
         // SAFETY: the handle is live and ours.
         unsafe { mpi_sys::MPI_Info_free(&mut self.0) };
     }
+}
+
+/// Runs a rare step that does not panic. The C ABI tells the compiler so, and the caller's values can
+/// then stay in registers.
+#[cold]
+#[inline(never)]
+pub extern "C" fn out_of_line<R>(step: impl FnOnce() -> R) -> R {
+    step()
 }

@@ -5,7 +5,6 @@ use std::{
     marker::PhantomData,
     panic::Location,
     ptr::{self, NonNull},
-    sync::Mutex,
 };
 
 use bytemuck::Pod;
@@ -14,15 +13,14 @@ use mpi_sys::MPI_Aint;
 
 use super::{
     AccumulateOrdering, Handle, Window,
-    dynamic::Regions,
-    flavor::{Allocated, Created, Dynamic, Flavor, Shared},
+    counters::Counters,
+    flavor::{Allocated, Created, Flavor, Shared},
     hints::Hints,
     plan::Plan,
     sets::Sets,
 };
 use crate::{
     Rejected, Result,
-    epoch::Counters,
     sys::{self, call},
 };
 
@@ -48,7 +46,7 @@ use crate::{
 #[must_use]
 pub struct WindowBuilder<'mpi, 'comm> {
     communicator: &'comm dyn Communicator,
-    hints: Hints,
+    pub(crate) hints: Hints,
     made_at: &'static Location<'static>,
     _mpi: PhantomData<&'mpi Universe>,
 }
@@ -248,18 +246,6 @@ impl<'mpi, 'comm> WindowBuilder<'mpi, 'comm> {
         result
     }
 
-    /// Makes a window with no memory, to which each rank can [`attach`](Window::attach) some.
-    ///
-    /// See [`Region`](crate::Region) for an example.
-    pub fn dynamic<T: Pod>(self) -> Result<Window<'mpi, T, Dynamic>> {
-        let handle = self.agree::<T, Dynamic>(0)?.open(|info, comm, raw| {
-            // SAFETY: the handles are live, and the pointer is to be written.
-            unsafe { call!(MPI_Win_create_dynamic(info, comm, raw)) }.map(|()| 0)
-        })?;
-        let regions = Regions::new(&handle, self.hints.max_regions)?;
-        self.finish(handle, &mut [], Mutex::new(regions))
-    }
-
     /// # Safety
     /// `part` must be valid, and be used only through the window, until that has been freed.
     unsafe fn create_at<T: Pod>(self, part: *mut [T]) -> Result<Window<'mpi, T, Created>> {
@@ -273,12 +259,12 @@ impl<'mpi, 'comm> WindowBuilder<'mpi, 'comm> {
         self.finish(handle, part, Vec::new())
     }
 
-    fn agree<T: Pod, F: Flavor>(self, len: usize) -> Result<Plan<'mpi, T>> {
+    pub(crate) fn agree<T: Pod, F: Flavor>(self, len: usize) -> Result<Plan<'mpi, T>> {
         // SAFETY: the builder's constructors have this promise.
         unsafe { Plan::agree::<F>(self.communicator, self.hints, len) }
     }
 
-    fn finish<T: Pod, F: Flavor>(
+    pub(crate) fn finish<T: Pod, F: Flavor>(
         self,
         handle: Handle<'mpi>,
         part: *mut [T],

@@ -5,11 +5,8 @@ use std::mem::ManuallyDrop;
 use bytemuck::Pod;
 use cudarc::driver::{CudaViewMut, DevicePtrMut};
 
-use super::{
-    Extent, Handle, Window,
-    flavor::{Allocated, Device},
-};
-use crate::{Rank, Result, data::gpu::gpu_error, epoch::Locate};
+use super::{Window, flavor::Device};
+use crate::{Rank, Result, data::gpu::gpu_error};
 
 impl<T: Pod> Window<'_, T, Device> {
     /// The number of elements in `rank`'s part. This does not communicate.
@@ -33,15 +30,3 @@ impl<T: Pod> Window<'_, T, Device> {
         })?
     }
 }
-
-macro_rules! targets {
-    ($($rank:ty),*) => {$(
-        impl Locate<Device> for $rank {
-            #[inline]
-            fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)> {
-                Locate::<Allocated>::locate(self, handle)
-            }
-        }
-    )*};
-}
-targets!(Rank, usize);

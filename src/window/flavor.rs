@@ -2,11 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::Mutex;
-
 use bytemuck::Pod;
 
-use super::dynamic::Regions;
 use crate::Rank;
 
 pub(crate) mod sealed {
@@ -23,6 +20,9 @@ pub(crate) mod sealed {
             None
         }
     }
+
+    /// A flavor whose targets are ranks, and not regions.
+    pub trait ByRank {}
 }
 
 /// Any of the flavors.
@@ -34,6 +34,10 @@ pub trait Fixed: Flavor {}
 impl Fixed for Allocated {}
 impl Fixed for Created {}
 impl Fixed for Shared {}
+
+impl<F: Fixed> sealed::ByRank for F {}
+#[cfg(feature = "cuda")]
+impl sealed::ByRank for Device {}
 
 /// MPI allocates the memory, which is usually the fastest. See
 /// [`allocate`](crate::WindowBuilder::allocate).
@@ -71,11 +75,6 @@ impl sealed::Flavor for Shared {
 /// Each rank attaches and detaches regions as it goes. See [`dynamic`](crate::WindowBuilder::dynamic).
 #[derive(Debug)]
 pub enum Dynamic {}
-
-impl sealed::Flavor for Dynamic {
-    const NAME: &str = "a dynamic";
-    type State<T: Pod> = Mutex<Regions<T>>;
-}
 
 /// MPI allocates memory on a GPU. See [`allocate_on_gpu`](crate::WindowBuilder::allocate_on_gpu).
 #[cfg(feature = "cuda")]

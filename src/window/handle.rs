@@ -20,8 +20,8 @@ use mpi_sys::{MPI_Aint, MPI_Win};
 
 use crate::{
     Error, ErrorKind, Rank, Result,
-    sys::{self, call, engine::Engine},
-    unwind::{finally, out_of_line},
+    sys::{self, call, engine::Engine, out_of_line},
+    unwind::finally,
 };
 
 /// How long a rank that has had an error waits for its peers before it says so.

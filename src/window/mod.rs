@@ -13,14 +13,13 @@
 //! one. Freezing and freeing first meet on a private communicator, so neither can pass for a fence.
 
 mod builder;
+mod counters;
 #[cfg(feature = "cuda")]
 mod device;
-mod dynamic;
 pub mod flavor;
 mod handle;
 mod hints;
 mod plan;
-mod scopes;
 mod sets;
 
 use std::{fmt, ptr};
@@ -31,19 +30,18 @@ use mpi::{
     traits::{AsRaw, CommunicatorCollectives},
 };
 
-pub(crate) use self::handle::{Extent, Handle, Running};
-pub use self::{
-    builder::WindowBuilder,
-    dynamic::{Region, RegionId},
-    hints::AccumulateOrdering,
-    scopes::Lock,
-};
+pub use self::{builder::WindowBuilder, hints::AccumulateOrdering};
 use self::{
+    counters::Counters,
     flavor::{Allocated, Created, Fixed, Flavor, Shared},
     handle::Step,
     sets::Sets,
 };
-use crate::{ErrorKind, Rank, Result, epoch::Counters, unwind::abort_on_panic};
+pub(crate) use self::{
+    counters::{Counter, Keeper},
+    handle::{Extent, Handle, Running},
+};
+use crate::{ErrorKind, Rank, Result, unwind::abort_on_panic};
 
 /// An array of `T` with one part at each rank of a communicator, which all of them can access.
 ///
@@ -65,10 +63,10 @@ pub struct Window<'mpi, T: Pod, F: Flavor = Allocated> {
     /// First, so that the window is freed before the memory in `state`.
     pub(crate) handle: Handle<'mpi>,
     pub(crate) counters: Counters,
-    sets: Sets,
+    pub(crate) sets: Sets,
     /// This rank's part, which is empty in a dynamic window.
     part: *mut [T],
-    state: F::State<T>,
+    pub(crate) state: F::State<T>,
 }
 
 impl<'mpi, T: Pod, F: Flavor> Window<'mpi, T, F> {
@@ -127,7 +125,11 @@ impl<'mpi, T: Pod, F: Flavor> Window<'mpi, T, F> {
     ///
     /// # Safety
     /// `memory` must be aligned, initialised, and this rank's memory of this window.
-    unsafe fn lend<R>(&mut self, memory: *mut [T], body: impl FnOnce(&mut [T]) -> R) -> Result<R> {
+    pub(crate) unsafe fn lend<R>(
+        &mut self,
+        memory: *mut [T],
+        body: impl FnOnce(&mut [T]) -> R,
+    ) -> Result<R> {
         // SAFETY: `&mut self` rules out this rank's own epochs and references, and `alone` the peers.
         self.handle.alone(|| body(unsafe { &mut *memory }))
     }

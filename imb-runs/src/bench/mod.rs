@@ -117,7 +117,7 @@ impl Transcript {
 
 /// The words of `cases` that are for `rsrdma bench`.
 pub fn among(cases: &[String]) -> Vec<String> {
-    cases.iter().filter(|case| *case != crate::imb::CASE).cloned().collect()
+    cases.iter().filter(|case| *case != crate::imb_binary::CASE).cloned().collect()
 }
 
 /// The word of `--cases` or `--skip` that names the case of `row`.

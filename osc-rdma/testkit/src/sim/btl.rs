@@ -18,7 +18,7 @@ use crate::Scaffolding;
 use super::{
     Fault, Network,
     doorbell::Doorbell,
-    network::{Interface, Item, Locked, Region, State},
+    network::{Action, Interface, Item, Locked, Region, State, Transfer},
     scheduler::record,
 };
 
@@ -95,26 +95,6 @@ struct SimBtl {
     bell: Arc<Doorbell>,
     reserved: Option<(usize, Vec<u8>)>,
     delivered: Vec<u8>,
-}
-
-pub(super) struct Transfer {
-    owner: usize,
-    remote: Vec<RemoteSlice>,
-    local: Vec<Span>,
-    action: Action,
-}
-
-enum Action {
-    Write,
-    /// With the copy of its source.
-    BufferedWrite(Vec<u8>),
-    Read,
-    Atomic {
-        kind: AtomicKind,
-        element: Element,
-        operand: Vec<u8>,
-        compare: Vec<u8>,
-    },
 }
 
 /// The bytes of some spans.

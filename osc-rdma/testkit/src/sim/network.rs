@@ -8,11 +8,12 @@ use std::{
 
 use fastrand::Rng;
 use osc_rdma::{
-    btl::{BtlError, Key, Reach, Token, Wakeup},
+    btl::{AtomicKind, BtlError, Key, Reach, RemoteSlice, Token, Wakeup},
     memory::Span,
+    reduce::Element,
 };
 
-use super::{Behavior, btl::Transfer, doorbell::Doorbell};
+use super::{Behavior, doorbell::Doorbell};
 use crate::Scaffolding;
 
 /// Something that goes wrong for one rank, from when it is injected until it is mended.
@@ -78,6 +79,26 @@ pub struct Counts {
     pub arrived: usize,
     /// See `arrived`.
     pub most_arrived: usize,
+}
+
+pub(super) struct Transfer {
+    pub owner: usize,
+    pub remote: Vec<RemoteSlice>,
+    pub local: Vec<Span>,
+    pub action: Action,
+}
+
+pub(super) enum Action {
+    Write,
+    /// With the copy of its source.
+    BufferedWrite(Vec<u8>),
+    Read,
+    Atomic {
+        kind: AtomicKind,
+        element: Element,
+        operand: Vec<u8>,
+        compare: Vec<u8>,
+    },
 }
 
 /// A step that is taken when its interface is polled.

@@ -5,16 +5,15 @@
 use std::ffi::c_int;
 
 use mpi::traits::{Communicator, Source as _};
+use mpi_sys::{MPI_Aint, MPI_Op, RSMPI_SUM, RSMPI_UINT64_T};
 
-use super::{Epoch, Passive, Reach};
+use super::{flavor::Allocated, handle::Handle, hints::Hints, plan::Plan};
 use crate::{
-    ErrorKind, Rank, Result, Window, WindowBuilder,
-    op::{NoOp, Sum},
+    ErrorKind, Rank, Result,
     sys::{
         self, call,
         engine::{Engine, FIRST_COUNTERS},
     },
-    window::Handle,
 };
 
 /// Every rank has as many.
@@ -125,35 +124,48 @@ impl Counter<'_> {
 }
 
 /// Counters in a window of their own, which lives no longer than the one that they count for.
-pub struct Tally(Window<'static, u64>);
+pub struct Tally(Handle<'static>);
 
 impl Tally {
     fn new(handle: &Handle<'_>, count: usize) -> Result<Self> {
         // SAFETY: the tally is dropped with `handle`'s window, and is never locked exclusively.
         unsafe {
-            let window = WindowBuilder::assume_initialized(&handle.communicator).allocate(count)?;
-            sys::or_abort(window.handle.lock_all(sys::MODE_NOCHECK));
-            Ok(Self(window))
+            let plan =
+                Plan::<u64>::agree::<Allocated>(&handle.communicator, Hints::DEFAULT, count)?;
+            let (tally, _) = plan.allocate(|bytes, info, comm, base, raw| {
+                call!(MPI_Win_allocate(bytes, 1, info, comm, base, raw))
+            })?;
+            sys::or_abort(tally.lock_all(sys::MODE_NOCHECK));
+            Ok(Self(tally))
         }
-    }
-
-    fn epoch(&self) -> Epoch<'_, u64, Passive> {
-        Epoch::new(&self.0, Reach::All)
     }
 
     fn read(&self, index: usize) -> Result<u64> {
         // Drives progress, which an operation on oneself need not do.
-        self.0.handle.communicator.any_process().immediate_probe();
-        self.epoch().fetch_and_op_now(0, self.0.rank(), index, NoOp)
+        self.0.communicator.any_process().immediate_probe();
+        self.fetch_and_op(0, self.0.rank, index, sys::NO_OP)
     }
 
     pub fn add(&self, amount: u64, rank: Rank, index: usize) -> Result<()> {
-        self.epoch().with_flush(|batch| batch.accumulate(&amount, rank, index, Sum))
+        // SAFETY: it is a constant.
+        self.fetch_and_op(amount, rank, index, unsafe { RSMPI_SUM }).map(drop)
+    }
+
+    fn fetch_and_op(&self, value: u64, rank: Rank, index: usize, op: MPI_Op) -> Result<u64> {
+        let at = self.0.extent(rank)?.start + (index * size_of::<u64>()) as MPI_Aint;
+        let (mut earlier, window) = (0_u64, self.0.raw);
+        let (origin, result) = ((&raw const value).cast(), (&raw mut earlier).cast());
+        // SAFETY: every rank has this counter, and the flush ends the use of both buffers.
+        unsafe {
+            call!(MPI_Fetch_and_op(origin, result, RSMPI_UINT64_T, rank, at, op, window))?;
+            sys::or_abort(call!(MPI_Win_flush(rank, window)));
+        }
+        Ok(earlier)
     }
 }
 
 impl Drop for Tally {
     fn drop(&mut self) {
-        self.0.handle.unlock_all();
+        self.0.unlock_all();
     }
 }

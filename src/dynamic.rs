@@ -7,46 +7,20 @@
 
 use std::{
     ptr,
-    sync::{MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use bytemuck::{Pod, Zeroable};
 use mpi_sys::MPI_Aint;
 use slab::Slab;
 
-use super::{Extent, Handle, Lock, Window, WindowBuilder, flavor::Dynamic};
-use crate::{ErrorKind, Rank, Rejected, Result, sys::call};
-
-/// The name of an attached region, which any rank can [open](Window::open_region).
-///
-/// It is plain data: store it in a window, or send it as a `[u64; 2]`. A stale or made-up one is
-/// harmless, and the zeroed one names no region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
-#[repr(C)]
-pub struct RegionId {
-    rank: Rank,
-    slot: u32,
-    serial: u64,
-}
-
-impl RegionId {
-    /// The rank that attached the region.
-    pub fn rank(self) -> Rank {
-        self.rank
-    }
-}
-
-impl From<[u64; 2]> for RegionId {
-    fn from(words: [u64; 2]) -> Self {
-        bytemuck::cast(words)
-    }
-}
-
-impl From<RegionId> for [u64; 2] {
-    fn from(id: RegionId) -> Self {
-        bytemuck::cast(id)
-    }
-}
+use crate::{
+    ErrorKind, Lock, Rank, RegionId, Rejected, Result, Window, WindowBuilder,
+    epoch::Locate,
+    flavor::{Dynamic, sealed},
+    sys::call,
+    window::{Extent, Handle},
+};
 
 /// An open region, which operations on a dynamic window take as their [`Target`](crate::Target).
 ///
@@ -101,13 +75,25 @@ impl Region {
 
     /// Where the region lies, if it was opened through this window.
     #[inline]
-    pub(crate) fn extent(&self, handle: &Handle<'_>) -> Result<Extent> {
+    fn extent(&self, handle: &Handle<'_>) -> Result<Extent> {
         if self.window == handle.id {
             Ok(self.extent)
         } else {
             Err(ErrorKind::NoSuchRegion(self.id).into())
         }
     }
+}
+
+impl Locate<Dynamic> for &Region {
+    #[inline(always)]
+    fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)> {
+        Ok((self.id().rank(), self.extent(handle)?))
+    }
+}
+
+impl sealed::Flavor for Dynamic {
+    const NAME: &str = "a dynamic";
+    type State<T: Pod> = Mutex<Regions<T>>;
 }
 
 /// A line of the directory. It is zeroed while its slot is free.
@@ -129,7 +115,7 @@ pub struct Regions<T> {
 }
 
 impl<T: Pod> Regions<T> {
-    pub fn new(handle: &Handle<'_>, limit: u32) -> Result<Self> {
+    fn new(handle: &Handle<'_>, limit: u32) -> Result<Self> {
         // SAFETY: the directory is dropped with `handle`'s window.
         let builder = unsafe { WindowBuilder::assume_initialized(&handle.communicator) };
         Ok(Self { directory: builder.allocate(limit as usize)?, attached: Slab::new(), limit })
@@ -169,6 +155,20 @@ fn next_serial() -> u64 {
     use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
     static NEXT: AtomicU64 = AtomicU64::new(1);
     NEXT.fetch_add(1, Relaxed)
+}
+
+impl<'mpi> WindowBuilder<'mpi, '_> {
+    /// Makes a window with no memory, to which each rank can [`attach`](Window::attach) some.
+    ///
+    /// See [`Region`](crate::Region) for an example.
+    pub fn dynamic<T: Pod>(self) -> Result<Window<'mpi, T, Dynamic>> {
+        let handle = self.agree::<T, Dynamic>(0)?.open(|info, comm, raw| {
+            // SAFETY: the handles are live, and the pointer is to be written.
+            unsafe { call!(MPI_Win_create_dynamic(info, comm, raw)) }.map(|()| 0)
+        })?;
+        let regions = Regions::new(&handle, self.hints.max_regions)?;
+        self.finish(handle, &mut [], Mutex::new(regions))
+    }
 }
 
 impl<T: Pod> Window<'_, T, Dynamic> {

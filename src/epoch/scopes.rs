@@ -7,10 +7,10 @@ use std::ffi::c_int;
 
 use bytemuck::Pod;
 
-use super::{Window, flavor::Flavor};
+use super::{Active, Epoch, Passive, Reach};
 use crate::{
-    Active, Epoch, Passive, Rank, Result,
-    epoch::Reach,
+    Rank, Result, Window,
+    flavor::Flavor,
     sys::{self, call},
     unwind::{abort_on_panic, finally},
 };
