@@ -6,11 +6,12 @@ use std::sync::{
 };
 
 use crate::{
+    completion::{RequestId, Stage, Unflushed},
     drivers::Drivers,
     error::Result,
     memory::{Device, SharedMemory, process_locks::WeakProcessLocks},
     platform::{Config, Platform},
-    protocol::{Dispatcher, Except, RequestId, Stage, Threads, Unflushed},
+    protocol::{Dispatcher, Except, Threads},
     statistics::Statistics,
     warnings::Warnings,
     wire::WindowId,

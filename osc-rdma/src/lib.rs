@@ -12,6 +12,7 @@
 //! | `window` | MPI's rules: set-up, epochs, and the check of an operation |
 //! | `engine`, `drivers` | what the windows of a process share |
 //! | `protocol` | the ways to carry an operation out, and the table that chooses one |
+//! | `peers`, `completion` | what set-up has found out about each rank; the accounts of what is under way |
 //! | `worker`, `platform`, `warnings` | endpoints, order, credit and progress |
 //! | [`memory`] | regions and their kinds; applying an operation, now or later |
 //! | `wire`, `operation` | records, and the operations that they carry |
@@ -20,6 +21,7 @@
 //! | `error`, [`btl`], [`layout`], [`reduce`], `sizes`, `prefetch` | errors, the transport's trait, datatypes, reductions, sets of sizes, cache hints |
 
 pub mod btl;
+mod completion;
 mod control;
 pub mod cpu;
 mod drivers;
@@ -30,6 +32,7 @@ mod locking;
 pub mod memory;
 mod moves;
 mod operation;
+mod peers;
 mod platform;
 mod prefetch;
 mod protocol;
@@ -44,11 +47,11 @@ mod window;
 mod wire;
 mod worker;
 
+pub use completion::RequestId;
 pub use control::{DEFAULT_COUNTERS, MAX_COUNTERS, PUBLISHED_WORDS};
 pub use engine::Engine;
 pub use error::{Error, ErrorClass, Result};
 pub use platform::{Collective, Config, Platform, Runtime};
-pub use protocol::RequestId;
 pub use sizes::{RdmaSizes, Sizes};
 pub use statistics::{PathStatistics, Statistics};
 pub use window::{Call, CallOptions, Hints, LockKind, Memory, Preference, Route, Target, Window};

@@ -144,7 +144,7 @@ impl<'a> Operand<'a> {
             Self::Run(start) => (start, None),
             Self::Scattered { buffer, .. } => (buffer.base, Some((buffer.layout, buffer.count))),
         };
-        Place { offset: start.addr() as u64, shape }.bounds(len)
+        TargetBuffer { offset: start.addr() as u64, shape }.bounds(len)
     }
 
     /// How many of the next `len > 0` bytes are in the same block as the first.
@@ -210,16 +210,16 @@ impl OwnedOperand {
 
 /// The data of a target buffer, relative to the start of its window.
 #[derive(Clone, Copy)]
-pub(crate) struct Place<'a> {
+pub(crate) struct TargetBuffer<'a> {
     /// May have wrapped: a datatype's own displacements can lead back into the window.
     pub(crate) offset: u64,
     /// The datatype and its count, unless the data is consecutive from `offset`.
     pub(crate) shape: Option<(&'a Layout, usize)>,
 }
 
-impl<'a> Place<'a> {
-    /// The offsets from the lowest to the highest byte of the place, which has at least `len` bytes of data.
-    #[inline]
+impl<'a> TargetBuffer<'a> {
+    /// The offsets from the lowest to the highest byte of the buffer, which has at least `len` bytes of data.
+    #[inline(always)]
     pub(crate) fn bounds(self, len: usize) -> Range<u64> {
         let footprint = self.shape.and_then(|(layout, count)| layout.footprint(count));
         let (low, high) = footprint.map_or((0, len as isize), |all| (all.low, all.high));
@@ -306,11 +306,11 @@ impl<'a> Operation<'a> {
     }
 }
 
-/// An operation with its place in the target's window.
+/// An operation with its target buffer.
 #[derive(Clone, Copy)]
 pub(crate) struct Outgoing<'a> {
     pub(crate) operation: Operation<'a>,
-    pub(crate) place: Place<'a>,
+    pub(crate) target: TargetBuffer<'a>,
     /// The target's counter to raise once the operation is applied.
     pub(crate) notify: Option<u8>,
 }
@@ -343,7 +343,7 @@ pub(crate) struct Checked<'a>(Outgoing<'a>);
 
 impl<'a> Checked<'a> {
     /// # Safety
-    /// The place must lie in the target's window, unless that is dynamic, and each operand must be valid
+    /// The target buffer must lie in the target's window, unless that is dynamic, and each operand must be valid
     /// for the operation until it is locally complete.
     #[inline]
     pub(crate) unsafe fn new(outgoing: Outgoing<'a>) -> Self {
@@ -374,15 +374,15 @@ pub(crate) struct OwnedChecked {
 
 impl OwnedChecked {
     pub(crate) fn new(checked: &Checked<'_>) -> Self {
-        let Outgoing { operation, place, notify } = checked.0;
+        let Outgoing { operation, target, notify } = checked.0;
         Self {
             action: operation.action,
             origin: OwnedOperand::new(operation.origin),
             compare: Span::new(operation.compare.cast_mut(), 0),
             result: OwnedOperand::new(operation.result),
             len: operation.len,
-            offset: place.offset,
-            shape: place.shape.map(|(layout, count)| (layout.clone(), count)),
+            offset: target.offset,
+            shape: target.shape.map(|(layout, count)| (layout.clone(), count)),
             notify,
         }
     }
@@ -393,6 +393,6 @@ impl OwnedChecked {
             (self.origin.get(), self.compare.start(), self.result.get());
         let shape = self.shape.as_ref().map(|(layout, count)| (layout, *count));
         let operation = Operation { action, origin, compare, result, len };
-        Checked(Outgoing { operation, place: Place { offset, shape }, notify })
+        Checked(Outgoing { operation, target: TargetBuffer { offset, shape }, notify })
     }
 }

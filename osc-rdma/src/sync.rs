@@ -22,3 +22,11 @@ pub(crate) fn order_sequentially() {
     #[cfg(loom)]
     loom::sync::atomic::fence(Ordering::SeqCst);
 }
+
+/// A full fence, for a thread that has just taken or released a lock by an atomic update. On x86 that was one.
+#[inline]
+pub(crate) fn fence_after_lock() {
+    if !cfg!(target_arch = "x86_64") {
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+    }
+}

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use btl_sm::{Heap, HeapConfig, Purpose};
 use osc_rdma::{
     btl::BtlError,
-    memory::{Allocation, Exposure, OnRemap, Share, SharedMemory, Span},
+    memory::{Allocation, OnRemap, RemapWatch, Share, SharedMemory, Span},
 };
 
 use crate::{exposed::Exposed, process::settings, program_heap, progress_thread};
@@ -56,7 +56,7 @@ unsafe impl SharedMemory for AllHeaps {
         all().find_map(|heap| heap.export(span))
     }
 
-    fn expose(&self, span: Span, on_remap: OnRemap) -> Option<Exposure> {
+    fn watch_remaps(&self, span: Span, on_remap: OnRemap) -> Option<RemapWatch> {
         Some(Box::new(Exposed::new(span, on_remap)?))
     }
 

@@ -59,6 +59,11 @@ impl RemoteRegion {
         Some(Self { endpoint: owner, base, len, key: Key(key.try_into().ok()?) })
     }
 
+    /// The memory's owner.
+    pub fn owner(&self) -> PeerId {
+        self.endpoint
+    }
+
     /// The operand for `len > 0` bytes from `offset`, if all of them are registered.
     pub fn slice(&self, offset: u64, len: usize) -> Option<RemoteSlice> {
         let inside = len > 0 && offset.checked_add(len as u64)? <= self.len;

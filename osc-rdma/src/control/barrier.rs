@@ -25,19 +25,19 @@ pub(crate) fn steps(own: u32, neighbours: &[u32], leaders: &[u32]) -> Steps {
     if leaders.len() == 1 {
         return dissemination(own, neighbours).collect();
     }
-    let (place, levels) = (place_of(own, neighbours), rounds(neighbours));
+    let (index, levels) = (index_of(own, neighbours), rounds(neighbours));
     assert!(levels + rounds(leaders) <= RELEASE, "too many ranks for a barrier");
     let round = |level: u8| RELEASE - 1 - level;
-    let height = levels.min(place.trailing_zeros() as u8);
+    let height = levels.min(index.trailing_zeros() as u8);
     let children =
-        (0..height).filter_map(|level| Some((*neighbours.get(place + (1 << level))?, level)));
+        (0..height).filter_map(|level| Some((*neighbours.get(index + (1 << level))?, level)));
 
     let arrival = |(from, level)| Step::Await { from, round: round(level) };
     let mut steps: Steps = children.clone().map(arrival).collect();
-    if place == 0 {
+    if index == 0 {
         steps.extend(dissemination(own, leaders));
     } else {
-        let parent = neighbours[place - (1 << height)];
+        let parent = neighbours[index - (1 << height)];
         steps.push(Step::Signal { to: parent, round: round(height) });
         steps.push(Step::Await { from: parent, round: RELEASE });
     }
@@ -46,9 +46,9 @@ pub(crate) fn steps(own: u32, neighbours: &[u32], leaders: &[u32]) -> Steps {
 }
 
 fn dissemination(own: u32, ranks: &[u32]) -> impl Iterator<Item = Step> {
-    let place = place_of(own, ranks);
+    let index = index_of(own, ranks);
     (0..rounds(ranks)).flat_map(move |round| {
-        let after = |distance: usize| ranks[(place + distance) % ranks.len()];
+        let after = |distance: usize| ranks[(index + distance) % ranks.len()];
         let (to, from) = (after(1 << round), after(ranks.len() - (1 << round)));
         [Step::Signal { to, round }, Step::Await { from, round }]
     })
@@ -58,7 +58,7 @@ fn rounds(ranks: &[u32]) -> u8 {
     ranks.len().next_power_of_two().ilog2() as u8
 }
 
-fn place_of(own: u32, ranks: &[u32]) -> usize {
+fn index_of(own: u32, ranks: &[u32]) -> usize {
     ranks.binary_search(&own).expect("a rank is among those of its host")
 }
 

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// For regions beyond these, the owner has to be asked.
-pub(crate) const ENTRIES: usize = 200;
+pub(crate) const ENTRIES: usize = if cfg!(loom) { 1 } else { 200 };
 
 /// They are apart, so that private regions do not crowd out those that can be mapped.
 #[repr(C)]
@@ -54,7 +54,7 @@ impl<const WORDS: usize> Directory<WORDS> {
         let is_free = |entry: &Entry| entry.serial.load(SeqCst) == 0;
         let Some(index) = self.entries.iter().position(is_free) else { return false };
         let entry = &self.entries[index];
-        self.values[index].iter().zip(value).for_each(|(place, word)| place.store(word, SeqCst));
+        self.values[index].iter().zip(value).for_each(|(held, word)| held.store(word, SeqCst));
         entry.start.store(addresses.start, SeqCst);
         entry.end.store(addresses.end, SeqCst);
         entry.serial.store(self.last_serial.fetch_add(1, SeqCst) + 1, SeqCst);
@@ -98,5 +98,37 @@ impl<const WORDS: usize> Directory<WORDS> {
     pub(crate) fn value(&self, listing: &Listing) -> Option<[u64; WORDS]> {
         let words = self.values[listing.index].each_ref().map(|word| word.load(SeqCst));
         (self.entries[listing.index].serial.load(SeqCst) == listing.serial).then_some(words)
+    }
+}
+
+#[cfg(all(test, loom))]
+mod loom_tests {
+    use loom::{sync::Arc, thread};
+
+    use super::*;
+
+    #[test]
+    fn a_reader_never_mixes_a_region_with_the_one_that_replaces_it() {
+        loom::model(|| {
+            let zero = || AtomicU64::new(0);
+            let directory = Arc::new(Directory {
+                used: zero(),
+                last_serial: zero(),
+                entries: [Entry { serial: zero(), start: zero(), end: zero() }],
+                values: [[zero()]],
+            });
+            assert!(directory.add(10..20, [1]));
+            let theirs = directory.clone();
+            let owner = thread::spawn(move || {
+                theirs.remove(10);
+                assert!(theirs.add(12..30, [2]));
+            });
+            if let Some(listing) = directory.find(&(14..16), 0) {
+                let found = (listing.addresses.clone(), directory.value(&listing));
+                let whole = [(10..20, None), (10..20, Some([1])), (12..30, Some([2]))];
+                assert!(whole.contains(&found), "{found:?}");
+            }
+            owner.join().unwrap();
+        });
     }
 }

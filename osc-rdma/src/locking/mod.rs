@@ -18,12 +18,14 @@
 mod lock;
 #[cfg(all(test, not(loom)))]
 mod model;
+mod peer;
 mod remote;
 mod timer;
 mod writer;
 
 pub(crate) use self::{
     lock::{Lock, LockMode, RankLock, Ticket, WindowLock},
+    peer::PeerLocks,
     remote::{Claim, Hold, LockMessage},
     timer::{Clock, Timer},
     writer::{LockRequest, Writer},

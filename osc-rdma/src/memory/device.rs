@@ -27,7 +27,8 @@ impl MemoryKind {
 /// An accelerator with memory of its own in this process's address space.
 ///
 /// Only [`resets`](Self::resets), [`open_stream`](Self::open_stream) and
-/// [`allocate_pinned`](Self::allocate_pinned) are called under a worker's lock, and so must not block.
+/// [`allocate_pinned`](Self::allocate_pinned) are called under a worker's lock. They may call the driver, but must
+/// not wait for a peer, or for kernels that may be waiting for this process.
 pub trait Device: Send + Sync {
     /// Who may touch the buffer at `address`, all of which is of one kind. It fails for device memory that
     /// streams cannot work on. Whatever the application's finished calls have written there, streams will see.
@@ -248,22 +249,22 @@ impl DeviceQueue {
         let (pitch, copies) =
             (len.next_multiple_of(Self::ALIGN), uses_host.iter().filter(|&&uses| uses).count());
         let pinned = (copies > 0).then(|| self.pinned(copies * pitch)).transpose()?;
-        let mut places = (0..copies).filter_map(|n| pinned.as_ref()?.span.slice(n * pitch, len));
+        let mut spans = (0..copies).filter_map(|n| pinned.as_ref()?.span.slice(n * pitch, len));
         let [to_origin, to_compare, to_result] =
-            uses_host.map(|uses| uses.then(|| places.next()).flatten());
-        // SAFETY: each place has `len` bytes, as has the host's buffer that it stands in for.
+            uses_host.map(|uses| uses.then(|| spans.next()).flatten());
+        // SAFETY: each copy has `len` bytes, as has the host's buffer that it stands in for.
         unsafe {
-            if let Some(place) = to_origin {
-                operation.origin = Operand::Run(place.start());
+            if let Some(copy) = to_origin {
+                operation.origin = Operand::Run(copy.start());
                 operation.origin.copy_from(origin, len);
             }
-            if let Some(place) = to_compare {
-                operation.compare = place.start();
-                place.start().copy_from_nonoverlapping(compare, len);
+            if let Some(copy) = to_compare {
+                operation.compare = copy.start();
+                copy.start().copy_from_nonoverlapping(compare, len);
             }
         }
         let fetched = to_result.and_then(|span| Some(Pinned { span, ..pinned.clone()? }));
-        operation.result = to_result.map_or(operation.result, |place| Operand::Run(place.start()));
+        operation.result = to_result.map_or(operation.result, |copy| Operand::Run(copy.start()));
         // SAFETY: the caller's promise.
         Ok(Submission { fetched, ..unsafe { self.submit(operation, target, pinned) }? })
     }

@@ -13,7 +13,7 @@ use crate::{
     cpu::{self, Guarded},
     error::{AttachRefusal, Error, Result},
     layout::Layout,
-    operation::{Action, Operand, Operation, Place},
+    operation::{Action, Operand, Operation, TargetBuffer},
     range_lock::RangeLocks,
     reduce::Reduction,
     span::Span,
@@ -136,7 +136,7 @@ impl Regions {
         match fragment.part {
             None => {
                 let kind = self.check(offset, 0, len as isize)?;
-                Ok((Place { offset, shape: None }.within(self.start()), kind))
+                Ok((TargetBuffer { offset, shape: None }.within(self.start()), kind))
             }
             Some(_) if is_swap => Err(Refusal::Malformed),
             Some(part) => self.locate_part((action, offset, len), part, layout, &mut refused.0),
@@ -194,7 +194,7 @@ impl Regions {
             Err(_) if is_last => {}
             Err(refusal) => refused.push((offset, part.count, refusal)),
         }
-        Ok((Place { offset, shape }.within(self.start()).skip(position), checked?))
+        Ok((TargetBuffer { offset, shape }.within(self.start()).skip(position), checked?))
     }
 }
 

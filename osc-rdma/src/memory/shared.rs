@@ -12,7 +12,7 @@ use crate::{
 pub struct Share(pub [u8; 48]);
 
 /// Lives for as long as peers may map some of the program's memory.
-pub type Exposure = Box<dyn Any + Send + Sync>;
+pub type RemapWatch = Box<dyn Any + Send + Sync>;
 
 /// Is called before the program unmaps or replaces such memory. It neither waits nor allocates.
 pub type OnRemap = Box<dyn Fn() + Send + Sync>;
@@ -35,7 +35,7 @@ pub unsafe trait SharedMemory: Send + Sync {
     fn export(&self, span: Span) -> Option<Share>;
 
     /// Says that peers will map exported memory of the program's. `on_remap` is not called once the result is dropped.
-    fn expose(&self, _span: Span, _on_remap: OnRemap) -> Option<Exposure> {
+    fn watch_remaps(&self, _span: Span, _on_remap: OnRemap) -> Option<RemapWatch> {
         None
     }
 

@@ -7,8 +7,8 @@
 //! | `origin` | The way in from a window: starts operations, flushes and waits |
 //! | `target` | The way in from a worker: gives records to their window and protocol |
 //! | `protocols` | One file for each way to carry an operation out, with both its sides |
-//! | `dynamic` | Finds the regions of dynamic windows |
-//! | `state` | What is known of a window's ranks, and under way with them |
+//! | `dynamic` | Resolves a target's bytes to a mapping or a key |
+//! | `state` | What a worker keeps for a window and its ranks |
 //! | `select` | Which protocol carries what. `routes` prints its answers |
 
 mod dynamic;
@@ -19,13 +19,8 @@ mod select;
 mod state;
 mod target;
 
-pub use self::state::RequestId;
 pub(crate) use self::{
     origin::{Except, Exposed, Mode, Origin, Threads},
-    select::{PeerKind, Protocol, RdmaRules},
-    state::{
-        FlushLevel, NicAtomics, Peer, PeerRecord, PeerStore, PeerTable, RemoteKeys, Stage,
-        Unflushed, toggle_size,
-    },
+    select::Protocol,
     target::Dispatcher,
 };

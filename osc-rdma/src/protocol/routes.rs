@@ -3,16 +3,17 @@
 use std::fmt;
 
 use super::select::{
-    Buffers, CALLS_PER_WAKE_UP, FALLBACK, Key, Operation, PeerKind, Protocol, Target,
-    WORTH_SHARING, select,
+    Buffers, CALLS_PER_WAKE_UP, FALLBACK, Key, Operation, Protocol, TargetState, WORTH_SHARING,
+    select,
 };
+use crate::peers::PeerKind;
 
 const PUT: Key = Key {
     operation: Operation::Put,
     is_contiguous: true,
     is_notified: false,
     buffers: Buffers::Host,
-    target: Target::Idle,
+    target: TargetState::Idle,
     size: 0,
 };
 
@@ -46,17 +47,20 @@ impl PeerKind {
                 .map(|operation| self.routes(Key { operation, target, ..PUT }))
         };
         let mut add_copies = |when: &str, target| match copies(target) {
-            both if target == Target::Busy && both == copies(Target::Idle) => {}
+            both if target == TargetState::Busy && both == copies(TargetState::Idle) => {}
             [put, get] if put == get => cases.push((format!("put, get{when}"), PUT, put)),
             [put, get] => {
                 cases.extend([(format!("put{when}"), PUT, put), (format!("get{when}"), PUT, get)])
             }
         };
-        add_copies("", Target::Idle);
-        add_copies(" behind another", Target::Busy);
+        add_copies("", TargetState::Idle);
+        add_copies(" behind another", TargetState::Busy);
         if self.may_be_away() {
-            add_copies(" while it computes", Target::Away);
-            add_copies(&format!(" while it computes, after {CALLS_PER_WAKE_UP}"), Target::LongAway);
+            add_copies(" while it computes", TargetState::Away);
+            add_copies(
+                &format!(" while it computes, after {CALLS_PER_WAKE_UP}"),
+                TargetState::LongAway,
+            );
         }
         let of = |operation| Key { operation, ..PUT };
         let on_device = |operation| Key { buffers: Buffers::Device, ..of(operation) };
@@ -79,11 +83,6 @@ impl PeerKind {
                 self.has_device && self.has_nic_atomics,
                 "the NIC's elements, on device buffers",
                 on_device(Operation::NicAccumulate),
-            ),
-            (
-                self.is_mapped,
-                "any, once its pages are replaced",
-                Key { target: Target::Remapped, ..PUT },
             ),
         ];
         let occurring = others.into_iter().filter(|&(occurs, ..)| occurs);
@@ -112,6 +111,9 @@ impl fmt::Display for PeerKind {
                 writeln!(f, "{operations}\t{sizes}\t{route}")?;
             }
         }
+        if self.is_mapped {
+            writeln!(f, "any, once its pages are replaced\tany size\t{}", FALLBACK.name())?;
+        }
         if has_rdma {
             writeln!(f, "what RDMA declines\tany size\t{}", FALLBACK.name())?;
         }
@@ -121,8 +123,8 @@ impl fmt::Display for PeerKind {
 
 #[cfg(all(test, not(loom)))]
 mod tests {
-    use super::{super::RdmaRules, *};
-    use crate::sizes::Sizes;
+    use super::*;
+    use crate::{peers::RdmaRules, sizes::Sizes};
 
     const LARGE: Sizes = Sizes::starting_at(1024);
     const RULES: RdmaRules =

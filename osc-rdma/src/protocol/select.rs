@@ -5,7 +5,7 @@
 
 use crate::{
     operation::{Action, Operand, Outgoing},
-    sizes::Sizes,
+    peers::{PeerKind, RdmaRules},
 };
 
 /// Without a NIC, each transfer is a system call. Below this size several operations are faster in one message,
@@ -23,7 +23,6 @@ pub(crate) fn select(peer: &PeerKind, key: Key) -> Protocol {
         (Put | Get | Accumulate, Host | Device) if peer.is_device_mapped => DeviceMapped,
         (_, Device) | (OwnersAccumulate, Host) => Staged,
         (NicAccumulate, _) => NicAtomic,
-        _ if key.target == Target::Remapped => Message,
         _ if peer.is_mapped => Mapped,
         // A notification has to follow its data without a round trip.
         (Put | Get, Host) if !key.is_notified => by_rdma(peer, key).unwrap_or(Message),
@@ -43,16 +42,21 @@ fn by_rdma(peer: &PeerKind, key: Key) -> Option<Protocol> {
     }
     let sizes = if key.operation == Operation::Put { &rdma.put } else { &rdma.get };
     let pays = match key.target {
-        Target::Away => true,
-        Target::LongAway if rdma.bypass.contains(key.size) => true,
-        Target::LongAway | Target::Busy if !rdma.is_offloaded && key.size < WORTH_SHARING => false,
+        TargetState::Away => true,
+        TargetState::LongAway if rdma.bypass.contains(key.size) => true,
+        TargetState::LongAway | TargetState::Busy
+            if !rdma.is_offloaded && key.size < WORTH_SHARING =>
+        {
+            false
+        }
         _ => sizes.contains(key.size),
     };
     pays.then_some(Protocol::Rdma)
 }
 
-/// What carries the rest of an operation that RDMA declines: there is no key for it, the BTL refuses it, or it
-/// may be a flag for data that is under way in messages.
+/// What carries the rest of an operation that a protocol declines. `Mapped` does so once the target's program has
+/// replaced its pages. RDMA does if there is no key, the BTL refuses, or the operation may be a flag for data that
+/// is under way in messages.
 pub(crate) const FALLBACK: Protocol = Protocol::Message;
 
 /// A way to carry an operation out. Each has its file in `protocols/`.
@@ -97,7 +101,7 @@ pub(crate) struct Key {
     pub(crate) is_contiguous: bool,
     pub(crate) is_notified: bool,
     pub(crate) buffers: Buffers,
-    pub(crate) target: Target,
+    pub(crate) target: TargetState,
     /// Its bytes if it is contiguous, and else those of the mean block at the target.
     pub(crate) size: usize,
 }
@@ -125,7 +129,7 @@ pub(crate) enum Buffers {
 
 /// What is going on at the target.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Target {
+pub(crate) enum TargetState {
     Idle,
     /// It has had another operation since the last flush.
     Busy,
@@ -133,19 +137,17 @@ pub(crate) enum Target {
     Away,
     /// The same, after [`CALLS_PER_WAKE_UP`] such operations since the last flush.
     LongAway,
-    /// Its program has replaced pages that this rank has mapped.
-    Remapped,
 }
 
 impl Key {
     /// For host buffers and an idle target.
     #[inline(always)]
     pub(crate) fn of(outgoing: &Outgoing<'_>, is_for_the_nic: bool) -> Self {
-        let Outgoing { operation, place, notify } = outgoing;
-        let is_contiguous = place.shape.is_none()
+        let Outgoing { operation, target, notify } = outgoing;
+        let is_contiguous = target.shape.is_none()
             && matches!((operation.origin, operation.result), (Operand::Run(_), Operand::Run(_)));
         // The origin's blocks do not count, since the BTL packs them.
-        let block = || place.shape.map_or(isize::MAX as usize, |(layout, _)| layout.mean_block());
+        let block = || target.shape.map_or(isize::MAX as usize, |(layout, _)| layout.mean_block());
         Self {
             operation: match operation.action {
                 Action::Put => Operation::Put,
@@ -156,7 +158,7 @@ impl Key {
             is_contiguous,
             is_notified: notify.is_some(),
             buffers: Buffers::Host,
-            target: Target::Idle,
+            target: TargetState::Idle,
             size: if is_contiguous { operation.len } else { block() },
         }
     }
@@ -167,40 +169,4 @@ impl Key {
             && self.is_contiguous
             && !self.is_notified
     }
-}
-
-/// What set-up has found out about a peer.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct PeerKind {
-    pub(crate) is_mapped: bool,
-    /// Whether its memory is a device's, and this rank's device can reach it.
-    pub(crate) is_device_mapped: bool,
-    /// Whether the BTL of this host reaches it.
-    pub(crate) is_neighbour: bool,
-    /// Whether its memory is attached later, so that no key for it is known here.
-    pub(crate) is_dynamic: bool,
-    /// When to use its BTL's RDMA, if that can reach its memory.
-    pub(crate) rdma: Option<RdmaRules>,
-    pub(crate) has_nic_atomics: bool,
-    /// Whether buffers may be in device memory.
-    pub(crate) has_device: bool,
-}
-
-impl PeerKind {
-    /// Whether RDMA could spare it a wake-up.
-    #[inline(always)]
-    pub(crate) fn may_be_away(&self) -> bool {
-        self.is_neighbour && !self.is_mapped && self.rdma.is_some()
-    }
-}
-
-/// The sizes at which one window uses the RDMA of one BTL. See [`RdmaSizes`](crate::RdmaSizes).
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct RdmaRules {
-    /// Whether a NIC carries it out, without the target's CPU.
-    pub(crate) is_offloaded: bool,
-    pub(crate) put: Sizes,
-    pub(crate) get: Sizes,
-    pub(crate) blocks: Sizes,
-    pub(crate) bypass: Sizes,
 }

@@ -9,9 +9,10 @@ use spin::{Yield, mutex::SpinMutex};
 
 use super::epoch::{Access, Epochs, TargetEpoch};
 use crate::{
+    completion::FlushLevel,
     control::{Control, Signal, barrier::Step},
     error::{Awaited, EpochState, Error, Result},
-    protocol::{FlushLevel, Origin},
+    protocol::Origin,
 };
 
 /// What the active-target calls of a window remember. One thread at a time changes it.

@@ -62,7 +62,7 @@ impl Window {
         // SAFETY: the caller's promise.
         let (_, checked) = unsafe { self.check(call, target, notify, false, footprint) }?;
         let memory = self.origin.table.device_memory(target.rank);
-        Ok((checked.operation, memory.map(|memory| checked.place.within(memory.start()))))
+        Ok((checked.operation, memory.map(|memory| checked.target.within(memory.start()))))
     }
 
     /// Makes progress until the work that waits for its turn on the device `is_over`.

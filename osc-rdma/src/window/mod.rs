@@ -27,13 +27,15 @@ pub use self::{
 };
 use crate::{
     btl::Posted,
+    completion::{FlushLevel, RequestId},
     engine::Engine,
     error::{Error, Result},
     layout::{Buffer, Footprint, Layout},
     memory::OnDevice,
-    operation::{Action, Checked, Operand, Operation, Outgoing, Place},
+    operation::{Action, Checked, Operand, Operation, Outgoing, TargetBuffer},
+    peers::Peer,
     platform::Collective,
-    protocol::{FlushLevel, Mode, Origin, Peer, RequestId},
+    protocol::{Mode, Origin},
     reduce::{Element, Op, Reduction},
     span::Span,
     statistics::MAPPED,
@@ -196,7 +198,7 @@ impl Window {
         let table = &self.origin.table;
         let peer = self.origin.peer(rank)?;
         let is_mapped = peer.memory.is_some() || table.device_memory(rank).is_some();
-        Ok(if is_mapped { MAPPED } else { table.keys(peer).btl })
+        Ok(if is_mapped { MAPPED } else { table.btl(peer).name })
     }
 
     /// The protocol table for a rank: a line for each rule, with tabs between operations, sizes and protocol.
@@ -299,9 +301,9 @@ impl Window {
             return Err(out_of_range(rank, peer, displacement, low, high));
         }
         let offset = offset as u64;
-        let place = match contiguous {
-            true => Place { offset: offset.wrapping_add_signed(low as i64), shape: None },
-            false => Place { offset, shape: Some((layout, count)) },
+        let target = match contiguous {
+            true => TargetBuffer { offset: offset.wrapping_add_signed(low as i64), shape: None },
+            false => TargetBuffer { offset, shape: Some((layout, count)) },
         };
 
         // Data may be shorter than the buffer that takes it, as with a send and a receive.
@@ -364,8 +366,8 @@ impl Window {
             }
         };
         let operation = Operation { action, origin, compare, result, len };
-        // SAFETY: the place is in range, the operands have room for `len` bytes, and the caller keeps them.
-        Ok((peer, unsafe { Checked::new(Outgoing { operation, place, notify }) }))
+        // SAFETY: the target buffer is in range, the operands have room for `len` bytes, and the caller keeps them.
+        Ok((peer, unsafe { Checked::new(Outgoing { operation, target, notify }) }))
     }
 
     /// What a lenient window takes an element for: bytes to compute with and floats to compare are unsigned

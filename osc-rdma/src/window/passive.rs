@@ -2,9 +2,10 @@
 
 use super::epoch::{Access, Epochs, TargetEpoch};
 use crate::{
+    completion::FlushLevel,
     error::{EpochState, Error, Result},
     locking::LockMode,
-    protocol::{FlushLevel, Origin},
+    protocol::Origin,
 };
 
 /// The type of a lock.

@@ -15,18 +15,21 @@ use thin_vec::ThinVec;
 
 use super::{
     credit::{Credit, Floor, Loan},
+    datatypes::Datatypes,
     interface::{Interface, InterfaceId, InterfaceSet, Interfaces},
+    policy::Policy,
 };
 use crate::{
     btl::{Btl, BtlError, PeerId},
-    error::Error,
-    wire::{self, Header, MAX_OVERHEAD, Reader, Record, Writer},
+    error::{Error, Result},
+    layout::Layout,
+    wire::{self, Header, LAYOUT_SLOTS, MAX_OVERHEAD, Reader, Record, Writer},
 };
 
 /// A packet further ahead than this cannot be one of ours, since credit bounds what is under way.
 const MAX_SEQUENCE_GAP: u32 = 1 << 20;
 
-/// An endpoint's place in its worker.
+/// An endpoint's index in its worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct EndpointId(pub(crate) u32);
 
@@ -53,6 +56,8 @@ pub(crate) struct Activity {
     pub(super) timed: InterfaceSet,
     /// The interfaces whose use matters, since any traffic wakes their progress thread.
     pub(super) wake_on_traffic: InterfaceSet,
+    /// How many endpoints have carried a derived datatype.
+    with_datatypes: usize,
     pub(super) messages: u64,
     pub(super) backlogged: u64,
 }
@@ -97,9 +102,11 @@ pub(crate) struct Endpoint {
     awaited: usize,
     is_silent: bool,
 
+    datatypes: Option<Box<Datatypes>>,
+
     /// The bytes of transfers under way.
     pub(crate) transferring: usize,
-    /// The handler's key for what the last [`Record::Select`] in each direction named.
+    /// The handler's slot for what the last [`Record::Select`] in each direction named.
     pub(crate) selected_out: Option<u32>,
     pub(crate) selected_in: Option<u32>,
 }
@@ -136,6 +143,7 @@ impl Endpoint {
             credit_holds: 0,
             awaited: 0,
             is_silent: false,
+            datatypes: None,
             transferring: 0,
             selected_out: None,
             selected_in: None,
@@ -256,7 +264,7 @@ impl EndpointMut<'_> {
         {
             self.push();
         }
-        self.emit(record.len(), |mut space| {
+        self.send_packet(record.len(), |mut space| {
             record.encode(&mut space);
             fill(space);
         });
@@ -266,7 +274,7 @@ impl EndpointMut<'_> {
     #[inline]
     pub(crate) fn push(&mut self) {
         if self.state.batched > 0 {
-            self.emit(0, |_| ());
+            self.send_packet(0, |_| ());
         }
     }
 
@@ -314,7 +322,7 @@ impl EndpointMut<'_> {
 
     /// Makes a packet of the batch and `len` more bytes.
     #[inline(never)]
-    fn emit(&mut self, len: usize, write: impl FnOnce(&mut [u8])) {
+    fn send_packet(&mut self, len: usize, write: impl FnOnce(&mut [u8])) {
         let (id, state) = (self.id, &mut *self.state);
         let header = Header { job_key: state.job_key, sequence: state.next_out };
         state.next_out = state.next_out.wrapping_add(1);
@@ -432,7 +440,48 @@ impl EndpointMut<'_> {
         self.state.max_fragment = self.state.max_payload.min(self.state.credit.max_fragment());
     }
 
-    pub(crate) fn handle_credit_request(&mut self, spent: u64, wanted: u32) {
+    fn datatypes(&mut self) -> &mut Datatypes {
+        self.state.datatypes.get_or_insert_with(|| {
+            self.activity.with_datatypes += 1;
+            Box::default()
+        })
+    }
+
+    /// The slot in which the peer holds `layout`, which is described to it if need be.
+    pub(crate) fn describe(&mut self, layout: &Layout) -> Result<u8> {
+        let has_many = self.activity.with_datatypes > Policy::FEW_PEERS;
+        if let Some(slot) = self.datatypes().find(layout) {
+            return Ok(slot);
+        }
+        let description = layout.encode()?;
+        let slot = self.datatypes().assign(layout, if has_many { 1 } else { LAYOUT_SLOTS as u8 });
+        let mut pieces = description.chunks(self.state.max_payload).peekable();
+        while let Some(piece) = pieces.next() {
+            let (last, len) = (pieces.peek().is_none(), piece.len() as u32);
+            let record = Record::Describe { slot, last, len };
+            self.append_with(record, |payload| payload.copy_from_slice(piece));
+        }
+        self.spend(description.len());
+        Ok(slot)
+    }
+
+    /// The datatype that the peer has described for a slot.
+    pub(crate) fn layout(&self, slot: u8) -> Option<Layout> {
+        self.state.datatypes.as_ref()?.layout(slot)
+    }
+
+    /// Takes in a record of credit or of a datatype, and drops any other.
+    pub(crate) fn handle_record(&mut self, record: Record, payload: &[u8]) {
+        match record {
+            Record::Describe { slot, last, .. } => self.datatypes().learn(slot, last, payload),
+            Record::CreditRequest { spent, wanted } => self.handle_credit_request(spent, wanted),
+            Record::CreditReturn { spent, loan } => self.handle_credit_return(spent, loan),
+            Record::CreditRelease => self.handle_credit_release(),
+            Record::Select { .. } | Record::Command(_) | Record::Reply(_) => {}
+        }
+    }
+
+    fn handle_credit_request(&mut self, spent: u64, wanted: u32) {
         if self.state.credit_holds > 0 {
             return self.state.owed_credit.push((spent, wanted));
         }
@@ -441,7 +490,7 @@ impl EndpointMut<'_> {
         self.append(answer);
     }
 
-    pub(crate) fn handle_credit_return(&mut self, spent: u64, loan: u32) {
+    fn handle_credit_return(&mut self, spent: u64, loan: u32) {
         if self.state.credit.handle_return(spent, loan) {
             self.forget_replies(1);
             self.fit_fragments();
@@ -452,7 +501,7 @@ impl EndpointMut<'_> {
         }
     }
 
-    pub(crate) fn handle_credit_release(&mut self) {
+    fn handle_credit_release(&mut self) {
         self.state.loan.end(&self.interfaces[self.state.interface].budget);
     }
 

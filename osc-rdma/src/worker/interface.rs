@@ -15,7 +15,7 @@ use crate::{
 /// A batch leaves at this fraction of the longest message, so that origin and target work at once.
 const BATCHES_PER_MESSAGE: usize = 8;
 
-/// An interface's place in its worker's order of opening.
+/// An interface's index in its worker's order of opening.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct InterfaceId(pub(super) u8);
 

@@ -9,6 +9,7 @@
 
 mod batches;
 pub(crate) mod credit;
+mod datatypes;
 pub(crate) mod endpoint;
 pub(crate) mod interface;
 mod monitor;

@@ -38,6 +38,9 @@ pub(super) enum Next {
 }
 
 impl Policy {
+    /// With more peers in use than this, each has to cost little: an idle one gives back the room of its queues,
+    /// and holds one datatype.
+    pub(crate) const FEW_PEERS: usize = 32;
     /// The most events to take from an interface at a time, so that a flood cannot hold a caller.
     pub(super) const EVENTS_PER_POLL: usize = 64;
     /// A reply from this host usually comes within so many turns of a wait. After them, the wait drives

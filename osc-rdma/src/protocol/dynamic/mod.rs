@@ -1,38 +1,64 @@
-//! How an origin reaches the regions that a dynamic window's ranks attach.
+//! How an origin reaches the bytes of a target, in a window of any flavor.
 //!
-//! | The region is | The origin | Where |
-//! |---|---|---|
-//! | A neighbour's, and shareable | Maps it at its first use, and needs no protocol | `mapped_regions` |
-//! | A neighbour's, and private | Reads its key from the owner's list | [`resolve`] |
-//! | On another host, behind a NIC | Asks once for its key, and keeps that until it is revoked | `region_keys` |
+//! | The memory is | [`resolve`] gives |
+//! |---|---|
+//! | A neighbour's, and shareable | Its mapping, which set-up has made, or in a dynamic window the first use |
+//! | Any other that the window was made on | The key that set-up has exchanged |
+//! | Attached by a neighbour, and private | The key in the owner's list |
+//! | Attached on another host, behind a NIC | The key that `region_keys` asks for once, and keeps until it is revoked |
 
-mod mapped_regions;
 pub(super) mod region_keys;
 
-use std::{ops::Range, task::Poll};
+use std::{ops::Range, sync::atomic::AtomicUsize};
 
-pub(super) use self::mapped_regions::MappedRegions;
-use super::state::Context;
-use crate::btl::{RemoteRegion, RemoteSlice};
+use super::state::{Context, Resolved};
+use crate::{
+    btl::{RemoteRegion, RemoteSlice},
+    operation::Checked,
+    peers::{Peer, PeerTable},
+};
 
-/// The operand for a range of the peer's window, of any flavor. `None` if RDMA cannot reach all of it.
-pub(super) fn resolve(context: &mut Context<'_>, range: Range<u64>) -> Poll<Option<RemoteSlice>> {
-    let (table, rank) = (&context.window.table, context.peer.rank);
-    let len = range.end.wrapping_sub(range.start) as usize;
-    if !context.window.regions.is_dynamic() {
-        Poll::Ready(table.region(rank).slice(range.start, len))
-    } else if table.peer(rank).control.is_some() {
-        Poll::Ready(listed_key(context, &range))
-    } else {
-        region_keys::find(context, range.start, len)
+/// How all the target bytes of an operation can be reached without the target's CPU.
+pub(super) fn resolve(context: &mut Context<'_>, checked: &Checked<'_>) -> Resolved {
+    let table = &context.window.table;
+    let (peer, first_entry) = (table.peer(context.peer.rank), AtomicUsize::new(0));
+    if let Some(start) = mapping(table, peer, checked, || &first_entry) {
+        return Resolved::Mapped(start);
+    }
+    let bytes = checked.target.bounds(checked.operation.len);
+    let len = bytes.end.wrapping_sub(bytes.start) as usize;
+    match (context.window.regions.is_dynamic(), peer.control) {
+        (false, _) => peer.region.slice(bytes.start, len).into(),
+        (true, Some(_)) => listed_key(peer, &bytes).into(),
+        (true, None) => region_keys::find(context, bytes.start, len),
     }
 }
 
-/// The operand for a range of the peer's window, if it lies in one listed region.
-fn listed_key(context: &Context<'_>, range: &Range<u64>) -> Option<RemoteSlice> {
-    let keys = &context.window.table.peer(context.peer.rank).control.as_ref()?.directories()?.keys;
-    let listing = keys.find(range, 0)?;
-    let published = bytemuck::cast(keys.value(&listing)?);
-    RemoteRegion::parse(context.endpoint.state.peer, &published)?
-        .slice(range.start - listing.addresses.start, range.end.checked_sub(range.start)? as usize)
+/// The first step of [`resolve`], which takes no lock and so also serves the shortcut round the table.
+#[inline(always)]
+pub(super) fn mapping<'a>(
+    table: &PeerTable,
+    peer: &Peer,
+    checked: &Checked<'_>,
+    last_region: impl FnOnce() -> &'a AtomicUsize,
+) -> Option<*mut u8> {
+    if let Some(memory) = peer.memory {
+        return (!peer.is_remapped()).then_some(memory.as_ptr());
+    }
+    let regions = table.mapped_regions.as_ref()?;
+    let directories =
+        peer.control.as_ref().filter(|control| !control.is_remapped())?.directories()?;
+    let bytes = checked.target.bounds(checked.operation.len);
+    // Nobody has checked the addresses yet, so they may have wrapped.
+    if bytes.start > bytes.end {
+        return None;
+    }
+    regions.find(peer.local_rank, directories, &bytes, last_region())
+}
+
+fn listed_key(peer: &Peer, bytes: &Range<u64>) -> Option<RemoteSlice> {
+    let keys = &peer.control.as_ref()?.directories()?.keys;
+    let listing = keys.find(bytes, 0)?;
+    RemoteRegion::parse(peer.region.owner(), &bytemuck::cast(keys.value(&listing)?))?
+        .slice(bytes.start - listing.addresses.start, bytes.end.checked_sub(bytes.start)? as usize)
 }

@@ -5,36 +5,33 @@
 //! by RDMA, and waits for that. So a key costs one round trip in its life, a detach needs no origin's CPU,
 //! and no key outlives its region, even if other pages are then attached at the same address.
 
-use std::{ops::Range, task::Poll};
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
 use crate::{
     btl::{Btl, BtlError, Registration, RemoteRegion, RemoteSlice},
+    completion::{Counters, Holds},
     error::Result,
     memory::device::MemoryKind,
     protocol::state::{
-        Context, Counters, Effect, Holds,
+        Completion, Context, Resolved,
         region_keys::{ANSWER_LEN, Exported, Known, MAX_KEYS, RegionKeys, Request},
     },
     span::Span,
     wire::{Command, Reader, Reply, Writer},
 };
 
-/// The operand for `len` bytes at an address of the peer, or `None` if no one region with a key has them.
-pub(super) fn find(
-    context: &mut Context<'_>,
-    address: u64,
-    len: usize,
-) -> Poll<Option<RemoteSlice>> {
+/// The key for `len` bytes at an address of the peer, if one region has them.
+pub(super) fn find(context: &mut Context<'_>, address: u64, len: usize) -> Resolved {
     let rank = context.peer.rank;
     with_keys(context, |context, keys| {
         let unattached = take_answer(context, keys);
         match keys.around(rank, address) {
-            Some((start, known)) => Poll::Ready(known.region.slice(address - start, len)),
-            None if keys.requests.contains_key(&rank) => Poll::Pending,
-            None if unattached == Some(address) => Poll::Ready(None),
-            None => ask(context, keys, address).map_or(Poll::Ready(None), |()| Poll::Pending),
+            Some((start, known)) => known.region.slice(address - start, len).into(),
+            None if keys.requests.contains_key(&rank) => Resolved::Pending,
+            None if unattached == Some(address) => Resolved::Nothing,
+            None => ask(context, keys, address).map_or(Resolved::Nothing, |()| Resolved::Pending),
         }
     })
 }
@@ -116,12 +113,12 @@ pub(crate) fn serve_request(context: &mut Context<'_>, address: u64, flag: &[u8]
                     (kind == MemoryKind::Host).then(|| unsafe { register(context, memory) });
                 Exported { registration: registration.flatten(), holders: FxHashMap::default() }
             });
-            exported.holders.insert(context.peer.key, flag);
+            exported.holders.insert(context.peer.slot, flag);
             answer.extend(exported.registration.iter().flat_map(Registration::publish));
         });
     }
     answer.resize(ANSWER_LEN, 0);
-    context.emit(Effect::Reply(Reply::Data { len: ANSWER_LEN as u32 }, answer));
+    context.complete(Completion::Reply(Reply::Data { len: ANSWER_LEN as u32 }, answer));
 }
 
 /// The owner's side: starts to set the flag of a key that the peer holds.

@@ -7,14 +7,14 @@ use std::sync::atomic::{
 
 use smallvec::SmallVec;
 
-use super::{Except, Mode, Origin};
+use super::{Except, Origin};
 use crate::{
     btl::Posted,
+    completion::{FlushLevel, RequestId, Stage},
     error::{Awaited, Result},
-    protocol::{
-        state::{FlushLevel, Peer, RequestId, Stage},
-        target::Dispatcher,
-    },
+    peers::Peer,
+    protocol::{state::Context, target::Dispatcher},
+    sync::fence_after_lock,
     worker::Locked,
 };
 
@@ -23,8 +23,7 @@ impl Origin {
     #[inline(always)]
     pub(crate) fn flush(&self, rank: usize, peer: &Peer, level: FlushLevel) -> Result<()> {
         if peer.is_busy.load(Acquire) {
-            self.note_flush(level);
-            self.flush_busy(rank, level).inspect_err(|_| self.after_failed_flush(level))?;
+            self.flush_busy(rank, level)?;
         } else {
             self.serve_poller(level == FlushLevel::Remote && rank == self.table.rank);
         }
@@ -36,26 +35,12 @@ impl Origin {
     #[inline(always)]
     pub(crate) fn flush_all(&self, level: FlushLevel) -> Result<()> {
         if self.table.is_busy.load(Acquire) {
-            self.note_flush(level);
-            self.flush_all_busy(level).inspect_err(|_| self.after_failed_flush(level))?;
+            self.flush_all_busy(level)?;
         } else {
             self.serve_poller(false);
         }
         self.after_flush(level);
         Ok(())
-    }
-
-    #[inline]
-    fn note_flush(&self, level: FlushLevel) {
-        if level == FlushLevel::Local {
-            self.thread().has_flushed_locally.store(true, Relaxed);
-        }
-    }
-
-    /// One operation's error leaves the others complete.
-    #[cold]
-    fn after_failed_flush(&self, level: FlushLevel) {
-        self.after_flush(level);
     }
 
     /// As [`Self::flush`], but without the memory fence, for a caller that releases a lock or signal next.
@@ -93,7 +78,7 @@ impl Origin {
     #[inline(never)]
     fn test_busy(&self, rank: usize, request: Option<RequestId>) -> Result<bool> {
         self.worker.with(|locked| {
-            locked.handler.check(self.key)?;
+            locked.handler.check(self.slot)?;
             let mut context = self.context(locked, rank);
             let is_complete = context.is_locally_complete();
             match request {
@@ -108,62 +93,10 @@ impl Origin {
     /// Makes this rank's stores visible, behind the operations that it has completed locally.
     #[inline]
     pub(crate) fn sync(&self) {
-        if self.unflushed.may_have(Stage::LocallyComplete) {
-            self.unflushed.complete(&self.worker.pool, Stage::LocallyComplete, Except::Nothing);
-        }
+        self.complete_unflushed_at(Stage::LocallyComplete, Except::Nothing);
         self.serve_poller(true);
         self.count_polling_call();
         fence(SeqCst);
-    }
-
-    /// Completes the unflushed operations of this process, since a call is about to let another rank go on.
-    /// The call itself sees to those on `own_target`, or on this whole window if it names none.
-    #[inline]
-    pub(crate) fn complete_unflushed(&self, own_target: Option<usize>) {
-        if self.unflushed.may_have(Stage::Issued) {
-            let except =
-                own_target.map_or(Except::Window(self.id), |rank| Except::Peer(self.id, rank));
-            self.unflushed.complete(&self.worker.pool, Stage::Issued, except);
-        }
-    }
-
-    /// As [`Self::complete_unflushed`], for a call that completes nothing by itself.
-    #[inline]
-    pub(crate) fn complete_all_unflushed(&self) {
-        if self.unflushed.may_have(Stage::Issued) {
-            self.unflushed.complete(&self.worker.pool, Stage::Issued, Except::Nothing);
-        }
-    }
-
-    /// Keeps a flag or a read on a rank from overtaking the writes that would be complete on stock.
-    #[inline]
-    pub(super) fn follow_writes(&self, rank: usize, mode: Mode) {
-        if self.unflushed.may_have(Stage::LocallyComplete) {
-            self.follow_local_completion(rank, mode);
-        }
-        if self.thread().has_nearby_writes_beside(self.id) && !mode.is_request {
-            self.follow_other_windows();
-        }
-    }
-
-    /// A request waits only where a local flush would have waited before it. Short requests are locally complete
-    /// at once, and a batch of them to several targets must not take turns.
-    #[cold]
-    fn follow_local_completion(&self, rank: usize, mode: Mode) {
-        let has_flushed_locally = &self.thread().has_flushed_locally;
-        if !mode.is_request || has_flushed_locally.load(Relaxed) {
-            let except = Except::Peer(self.id, rank);
-            self.unflushed.complete(&self.worker.pool, Stage::LocallyComplete, except);
-            if !self.unflushed.may_have(Stage::LocallyComplete) {
-                has_flushed_locally.store(false, Relaxed);
-            }
-        }
-    }
-
-    #[cold]
-    fn follow_other_windows(&self) {
-        self.complete_all_unflushed();
-        self.thread().forget_nearby_writes();
     }
 
     /// Completes mapped operations: no later load may pass their stores, or run ahead of their loads.
@@ -202,43 +135,58 @@ impl Origin {
     /// Has this thread's next fetch return with its result.
     #[inline]
     pub(crate) fn note_synchronisation(&self) {
-        self.thread().note_synchronisation();
+        self.thread().recent.note_synchronisation();
     }
 
     /// Waits for the operations on a rank, and leaves their errors to the program's own flush.
     #[inline(never)]
     pub(super) fn await_quietly(&self, rank: usize, level: FlushLevel) -> Result<()> {
-        let mut flush = None;
-        self.wait_on(rank, Awaited::Completion(rank), |context| {
-            let flush = flush.get_or_insert_with(|| context.begin_flush(level));
-            let is_flushed = context.is_flushed(flush);
-            if is_flushed {
-                context.update_busy();
-            }
-            Ok(is_flushed)
+        self.await_flush(rank, level, |context| {
+            context.update_busy();
+            Ok(())
         })
     }
 
     #[inline(never)]
     fn flush_busy(&self, rank: usize, level: FlushLevel) -> Result<()> {
-        let mut flush = None;
-        self.wait_on(rank, Awaited::Completion(rank), |context| {
-            let flush = flush.get_or_insert_with(|| context.begin_flush(level));
-            if context.is_flushed(flush) {
-                context.end_flush(level).map(|()| true)
-            } else {
-                Ok(false)
-            }
-        })
+        self.note_flush(level);
+        self.await_flush(rank, level, |context| context.end_flush(level))
     }
 
+    /// Even if it fails it is a full fence, which a copy by the kernel needs as much as a mapped write does.
+    #[inline(always)]
+    fn await_flush(
+        &self,
+        rank: usize,
+        level: FlushLevel,
+        end: impl Fn(&mut Context<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let mut flush = None;
+        let outcome = self.wait_on(rank, Awaited::Completion(rank), |context| {
+            let flush = flush.get_or_insert_with(|| context.begin_flush(level));
+            if context.is_flushed(flush) { end(context).map(|()| true) } else { Ok(false) }
+        });
+        fence_after_lock();
+        outcome
+    }
+
+    #[inline]
+    fn note_flush(&self, level: FlushLevel) {
+        if level == FlushLevel::Local {
+            self.thread().recent.has_flushed_locally.store(true, Relaxed);
+        }
+    }
+
+    /// As [`Self::flush_busy`], for all ranks.
     #[inline(never)]
     fn flush_all_busy(&self, level: FlushLevel) -> Result<()> {
+        self.note_flush(level);
         // All are asked before any is waited for.
         let mut ahead = SmallVec::<[_; 16]>::new();
         self.worker.with(|Locked { network, handler }| {
-            for index in 0..handler.windows[self.key].active.len() {
-                let mut context = handler.context(network, handler.windows[self.key].active[index]);
+            for index in 0..handler.windows[self.slot].active.len() {
+                let mut context =
+                    handler.context(network, handler.windows[self.slot].active[index]);
                 let mut flush = context.begin_flush(level);
                 if !context.is_flushed(&mut flush) {
                     ahead.push((context.peer.rank, flush));
@@ -254,8 +202,10 @@ impl Origin {
         if level == FlushLevel::Ordered {
             return Ok(());
         }
-        self.worker
-            .with(|Locked { network, handler }| handler.end_flush_all(network, self.key, level))
+        self.worker.with(|Locked { network, handler }| {
+            fence_after_lock();
+            handler.end_flush_all(network, self.slot, level)
+        })
     }
 
     /// Whether there is something under way, and all of it ends at `rank`. A fetch ends here instead,
@@ -263,7 +213,7 @@ impl Origin {
     pub(crate) fn only_writes_to(&self, rank: usize) -> bool {
         let only_writes = |Locked { handler, .. }: &mut Locked<Dispatcher>| {
             let mut active =
-                handler.windows[self.key].active.iter().map(|&key| &handler.peers[key as usize]);
+                handler.windows[self.slot].active.iter().map(|&slot| &handler.peers[slot as usize]);
             Ok(active.all(|peer| {
                 peer.rank == rank && !peer.outstanding.awaits_data() && !peer.has_queue()
             }))

@@ -1,19 +1,16 @@
 //! Takes and releases locks, in a mapped control block or by messages. A call returns with its lock held.
 
-use std::sync::atomic::{
-    Ordering::{Acquire, Relaxed, SeqCst},
-    fence,
-};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::Origin;
 use crate::{
+    completion::FlushLevel,
     control::Control,
     error::{Awaited, Result},
     locking::{Clock, LockMessage, LockMode, LockRequest, ROOT, Scope, Ticket, Writer},
-    protocol::{
-        state::{Context, FlushLevel, Peer},
-        target::locks,
-    },
+    peers::Peer,
+    protocol::{state::Context, target::locks},
+    sync::fence_after_lock,
     worker::policy::Policy,
 };
 
@@ -71,10 +68,7 @@ impl Origin {
             Some(control) => {
                 let outcome = self.await_operations(rank, FlushLevel::Remote);
                 control.lock(Scope::Rank).release(mode, self.table.rank);
-                // On x86 the release was a locked instruction, and so a full fence.
-                if !cfg!(target_arch = "x86_64") {
-                    fence(SeqCst);
-                }
+                fence_after_lock();
                 self.count_polling_call();
                 outcome
             }

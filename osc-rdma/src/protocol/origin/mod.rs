@@ -19,19 +19,21 @@ use std::sync::{
 use self::thread::ThreadState;
 pub(crate) use self::{thread::Threads, unflushed::Except};
 use super::{
-    dynamic::MappedRegions,
     select::Protocol,
-    state::{AtHand, Context, ListedKeys, Peer, PeerTable, Unflushed, WindowState},
+    state::{Context, WindowState},
     target::Dispatcher,
 };
 use crate::{
+    btl::Reach,
+    completion::Unflushed,
     control::Control,
     error::{Error, Result},
     locking::ROOT,
     memory::{
-        Device, KnownHost, OnDevice, SharedMemory, device::DeviceQueue,
+        Device, KnownHost, ListedRegions, OnDevice, SharedMemory, device::DeviceQueue,
         process_locks::ProcessLocks, region::Regions,
     },
+    peers::{Peer, PeerArray, PeerTable},
     warnings::Warnings,
     wire::WindowId,
     worker::{Locked, interface::InterfaceSet, pool::Assignment},
@@ -60,11 +62,11 @@ pub(crate) struct Mode {
 
 pub(crate) struct Origin {
     pub(crate) table: Arc<PeerTable>,
-    /// A copy of the table's, which saves each operation and flush a load.
-    peers: AtHand,
+    /// The table's array of peers, kept here too to save a load in each operation and flush.
+    peers: PeerArray,
     worker: Assignment<Dispatcher>,
-    /// The window's key in the worker, and its name.
-    key: usize,
+    /// The window's slot in the worker, and its name.
+    slot: usize,
     id: WindowId,
     /// The control block with the lock on the whole window, if it is mapped.
     root: Option<Control>,
@@ -78,8 +80,6 @@ pub(crate) struct Origin {
     known_host: Arc<KnownHost>,
     label: usize,
     is_dynamic: bool,
-    /// Of a dynamic window.
-    mapped_regions: Option<MappedRegions>,
     /// The state of the calling thread is one of `threads` if calls may overlap, and else `serial`.
     is_threaded: AtomicBool,
     threads: Arc<Threads>,
@@ -103,6 +103,9 @@ impl Origin {
         let (table, is_dynamic) = (Arc::new(table), regions.is_dynamic());
         let is_threaded = worker.pool.runtime().is_threaded();
         let (peers, active, borrowers) = Default::default();
+        let listed = shared_memory
+            .filter(|_| is_dynamic && table.btls[0].reach == Reach::Host)
+            .map(|memory| ListedRegions::new(control, memory, table.neighbours.len() > 1).into());
         let state = WindowState {
             table: table.clone(),
             device: device.clone().map(DeviceQueue::new),
@@ -112,7 +115,7 @@ impl Origin {
             stall_after: worker.pool.config.stall_after,
             orders_accumulates: true,
             region_keys: None,
-            listed_keys: ListedKeys::default(),
+            listed,
             warnings,
             regions,
             control,
@@ -121,8 +124,8 @@ impl Origin {
             active,
             borrowers,
         };
-        let key = worker.with(|locked| Ok(locked.handler.add_window(state)))?;
-        let interfaces = table.keys.iter().map(|keys| keys.interface).collect();
+        let slot = worker.with(|locked| Ok(locked.handler.add_window(state)))?;
+        let interfaces = table.btls.iter().map(|btl| btl.interface).collect();
         let maps_every_control = table.maps_every_control();
         let is_mapped = |rank| table.peer(rank).memory.is_some();
         Ok(Self {
@@ -136,13 +139,10 @@ impl Origin {
             serial: threads.serial.clone(),
             is_unfenced: is_threaded.into(),
             unflushed: unflushed.clone(),
-            peers: table.peers.at_hand.clone(),
-            mapped_regions: shared_memory
-                .filter(|_| is_dynamic)
-                .map(|memory| MappedRegions::new(memory, table.neighbours.len())),
+            peers: table.peers.array.clone(),
             table,
             worker,
-            key,
+            slot,
             interfaces,
             device,
             label,
@@ -189,7 +189,7 @@ impl Origin {
 
     pub(crate) fn order_accumulates(&self, are_ordered: bool) -> Result<()> {
         self.worker.with(|locked| {
-            locked.handler.windows[self.key].orders_accumulates = are_ordered;
+            locked.handler.windows[self.slot].orders_accumulates = are_ordered;
             Ok(())
         })
     }
@@ -201,8 +201,8 @@ impl Origin {
 
     #[inline(always)]
     fn context<'a>(&self, locked: &'a mut Locked<Dispatcher>, rank: usize) -> Context<'a> {
-        let key = locked.handler.key(self.key, rank, self.table.peer(rank));
-        locked.handler.context(&mut locked.network, key)
+        let slot = locked.handler.peer_slot(self.slot, rank, self.table.peer(rank));
+        locked.handler.context(&mut locked.network, slot)
     }
 
     /// Takes one step with a rank.
@@ -215,7 +215,7 @@ impl Drop for Origin {
     fn drop(&mut self) {
         // A worker that has stopped has dropped its windows already.
         _ = self.worker.with(|Locked { network, handler }| {
-            handler.remove_window(network, self.key);
+            handler.remove_window(network, self.slot);
             Ok(())
         });
     }

@@ -2,13 +2,10 @@
 
 use super::Origin;
 use crate::{
-    btl::Reach,
+    completion::FlushLevel,
     error::{Awaited, Result},
     memory::device::MemoryKind,
-    protocol::{
-        dynamic::region_keys,
-        state::{FlushLevel, WindowState},
-    },
+    protocol::{dynamic::region_keys, state::WindowState},
     span::Span,
     worker::Locked,
 };
@@ -17,8 +14,7 @@ impl Origin {
     pub(crate) fn attach(&self, memory: Span) -> Result<()> {
         let kind = MemoryKind::of(memory, self.device.as_deref())?;
         self.worker.with(|Locked { network, handler }| {
-            let WindowState { regions, control, listed_keys, device, .. } =
-                &mut handler.windows[self.key];
+            let WindowState { regions, listed, device, .. } = &mut handler.windows[self.slot];
             if let Some(queue) = device
                 .as_mut()
                 .filter(|_| regions.is_dynamic() && !regions.has_attached_device_memory())
@@ -26,15 +22,13 @@ impl Origin {
                 queue.expose_anew();
             }
             regions.attach(memory, kind)?;
-            let host = self.table.keys[0];
-            if let (Some(mapped), Some(directories)) = (&self.mapped_regions, control.directories())
-                && (kind, host.reach) == (MemoryKind::Host, Reach::Host)
+            if let Some(listed) = listed
+                && kind == MemoryKind::Host
                 && !memory.is_empty()
-                && !mapped.offer(*control, memory)
             {
-                let btl = &mut *network.interface(host.interface).btl;
-                // SAFETY: `detach` withdraws it, and so does the window's end.
-                unsafe { listed_keys.offer(btl, directories, memory) };
+                let btl = &mut *network.interface(self.table.btls[0].interface).btl;
+                // SAFETY: `detach` removes it, and so does the window's end.
+                unsafe { listed.add(btl, memory) };
             }
             Ok(())
         })
@@ -43,23 +37,23 @@ impl Origin {
     pub(crate) fn detach(&self, start: usize) -> Result<()> {
         let mut revoking = Vec::new();
         self.worker.with(|Locked { network, handler }| {
-            let WindowState { regions, control, region_keys, listed_keys, .. } =
-                &mut handler.windows[self.key];
+            let WindowState { regions, region_keys, listed, .. } = &mut handler.windows[self.slot];
             regions.detach(start)?;
             // An empty region may have gone, and left one with the same start.
             if regions.check(start as u64, 0, 1).is_ok() {
                 return Ok(());
             }
-            if let Some(directories) = control.directories() {
-                self.mapped_regions.iter().for_each(|mapped| mapped.withdraw(directories, start));
-                let btl = &mut *network.interface(self.table.keys[0].interface).btl;
-                listed_keys.withdraw(btl, directories, start as u64);
+            if let Some(listed) = listed {
+                listed.remove(
+                    &mut *network.interface(self.table.btls[0].interface).btl,
+                    start as u64,
+                );
             }
             let holders = region_keys.as_mut().map(|keys| {
                 keys.withdraw(&mut *network.interface(keys.interface).btl, start as u64)
             });
-            holders.into_iter().flatten().try_for_each(|(key, flag)| {
-                let mut context = handler.context(network, key);
+            holders.into_iter().flatten().try_for_each(|(slot, flag)| {
+                let mut context = handler.context(network, slot);
                 region_keys::revoke(&mut context, flag)?;
                 let revoked = context.peer.outstanding.counters(FlushLevel::Ordered);
                 revoking.push((context.peer.rank, revoked));

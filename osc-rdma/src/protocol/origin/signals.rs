@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::Acquire;
 
 use super::{Mode, Origin};
 use crate::{
+    completion::FlushLevel,
     control::Signal,
     error::{Awaited, Result},
-    protocol::state::FlushLevel,
     wire::{Command, Record},
 };
 

@@ -4,13 +4,16 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::{Mode, Origin};
 use crate::{
+    completion::{FlushLevel, Stage},
     error::{Awaited, Error, Result},
     memory::device::OnDevice,
     operation::{Action, Checked},
+    peers::Peer,
     protocol::{
+        dynamic,
         protocols::{self, Started, device_mapped, mapped, message, staged},
-        select::{Buffers, CALLS_PER_WAKE_UP, Key, Operation, Protocol, Target, select},
-        state::{Context, FlushLevel, Peer, Stage, Task},
+        select::{Buffers, CALLS_PER_WAKE_UP, Key, Operation, Protocol, TargetState, select},
+        state::{Context, Task},
     },
 };
 
@@ -31,51 +34,68 @@ impl Origin {
         if self.unflushed.may_have(Stage::Issued) && checked.may_follow_writes() {
             self.follow_writes(rank, mode);
         }
-        if self.known_host.covers(checked.operation) && self.try_mapped(rank, peer, &checked, mode)
-        {
-            return Ok(());
+        // Each branch that needs it in memory has a copy, so that the mapped one stores nothing.
+        if !self.known_host.covers(checked.operation) {
+            self.locate_and_start(rank, peer, &{ checked }, mode)
+        } else if self.try_mapped(rank, peer, &checked, mode) {
+            Ok(())
+        } else {
+            self.start_selected(rank, peer, &{ checked }, mode, None)
         }
-        // A copy, so that only this branch stores it.
-        self.start_selected(rank, peer, &{ checked }, mode)
     }
 
     /// Applies an operation on host buffers if its target is mapped, and returns whether it has.
     #[inline(always)]
     fn try_mapped(&self, rank: usize, peer: &Peer, checked: &Checked<'_>, mode: Mode) -> bool {
-        let Some(start) = self.mapped_start(rank, peer, checked, mode) else { return false };
+        let is_attached = peer.memory.is_none();
+        let last_region = || &self.thread().last_region;
+        let Some(start) = dynamic::mapping(&self.table, peer, checked, last_region) else {
+            return false;
+        };
+        let is_for_the_cpu_now = match is_attached {
+            false => !self.table.nic_atomics.serve(checked.operation.action),
+            // It must not overtake those that went as messages, and a request must not wait for them.
+            true if !peer.is_busy.load(Acquire) => true,
+            true => !mode.is_request && self.await_quietly(rank, FlushLevel::Remote).is_ok(),
+        };
+        if !is_for_the_cpu_now {
+            return false;
+        }
         // Among threads the flag is always set, so none of them writes it.
         if checked.operation.action.writes() && !self.is_unfenced.load(Relaxed) {
             self.is_unfenced.store(true, Relaxed);
         }
         let len = checked.operation.len;
         self.thread().count_mapped(len);
-        // SAFETY: the checked place lies in the peer's window, all of which is mapped, or else `find` has
-        // checked it against a region that is.
+        // SAFETY: `mapping` has found the target buffer mapped there.
         unsafe { mapped::apply_at(start, peer, self.table.rank, checked, 0..len) };
         true
     }
 
-    /// Where the offset zero of the peer's window is in this process, if the CPU may apply the operation now.
-    #[inline(always)]
-    fn mapped_start(
+    /// Finds where the buffers are, for an operation that may involve a device.
+    #[cold]
+    fn locate_and_start(
         &self,
         rank: usize,
         peer: &Peer,
         checked: &Checked<'_>,
         mode: Mode,
-    ) -> Option<*mut u8> {
-        if let Some(memory) = peer.memory {
-            let is_for_the_cpu = !self.table.nic_atomics.serve(checked.operation.action);
-            return (is_for_the_cpu && !peer.is_remapped()).then_some(memory.as_ptr());
+    ) -> Result<(), Box<Error>> {
+        let device = self.device.as_deref().expect("without a device, all memory is the host's");
+        let ask = || OnDevice::of(checked.operation, device).map_err(Error::from);
+        let on_device = mode.on_device.map_or_else(ask, Ok)?;
+        // It must not overtake one on device buffers.
+        let may_be_mapped = self.is_dynamic || !peer.is_busy.load(Acquire);
+        if on_device == OnDevice::NONE
+            && may_be_mapped
+            && self.try_mapped(rank, peer, checked, mode)
+        {
+            return Ok(());
         }
-        let start =
-            self.mapped_regions.as_ref()?.find(peer, checked, &self.thread().last_region)?;
-        // It must not overtake those that went as messages, and a request must not wait for them.
-        let is_next = !peer.is_busy.load(Acquire)
-            || !mode.is_request && self.await_quietly(rank, FlushLevel::Remote).is_ok();
-        is_next.then_some(start)
+        self.start_selected(rank, peer, checked, mode, Some(on_device))
     }
 
+    /// It has `on_device` if a device may be involved.
     #[inline(never)]
     fn start_selected(
         &self,
@@ -83,32 +103,25 @@ impl Origin {
         peer: &Peer,
         checked: &Checked<'_>,
         mode: Mode,
+        on_device: Option<OnDevice>,
     ) -> Result<(), Box<Error>> {
         let mut key = Key::of(checked, self.table.nic_atomics.serve(checked.operation.action));
-        let mut on_device = OnDevice::NONE;
-        if !self.known_host.covers(checked.operation) {
-            on_device = self.ask_device(rank, checked, mode, &mut key)?;
-            // It must not overtake one on device buffers.
-            let may_be_mapped = self.is_dynamic || !peer.is_busy.load(Acquire);
-            if on_device == OnDevice::NONE
-                && may_be_mapped
-                && self.try_mapped(rank, peer, checked, mode)
-            {
-                return Ok(());
-            }
+        if let Some(on_device) = on_device {
+            key = self.add_device_to(key, rank, checked, on_device);
         }
         let mut started = Started { protocol: Protocol::Message, queued: None };
         self.worker.with(
             #[inline(always)]
             |locked| {
-                let state = locked.handler.key(self.key, rank, peer);
-                let mut context = locked.handler.context(&mut locked.network, state);
+                let slot = locked.handler.peer_slot(self.slot, rank, peer);
+                let mut context = locked.handler.context(&mut locked.network, slot);
                 key.target = self.observe_target(&mut context, peer, key);
                 let protocol = select(self.table.kind(peer), key);
                 context.window.check()?;
                 context.mark_busy();
                 self.count(&mut context, peer, (protocol, key), checked.operation.len);
-                let task = || Task { on_device, ..Task::new(protocol) };
+                let task =
+                    || Task { on_device: on_device.unwrap_or_default(), ..Task::new(protocol) };
                 if protocol.uses_device() {
                     started = start_on_device(&mut context, checked, task())?;
                     return Ok(());
@@ -127,45 +140,38 @@ impl Origin {
         Ok(self.await_start(rank, peer, checked, mode, started)?)
     }
 
-    /// Finds where the buffers are, and completes the key.
     #[cold]
-    fn ask_device(
+    fn add_device_to(
         &self,
+        mut key: Key,
         rank: usize,
         checked: &Checked<'_>,
-        mode: Mode,
-        key: &mut Key,
-    ) -> Result<OnDevice> {
-        let Some(device) = self.device.as_deref() else { return Ok(OnDevice::NONE) };
-        let on_device =
-            mode.on_device.map_or_else(|| OnDevice::of(checked.operation, device), Ok)?;
+        on_device: OnDevice,
+    ) -> Key {
         if on_device != OnDevice::NONE {
             key.buffers = Buffers::Device;
         }
         if key.operation == Operation::Accumulate
-            && self.table.device_memory(rank).is_some()
-            && !device_mapped::has_atomic(device, &self.table, rank, checked)
+            && let (Some(device), Some(_)) = (&self.device, self.table.device_memory(rank))
+            && !device_mapped::has_atomic(&**device, &self.table, rank, checked)
         {
             key.operation = Operation::OwnersAccumulate;
         }
-        Ok(on_device)
+        key
     }
 
     /// Only a plain copy has a use for the target's absence, so only that asks, and counts.
     #[inline(always)]
-    fn observe_target(&self, context: &mut Context<'_>, peer: &Peer, key: Key) -> Target {
-        if peer.is_remapped() {
-            return Target::Remapped;
-        }
+    fn observe_target(&self, context: &mut Context<'_>, peer: &Peer, key: Key) -> TargetState {
         if key.is_plain_copy() && self.table.kind(peer).may_be_away() && context.peer.is_idle() {
             let id = context.endpoint.state.peer;
             if context.endpoint.interface().btl.is_away(id) {
                 context.peer.while_away = context.peer.while_away.saturating_add(1);
                 let is_long = context.peer.while_away > CALLS_PER_WAKE_UP;
-                return if is_long { Target::LongAway } else { Target::Away };
+                return if is_long { TargetState::LongAway } else { TargetState::Away };
             }
         }
-        if peer.is_busy.load(Relaxed) { Target::Busy } else { Target::Idle }
+        if peer.is_busy.load(Relaxed) { TargetState::Busy } else { TargetState::Idle }
     }
 
     /// Counts an operation under the path that it takes.
@@ -200,7 +206,7 @@ impl Origin {
     ) {
         let (writes, is_nearby) = (checked.operation.action.writes(), peer.control.is_some());
         if writes && is_nearby {
-            self.thread().note_nearby_write(self.id);
+            self.thread().recent.note_nearby_write(self.id);
         }
         if is_nearby || !mode.is_request || writes && checked.operation.len <= EAGER_LEN {
             context.note_unflushed(Stage::Issued);
@@ -241,7 +247,7 @@ impl Origin {
         let (action, result) = (checked.operation.action, checked.operation.result.address());
         action.fetches()
             && (action != Action::Get || peer.control.is_some() || checked.is_short())
-            && self.thread().may_use_result_at_once(self.id, result, self.unflushed.completions())
+            && self.thread().recent.note_fetch(self.id, result, &self.unflushed)
     }
 
     #[inline(never)]

@@ -5,16 +5,16 @@ use std::{
     ptr,
     sync::{
         Arc, Mutex, PoisonError,
-        atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
 
 use rustc_hash::FxHashMap;
 
 use crate::{
+    completion::RecentCalls,
     protocol::select::Protocol,
     statistics::{MAPPED, PathStatistics, Statistics},
-    wire::WindowId,
     worker::policy::Policy,
 };
 
@@ -29,28 +29,7 @@ pub(super) struct ThreadState {
     polling_calls: AtomicU32,
     /// The entry of a directory that its last operation on a dynamic window was in.
     pub(super) last_region: AtomicUsize,
-    /// The windows on which it has fetched since its last synchronisation call, one bit for each id modulo
-    /// 64, and the address of the last result.
-    fetched_on: AtomicU64,
-    last_result: AtomicUsize,
-    /// How often the process had then completed its unflushed operations, as a message or collective does.
-    completions: AtomicU64,
-    /// The window on which it has left writes to a neighbour under way, as a [`Windows`].
-    nearby_writes: AtomicU64,
-    /// Whether what is locally complete may be so by a local flush of its own.
-    pub(super) has_flushed_locally: AtomicBool,
-}
-
-/// No window, one, or several.
-struct Windows;
-
-impl Windows {
-    const NONE: u64 = 0;
-    const SEVERAL: u64 = u64::MAX;
-
-    fn one(window: WindowId) -> u64 {
-        u64::from(window.0) + 1
-    }
+    pub(super) recent: RecentCalls,
 }
 
 impl ThreadState {
@@ -76,47 +55,6 @@ impl ThreadState {
         let calls = self.polling_calls.load(Relaxed).wrapping_add(1);
         self.polling_calls.store(calls, Relaxed);
         calls.is_multiple_of(Policy::CALLS_PER_BREAK)
-    }
-
-    #[inline]
-    pub(super) fn note_synchronisation(&self) {
-        self.fetched_on.store(0, Relaxed);
-    }
-
-    /// Notes a fetch, and returns whether the program may use its result at once, as it can on stock Open MPI.
-    /// That goes for the first since a synchronisation call, and for one that reuses the last one's buffer.
-    #[inline]
-    pub(super) fn may_use_result_at_once(
-        &self,
-        window: WindowId,
-        result: *const u8,
-        completions: u64,
-    ) -> bool {
-        if self.completions.load(Relaxed) != completions {
-            self.completions.store(completions, Relaxed);
-            self.note_synchronisation();
-        }
-        let (windows, bit) = (self.fetched_on.load(Relaxed), 1 << (window.0 % u64::BITS));
-        let is_reused = self.last_result.load(Relaxed) == result.addr();
-        self.fetched_on.store(windows | bit, Relaxed);
-        self.last_result.store(result.addr(), Relaxed);
-        windows & bit == 0 || is_reused
-    }
-
-    #[inline]
-    pub(super) fn note_nearby_write(&self, window: WindowId) {
-        let is_alone = !self.has_nearby_writes_beside(window);
-        let windows = if is_alone { Windows::one(window) } else { Windows::SEVERAL };
-        self.nearby_writes.store(windows, Relaxed);
-    }
-
-    #[inline]
-    pub(super) fn has_nearby_writes_beside(&self, window: WindowId) -> bool {
-        ![Windows::NONE, Windows::one(window)].contains(&self.nearby_writes.load(Relaxed))
-    }
-
-    pub(super) fn forget_nearby_writes(&self) {
-        self.nearby_writes.store(Windows::NONE, Relaxed);
     }
 }
 

@@ -4,10 +4,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
+use super::{Mode, Origin};
 use crate::{
+    completion::{FlushLevel, Stage, Unflushed},
     error::{Awaited, Result},
     protocol::{
-        state::{Flush, FlushLevel, PeerState, Stage, Unflushed},
+        state::{Flush, PeerState},
         target::Dispatcher,
     },
     wire::WindowId,
@@ -33,6 +35,59 @@ impl Except {
             Self::Window(own) => own == window,
             Self::Peer(own, target) => (own, target) == (window, rank),
         }
+    }
+}
+
+impl Origin {
+    /// Completes the unflushed operations of this process, since a call is about to let another rank go on.
+    /// The call itself sees to those on `own_target`, or on this whole window if it names none.
+    #[inline]
+    pub(crate) fn complete_unflushed(&self, own_target: Option<usize>) {
+        let except = own_target.map_or(Except::Window(self.id), |rank| Except::Peer(self.id, rank));
+        self.complete_unflushed_at(Stage::Issued, except);
+    }
+
+    /// As [`Self::complete_unflushed`], for a call that completes nothing by itself.
+    #[inline]
+    pub(crate) fn complete_all_unflushed(&self) {
+        self.complete_unflushed_at(Stage::Issued, Except::Nothing);
+    }
+
+    #[inline(always)]
+    pub(super) fn complete_unflushed_at(&self, stage: Stage, except: Except) {
+        if self.unflushed.may_have(stage) {
+            self.unflushed.complete(&self.worker.pool, stage, except);
+        }
+    }
+
+    /// Keeps a flag or a read on a rank from overtaking the writes that would be complete on stock.
+    #[inline]
+    pub(super) fn follow_writes(&self, rank: usize, mode: Mode) {
+        if self.unflushed.may_have(Stage::LocallyComplete) {
+            self.follow_local_completion(rank, mode);
+        }
+        if self.thread().recent.has_nearby_writes_beside(self.id) && !mode.is_request {
+            self.follow_other_windows();
+        }
+    }
+
+    /// A request waits only where a local flush would have waited before it. Short requests are locally complete
+    /// at once, and a batch of them to several targets must not take turns.
+    #[cold]
+    fn follow_local_completion(&self, rank: usize, mode: Mode) {
+        let has_flushed_locally = &self.thread().recent.has_flushed_locally;
+        if !mode.is_request || has_flushed_locally.load(Relaxed) {
+            self.complete_unflushed_at(Stage::LocallyComplete, Except::Peer(self.id, rank));
+            if !self.unflushed.may_have(Stage::LocallyComplete) {
+                has_flushed_locally.store(false, Relaxed);
+            }
+        }
+    }
+
+    #[cold]
+    fn follow_other_windows(&self) {
+        self.complete_all_unflushed();
+        self.thread().recent.forget_nearby_writes();
     }
 }
 
@@ -73,8 +128,8 @@ fn complete_on(
     worker.with(|Locked { network, handler }| {
         unlist(handler);
         for index in 0..handler.queues.unflushed[stage as usize].len() {
-            let key = handler.queues.unflushed[stage as usize][index];
-            let mut context = handler.context(network, key);
+            let slot = handler.queues.unflushed[stage as usize][index];
+            let mut context = handler.context(network, slot);
             let (window, rank) = (context.window.table.id(), context.peer.rank);
             let level =
                 if except.covers(window, rank) { FlushLevel::Ordered } else { FlushLevel::Remote };
@@ -84,7 +139,7 @@ fn complete_on(
                 None => Flush::of_what_has_left(level),
             };
             if !context.is_flushed(&mut flush) {
-                ahead.push((window, rank, key, flush));
+                ahead.push((window, rank, slot, flush));
             }
         }
         Ok(())
@@ -102,9 +157,9 @@ fn complete_on(
             }
             locked.poll_once(locked.network.all_interfaces(), pool.runtime());
             let Locked { network, handler } = locked;
-            ahead.retain(|(window, _, key, flush)| {
+            ahead.retain(|(window, _, slot, flush)| {
                 handler.find_window(*window).is_some_and(|window| handler.check(window).is_ok())
-                    && !handler.context(network, *key).is_flushed(flush)
+                    && !handler.context(network, *slot).is_flushed(flush)
             });
             network.push_all();
             if ahead.is_empty() {
@@ -120,8 +175,8 @@ fn complete_on(
 fn unlist_flushed(handler: &mut Dispatcher, stage: Stage) -> bool {
     let Dispatcher { queues, peers, windows, .. } = handler;
     let list = &mut queues.unflushed[stage as usize];
-    list.retain(|&key| {
-        let peer: &mut PeerState = &mut peers[key as usize];
+    list.retain(|&slot| {
+        let peer: &mut PeerState = &mut peers[slot as usize];
         if peer.is_idle() || windows[peer.window].failure.is_some() {
             peer.unflushed.clear();
         }

@@ -25,7 +25,7 @@ impl Origin {
     ) -> Result<()> {
         // Atomics go through the NIC even to a peer that another BTL serves.
         let interfaces = match self.table.nic_atomics.elements {
-            0 => InterfaceSet::NONE.with(self.table.keys(self.table.peer(rank)).interface),
+            0 => InterfaceSet::NONE.with(self.table.btl(self.table.peer(rank)).interface),
             _ => self.interfaces,
         };
         self.wait(rank, what, interfaces, is_over)
@@ -110,8 +110,8 @@ impl Origin {
         let details = self.describe_holder(what).into_iter().chain(on_device).chain(call).collect();
         let Some(error) = pool.report_stall(what, waited, details) else { return self.check() };
         self.worker.with(|Locked { network, handler }| {
-            handler.fail_window(network, self.key, &error);
-            handler.check(self.key)
+            handler.fail_window(network, self.slot, &error);
+            handler.check(self.slot)
         })
     }
 
@@ -119,7 +119,7 @@ impl Origin {
     /// the peer's may.
     fn suspect_devices(&self, what: Awaited) -> Result<(Awaited, Option<String>)> {
         let is_busy = self.worker.with(|locked| {
-            Ok(locked.handler.windows[self.key].device.as_mut().is_some_and(DeviceQueue::is_busy))
+            Ok(locked.handler.windows[self.slot].device.as_mut().is_some_and(DeviceQueue::is_busy))
         })?;
         Ok(match what {
             _ if is_busy => (Awaited::Device, None),
@@ -141,6 +141,6 @@ impl Origin {
 
     #[cold]
     fn check(&self) -> Result<()> {
-        self.worker.with(|locked| locked.handler.check(self.key))
+        self.worker.with(|locked| locked.handler.check(self.slot))
     }
 }

@@ -5,10 +5,12 @@
 //! instead, by the staged protocol, and each of the two protocols waits for what the other has under way.
 
 use crate::{
+    completion::Running,
     error::Result,
     memory::Device,
     operation::{Checked, Operand, Operation, OwnedOperand},
-    protocol::state::{Context, PeerTable, Progress, Running, Task},
+    peers::PeerTable,
+    protocol::state::{Context, Progress, Task},
 };
 
 /// The CPU copies so many bytes of a host buffer while the device works on those before.
@@ -17,7 +19,7 @@ const STEP: usize = 256 << 10;
 fn target<'a>(table: &PeerTable, rank: usize, checked: &Checked<'a>) -> Operand<'a> {
     let memory =
         table.device_memory(rank).expect("the table gives this protocol only mapped peers");
-    checked.place.within(memory.start())
+    checked.target.within(memory.start())
 }
 
 /// Whether the device can apply this very accumulate atomically.
@@ -46,7 +48,7 @@ pub(super) fn advance(
     while task.done < total && !context.device_transfers().is_full() {
         let len = if uses_host { STEP.min(total - task.done) } else { total };
         let step = checked.operation.slice(task.done, len);
-        // SAFETY: the place lies in the peer's window, all of which is mapped, and `has_atomic` has found the
+        // SAFETY: the target buffer lies in the peer's window, all of which is mapped, and `has_atomic` has found the
         // operation atomic. Checked buffers stay until the transfer is over.
         let submission = unsafe {
             context.device().apply_to_window(step, task.on_device, target.skip(task.done))

@@ -10,10 +10,14 @@ use crate::{
     error::Result,
     memory::region,
     operation::Checked,
-    protocol::state::{Context, Peer, Progress, Task},
+    peers::Peer,
+    protocol::{
+        dynamic,
+        state::{Context, Progress, Resolved, Task},
+    },
 };
 
-/// For an operation that had to wait its turn behind one on device buffers.
+/// For an operation that had to wait its turn behind one on device buffers, or whose pages have been replaced.
 pub(super) fn advance(
     context: &mut Context<'_>,
     checked: &Checked<'_>,
@@ -24,15 +28,16 @@ pub(super) fn advance(
 
 /// As [`advance`], for some of its bytes.
 pub(super) fn advance_part(
-    context: &Context<'_>,
+    context: &mut Context<'_>,
     checked: &Checked<'_>,
     part: Range<usize>,
 ) -> Progress {
+    let Resolved::Mapped(start) = dynamic::resolve(context, checked) else {
+        return Progress::Declined;
+    };
     let table = &context.window.table;
-    let peer = table.peer(context.peer.rank);
-    let start = peer.memory.expect("this protocol is chosen only for mapped peers");
-    // SAFETY: the checked place lies in the peer's window, all of which is mapped.
-    unsafe { apply_at(start.as_ptr(), peer, table.rank, checked, part) };
+    // SAFETY: `resolve` has found the target buffer mapped there.
+    unsafe { apply_at(start, table.peer(context.peer.rank), table.rank, checked, part) };
     // The thread that flushes may be another, whose fence would do nothing for this core.
     fence(SeqCst);
     Progress::Done
@@ -42,7 +47,7 @@ pub(super) fn advance_part(
 /// The notification follows the last. It takes no lock of this process.
 ///
 /// # Safety
-/// The operation's place in the window of `peer` must be mapped there.
+/// The operation's target buffer in the window of `peer` must be mapped there.
 #[inline(always)]
 pub(crate) unsafe fn apply_at(
     start: *mut u8,
@@ -53,7 +58,7 @@ pub(crate) unsafe fn apply_at(
 ) {
     const MAPPED_FIRST: &str = "memory is mapped only after its locks and its control block";
     let operation = checked.operation.slice(part.start, part.end - part.start);
-    let target = checked.place.within(start).skip(part.start);
+    let target = checked.target.within(start).skip(part.start);
     let (locks, owner_zero) =
         (peer.range_locks.expect(MAPPED_FIRST), start.wrapping_sub(peer.address));
     // SAFETY: the caller's promise, and the window keeps the locks mapped. This protocol is chosen only

@@ -5,6 +5,7 @@
 use std::ptr;
 
 use crate::{
+    completion::Access,
     control::Signal,
     error::Result,
     layout::Layout,
@@ -13,7 +14,7 @@ use crate::{
         region,
     },
     operation::{Checked, Operand, Operation},
-    protocol::state::{Access, Context, Effect, Progress, Task},
+    protocol::state::{Completion, Context, Progress, Task},
     wire::{Command, Fragment, Partial, Piggyback, Record, Refusal, Reply},
     worker::credit::FRAGMENT_COST,
 };
@@ -50,11 +51,11 @@ pub(crate) fn advance_to(
             return Ok(Progress::Waits);
         }
         let position = task.done as u64;
-        let part = match checked.place.shape {
+        let part = match checked.target.shape {
             None if len == total => None,
             None => Some(Partial { layout: None, count: total as u64, position }),
             Some((layout, count)) => {
-                let layout = Some(context.datatypes.describe(&mut context.endpoint, layout)?);
+                let layout = Some(context.endpoint.describe(layout)?);
                 Some(Partial { layout, count: count as u64, position })
             }
         };
@@ -66,7 +67,7 @@ pub(crate) fn advance_to(
 
 /// Appends an operation as one fragment, if it is one run everywhere and nothing stands in its way.
 ///
-/// It does what [`advance`] would, in half the instructions, which a burst depends on.
+/// It does what [`advance`] would, in half the instructions, which the rate of short operations depends on.
 #[inline]
 pub(crate) fn try_send_whole(context: &mut Context<'_>, checked: &Checked<'_>) -> bool {
     let Operation {
@@ -79,7 +80,7 @@ pub(crate) fn try_send_whole(context: &mut Context<'_>, checked: &Checked<'_>) -
     else {
         return false;
     };
-    let is_whole = checked.place.shape.is_none() && len <= context.endpoint.state.max_fragment;
+    let is_whole = checked.target.shape.is_none() && len <= context.endpoint.state.max_fragment;
     let is_sent = is_whole && may_send(context, checked, len);
     if is_sent {
         let (origin, result) = (Operand::Run(origin), Operand::Run(result));
@@ -103,7 +104,7 @@ fn send(
     part: Option<Partial>,
 ) {
     let (Operation { action, result, len, .. }, total) = (slice, checked.operation.len);
-    context.select();
+    context.select_window();
     let (endpoint, outstanding) = (&mut context.endpoint, &mut context.peer.outstanding);
     let is_last = part.is_none_or(|part| part.position as usize + len == total);
     let piggyback = match checked.notify {
@@ -120,7 +121,7 @@ fn send(
         _ => Piggyback::None,
     };
     let fragment =
-        Fragment { action, offset: checked.place.offset, len: len as u32, part, piggyback };
+        Fragment { action, offset: checked.target.offset, len: len as u32, part, piggyback };
     endpoint.append_with(
         Record::Command(Command::Fragment(fragment)),
         #[inline(always)]
@@ -168,10 +169,10 @@ pub(crate) fn serve(
         Piggyback::None | Piggyback::Flush => None,
     };
     match located {
-        Ok((target, MemoryKind::Host)) if !context.peer.has_effects() => {
+        Ok((target, MemoryKind::Host)) if !context.peer.has_deferred() => {
             let operation = Operation::packed(action, payload.as_ptr(), ptr::null_mut(), len);
             if action.fetches() {
-                context.select();
+                context.select_window();
                 let locks = context.window.range_locks.get();
                 context.endpoint.append_with(
                     Record::Reply(Reply::Data { len: fragment.len }),
@@ -222,16 +223,16 @@ fn serve_behind_device(
         // SAFETY: `locate` checked the target, and the queue goes before the window's memory does.
         let submission =
             unsafe { context.device().apply_to_window(operation, OnDevice::NONE, target) };
-        return context.emit(Effect::Applying { submission, fetches, notify });
+        return context.complete(Completion::Applying { submission, fetches, notify });
     }
     let mut data = vec![0; if fetches { len } else { 0 }];
     let operation = Operation::packed(action, payload.as_ptr(), data.as_mut_ptr(), len);
     // SAFETY: `locate` checked the target and the length, for which the payload and `data` are sized.
     unsafe { region::apply(operation, target, ptr::null_mut(), context.window.range_locks.get()) };
     if fetches {
-        context.emit(Effect::Reply(Reply::Data { len: fragment.len }, data));
+        context.complete(Completion::Reply(Reply::Data { len: fragment.len }, data));
     }
     if let Some(counter) = notify {
-        context.emit(Effect::Signal(Signal::Notify { counter }));
+        context.complete(Completion::Signal(Signal::Notify { counter }));
     }
 }

@@ -7,10 +7,11 @@ use smallvec::SmallVec;
 
 use crate::{
     btl::{Atomic, AtomicKind, RemoteRegion},
+    completion::{Counters, FlushLevel, Holds},
     control::Signal,
     error::{Error, Result},
-    operation::{Action, Checked, Operand, Operation, Place},
-    protocol::state::{Context, Counters, FlushLevel, Holds, Progress, Task},
+    operation::{Action, Checked, Operand, Operation, TargetBuffer},
+    protocol::state::{Context, Progress, Task},
     reduce::{Element, Reduction},
     span::Span,
     wire::Command,
@@ -69,12 +70,12 @@ impl Nic {
 
 /// The ranges of the window, as offset and length, that one atomic each covers, from byte `done` of `len` on.
 fn pieces(
-    place: Place<'_>,
+    target: TargetBuffer<'_>,
     done: usize,
     len: usize,
     most: usize,
 ) -> impl Iterator<Item = (u64, usize)> {
-    place.blocks(done, len - done).flat_map(move |(start, len)| {
+    target.blocks(done, len - done).flat_map(move |(start, len)| {
         (0..len).step_by(most).map(move |skipped| (start + skipped as u64, most.min(len - skipped)))
     })
 }
@@ -100,7 +101,7 @@ pub(super) fn advance(
     let lacking = reduction.filter(|_| btl.atomic_limit(kind, element) == 0);
     if task.state.is_none() {
         let (elements, count) =
-            (total / element.size(), pieces(checked.place, 0, total, most).count());
+            (total / element.size(), pieces(checked.target, 0, total, most).count());
         if count > FEW.max(elements / FEW) {
             return Err(Error::NotIntrinsic { target: rank, elements, pieces: count });
         }
@@ -108,7 +109,7 @@ pub(super) fn advance(
     let mut done = task.done;
     let state = task.state(|| Atomics {
         awaited: match context.window.orders_accumulates && !btl.orders_atomics() {
-            true => context.peer.outstanding.after_atomics_on(&checked.place.bounds(total)),
+            true => context.peer.outstanding.after_atomics_on(&checked.target.bounds(total)),
             false => Counters::default(),
         },
         fetched: vec![0; if action.fetches() && result.run(total).is_none() { total } else { 0 }],
@@ -120,8 +121,8 @@ pub(super) fn advance(
     let operation = Operation { result: landing, ..checked.operation };
     let most = if lacking.is_some() { element.size() } else { most };
     let mut post_all = || {
-        for place in pieces(checked.place, done, total, most) {
-            let piece = operation.slice(done, place.1);
+        for bytes in pieces(checked.target, done, total, most) {
+            let piece = operation.slice(done, bytes.1);
             let mut operands = SmallVec::<[u8; 64]>::from_elem(0, action.operand_len(piece.len));
             // SAFETY: `operands` has the action's operand length, and checked buffers are readable.
             unsafe { piece.pack(operands.as_mut_ptr()) };
@@ -131,11 +132,11 @@ pub(super) fn advance(
             let is_posted = unsafe {
                 match lacking {
                     Some(reduction) => {
-                        swap(context, nic, state, (reduction, &operands), place, result)?
+                        swap(context, nic, state, (reduction, &operands), bytes, result)?
                     }
                     None => {
                         context.peer.outstanding.has_reached(state.awaited)
-                            && nic.start(context, (kind, element), place, &operands, result)?
+                            && nic.start(context, (kind, element), bytes, &operands, result)?
                     }
                 }
             };

@@ -2,15 +2,14 @@
 //!
 //! On shared memory that is a single copy by the kernel.
 
-use std::task::Poll;
-
 use crate::{
     btl::{BtlError, Posted, RemoteSlice},
+    completion::{Access, Holds},
     error::Result,
     operation::{Action, Checked, Operation},
     protocol::{
         dynamic,
-        state::{Access, Context, Holds, MAX_STEPS, Progress, Task},
+        state::{Context, MAX_STEPS, Progress, Resolved, Task},
     },
     span::Span,
 };
@@ -35,10 +34,10 @@ pub(crate) fn advance_with(
     let short = context.endpoint.interface().offload.map_or(0, |nic| nic.max_buffered);
     // A flag must not overtake its data.
     let follows_messages = checked.may_be_flag() && context.has_writing_messages();
-    Ok(match dynamic::resolve(context, checked.place.bounds(len)) {
+    Ok(match dynamic::resolve(context, checked) {
         // A run of operations over many small regions would wait for each key in turn.
-        Poll::Pending if len > short => Progress::Waits,
-        Poll::Ready(Some(remote)) if !follows_messages => {
+        Resolved::Pending if len > short => Progress::Waits,
+        Resolved::Key(remote) if !follows_messages => {
             if !context.admit_transfer(Access::of(checked)) {
                 return Ok(Progress::Waits);
             }

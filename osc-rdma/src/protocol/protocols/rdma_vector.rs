@@ -9,9 +9,10 @@ use smallvec::SmallVec;
 use super::rdma;
 use crate::{
     btl::RemoteSlice,
+    completion::Holds,
     error::Result,
     operation::{Action, Checked, Operand, Operation},
-    protocol::state::{Context, Holds, Progress, Task},
+    protocol::state::{Context, Progress, Task},
     span::Span,
 };
 
@@ -34,16 +35,17 @@ fn copy(
     let (is_put, interface) = (action == Action::Put, context.endpoint.interface());
     let (id, step, most) =
         (interface.id, interface.capabilities.rdma_step, interface.offload?.max_vector);
-    let (lowest, local) = (checked.place.bounds(total).start, if is_put { origin } else { result });
+    let (lowest, local) =
+        (checked.target.bounds(total).start, if is_put { origin } else { result });
     let slice =
         |(offset, len): (u64, usize)| remote.slice(offset.wrapping_sub(lowest) as usize, len);
     while *done < total {
         let left = total - *done;
-        let ends = [local, checked.place.within(std::ptr::null_mut())];
+        let ends = [local, checked.target.within(std::ptr::null_mut())];
         let run = ends.iter().fold(left.min(step), |run, end| end.skip(*done).block_len(run));
         let (len, posted) = if run >= most {
             let local = Span::new(local.skip(*done).address(), run);
-            let remote = slice(checked.place.blocks(*done, run).next()?)?;
+            let remote = slice(checked.target.blocks(*done, run).next()?)?;
             // SAFETY: a checked buffer stays valid until the operation is locally complete.
             (run, unsafe { rdma::post(context, is_put, local, remote) })
         } else {
@@ -54,7 +56,7 @@ fn copy(
             }
             let here: SmallVec<[_; 16]> = spans(local.skip(*done), len).collect();
             let there: SmallVec<[_; 8]> =
-                checked.place.blocks(*done, len).map(slice).collect::<Option<_>>()?;
+                checked.target.blocks(*done, len).map(slice).collect::<Option<_>>()?;
             // SAFETY: as above.
             let posted = context.transfer(id, len, Holds::buffer(!is_put), |btl, token| unsafe {
                 match is_put {

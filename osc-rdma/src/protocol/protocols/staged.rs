@@ -7,12 +7,13 @@ use smallvec::SmallVec;
 
 use super::{mapped, message, nic_atomic};
 use crate::{
+    completion::{Arriving, FlushLevel},
     error::Result,
     memory::device::{DeviceQueue, OnDevice, Pinned, Submission},
     operation::{Action, Checked, Operand, Operation, Outgoing, OwnedOperand},
     protocol::{
-        select::{Buffers, Key, Protocol, Target, select},
-        state::{Arriving, Context, FlushLevel, Progress, Task},
+        select::{Buffers, FALLBACK, Key, Protocol, select},
+        state::{Context, Progress, Task},
     },
 };
 
@@ -50,9 +51,8 @@ pub(crate) fn read_ahead(
     let staging = task.state(|| {
         let table = &context.window.table;
         let peer = table.peer(context.peer.rank);
-        let target = if peer.is_remapped() { Target::Remapped } else { Target::Idle };
         let key = Key::of(checked, table.nic_atomics.serve(action));
-        let inner = select(table.kind(peer), Key { buffers: Buffers::Copies, target, ..key });
+        let inner = select(table.kind(peer), Key { buffers: Buffers::Copies, ..key });
         Staging { chunks: SmallVec::new(), prepared: 0, inner: Task::new(inner) }
     });
     let most = match staging.inner.protocol == Protocol::NicAtomic {
@@ -100,7 +100,11 @@ pub(super) fn advance(
         }
         match send(context, checked, chunk, inner) {
             Ok(Progress::Done) => {}
-            Ok(_) => return Ok(Progress::Waits),
+            Ok(Progress::Waits) => return Ok(Progress::Waits),
+            Ok(Progress::Declined) => {
+                *inner = Task { done: chunk.start, ..Task::new(FALLBACK) };
+                continue;
+            }
             Err(error) => {
                 // What is under way may yet write to it.
                 std::mem::forget(chunk.result.take_if(|_| inner.done > chunk.start));

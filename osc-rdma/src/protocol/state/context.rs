@@ -3,8 +3,7 @@
 //! Nothing waits there. What cannot finish at once is left to progress.
 
 use super::{
-    datatypes::DatatypeCaches,
-    peer_state::PeerState,
+    peer::PeerState,
     window::{Queues, WindowState},
 };
 use crate::{wire::Record, worker::endpoint::EndpointMut};
@@ -14,15 +13,14 @@ pub(crate) struct Context<'a> {
     pub(crate) window: &'a mut WindowState,
     pub(crate) peer: &'a mut PeerState,
     pub(crate) queues: &'a mut Queues,
-    pub(crate) datatypes: &'a mut DatatypeCaches,
     pub(crate) endpoint: EndpointMut<'a>,
 }
 
 impl Context<'_> {
     /// Has the peer take the next commands and replies as this window's.
     #[inline]
-    pub(crate) fn select(&mut self) {
-        if self.endpoint.state.selected_out != Some(self.peer.key) {
+    pub(crate) fn select_window(&mut self) {
+        if self.endpoint.state.selected_out != Some(self.peer.slot) {
             self.append_select();
         }
     }
@@ -30,7 +28,7 @@ impl Context<'_> {
     #[cold]
     fn append_select(&mut self) {
         let table = &self.window.table;
-        self.endpoint.state.selected_out = Some(self.peer.key);
+        self.endpoint.state.selected_out = Some(self.peer.slot);
         self.endpoint.append(Record::Select {
             window: table.peer(self.peer.rank).window,
             rank: table.rank as u32,
@@ -39,14 +37,14 @@ impl Context<'_> {
 
     #[inline(never)]
     pub(crate) fn append(&mut self, record: Record, payload: &[u8]) {
-        self.select();
+        self.select_window();
         self.endpoint.append_with(record, |space| space.copy_from_slice(payload));
     }
 
     /// Has progress come back to this peer until it has nothing pending.
     pub(crate) fn schedule(&mut self) {
         if !std::mem::replace(&mut self.peer.is_pending, true) {
-            self.queues.pending.push_back(self.peer.key);
+            self.queues.pending.push_back(self.peer.slot);
         }
     }
 }

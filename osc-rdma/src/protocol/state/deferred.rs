@@ -1,6 +1,6 @@
-//! What a target lets others see of the operations that it has taken in: at once, or behind its device.
+//! A target's replies, signals and unlocks: at once, or deferred until its device has applied what came before.
 
-use super::{context::Context, peer_state::Effect};
+use super::{context::Context, peer::Completion};
 use crate::{
     control::Signal,
     error::DeviceError,
@@ -9,39 +9,43 @@ use crate::{
 };
 
 impl Context<'_> {
-    /// Lets something show now, or once the device has applied what came before it.
-    pub(crate) fn emit(&mut self, effect: Effect) {
-        if !self.peer.has_effects() && !matches!(effect, Effect::Applying { .. }) {
-            return self.show(effect);
+    /// Carries a completion out now, or once the device has applied what came before it.
+    pub(crate) fn complete(&mut self, completion: Completion) {
+        if !self.peer.has_deferred() && !matches!(completion, Completion::Applying { .. }) {
+            return self.complete_now(completion);
         }
-        if !self.peer.has_effects() {
+        if !self.peer.has_deferred() {
             // The operands wait in this process, so the peer must not be free to send ever more.
             self.endpoint.state.hold_credit();
             self.schedule();
         }
-        self.peer.effects.push_back(effect);
+        self.peer.deferred.push_back(completion);
     }
 
     #[inline]
     pub(crate) fn reply_flushed(&mut self) {
-        if self.peer.has_effects() {
-            return self.emit(Effect::Reply(Reply::Flushed, Vec::new()));
+        if self.peer.has_deferred() {
+            return self.complete(Completion::Reply(Reply::Flushed, Vec::new()));
         }
-        self.select();
+        self.select_window();
         self.endpoint.append(Record::Reply(Reply::Flushed));
     }
 
     #[cold]
     pub(crate) fn refuse(&mut self, fetches: bool, refusal: Refusal) {
-        self.emit(Effect::Reply(Reply::Refused { fetches, refusal }, Vec::new()));
+        self.complete(Completion::Reply(Reply::Refused { fetches, refusal }, Vec::new()));
     }
 
-    fn show(&mut self, effect: Effect) {
-        match effect {
-            Effect::Applying { .. } => unreachable!("`show_applied` turns it into other effects"),
-            Effect::Reply(reply, payload) => self.append(Record::Reply(reply), &payload),
-            Effect::Signal(signal) => self.window.control.signals().raise(signal, self.peer.rank),
-            Effect::Unlock(scope, mode) => {
+    fn complete_now(&mut self, completion: Completion) {
+        match completion {
+            Completion::Applying { .. } => {
+                unreachable!("`complete_deferred` turns it into replies and signals")
+            }
+            Completion::Reply(reply, payload) => self.append(Record::Reply(reply), &payload),
+            Completion::Signal(signal) => {
+                self.window.control.signals().raise(signal, self.peer.rank)
+            }
+            Completion::Unlock(scope, mode) => {
                 self.window.control.lock(scope).release(mode, self.peer.rank)
             }
         }
@@ -69,7 +73,7 @@ impl Context<'_> {
                     self.append(Record::Reply(Reply::Data { len: data.len() as u32 }), data);
                 }
                 if let Some(counter) = notify {
-                    self.show(Effect::Signal(Signal::Notify { counter }));
+                    self.complete_now(Completion::Signal(Signal::Notify { counter }));
                 }
             }
             Err(error) => {
@@ -81,25 +85,25 @@ impl Context<'_> {
         true
     }
 
-    /// Shows the effects that the device no longer holds up. Returns whether there were any.
-    pub(crate) fn show_applied(&mut self) -> bool {
-        let waiting = self.peer.effects.len();
-        while let Some(effect) = self.peer.effects.pop_front() {
-            let Effect::Applying { ref submission, fetches, notify } = effect else {
-                self.show(effect);
+    /// Carries out the completions that the device no longer holds up. Returns whether there were any.
+    pub(crate) fn complete_deferred(&mut self) -> bool {
+        let waiting = self.peer.deferred.len();
+        while let Some(completion) = self.peer.deferred.pop_front() {
+            let Completion::Applying { ref submission, fetches, notify } = completion else {
+                self.complete_now(completion);
                 continue;
             };
             if !self.answer(submission, fetches, notify) {
-                self.peer.effects.push_front(effect);
+                self.peer.deferred.push_front(completion);
                 break;
             }
         }
-        if waiting > 0 && !self.peer.has_effects() {
+        if waiting > 0 && !self.peer.has_deferred() {
             self.endpoint.release_credit();
             if self.window.has_many_peers() {
-                self.peer.effects.shrink_to_fit();
+                self.peer.deferred.shrink_to_fit();
             }
         }
-        self.peer.effects.len() < waiting
+        self.peer.deferred.len() < waiting
     }
 }

@@ -1,11 +1,8 @@
 //! Goes on with an origin's [`DeviceTransfers`].
 
-use super::{
-    context::Context,
-    device_transfers::{Arriving, DeviceTransfers, Running},
-    outstanding::Holds,
-};
+use super::context::Context;
 use crate::{
+    completion::{Arriving, DeviceTransfers, Holds, Running},
     control::Signal,
     error::{DeviceError, Result},
     memory::device::DeviceQueue,

@@ -2,12 +2,11 @@
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::{
-    context::Context,
-    outstanding::{Counters, FlushLevel, RequestId},
-    unflushed::{Stage, Unflushed},
+use super::context::Context;
+use crate::{
+    completion::{Counters, FlushLevel, RequestId, Stage, Unflushed},
+    error::Result,
 };
-use crate::error::Result;
 
 /// A flush of one peer: first the queue has to get this far, and then the counters.
 #[derive(Clone, Copy)]
@@ -81,8 +80,7 @@ impl Context<'_> {
     /// Sees to it that locally complete operations leave even if the application now computes.
     ///
     /// This is Nagle's rule. A lone one leaves at once, and takes along the flush that is likely to
-    /// follow. While that is unanswered, more are part of a burst: they share messages, and a timer
-    /// sends the last.
+    /// follow. While that is unanswered, later ones share messages, and a timer sends the last.
     pub(crate) fn send_soon(&mut self) {
         self.note_local_completion();
         if self.peer.outstanding.has_transfers() {
@@ -144,7 +142,7 @@ impl Context<'_> {
     #[cold]
     fn list_unflushed(&mut self, stage: Stage) {
         self.peer.unflushed.listed |= stage.bit();
-        self.queues.unflushed[stage as usize].push(self.peer.key);
+        self.queues.unflushed[stage as usize].push(self.peer.slot);
         let Unflushed { workers, runtime, .. } = &*self.window.unflushed;
         workers[stage as usize].fetch_or(1 << self.window.worker, Relaxed);
         runtime.watch_traffic();

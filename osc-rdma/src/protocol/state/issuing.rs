@@ -2,15 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{
-    context::Context,
-    order::{Access, Touched},
-    outstanding::{Counters, FlushLevel, Holds},
-    peer_state::PeerState,
-    window::Transfer,
-};
+use super::{context::Context, peer::PeerState, window::Transfer};
 use crate::{
     btl::{Btl, BtlError, Posted, Token},
+    completion::{Access, Counters, FlushLevel, Holds, Touched},
     operation::Operand,
     wire::{Command, Record, Reply},
     worker::interface::InterfaceId,
@@ -28,7 +23,7 @@ impl Context<'_> {
         self.window.table.peer(self.peer.rank).is_busy.store(true, Relaxed);
         if !self.peer.is_active {
             self.peer.is_active = true;
-            self.window.active.push(self.peer.key);
+            self.window.active.push(self.peer.slot);
             self.window.table.is_busy.store(true, Relaxed);
         }
     }
@@ -63,7 +58,7 @@ impl Context<'_> {
     #[inline]
     pub(crate) fn confirm(&mut self) {
         if self.peer.outstanding.is_unconfirmed {
-            self.select();
+            self.select_window();
             self.endpoint.append(Record::Command(Command::Flush));
             self.endpoint.push();
             self.endpoint.await_reply();
@@ -145,7 +140,7 @@ impl Context<'_> {
         let token = Token(self.queues.transfers.vacant_key() as u64);
         let posted = start(&mut *self.endpoint.interfaces[interface].btl, token);
         if posted == Ok(Posted::Pending) {
-            let peer = Some((self.peer.key, self.peer.outstanding.start_transfer(holds)));
+            let peer = Some((self.peer.slot, self.peer.outstanding.start_transfer(holds)));
             self.queues.transfers.insert(Transfer { peer, endpoint: self.peer.endpoint, len });
             self.endpoint.state.transferring += len;
         }

@@ -10,9 +10,9 @@ use std::{
 
 use rustc_hash::FxHashMap;
 
-use super::outstanding::Counters;
 use crate::{
     btl::{Btl, Registration, RemoteRegion, RemoteSlice},
+    completion::Counters,
     worker::interface::InterfaceId,
 };
 
@@ -30,7 +30,8 @@ pub(crate) struct RegionKeys {
     known: BTreeMap<(usize, u64), Known>,
     /// At most one to each owner.
     pub(crate) requests: FxHashMap<usize, Box<Request>>,
-    /// Not zero once the key is revoked. A former user's owner may set one too, which costs only a request.
+    /// Not zero once the key is revoked. Flags are reused, so a late revocation may hit a newer key, which is then
+    /// asked for again.
     pub(crate) flags: Box<[AtomicU8; MAX_KEYS]>,
     /// Nothing before the first request, and then the outcome of registering the flags.
     pub(crate) registration: Option<Option<Registration>>,
@@ -60,7 +61,7 @@ pub(crate) struct Request {
 
 pub(crate) struct Exported {
     pub(crate) registration: Option<Registration>,
-    /// The flag of each origin that has the key, by the key of its state.
+    /// The flag of each origin that has the key, by the slot of its state.
     pub(crate) holders: FxHashMap<u32, RemoteSlice>,
 }
 

@@ -4,8 +4,10 @@
 
 use std::{any::Any, collections::VecDeque};
 
-use super::outstanding::RequestId;
-use crate::{memory::device::OnDevice, operation::OwnedChecked, protocol::select::Protocol};
+use crate::{
+    btl::RemoteSlice, completion::RequestId, memory::device::OnDevice, operation::OwnedChecked,
+    protocol::select::Protocol,
+};
 
 /// How far an operation has got.
 pub(crate) struct Task {
@@ -34,6 +36,24 @@ pub(crate) struct Queued {
     pub(crate) task: Task,
     /// The requests that cover it and nothing queued behind it.
     pub(crate) requests: Vec<RequestId>,
+}
+
+/// How the target bytes of an operation can be reached.
+pub(crate) enum Resolved {
+    /// By loads and stores, with the window's offset zero at this address.
+    Mapped(*mut u8),
+    /// By RDMA on these bytes, from the lowest to the highest.
+    Key(RemoteSlice),
+    /// The owner has been asked for a key.
+    Pending,
+    /// Only by messages.
+    Nothing,
+}
+
+impl From<Option<RemoteSlice>> for Resolved {
+    fn from(key: Option<RemoteSlice>) -> Self {
+        key.map_or(Self::Nothing, Self::Key)
+    }
 }
 
 /// What a protocol has made of a task, having gone on as far as it can without waiting.

@@ -4,16 +4,15 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use slab::Slab;
 
-use super::{
-    listed_keys::ListedKeys, outstanding::Finished, peer::FEW_PEERS, peer_table::PeerTable,
-    region_keys::RegionKeys, unflushed::Unflushed,
-};
+use super::region_keys::RegionKeys;
 use crate::{
+    completion::{Finished, Unflushed},
     control::Control,
     error::{Error, Result},
-    memory::{device::DeviceQueue, process_locks::ProcessLocks, region::Regions},
+    memory::{ListedRegions, device::DeviceQueue, process_locks::ProcessLocks, region::Regions},
+    peers::PeerTable,
     warnings::Warnings,
-    worker::endpoint::EndpointId,
+    worker::{endpoint::EndpointId, policy::Policy},
 };
 
 pub(crate) struct WindowState {
@@ -22,7 +21,7 @@ pub(crate) struct WindowState {
     pub(crate) device: Option<DeviceQueue>,
     pub(crate) control: Control,
     pub(crate) range_locks: Arc<ProcessLocks>,
-    /// The keys of its peers' states: all, the busy ones with some that no longer are, and those that the
+    /// The slots of its peers' states: all, the busy ones with some that no longer are, and those that the
     /// window's lock has been lent to since the last recall.
     pub(crate) peers: Vec<u32>,
     pub(crate) active: Vec<u32>,
@@ -36,7 +35,8 @@ pub(crate) struct WindowState {
     pub(crate) orders_accumulates: bool,
     /// Of a dynamic window, once a NIC needs them.
     pub(crate) region_keys: Option<Box<RegionKeys>>,
-    pub(crate) listed_keys: ListedKeys,
+    /// Of a dynamic window, if neighbours can read the list.
+    pub(crate) listed: Option<Box<ListedRegions>>,
     /// Why nothing more can be promised of this window.
     pub(crate) failure: Option<Error>,
 }
@@ -45,7 +45,7 @@ impl WindowState {
     /// Whether a peer should give its room back when it falls idle.
     #[inline]
     pub(crate) fn has_many_peers(&self) -> bool {
-        self.peers.len() > FEW_PEERS
+        self.peers.len() > Policy::FEW_PEERS
     }
 
     #[inline]
@@ -70,7 +70,7 @@ pub(crate) struct Queues {
     pub(crate) pending: VecDeque<u32>,
     /// The peers to recall a window's lock from.
     pub(crate) recalls: Vec<u32>,
-    /// By stage, the peers that may have [unflushed](super::unflushed) operations.
+    /// By stage, the peers that may have [`Unflushed`] operations.
     pub(crate) unflushed: [Vec<u32>; 2],
     pub(crate) finished: Finished,
     /// The operations that would have been mapped, had their target's memory been shareable.

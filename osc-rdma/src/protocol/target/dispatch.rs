@@ -6,18 +6,18 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::{locks, look_ahead::LookAhead};
+use super::locks;
 use crate::{
     btl::Token,
+    completion::{FlushLevel, RequestId},
     error::{Error, Result},
+    memory::LookAhead,
+    peers::Peer,
     platform::Runtime,
     protocol::{
         dynamic::region_keys,
         protocols::{self, message},
-        state::{
-            Context, DatatypeCaches, Effect, FlushLevel, Peer, PeerState, Queues, RequestId,
-            Transfer, WindowState,
-        },
+        state::{Completion, Context, PeerState, Queues, Transfer, WindowState},
     },
     wire::{Command, Fragment, Reader, Record, RecordKind, Reply, WindowId},
     worker::{Handler, endpoint::EndpointId, network::Network},
@@ -29,17 +29,16 @@ pub(crate) struct Dispatcher {
     by_id: FxHashMap<WindowId, usize>,
     pub(crate) peers: Slab<PeerState>,
     pub(crate) queues: Queues,
-    datatypes: DatatypeCaches,
 }
 
 impl Dispatcher {
-    /// Starts to serve a window, and returns its key.
+    /// Starts to serve a window, and returns its slot.
     pub(crate) fn add_window(&mut self, window: WindowState) -> usize {
         self.by_id.insert(window.table.id(), self.windows.vacant_key());
         self.windows.insert(window)
     }
 
-    /// The key of a window that is alive.
+    /// The slot of a window that is alive.
     pub(crate) fn find_window(&self, id: WindowId) -> Option<usize> {
         self.by_id.get(&id).copied()
     }
@@ -47,29 +46,31 @@ impl Dispatcher {
     /// Forgets a window. Whatever still arrives for it is dropped.
     pub(crate) fn remove_window(&mut self, network: &mut Network, window: usize) {
         self.fail_window(network, window, &Error::ShutDown);
-        for key in std::mem::take(&mut self.windows[window].peers) {
-            let context = self.context(network, key);
-            let holds_credit = context.peer.has_effects();
+        for slot in std::mem::take(&mut self.windows[window].peers) {
+            let context = self.context(network, slot);
+            let holds_credit = context.peer.has_deferred();
             let mut endpoint = context.endpoint;
             endpoint.forget_replies(context.peer.locks.awaited_grants());
-            endpoint.state.selected_in.take_if(|selected| *selected == key);
-            endpoint.state.selected_out.take_if(|selected| *selected == key);
+            endpoint.state.selected_in.take_if(|selected| *selected == slot);
+            endpoint.state.selected_out.take_if(|selected| *selected == slot);
             if holds_credit {
                 endpoint.release_credit();
             }
-            self.peers.remove(key as usize);
+            self.peers.remove(slot as usize);
             let Queues { pending, recalls, unflushed: [issued, locally_complete], .. } =
                 &mut self.queues;
-            pending.retain(|&other| other != key);
+            pending.retain(|&other| other != slot);
             for keys in [recalls, issued, locally_complete] {
-                keys.retain(|&other| other != key);
+                keys.retain(|&other| other != slot);
             }
             for (_, transfer) in &mut self.queues.transfers {
-                transfer.peer.take_if(|(owner, _)| *owner == key);
+                transfer.peer.take_if(|(owner, _)| *owner == slot);
             }
         }
-        let WindowState { table, region_keys, listed_keys, .. } = self.windows.remove(window);
-        listed_keys.close(&mut *network.interface(table.keys[0].interface).btl);
+        let WindowState { table, region_keys, listed, .. } = self.windows.remove(window);
+        if let Some(listed) = listed {
+            listed.close(&mut *network.interface(table.btls[0].interface).btl);
+        }
         if let Some(keys) = region_keys {
             let btl = &mut *network.interface(keys.interface).btl;
             keys.close(btl);
@@ -81,8 +82,8 @@ impl Dispatcher {
     pub(crate) fn fail_window(&mut self, network: &mut Network, window: usize, error: &Error) {
         let window = &mut self.windows[window];
         window.failure.get_or_insert_with(|| error.clone());
-        for &key in &window.peers {
-            let peer = &mut self.peers[key as usize];
+        for &slot in &window.peers {
+            let peer = &mut self.peers[slot as usize];
             let replies = peer.abandon(error, &mut self.queues.finished);
             network.endpoint(peer.endpoint).forget_replies(replies);
         }
@@ -94,9 +95,9 @@ impl Dispatcher {
         self.windows[window].check()
     }
 
-    /// The key of a peer's state, which is made if it has none.
+    /// The slot of a peer's state, which is made if it has none.
     #[inline]
-    pub(crate) fn key(&mut self, window: usize, rank: usize, peer: &Peer) -> u32 {
+    pub(crate) fn peer_slot(&mut self, window: usize, rank: usize, peer: &Peer) -> u32 {
         match peer.state.load(Relaxed) {
             0 => self.add_peer(window, rank),
             stored => stored - 1,
@@ -109,20 +110,20 @@ impl Dispatcher {
             // Doubling could leave as much unused as all peers take.
             self.peers.reserve_exact(self.peers.len() / 8 + 4);
         }
-        let key = self.peers.vacant_key() as u32;
+        let slot = self.peers.vacant_key() as u32;
         let WindowState { table, peers, .. } = &mut self.windows[window];
-        self.peers.insert(PeerState::new(key, window, rank, table.peer(rank).endpoint));
-        table.peer(rank).state.store(key + 1, Relaxed);
-        peers.push(key);
-        key
+        self.peers.insert(PeerState::new(slot, window, rank, table.peer(rank).endpoint));
+        table.peer(rank).state.store(slot + 1, Relaxed);
+        peers.push(slot);
+        slot
     }
 
     #[inline(always)]
-    pub(crate) fn context<'a>(&'a mut self, network: &'a mut Network, key: u32) -> Context<'a> {
-        let peer = &mut self.peers[key as usize];
+    pub(crate) fn context<'a>(&'a mut self, network: &'a mut Network, slot: u32) -> Context<'a> {
+        let peer = &mut self.peers[slot as usize];
         let (window, queues) = (&mut self.windows[peer.window], &mut self.queues);
         let endpoint = network.endpoint(peer.endpoint);
-        Context { window, peer, queues, datatypes: &mut self.datatypes, endpoint }
+        Context { window, peer, queues, endpoint }
     }
 
     /// Ends a flush of all peers of a window: reports an error that has come back, and lets the next
@@ -135,8 +136,8 @@ impl Dispatcher {
     ) -> Result<()> {
         let mut active = std::mem::take(&mut self.windows[window].active);
         let mut outcome = Ok(());
-        active.retain(|&key| {
-            let mut context = self.context(network, key);
+        active.retain(|&slot| {
+            let mut context = self.context(network, slot);
             if let (Err(error), Ok(())) = (context.end_flush(level), &outcome) {
                 outcome = Err(error);
             }
@@ -179,13 +180,7 @@ impl Dispatcher {
             Record::Select { window, rank } => {
                 endpoint.state.selected_in = self.select(from, window, rank as usize)
             }
-            Record::Describe { slot, last, .. } => self.datatypes.learn(from, slot, last, payload),
-            Record::CreditRequest { spent, wanted } => {
-                endpoint.handle_credit_request(spent, wanted)
-            }
-            Record::CreditReturn { spent, loan } => endpoint.handle_credit_return(spent, loan),
-            Record::CreditRelease => endpoint.handle_credit_release(),
-            Record::Command(_) | Record::Reply(_) => {}
+            _ => endpoint.handle_record(record, payload),
         }
         Some(records)
     }
@@ -202,7 +197,7 @@ impl Handler for Dispatcher {
         while let Some(kind) = Record::peek(records) {
             let selected = network.endpoint(from).state.selected_in;
             records = match selected.filter(|_| kind != RecordKind::ForEndpoint) {
-                Some(key) => handle_records(&mut self.context(network, key), records)?,
+                Some(slot) => handle_records(&mut self.context(network, slot), records)?,
                 None => self.handle_other_record(network, from, records)?,
             };
         }
@@ -216,8 +211,8 @@ impl Handler for Dispatcher {
             return;
         };
         network.endpoint(endpoint).state.transferring -= len;
-        if let Some((key, number)) = peer {
-            let outstanding = &mut self.peers[key as usize].outstanding;
+        if let Some((slot, number)) = peer {
+            let outstanding = &mut self.peers[slot as usize].outstanding;
             outstanding.finish_transfer(number, outcome);
             outstanding.finish_requests(&mut self.queues.finished);
         }
@@ -227,7 +222,7 @@ impl Handler for Dispatcher {
     fn handle_failure(&mut self, network: &mut Network, endpoint: EndpointId, error: &Error) {
         let uses_it = |window: &WindowState| window.table.has_endpoint(endpoint);
         let windows = self.windows.iter().filter(|(_, window)| uses_it(window));
-        for window in windows.map(|(key, _)| key).collect::<Vec<_>>() {
+        for window in windows.map(|(slot, _)| slot).collect::<Vec<_>>() {
             self.fail_window(network, window, error);
         }
     }
@@ -251,11 +246,11 @@ impl Handler for Dispatcher {
         let now = runtime.now();
         let mut moved = 0;
         for _ in 0..self.queues.pending.len() {
-            let Some(key) = self.queues.pending.pop_front() else { break };
-            let mut context = self.context(network, key);
+            let Some(slot) = self.queues.pending.pop_front() else { break };
+            let mut context = self.context(network, slot);
             locks::retry(&mut context, now, runtime);
             moved += usize::from(
-                context.show_applied()
+                context.complete_deferred()
                     | context.advance_device_transfers()
                     | protocols::advance_queue(&mut context),
             );
@@ -264,14 +259,14 @@ impl Handler for Dispatcher {
                 context.schedule();
             }
         }
-        while let Some(key) = self.queues.recalls.pop() {
-            locks::recall(&mut self.context(network, key));
+        while let Some(slot) = self.queues.recalls.pop() {
+            locks::recall(&mut self.context(network, slot));
         }
         moved
     }
 
     fn awaits_device(&self) -> bool {
-        self.queues.pending.iter().any(|&key| self.peers[key as usize].has_effects())
+        self.queues.pending.iter().any(|&slot| self.peers[slot as usize].has_deferred())
     }
 
     #[inline]
@@ -320,18 +315,16 @@ fn handle_command<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Opt
     let (Record::Command(command), payload) = Record::decode(&mut records)? else { return None };
     match command {
         Command::Fragment(fragment) => {
-            let slot = fragment.part.and_then(|part| part.layout);
-            let layout =
-                slot.and_then(|slot| context.datatypes.layout(context.peer.endpoint, slot));
+            let layout = fragment.part.and_then(|part| context.endpoint.layout(part.layout?));
             message::serve(context, &fragment, layout.as_ref(), payload)
         }
         Command::Flush => context.reply_flushed(),
-        Command::Signal(signal) => context.emit(Effect::Signal(signal)),
+        Command::Signal(signal) => context.complete(Completion::Signal(signal)),
         Command::Lock(scope, message) => locks::serve(context, scope, message),
         Command::RegionRequest { address } => region_keys::serve_request(context, address, payload),
         Command::CountersRequest => {
             let number = context.window.control.signals().counters_in_use();
-            context.emit(Effect::Reply(Reply::Data { len: 1 }, vec![number as u8]));
+            context.complete(Completion::Reply(Reply::Data { len: 1 }, vec![number as u8]));
         }
     }
     Some(records)

@@ -3,9 +3,9 @@
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use crate::{
-    locking::{Claim, Clock, LockMessage, LockMode, ROOT, Scope, Timer},
+    locking::{Claim, Clock, LockMessage, LockMode, PeerLocks, ROOT, Scope, Timer},
     platform::Runtime,
-    protocol::state::{Context, Effect, PeerLocks},
+    protocol::state::{Completion, Context},
     wire::{Command, Record, Refusal},
     worker::policy::Policy,
 };
@@ -60,7 +60,7 @@ pub(crate) fn serve(context: &mut Context<'_>, scope: Scope, message: LockMessag
         }
         LockMessage::Release => {
             return match claim.take_held() {
-                Some(mode) => context.emit(Effect::Unlock(scope, mode)),
+                Some(mode) => context.complete(Completion::Unlock(scope, mode)),
                 None => context.refuse(false, Refusal::Malformed),
             };
         }
@@ -88,7 +88,7 @@ fn grant(context: &mut Context<'_>, scope: Scope) {
     if scope == Scope::Window {
         context.window.control.lock(scope).lend();
         if !std::mem::replace(&mut context.peer.locks.is_borrower, true) {
-            context.window.borrowers.push(context.peer.key);
+            context.window.borrowers.push(context.peer.slot);
         }
     }
     send(context, scope, LockMessage::Grant);

@@ -2,6 +2,5 @@
 
 mod dispatch;
 pub(super) mod locks;
-mod look_ahead;
 
 pub(crate) use self::dispatch::Dispatcher;

@@ -66,7 +66,7 @@ pub(super) unsafe fn create(
     }
 
     if matches!(memory, Memory::Given(_)) && own.memory.is_some() && survey.neighbours.len() > 1 {
-        storage.expose(engine);
+        storage.watch_remaps(engine);
     }
 
     let flavor = memory.flavor();

@@ -12,8 +12,8 @@ use crate::{
     btl::Reach,
     control::Control,
     error::Result,
-    memory::{Share, device::MemoryKind},
-    protocol::{NicAtomics, Peer, PeerKind, PeerRecord, PeerStore, PeerTable},
+    memory::{MappedRegions, Share, device::MemoryKind},
+    peers::{NicAtomics, Peer, PeerKind, PeerRecord, PeerStore, PeerTable},
     range_lock::RangeLocks,
     span::{Allocation, Span},
     statistics::MAPPED,
@@ -53,13 +53,17 @@ impl WireUp<'_> {
         let mut records = Vec::with_capacity(if is_whole { 0 } else { ranks.size() });
         let mut kinds = Vec::new();
         let (mut fabric_regions, mut device_memory) = (Vec::new(), Vec::new());
-        let mut places = neighbours.iter().enumerate().peekable();
+        let mut local_ranks = neighbours.iter().enumerate().peekable();
 
         for rank in 0..ranks.size() {
             let info = published.of(rank);
-            let place = places.next_if(|&(_, &next)| next as usize == rank).map(|(place, _)| place);
-            let local = place.filter(|_| keys[0].btl.reach == Reach::Host);
-            let local = local.map(|place| (published.of_neighbour(rank, place), shares.get(place)));
+            let local_rank = local_ranks
+                .next_if(|&(_, &next)| next as usize == rank)
+                .map(|(local_rank, _)| local_rank);
+            let local = local_rank.filter(|_| keys[0].btl.reach == Reach::Host);
+            let local = local.map(|local_rank| {
+                (published.of_neighbour(rank, local_rank), shares.get(local_rank))
+            });
             let mapped = local.as_ref().map_or_else(Mapped::default, |(said, share)| {
                 self.map_rank(rank, &info, said, share.map(Vec::as_slice), mappings)
             });
@@ -73,10 +77,10 @@ impl WireUp<'_> {
                     "the window is dynamic, so only its shareable regions are mapped"
                 }
                 Some(_) => "its memory is not shareable",
-                None if place.is_some() => "no shared-memory BTL is in use",
+                None if local_rank.is_some() => "no shared-memory BTL is in use",
                 None => "it is on another host",
             };
-            let path = if is_mapped { MAPPED } else { keys[btl].btl.btl };
+            let path = if is_mapped { MAPPED } else { keys[btl].btl.name };
             tracing::info!(window = self.own.window.0, peer = rank, path, why);
 
             let kind = PeerKind {
@@ -96,13 +100,13 @@ impl WireUp<'_> {
             let ForAll { size, disp_unit, window, .. } = info;
             let record = |btl: usize, registration| -> Result<_> {
                 let (endpoint, owner, region) = keys[btl].route(&info, &registration)?;
-                let (keys, kind) = (btl as u8, kind as u8);
+                let (btl, kind) = (btl as u8, kind as u8);
                 let record = PeerRecord {
                     size,
                     disp_unit,
                     window,
                     endpoint,
-                    keys,
+                    btl,
                     kind,
                     owner,
                     registration,
@@ -120,9 +124,9 @@ impl WireUp<'_> {
             if !is_whole {
                 records.push(by_fabric);
             }
-            if is_whole || place.is_some() {
+            if is_whole || local_rank.is_some() {
                 let peer = Peer {
-                    place: place.unwrap_or(0) as u32,
+                    local_rank: local_rank.unwrap_or(0) as u32,
                     control: mapped.control,
                     range_locks: mapped.range_locks,
                     memory: mapped.memory,
@@ -145,10 +149,13 @@ impl WireUp<'_> {
             rank: ranks.rank(),
             neighbours: neighbours.clone(),
             barrier: survey.barrier.clone(),
-            keys: keys.iter().map(|key| key.btl).collect(),
+            btls: keys.iter().map(|key| key.btl).collect(),
             fabric_regions: fabric_regions.into(),
             nic_atomics,
             device_memory: device_memory.into(),
+            mapped_regions: (self.engine.shared_memory.clone())
+                .filter(|_| flavor == Flavor::Dynamic)
+                .map(|memory| MappedRegions::new(memory, neighbours.len())),
             is_busy: false.into(),
             lock_waits: Default::default(),
         })

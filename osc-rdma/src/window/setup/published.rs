@@ -5,8 +5,8 @@ use crate::{
     btl::Registration,
     error::Result,
     memory::{MemoryKind, Share},
+    peers::{NicAtomics, toggle_size},
     platform::Collective,
-    protocol::{NicAtomics, toggle_size},
     wire::{Columns, Reader, WindowId, Writer},
 };
 
@@ -100,7 +100,7 @@ pub(super) fn decode_share(reader: &mut Reader<'_>) -> Option<Option<Share>> {
 /// What all ranks have published, as far as it concerns this one.
 pub(super) struct Published {
     all: Columns,
-    /// By place among the neighbours, unless it is in `all`.
+    /// By local rank, unless it is in `all`.
     host: Vec<Vec<u8>>,
 }
 
@@ -128,8 +128,8 @@ impl Published {
         self.all.read(rank, ForAll::decode)
     }
 
-    pub(super) fn of_neighbour(&self, rank: usize, place: usize) -> ForHost {
-        match self.host.get(place) {
+    pub(super) fn of_neighbour(&self, rank: usize, local_rank: usize) -> ForHost {
+        match self.host.get(local_rank) {
             Some(record) => ForHost::decode(&mut Reader(record)).expect("its length is fixed"),
             None => self.all.read(rank, |reader| {
                 reader.bytes(ForAll::LEN)?;

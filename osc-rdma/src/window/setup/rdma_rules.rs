@@ -3,8 +3,8 @@
 use crate::{
     btl::Reach,
     drivers::Candidate,
+    peers::RdmaRules,
     platform::Config,
-    protocol::RdmaRules,
     sizes::Sizes,
     window::options::{Flavor, Hints, Preference},
     worker::interface::Interface,

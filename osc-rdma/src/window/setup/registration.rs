@@ -7,7 +7,8 @@ use crate::{
     btl::{BtlError, PeerId, Reach, Registration, RemoteRegion},
     drivers::Candidate,
     error::Result,
-    protocol::{Dispatcher, NicAtomics, RdmaRules, RemoteKeys},
+    peers::{NicAtomics, RdmaRules, WindowBtl},
+    protocol::Dispatcher,
     span::Span,
     warnings::Warnings,
     wire::{Reader, Writer},
@@ -23,7 +24,7 @@ use crate::{
 /// This rank's memory, registered with one interface until this is dropped.
 pub(super) struct LocalKey {
     worker: Arc<Worker<Dispatcher>>,
-    pub(super) btl: RemoteKeys,
+    pub(super) btl: WindowBtl,
     pub(super) rdma: Option<RdmaRules>,
     pub(super) atomics: NicAtomics,
     /// Nothing for an empty window, or for one that only messages can reach.
@@ -56,7 +57,7 @@ impl LocalKey {
             let has_atomics = wants_atomics && driver.reach == Reach::Anywhere;
             Ok(Self {
                 worker: worker.clone(),
-                btl: RemoteKeys { btl: driver.name, reach: driver.reach, interface },
+                btl: WindowBtl { name: driver.name, reach: driver.reach, interface },
                 rdma: choose_rdma(open),
                 atomics: if has_atomics {
                     NicAtomics::offered_by(&*open.btl)

@@ -172,8 +172,8 @@ impl<'a> Host<'a> {
     /// What each neighbour has said, in order.
     pub(super) fn gather(&self, usual_len: usize, mine: &[u8]) -> Result<Vec<Vec<u8>>> {
         let all = gather(self.apart.as_deref().unwrap_or(self.ranks), usual_len, Ok(mine))?;
-        let said = |(place, &rank): (usize, &u32)| {
-            all.of(if self.is_apart() { place } else { rank as usize }).into()
+        let said = |(local_rank, &rank): (usize, &u32)| {
+            all.of(if self.is_apart() { local_rank } else { rank as usize }).into()
         };
         Ok(self.neighbours.iter().enumerate().map(said).collect())
     }

@@ -13,7 +13,7 @@ use crate::{
     control::Control,
     engine::Engine,
     error::{ErrorClass, Result},
-    memory::{Exposure, Share},
+    memory::{RemapWatch, Share},
     platform::Collective,
     span::{Allocation, Span},
     window::options::Memory,
@@ -28,7 +28,7 @@ pub(in crate::window) struct Storage {
     /// Every rank's memory in a shared window, else nothing.
     pub(in crate::window) views: Box<[Span]>,
     /// It goes before the control block, which it may write to.
-    exposure: Option<Exposure>,
+    remap_watch: Option<RemapWatch>,
     /// The control block's first. In a shared window, the mappings of the others' memory too.
     allocations: SmallVec<[Allocation; 2]>,
 }
@@ -47,7 +47,7 @@ impl Storage {
             control,
             views: Box::default(),
             allocations: SmallVec::new(),
-            exposure: None,
+            remap_watch: None,
         };
         storage.allocations.push(block);
         match memory {
@@ -86,10 +86,10 @@ impl Storage {
     }
 
     /// Says that neighbours will map the memory that the program gave.
-    pub(super) fn expose(&mut self, engine: &Engine) {
+    pub(super) fn watch_remaps(&mut self, engine: &Engine) {
         let (shared, control) = (engine.shared_memory.as_ref(), self.control);
         let on_remap = Box::new(move || control.note_remap());
-        self.exposure = shared.and_then(|shared| shared.expose(self.memory, on_remap));
+        self.remap_watch = shared.and_then(|shared| shared.watch_remaps(self.memory, on_remap));
     }
 
     /// How peers can map the control block and the memory.

@@ -216,3 +216,17 @@ fn unchecked_epochs_alternate_with_checked_ones_and_with_locks() {
         window.free()
     });
 }
+
+#[test]
+fn the_first_fetch_on_each_of_many_windows_returns_with_its_result() {
+    Job::new(&hosts_of(1), 2).run_seeded(1, |rank| {
+        let windows =
+            (0..65).map(|_| rank.window(Flavor::Private, 1)).collect::<Result<Vec<_>>>()?;
+        windows.iter().try_for_each(|window| window.passive().lock_all(true))?;
+        for window in &windows {
+            assert_eq!(window.fetch(rank.after(1), 0, Op::Sum, &[1])?.read(), [0]);
+        }
+        windows.iter().try_for_each(|window| window.passive().unlock_all())?;
+        windows.into_iter().try_for_each(TestWindow::free)
+    });
+}

@@ -33,9 +33,9 @@ pub(crate) struct Running {
 /// Each with the number of its transfer.
 #[derive(Default)]
 pub(crate) struct DeviceTransfers {
-    pub(super) arriving: VecDeque<(u64, Arriving)>,
-    pub(super) running: VecDeque<(u64, Running)>,
-    pub(super) pinned: usize,
+    pub(crate) arriving: VecDeque<(u64, Arriving)>,
+    pub(crate) running: VecDeque<(u64, Running)>,
+    pub(crate) pinned: usize,
 }
 
 impl DeviceTransfers {

@@ -1,6 +1,6 @@
 //! Where a window keeps its [`Peer`]s, so that a rank that is never used costs a few bytes.
 //!
-//! The peers of a small window are at hand in an array, and in a large one the run of neighbours that this
+//! The peers of a small window are in an array, and in a large one the run of neighbours that this
 //! rank is in. Any other is in a page. A rank of another host gets there on first use, from the packed
 //! record that set-up has checked, which takes no message and no lock of a worker.
 
@@ -19,12 +19,12 @@ type Page = [OnceLock<Box<Peer>>; PAGE];
 
 /// The peers of some consecutive ranks.
 #[derive(Clone)]
-pub(crate) struct AtHand {
+pub(crate) struct PeerArray {
     first: usize,
     peers: Arc<[Peer]>,
 }
 
-impl AtHand {
+impl PeerArray {
     #[inline(always)]
     pub(crate) fn get(&self, rank: usize) -> Option<&Peer> {
         self.peers.get(rank.wrapping_sub(self.first))
@@ -38,7 +38,7 @@ pub(crate) struct PeerRecord {
     pub(crate) disp_unit: u32,
     pub(crate) window: WindowId,
     pub(crate) endpoint: EndpointId,
-    pub(crate) keys: u8,
+    pub(crate) btl: u8,
     pub(crate) kind: u8,
     /// The BTL's name for it, and what it has published for that BTL.
     pub(crate) owner: PeerId,
@@ -50,16 +50,16 @@ impl PeerRecord {
 
     /// A peer with nothing mapped.
     pub(crate) fn peer(&self) -> Peer {
-        let Self { size, disp_unit, window, endpoint, keys, kind, owner, .. } = *self;
+        let Self { size, disp_unit, window, endpoint, btl, kind, owner, .. } = *self;
         let region = RemoteRegion::parse(owner, &self.registration);
         Peer {
             size,
             disp_unit,
             window,
             endpoint,
-            keys,
+            btl,
             region: region.expect("set-up has parsed it before"),
-            place: 0,
+            local_rank: 0,
             kind,
             control: None,
             range_locks: None,
@@ -78,7 +78,7 @@ impl PeerRecord {
         bytes.u32(self.window.0);
         bytes.u32(self.endpoint.0.wrapping_add(later));
         bytes.u32(self.owner.0.wrapping_add(later));
-        bytes.bytes(&[self.keys, self.kind]);
+        bytes.bytes(&[self.btl, self.kind]);
         bytes.bytes(&toggle_size(self.registration, self.size));
     }
 
@@ -90,7 +90,7 @@ impl PeerRecord {
             window: WindowId(reader.u32()?),
             endpoint: EndpointId(reader.u32()?.wrapping_sub(later)),
             owner: PeerId(reader.u32()?.wrapping_sub(later)),
-            keys: reader.u8()?,
+            btl: reader.u8()?,
             kind: reader.u8()?,
             registration: toggle_size(reader.array()?, size),
         })
@@ -108,18 +108,18 @@ pub(crate) fn toggle_size(
 }
 
 pub(crate) struct PeerStore {
-    pub(crate) at_hand: AtHand,
+    pub(crate) array: PeerArray,
     pub(crate) ranks: usize,
-    /// Both by rank, and empty if all peers are at hand.
+    /// Both by rank, and empty if all peers are in the array.
     pages: Box<[OnceLock<Box<Page>>]>,
     records: Columns,
 }
 
 impl PeerStore {
-    /// Keeps every peer at hand.
+    /// Keeps every peer in the array.
     pub(crate) fn whole(peers: Arc<[Peer]>) -> Self {
-        let (ranks, at_hand) = (peers.len(), AtHand { first: 0, peers });
-        Self { at_hand, ranks, pages: Box::default(), records: Columns::default() }
+        let (ranks, array) = (peers.len(), PeerArray { first: 0, peers });
+        Self { array, ranks, pages: Box::default(), records: Columns::default() }
     }
 
     /// Keeps the `neighbours` of rank `own`, which are in the order of their ranks, and a record of every rank.
@@ -134,9 +134,9 @@ impl PeerStore {
             neighbours.iter().for_each(|&(rank, _)| records[rank].kind = records[remote].kind);
         }
 
-        let place = neighbours.partition_point(|&(rank, _)| rank < own);
-        let in_run = |&index: &usize| neighbours[index].0 + place == own + index;
-        let start = (0..place).find(in_run).unwrap_or(place);
+        let local_rank = neighbours.partition_point(|&(rank, _)| rank < own);
+        let in_run = |&index: &usize| neighbours[index].0 + local_rank == own + index;
+        let start = (0..local_rank).find(in_run).unwrap_or(local_rank);
         let end = start + (start..neighbours.len()).take_while(in_run).count();
         let peers = neighbours.drain(start..end).map(|(_, peer)| peer).collect();
 
@@ -146,7 +146,7 @@ impl PeerStore {
             record.encode((ranks - rank) as u32, &mut bytes);
         }
         let store = Self {
-            at_hand: AtHand { first: own + start - place, peers },
+            array: PeerArray { first: own + start - local_rank, peers },
             ranks,
             pages: (0..ranks.div_ceil(PAGE)).map(|_| OnceLock::new()).collect(),
             records: Columns::pack(PeerRecord::LEN, &bytes),
@@ -159,10 +159,10 @@ impl PeerStore {
 
     #[inline]
     pub(crate) fn get(&self, rank: usize) -> Option<&Peer> {
-        self.at_hand.get(rank).or_else(|| self.get_paged(rank))
+        self.array.get(rank).or_else(|| self.get_paged(rank))
     }
 
-    /// As [`Self::get`], for a rank that is not at hand.
+    /// As [`Self::get`], for a rank that is not in the array.
     #[cold]
     #[inline(never)]
     pub(crate) fn get_paged(&self, rank: usize) -> Option<&Peer> {
@@ -173,7 +173,7 @@ impl PeerStore {
     /// A rank's endpoint. It makes no peer.
     pub(crate) fn endpoint(&self, rank: usize) -> EndpointId {
         let paged = || Some(&**self.pages[rank / PAGE].get()?[rank % PAGE].get()?);
-        let made = self.at_hand.get(rank).or_else(paged);
+        let made = self.array.get(rank).or_else(paged);
         made.map_or_else(|| self.record(rank).endpoint, |peer| peer.endpoint)
     }
 

@@ -7,11 +7,11 @@ use std::sync::{
 
 use smallvec::SmallVec;
 
-use super::{nic_atomics::NicAtomics, peer::Peer, peer_store::PeerStore};
+use super::{kind::PeerKind, nic_atomics::NicAtomics, peer::Peer, store::PeerStore};
 use crate::{
     btl::{Reach, RemoteRegion},
     control::barrier::Steps,
-    protocol::select::PeerKind,
+    memory::MappedRegions,
     span::Span,
     wire::WindowId,
     worker::{endpoint::EndpointId, interface::InterfaceId},
@@ -27,13 +27,15 @@ pub(crate) struct PeerTable {
     pub(crate) neighbours: Box<[u32]>,
     /// What this rank does in a barrier.
     pub(crate) barrier: Steps,
-    /// For this host's BTL, and then for the BTL to other hosts if that is another.
-    pub(crate) keys: SmallVec<[RemoteKeys; 2]>,
-    /// By place, the neighbours' registrations with the second of those.
+    /// This host's BTL, and then the BTL to other hosts if that is another.
+    pub(crate) btls: SmallVec<[WindowBtl; 2]>,
+    /// By local rank, the neighbours' registrations with the second of those.
     pub(crate) fabric_regions: Box<[RemoteRegion]>,
     pub(crate) nic_atomics: NicAtomics,
-    /// By place, the device memory that this rank's device can reach. It is empty if no rank has any.
+    /// By local rank, the device memory that this rank's device can reach. It is empty if no rank has any.
     pub(crate) device_memory: Box<[Option<Span>]>,
+    /// In a dynamic window, the neighbours' regions that this rank has mapped.
+    pub(crate) mapped_regions: Option<MappedRegions>,
     /// False only if no peer is busy.
     pub(crate) is_busy: AtomicBool,
     pub(crate) lock_waits: Arc<LockWaits>,
@@ -49,8 +51,8 @@ pub(crate) struct LockWaits {
 
 /// A BTL with which all ranks that it reaches have registered, this rank among them.
 #[derive(Clone, Copy)]
-pub(crate) struct RemoteKeys {
-    pub(crate) btl: &'static str,
+pub(crate) struct WindowBtl {
+    pub(crate) name: &'static str,
     pub(crate) reach: Reach,
     pub(crate) interface: InterfaceId,
 }
@@ -78,24 +80,18 @@ impl PeerTable {
         self.get(rank).expect("the window has this rank")
     }
 
-    /// A rank's registration with the BTL that serves it.
-    #[inline]
-    pub(crate) fn region(&self, rank: usize) -> RemoteRegion {
-        self.peer(rank).region
-    }
-
     /// The interface of the last BTL, which reaches all ranks.
     #[inline]
     pub(crate) fn fabric_interface(&self) -> InterfaceId {
-        self.keys.last().expect("a window has a BTL").interface
+        self.btls.last().expect("a window has a BTL").interface
     }
 
     /// A rank's registration with the last BTL, which reaches all ranks.
     #[inline]
     pub(crate) fn fabric_region(&self, rank: usize) -> RemoteRegion {
         let peer = self.peer(rank);
-        let is_by_fabric = usize::from(peer.keys) == self.keys.len() - 1;
-        if is_by_fabric { peer.region } else { self.fabric_regions[peer.place as usize] }
+        let is_by_fabric = usize::from(peer.btl) == self.btls.len() - 1;
+        if is_by_fabric { peer.region } else { self.fabric_regions[peer.local_rank as usize] }
     }
 
     /// Whether some rank is served through this endpoint.
@@ -111,7 +107,7 @@ impl PeerTable {
     #[inline]
     pub(crate) fn device_memory(&self, rank: usize) -> Option<Span> {
         let peer = self.get(rank).filter(|peer| peer.control.is_some())?;
-        *self.device_memory.get(peer.place as usize)?
+        *self.device_memory.get(peer.local_rank as usize)?
     }
 
     #[inline]
@@ -119,9 +115,9 @@ impl PeerTable {
         &self.kinds[usize::from(peer.kind)]
     }
 
-    /// The keys of the BTL that serves `peer`.
+    /// The BTL that serves `peer`.
     #[inline]
-    pub(crate) fn keys(&self, peer: &Peer) -> &RemoteKeys {
-        &self.keys[usize::from(peer.keys)]
+    pub(crate) fn btl(&self, peer: &Peer) -> &WindowBtl {
+        &self.btls[usize::from(peer.btl)]
     }
 }

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use crate::operation::Outgoing;
 
-/// The bytes of a target's window that the operations under way on one road may touch.
+/// The bytes of a target's window that the operations under way as messages, or by RDMA, may touch.
 #[derive(Default)]
 pub(crate) struct Touched {
     read: Range<u64>,
@@ -24,7 +24,7 @@ pub(crate) struct Access {
 impl Access {
     #[inline]
     pub(crate) fn of(outgoing: &Outgoing<'_>) -> Self {
-        let bytes = outgoing.place.bounds(outgoing.operation.len);
+        let bytes = outgoing.target.bounds(outgoing.operation.len);
         Self { bytes, writes: outgoing.operation.action.writes() }
     }
 

@@ -34,7 +34,7 @@ pub(crate) struct Unflushed {
     pub(crate) workers: [AtomicU64; 2],
     /// How often all of them have been completed, as for a message or a collective.
     pub(crate) completions: AtomicU64,
-    pub(super) runtime: Arc<dyn Runtime>,
+    pub(crate) runtime: Arc<dyn Runtime>,
 }
 
 /// The stages at which a peer has such operations, and those whose list it is in, one bit each.

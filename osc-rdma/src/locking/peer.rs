@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::locking::{Claim, Clock, Hold, Scope, Timer};
+use super::{Claim, Clock, Hold, Scope, Timer};
 
 /// What this rank has of a peer's locks, and the peer of this rank's, each by [`Scope`].
 #[derive(Default)]

@@ -1,7 +1,7 @@
 //! Prefetches the targets of a packet's next fragments, so that their cache misses overlap.
 
+use super::region::Regions;
 use crate::{
-    memory::region::Regions,
     prefetch::{Intent, prefetch},
     wire::{Fragment, Reader, Record, RecordKind},
 };
