@@ -45,6 +45,16 @@ pub enum Error {
         "target {target}: not all that is accessed in {start:#x}..{end:#x} is part of its window"
     )]
     NotExposed { target: usize, start: u64, end: u64 },
+    #[error("index {index}, at position {position}, is not among the window's {rows} rows")]
+    NoSuchRow { position: usize, index: i64, rows: u64 },
+    #[error("the row at position {position}: {cause}")]
+    AtPosition { position: usize, cause: Box<Error> },
+    #[error("a row's data is at bytes {low}..{high}, which is not within its extent of {extent}")]
+    RowBeyondExtent { low: isize, high: isize, extent: isize },
+    #[error("{op} is not defined on {}", elements(element))]
+    UndefinedRowOp { op: Op, element: Option<Element> },
+    #[error("a dynamic window takes no indexed calls, since only its targets know its bounds")]
+    IndexedDynamic,
     #[error("target {target} could not make sense of a request")]
     Malformed { target: usize },
     #[error("{count} instances of the datatype do not fit the address space")]
@@ -201,14 +211,16 @@ impl Error {
         match self {
             Self::NoSuchRank { .. } => ErrorClass::Rank,
             Self::NegativeDisplacement { .. } => ErrorClass::Disp,
-            Self::OutOfRange { .. } | Self::NotExposed { .. } | Self::NotAttached { .. } => {
-                ErrorClass::RmaRange
-            }
+            Self::OutOfRange { .. }
+            | Self::NoSuchRow { .. }
+            | Self::NotExposed { .. }
+            | Self::NotAttached { .. } => ErrorClass::RmaRange,
             Self::CountOverflow { .. } => ErrorClass::Count,
-            Self::SizeMismatch { .. } | Self::NotComparable { .. } | Self::Undescribable(_) => {
-                ErrorClass::Type
-            }
-            Self::UndefinedOp { .. } => ErrorClass::Op,
+            Self::SizeMismatch { .. }
+            | Self::RowBeyondExtent { .. }
+            | Self::NotComparable { .. }
+            | Self::Undescribable(_) => ErrorClass::Type,
+            Self::UndefinedOp { .. } | Self::UndefinedRowOp { .. } => ErrorClass::Op,
             Self::NotIntrinsic { .. }
             | Self::NoSuchCounter { .. }
             | Self::TooManyCounters { .. } => ErrorClass::Arg,
@@ -216,11 +228,11 @@ impl Error {
             | Self::NotLocked { .. }
             | Self::AlreadyLocked { .. }
             | Self::WrongEpoch { .. } => ErrorClass::RmaSync,
-            Self::NotDynamic => ErrorClass::RmaFlavor,
+            Self::NotDynamic | Self::IndexedDynamic => ErrorClass::RmaFlavor,
             Self::CannotAttach { .. } => ErrorClass::RmaAttach,
             Self::WindowFreed => ErrorClass::Win,
             Self::Setup { class, .. } => *class,
-            Self::Tolerable(error) => error.class(),
+            Self::Tolerable(error) | Self::AtPosition { cause: error, .. } => error.class(),
             Self::Malformed { .. }
             | Self::Transport { .. }
             | Self::Stalled { .. }

@@ -54,4 +54,7 @@ pub use error::{Error, ErrorClass, Result};
 pub use platform::{Collective, Config, Platform, Runtime};
 pub use sizes::{RdmaSizes, Sizes};
 pub use statistics::{PathStatistics, Statistics};
-pub use window::{Call, CallOptions, Hints, LockKind, Memory, Preference, Route, Target, Window};
+pub use window::{
+    Call, CallOptions, Hints, IndexedCall, Indices, LockKind, Memory, Preference, Route,
+    RowObserver, RowOperation, Target, Window,
+};

@@ -396,3 +396,42 @@ impl OwnedChecked {
         Checked(Outgoing { operation, target: TargetBuffer { offset, shape }, notify })
     }
 }
+
+/// An indexed call that has passed the window's check, but for its indices.
+#[derive(Clone, Copy)]
+pub struct CheckedRows<'a> {
+    /// What it does to each row.
+    pub action: Action,
+    pub(crate) origin: *const u8,
+    pub(crate) result: *mut u8,
+    pub(crate) width: usize,
+    pub(crate) layout: &'a Layout,
+    /// That of one row.
+    pub footprint: Footprint,
+    /// The bytes from one row to the next.
+    pub stride: usize,
+    /// Whether rows can share an operation: each is one run from its start, and no result overwrites the origin.
+    pub can_join: bool,
+}
+
+impl<'a> CheckedRows<'a> {
+    /// The operation on the one row that is `position` bytes into the arrays.
+    pub fn operation(&self, position: usize) -> Operation<'a> {
+        let Self { action, width: count, layout, footprint, .. } = *self;
+        let row = |array: *mut u8| {
+            Operand::new(Buffer { base: array.wrapping_add(position), count, layout }, footprint)
+        };
+        let (origin, result) = (row(self.origin.cast_mut()), row(self.result));
+        Operation { action, origin, compare: ptr::null(), result, len: footprint.len }
+    }
+
+    /// The row that is `offset` bytes into a window.
+    pub(crate) fn target(&self, offset: usize) -> TargetBuffer<'a> {
+        match self.footprint.contiguous {
+            true => {
+                TargetBuffer { offset: (offset + self.footprint.low as usize) as u64, shape: None }
+            }
+            false => TargetBuffer { offset: offset as u64, shape: Some((self.layout, self.width)) },
+        }
+    }
+}

@@ -3,7 +3,7 @@
 //! The addresses of the memory's owner are cut into granules of [`GRANULE`] bytes, and granule `g` is guarded
 //! by its lock `g % 32`, whichever window exposes it. An element belongs to the granule of its first byte,
 //! even if it ends in the next. Whoever updates or fetches an element holds its lock. Nobody holds two
-//! granules at a time, so there is no order to get wrong.
+//! granules' locks at a time, so there is no order to get wrong.
 //!
 //! Small updates of different data should not fight over one lock. So a granule's lock has three states:
 //!
@@ -21,7 +21,7 @@ use crate::sync::{
 
 /// The bytes that share a lock.
 pub const GRANULE: usize = 32 << 10;
-const GRANULE_LOCKS: usize = if cfg!(loom) { 1 } else { 32 };
+pub(crate) const GRANULE_LOCKS: usize = if cfg!(loom) { 1 } else { 32 };
 
 const LINE: usize = 64;
 const LINE_LOCKS: usize = if cfg!(loom) { 2 } else { 64 };
@@ -57,6 +57,12 @@ impl Default for RangeLocks {
 }
 
 impl RangeLocks {
+    /// Which lock guards the granule of the owner's `address`. Whoever holds it has all of that lock's granules.
+    #[inline(always)]
+    pub(crate) fn index(address: usize) -> usize {
+        address / GRANULE % GRANULE_LOCKS
+    }
+
     /// Locks the elements that start in the same granule as the owner's `address`.
     #[inline]
     pub fn lock(&self, address: usize) -> RangeGuard<'_> {
@@ -66,7 +72,7 @@ impl RangeLocks {
     /// Locks at least the elements of that granule that start in the `len` bytes from `address`.
     #[inline(always)]
     pub fn lock_bytes(&self, address: usize, len: usize) -> RangeGuard<'_> {
-        let granule = &self.granules[address / GRANULE % GRANULE_LOCKS];
+        let granule = &self.granules[Self::index(address)];
         if granule.change(FREE, HELD) {
             RangeGuard(granule)
         } else if address % LINE + len <= LINE {

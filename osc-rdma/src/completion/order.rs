@@ -22,7 +22,7 @@ pub(crate) struct Access {
 }
 
 impl Access {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of(outgoing: &Outgoing<'_>) -> Self {
         let bytes = outgoing.target.bounds(outgoing.operation.len);
         Self { bytes, writes: outgoing.operation.action.writes() }

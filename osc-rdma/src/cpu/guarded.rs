@@ -39,7 +39,7 @@ pub(super) struct Operands {
 
 impl Operands {
     #[inline]
-    fn advanced(self, len: usize) -> Self {
+    pub fn advanced(self, len: usize) -> Self {
         let result = self.result.map(|result| result.wrapping_add(len));
         Self { origin: self.origin.wrapping_add(len), result }
     }

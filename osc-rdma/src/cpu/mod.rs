@@ -6,12 +6,14 @@
 mod accumulate;
 mod copy;
 mod guarded;
+mod rows;
 
 use std::mem::MaybeUninit;
 
 pub use accumulate::{Guarded, accumulate, compare_and_swap};
 pub use copy::copy;
 pub use guarded::accumulate_contiguous;
+pub(crate) use rows::{Row, Rows};
 
 pub use crate::moves::copy_contiguous;
 

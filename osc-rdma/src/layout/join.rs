@@ -60,6 +60,21 @@ impl Join {
 }
 
 impl Layout {
+    /// Rows of `len > 0` consecutive bytes at one or more offsets, as given. The extent is zero.
+    pub(crate) fn rows(
+        element: Option<Element>,
+        len: usize,
+        offsets: Vec<isize>,
+    ) -> Result<Self, LayoutError> {
+        Ok(Self::new(Part { offset: 0, shape: Shape::indexed(len, offsets)? }, 0, element))
+    }
+
+    /// The length and the offsets of its [rows](Self::rows).
+    pub(crate) fn as_rows(&self) -> Option<(usize, &[isize])> {
+        let Kind::Indexed { len, offsets } = self.data.shape.kind()? else { return None };
+        (self.data.offset == 0).then_some((*len, offsets))
+    }
+
     /// An instance at each of `offsets`, which count in `unit` bytes. The extent is zero.
     ///
     /// It gives what a [`Join`] would, several times as fast for the scattered blocks of a gather.

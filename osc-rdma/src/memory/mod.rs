@@ -24,6 +24,6 @@ pub(crate) use self::{
 };
 pub use crate::{
     error::DeviceError,
-    operation::{Action, Operand, Operation},
+    operation::{Action, CheckedRows, Operand, Operation},
     span::{Allocation, Span},
 };

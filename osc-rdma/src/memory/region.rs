@@ -10,7 +10,7 @@ use thin_vec::ThinVec;
 
 use super::{attached::Attached, device::MemoryKind};
 use crate::{
-    cpu::{self, Guarded},
+    cpu::{self, Guarded, Row, Rows},
     error::{AttachRefusal, Error, Result},
     layout::Layout,
     operation::{Action, Operand, Operation, TargetBuffer},
@@ -238,6 +238,30 @@ pub unsafe fn apply(
                 cpu::compare_and_swap(at, in_owner(at), locks, origin, compare, result, len);
             }
             (Action::CompareSwap(_), ..) => unreachable!("a compare-and-swap works on one element"),
+        }
+    }
+}
+
+/// As [`apply`], for rows. The `owner` has the window at this address, and these locks.
+///
+/// # Safety
+/// Each row must be valid in the window, and in the arrays that the action uses, which must not overlap.
+pub(crate) unsafe fn apply_rows(
+    action: Action,
+    rows: Rows<impl Fn(usize) -> Row + Copy>,
+    origin: *const u8,
+    result: *mut u8,
+    owner: (usize, &RangeLocks),
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match action {
+            Action::Put => rows.put(origin),
+            Action::Get => rows.get_into(result),
+            Action::Accumulate(reduction) | Action::GetAccumulate(reduction) => {
+                rows.accumulate(owner, origin, action.fetches().then_some(result), reduction)
+            }
+            Action::CompareSwap(_) => unreachable!("no indexed call compares"),
         }
     }
 }

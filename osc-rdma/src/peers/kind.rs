@@ -6,7 +6,8 @@ use crate::sizes::Sizes;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct PeerKind {
     pub(crate) is_mapped: bool,
-    /// Whether its memory is a device's, and this rank's device can reach it.
+    /// Whether its memory is a device's, and whether this rank's device can reach that.
+    pub(crate) is_on_device: bool,
     pub(crate) is_device_mapped: bool,
     /// Whether the BTL of this host reaches it.
     pub(crate) is_neighbour: bool,

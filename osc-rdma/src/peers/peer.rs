@@ -38,9 +38,15 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
+    /// Where its whole window is mapped, while that shows the program's pages.
+    #[inline(always)]
+    pub(crate) fn mapping(&self) -> Option<*mut u8> {
+        self.memory.filter(|_| !self.is_remapped()).map(NonNull::as_ptr)
+    }
+
     /// Whether its program has put other pages in the place of those that are mapped here.
     #[inline(always)]
-    pub(crate) fn is_remapped(&self) -> bool {
+    fn is_remapped(&self) -> bool {
         self.control.is_some_and(|control| control.is_remapped())
     }
 }

@@ -172,9 +172,16 @@ impl PeerStore {
 
     /// A rank's endpoint. It makes no peer.
     pub(crate) fn endpoint(&self, rank: usize) -> EndpointId {
-        let paged = || Some(&**self.pages[rank / PAGE].get()?[rank % PAGE].get()?);
-        let made = self.array.get(rank).or_else(paged);
-        made.map_or_else(|| self.record(rank).endpoint, |peer| peer.endpoint)
+        self.made(rank).map_or_else(|| self.record(rank).endpoint, |peer| peer.endpoint)
+    }
+
+    /// The same for the bytes in its window.
+    pub(crate) fn size(&self, rank: usize) -> u64 {
+        self.made(rank).map_or_else(|| self.record(rank).size, |peer| peer.size)
+    }
+
+    fn made(&self, rank: usize) -> Option<&Peer> {
+        self.array.get(rank).or_else(|| Some(&**self.pages[rank / PAGE].get()?[rank % PAGE].get()?))
     }
 
     #[inline]

@@ -11,6 +11,7 @@ use crate::peers::PeerKind;
 const PUT: Key = Key {
     operation: Operation::Put,
     is_contiguous: true,
+    is_indexed: false,
     is_notified: false,
     buffers: Buffers::Host,
     target: TargetState::Idle,
@@ -64,9 +65,12 @@ impl PeerKind {
         }
         let of = |operation| Key { operation, ..PUT };
         let on_device = |operation| Key { buffers: Buffers::Device, ..of(operation) };
+        let indexed = |operation| Key { is_indexed: true, is_contiguous: false, ..of(operation) };
         let others = [
             (true, "noncontiguous put, get", Key { is_contiguous: false, ..PUT }),
             (true, "notified put, get", Key { is_notified: true, ..PUT }),
+            (!self.is_dynamic, "indexed get", indexed(Operation::Get)),
+            (!self.is_dynamic, "indexed put, accumulate", indexed(Operation::Put)),
             (true, "accumulate", of(Operation::Accumulate)),
             (
                 self.has_nic_atomics,
@@ -132,6 +136,7 @@ mod tests {
 
     const REMOTE: PeerKind = PeerKind {
         is_mapped: false,
+        is_on_device: false,
         is_device_mapped: false,
         is_neighbour: false,
         is_dynamic: false,
@@ -158,6 +163,8 @@ mod tests {
             "put, get behind another: from 8192 B: rdma",
             "noncontiguous put, get: any size: message",
             "notified put, get: any size: message",
+            "indexed get: any size: indexed",
+            "indexed put, accumulate: any size: indexed",
             "accumulate: any size: message",
             "what RDMA declines: any size: message",
         ];

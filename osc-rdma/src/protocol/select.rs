@@ -24,6 +24,10 @@ pub(crate) fn select(peer: &PeerKind, key: Key) -> Protocol {
         (_, Device) | (OwnersAccumulate, Host) => Staged,
         (NicAccumulate, _) => NicAtomic,
         _ if peer.is_mapped => Mapped,
+        (Get, Host) if key.is_indexed && !peer.is_on_device => {
+            by_rdma(peer, key).unwrap_or(Indexed)
+        }
+        (_, Host) if key.is_indexed && !peer.is_on_device => Indexed,
         // A notification has to follow its data without a round trip.
         (Put | Get, Host) if !key.is_notified => by_rdma(peer, key).unwrap_or(Message),
         _ => Message,
@@ -56,7 +60,7 @@ fn by_rdma(peer: &PeerKind, key: Key) -> Option<Protocol> {
 
 /// What carries the rest of an operation that a protocol declines. `Mapped` does so once the target's program has
 /// replaced its pages. RDMA does if there is no key, the BTL refuses, or the operation may be a flag for data that
-/// is under way in messages.
+/// is under way in messages. `Indexed` does for a row that is longer than a fragment.
 pub(crate) const FALLBACK: Protocol = Protocol::Message;
 
 /// A way to carry an operation out. Each has its file in `protocols/`.
@@ -70,6 +74,7 @@ pub(crate) enum Protocol {
     NicAtomic,
     Rdma,
     RdmaVector,
+    Indexed,
     Message,
 }
 
@@ -82,6 +87,7 @@ impl Protocol {
             Self::NicAtomic => "nic-atomic",
             Self::Rdma => "rdma",
             Self::RdmaVector => "rdma-vector",
+            Self::Indexed => "indexed",
             Self::Message => "message",
         }
     }
@@ -99,6 +105,8 @@ pub(crate) struct Key {
     pub(crate) operation: Operation,
     /// Whether it is one run of bytes at both ends.
     pub(crate) is_contiguous: bool,
+    /// Whether its blocks are the rows of an indexed call.
+    pub(crate) is_indexed: bool,
     pub(crate) is_notified: bool,
     pub(crate) buffers: Buffers,
     pub(crate) target: TargetState,
@@ -156,6 +164,7 @@ impl Key {
                 _ => Operation::Accumulate,
             },
             is_contiguous,
+            is_indexed: false,
             is_notified: notify.is_some(),
             buffers: Buffers::Host,
             target: TargetState::Idle,

@@ -102,6 +102,13 @@ impl Epochs {
         begins
     }
 
+    /// Whether [`Self::admit`] would say so of every rank, and change nothing.
+    #[inline]
+    pub(super) fn admits_all(&self) -> bool {
+        let access = self.access.load();
+        access == Access::Fence || access.is_lock_all()
+    }
+
     #[inline]
     fn target(&self, rank: usize) -> TargetEpoch {
         self.targets.get(rank).map_or(TargetEpoch::None, AtomicCell::load)

@@ -1,17 +1,23 @@
 //! A window: MPI's rules for one-sided calls. It knows nothing of how bytes move.
 //!
-//! Every operation passes [`Window::check`], which alone makes the value that a protocol starts from.
+//! Every operation passes [`Window::check`], which makes the value that a protocol starts from. An indexed call
+//! has its own, in `indexed`.
 
 mod active;
 mod counters;
 mod device;
+mod distribution;
 mod epoch;
+mod indexed;
 mod observe;
 mod options;
 mod passive;
 mod setup;
 
-use std::{ptr, sync::Arc};
+use std::{
+    ptr,
+    sync::{Arc, Mutex},
+};
 
 use self::{
     active::{Active, ActiveState},
@@ -21,6 +27,7 @@ use self::{
     setup::{Bindings, Storage},
 };
 pub use self::{
+    indexed::{IndexedCall, Indices, RowObserver, RowOperation},
     observe::Route,
     options::{Hints, Memory, Preference},
     passive::LockKind,
@@ -102,6 +109,7 @@ pub struct Window {
     active: ActiveState,
     counters: KnownNumbers,
     no_locks: bool,
+    scratch: Mutex<Option<Box<indexed::Scratch>>>,
     // The order of these three is the order of teardown: stop serving, deregister and unmap, free.
     origin: Origin,
     bindings: Bindings,
@@ -130,6 +138,7 @@ impl Window {
             active: ActiveState::new(storage.control, ranks.size()),
             counters: KnownNumbers::default(),
             no_locks: hints.no_locks,
+            scratch: Mutex::default(),
             origin,
             bindings,
             storage,
@@ -260,7 +269,7 @@ impl Window {
         // SAFETY: the caller's promise.
         match unsafe { self.check(call, target, None, false, |_, _| Ok(run)) } {
             Ok((peer, checked)) => {
-                let mode = Mode { is_request, on_device: None };
+                let mode = Mode { is_request, is_indexed: false, on_device: None };
                 Some(self.origin.start(target.rank, peer, checked, mode))
             }
             Err(error) => {
@@ -393,7 +402,11 @@ impl Window {
         checked: Checked<'_>,
         options: CallOptions,
     ) -> Result<()> {
-        let mode = Mode { is_request: options.is_request, on_device: options.on_device };
+        let mode = Mode {
+            is_request: options.is_request,
+            is_indexed: false,
+            on_device: options.on_device,
+        };
         match (checked.operation.len, checked.notify) {
             (0, None) => Ok(()),
             (0, Some(counter)) => self.origin.notify(rank, counter, mode),

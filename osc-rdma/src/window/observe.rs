@@ -48,8 +48,13 @@ impl Window {
     #[inline]
     pub fn with_route<T>(&self, rank: usize, start: impl FnOnce() -> T) -> (T, Route) {
         let (answer, protocol) = self.origin.with_protocol(start);
+        (answer, self.route(rank, protocol))
+    }
+
+    #[inline]
+    pub(super) fn route(&self, rank: usize, protocol: Protocol) -> Route {
         if protocol == Protocol::Mapped {
-            return (answer, Route::MAPPED);
+            return Route::MAPPED;
         }
         // No mapping would replace a GPU or a NIC.
         let needs_device = protocol.uses_device() || protocol == Protocol::NicAtomic;
@@ -62,7 +67,7 @@ impl Window {
             .peer(rank)
             .is_ok_and(|peer| peer.control.is_some() && peer.memory.is_none());
         let is_private = is_unshared && !needs_device && !may_be_on_device;
-        (answer, Route { protocol: protocol.name(), is_mapped: false, is_private })
+        Route { protocol: protocol.name(), is_mapped: false, is_private }
     }
 
     /// How many of this rank's requests for a lock on its own host have found it taken.

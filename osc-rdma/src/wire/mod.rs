@@ -4,12 +4,15 @@
 //! effect in the order in which they were sent, across packets. A small operation, its payload and a
 //! flush fit one cache line together.
 
+mod action;
 mod bytes;
 mod columns;
+mod rows;
 mod trace;
 
 pub(crate) use bytes::{Measure, Reader, Writer};
 pub(crate) use columns::Columns;
+pub(crate) use rows::RowList;
 pub(crate) use trace::trace;
 
 use crate::{
@@ -17,11 +20,10 @@ use crate::{
     control::{BARRIER_ROUNDS, MAX_COUNTERS, Signal},
     locking::{LockMessage, LockMode, Scope},
     operation::Action,
-    reduce::{Element, Op, Reduction},
 };
 
 /// Changes with the format of packets, of set-up records or of the control block.
-pub(crate) const VERSION: u8 = 5;
+pub(crate) const VERSION: u8 = 6;
 
 /// How many datatype descriptions a process remembers for each peer.
 pub(crate) const LAYOUT_SLOTS: usize = 8;
@@ -88,6 +90,7 @@ pub(crate) enum Record {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Command {
     Fragment(Fragment),
+    Rows(RowList),
     Lock(Scope, LockMessage),
     /// Asks for [`Reply::Flushed`].
     Flush,
@@ -185,13 +188,10 @@ mod tag {
     pub const NOT_EXPOSED: u8 = 16;
     pub const MALFORMED: u8 = 17;
     pub const DEVICE_FAILED: u8 = 18;
-    pub const PUT: u8 = 19;
-    pub const GET: u8 = 20;
-    pub const ACCUMULATE: u8 = 21;
-    pub const GET_ACCUMULATE: u8 = 22;
-    pub const COMPARE_SWAP: u8 = 23;
+    // A fragment's are those of its action.
     pub const COUNTERS_REQUEST: u8 = 27;
     pub const REGION_REQUEST: u8 = 28;
+    pub const ROWS: u8 = 29;
 }
 
 /// By their codes.
@@ -205,7 +205,7 @@ const LOCK_MESSAGES: [LockMessage; 7] = [
     LockMessage::Recall,
 ];
 
-/// Stands for an absent element, slot or counter.
+/// Stands for an absent slot or counter.
 const NONE: u8 = 0xff;
 /// In the place of a counter: [`Piggyback::Flush`].
 const WITH_FLUSH: u8 = 0xfe;
@@ -221,6 +221,7 @@ impl Record {
             Self::Command(Command::Fragment(fragment)) => {
                 fragment.action.operand_len(fragment.len as usize)
             }
+            Self::Command(Command::Rows(list)) => list.payload_len(),
             Self::Command(Command::RegionRequest { .. }) => Registration::PUBLISHED_LEN,
             _ => 0,
         }
@@ -238,7 +239,7 @@ impl Record {
     #[inline]
     pub(crate) fn peek(reader: Reader<'_>) -> Option<RecordKind> {
         Some(match *reader.0.first()? {
-            tag::PUT..=tag::COMPARE_SWAP => RecordKind::Fragment,
+            action::PUT..=action::COMPARE_SWAP => RecordKind::Fragment,
             tag::FLUSH => RecordKind::Flush,
             tag::DATA..=tag::DEVICE_FAILED => RecordKind::Reply,
             ..=tag::CREDIT_RETURN => RecordKind::ForEndpoint,
@@ -271,6 +272,10 @@ impl Record {
             }
             Self::CreditRelease => writer.u8(tag::CREDIT_RELEASE),
             Self::Command(Command::Fragment(fragment)) => fragment.encode(writer),
+            Self::Command(Command::Rows(list)) => {
+                writer.u8(tag::ROWS);
+                list.encode(writer);
+            }
             Self::Command(Command::Lock(scope, message)) => {
                 let code = LOCK_MESSAGES.iter().position(|&known| known == message);
                 writer.bytes(&[tag::LOCK, scope as u8, code.expect("all are listed") as u8]);
@@ -350,6 +355,7 @@ impl Record {
             tag::COMPLETE => signal(Signal::Complete),
             tag::NOTIFY => signal(Signal::Notify { counter: below(reader.u8()?, MAX_COUNTERS)? }),
             tag::REGION_REQUEST => Self::Command(Command::RegionRequest { address: reader.u64()? }),
+            tag::ROWS => Self::Command(Command::Rows(RowList::decode(reader)?)),
             tag::COUNTERS_REQUEST => Self::Command(Command::CountersRequest),
             _ => return None,
         };
@@ -380,16 +386,7 @@ impl Reply {
 impl Fragment {
     #[inline(always)]
     fn encode(&self, writer: &mut impl Writer) {
-        let codes = |reduction: Reduction| {
-            (reduction.op().code(), reduction.element().map_or(NONE, Element::code))
-        };
-        let (tag, (op, element)) = match self.action {
-            Action::Put => (tag::PUT, (NONE, NONE)),
-            Action::Get => (tag::GET, (NONE, NONE)),
-            Action::Accumulate(reduction) => (tag::ACCUMULATE, codes(reduction)),
-            Action::GetAccumulate(reduction) => (tag::GET_ACCUMULATE, codes(reduction)),
-            Action::CompareSwap(element) => (tag::COMPARE_SWAP, (NONE, element.code())),
-        };
+        let [tag, op, element] = action::encode(self.action);
         let piggyback = match self.piggyback {
             Piggyback::None => NONE,
             Piggyback::Flush => WITH_FLUSH,
@@ -413,18 +410,7 @@ impl Fragment {
     #[inline(always)]
     pub(crate) fn decode<'a>(reader: &mut Reader<'a>) -> Option<(Self, &'a [u8])> {
         let [tag, op, element, piggyback, slot] = reader.array()?;
-        let element = if element == NONE { None } else { Some(Element::from_code(element)?) };
-        let reduction = || Reduction::new(Op::from_code(op)?, element);
-        let action = match tag {
-            tag::PUT => Action::Put,
-            tag::GET => Action::Get,
-            tag::ACCUMULATE => Action::Accumulate(reduction()?),
-            tag::GET_ACCUMULATE => Action::GetAccumulate(reduction()?),
-            tag::COMPARE_SWAP => {
-                Action::CompareSwap(element.filter(|element| element.is_comparable())?)
-            }
-            _ => return None,
-        };
+        let action = action::decode([tag, op, element])?;
         let piggyback = match piggyback {
             NONE => Piggyback::None,
             WITH_FLUSH => Piggyback::Flush,
@@ -455,6 +441,7 @@ fn flag(reader: &mut Reader<'_>) -> Option<bool> {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
+    use crate::reduce::{Element, Op, Reduction};
 
     fn fragment(action: Action, part: Option<Partial>, piggyback: Piggyback) -> Record {
         Record::Command(Command::Fragment(Fragment {
@@ -488,6 +475,18 @@ mod tests {
             Record::Command(Command::Flush),
             Record::Command(Command::RegionRequest { address: 1 << 46 }),
             Record::Command(Command::CountersRequest),
+            Record::Command(Command::Rows(RowList {
+                action: Action::Get,
+                count: 3,
+                len: 5,
+                is_wide: true,
+            })),
+            Record::Command(Command::Rows(RowList {
+                action: Action::Accumulate(sum()),
+                count: 2,
+                len: 16,
+                is_wide: false,
+            })),
             Record::Reply(Reply::Data { len: 5 }),
             Record::Reply(Reply::Flushed),
             Record::Reply(Reply::Refused { fetches: true, refusal }),

@@ -49,6 +49,9 @@ impl Display for Command {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::Fragment(fragment) => fragment.fmt(f),
+            Self::Rows(list) => {
+                write!(f, "{}, {} rows of {} bytes", name(list.action), list.count, list.len)
+            }
             Self::Lock(scope, message) => {
                 f.write_str(&format!("{scope:?} lock: {message:?}").to_lowercase())
             }
@@ -67,13 +70,7 @@ impl Display for Command {
 
 impl Display for Fragment {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let action = match self.action {
-            Action::Put => "put",
-            Action::Get => "get",
-            Action::Accumulate(_) => "accumulate",
-            Action::GetAccumulate(_) => "get-accumulate",
-            Action::CompareSwap(_) => "compare-and-swap",
-        };
+        let action = name(self.action);
         write!(f, "{action}, {} bytes at {}", self.len, self.offset)?;
         if let Some(part) = self.part {
             write!(f, ", from byte {} of its data", part.position)?;
@@ -83,5 +80,15 @@ impl Display for Fragment {
             Piggyback::Flush => f.write_str(", then flush"),
             Piggyback::Notify { counter } => write!(f, ", then notify counter {counter}"),
         }
+    }
+}
+
+fn name(action: Action) -> &'static str {
+    match action {
+        Action::Put => "put",
+        Action::Get => "get",
+        Action::Accumulate(_) => "accumulate",
+        Action::GetAccumulate(_) => "get-accumulate",
+        Action::CompareSwap(_) => "compare-and-swap",
     }
 }

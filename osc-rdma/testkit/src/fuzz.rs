@@ -1,7 +1,7 @@
 //! The decoders on any input, for `cargo fuzz` and for seeded tests. Each function panics at a fault.
 
 use osc_rdma::{
-    Hints, Memory, Target, Window, cpu,
+    Hints, IndexedCall, Indices, Memory, RowOperation, Target, Window, cpu,
     layout::{Buffer, Join, Layout},
     reduce::{Element, Op},
 };
@@ -68,6 +68,7 @@ pub fn wire(mask: &[u8]) {
         let attached = part(1).start().expose_provenance() as isize;
         // An error is a fair answer to damaged traffic.
         let _ = issue(rank, &fixed, 0, 64, part(3).start());
+        let _ = issue_indexed(rank, &fixed, part(3).start());
         let _ = issue(rank, &dynamic, attached, 16 * PART as isize, part(3).start());
         rank.poll_until(|| rank.engine.progress() == 0 && simulation.far.counts(0).pending == 0);
         assert!(arena.read().chunks(PART).step_by(2).all(|guard| guard == [GUARD; PART]));
@@ -101,4 +102,22 @@ fn issue(
         window.get_accumulate(origin, result, target(2, &scattered), Op::Sum)?;
         window.accumulate_notify(one, target(1, word), Op::Max, 5)
     }
+}
+
+/// An indexed call that fetches, and is short enough to wait for no credit.
+fn issue_indexed(rank: &Rank, window: &Window, result: *mut u8) -> osc_rdma::Result<()> {
+    let (indices, origin) =
+        (rank.words(&[15, 0, 15]).span().start(), rank.words(&[1; 6]).span().start());
+    let call = IndexedCall {
+        operation: RowOperation::FetchAndOp(Op::Sum),
+        origin,
+        result,
+        count: 3,
+        indices: Indices::Global { indices, are_narrow: false, may_count_back: false },
+        width: 2,
+        layout: Layout::of(Element::U64),
+        on_device: None,
+    };
+    // SAFETY: the arrays have three rows, and live as long as the job.
+    unsafe { window.issue_indexed(call, &mut |_, _, _| ()) }
 }

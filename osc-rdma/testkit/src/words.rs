@@ -9,7 +9,7 @@ use std::{
 };
 
 use osc_rdma::{
-    Error, Hints, Memory, Target, Window,
+    Error, Hints, IndexedCall, Indices, Memory, RowOperation, Target, Window,
     layout::{Buffer, Layout},
     memory::Span,
     reduce::{Element, Op},
@@ -232,6 +232,34 @@ impl TestWindow<'_> {
         // SAFETY: see `write`.
         unsafe { self.compare_and_swap(new, expected, result, self.target(rank, index, 1)) }?;
         Ok(words[2].clone())
+    }
+
+    /// Starts an indexed call on rows of `width` words, and returns its result array. Each word of its origin is `value`.
+    pub fn rows(
+        &self,
+        operation: RowOperation,
+        indices: &[i64],
+        width: usize,
+        value: u64,
+    ) -> Result<Words, Error> {
+        let [origin, result] =
+            [value, u64::MAX].map(|word| self.rank.words(&vec![word; indices.len() * width]));
+        let call = IndexedCall {
+            operation,
+            origin: origin.span().start(),
+            result: result.span().start(),
+            count: indices.len(),
+            indices: Indices::Global {
+                indices: indices.as_ptr().cast(),
+                are_narrow: false,
+                may_count_back: false,
+            },
+            width,
+            layout: Layout::of(Element::U64),
+            on_device: None,
+        };
+        // SAFETY: see `write`.
+        unsafe { self.issue_indexed(call, &mut |_, _, _| ()) }.map(|()| result)
     }
 
     /// The first of `words`, once the operations on `rank` are complete.

@@ -42,8 +42,8 @@ pub(super) fn mapping<'a>(
     checked: &Checked<'_>,
     last_region: impl FnOnce() -> &'a AtomicUsize,
 ) -> Option<*mut u8> {
-    if let Some(memory) = peer.memory {
-        return (!peer.is_remapped()).then_some(memory.as_ptr());
+    if peer.memory.is_some() {
+        return peer.mapping();
     }
     let regions = table.mapped_regions.as_ref()?;
     let directories =

@@ -5,6 +5,7 @@
 mod flush;
 mod locks;
 mod regions;
+mod rows;
 mod signals;
 mod start;
 mod thread;
@@ -56,6 +57,8 @@ pub(crate) struct Exposed {
 pub(crate) struct Mode {
     /// The call returns at once. Any other waits until its data is sent or posted, which bounds the queue.
     pub(crate) is_request: bool,
+    /// Its datatypes list the rows of an indexed call.
+    pub(crate) is_indexed: bool,
     /// Where its buffers are, if they need not be looked up.
     pub(crate) on_device: Option<OnDevice>,
 }

@@ -61,15 +61,20 @@ impl Origin {
         if !is_for_the_cpu_now {
             return false;
         }
-        // Among threads the flag is always set, so none of them writes it.
-        if checked.operation.action.writes() && !self.is_unfenced.load(Relaxed) {
-            self.is_unfenced.store(true, Relaxed);
-        }
         let len = checked.operation.len;
-        self.thread().count_mapped(len);
+        self.note_mapped(checked.operation.action, len);
         // SAFETY: `mapping` has found the target buffer mapped there.
         unsafe { mapped::apply_at(start, peer, self.table.rank, checked, 0..len) };
         true
+    }
+
+    #[inline(always)]
+    pub(super) fn note_mapped(&self, action: Action, len: usize) {
+        // Among threads the flag is always set, so none of them writes it.
+        if action.writes() && !self.is_unfenced.load(Relaxed) {
+            self.is_unfenced.store(true, Relaxed);
+        }
+        self.thread().count_mapped(len);
     }
 
     /// Finds where the buffers are, for an operation that may involve a device.
@@ -97,7 +102,7 @@ impl Origin {
 
     /// It has `on_device` if a device may be involved.
     #[inline(never)]
-    fn start_selected(
+    pub(super) fn start_selected(
         &self,
         rank: usize,
         peer: &Peer,
@@ -105,7 +110,8 @@ impl Origin {
         mode: Mode,
         on_device: Option<OnDevice>,
     ) -> Result<(), Box<Error>> {
-        let mut key = Key::of(checked, self.table.nic_atomics.serve(checked.operation.action));
+        let key = Key::of(checked, self.table.nic_atomics.serve(checked.operation.action));
+        let mut key = Key { is_indexed: mode.is_indexed, ..key };
         if let Some(on_device) = on_device {
             key = self.add_device_to(key, rank, checked, on_device);
         }
@@ -208,7 +214,11 @@ impl Origin {
         if writes && is_nearby {
             self.thread().recent.note_nearby_write(self.id);
         }
-        if is_nearby || !mode.is_request || writes && checked.operation.len <= EAGER_LEN {
+        if is_nearby
+            || !mode.is_request
+            || mode.is_indexed
+            || writes && checked.operation.len <= EAGER_LEN
+        {
             context.note_unflushed(Stage::Issued);
         }
     }

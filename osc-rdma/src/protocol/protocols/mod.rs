@@ -3,6 +3,7 @@
 //! Each has an `advance`, which goes on as far as it can without waiting.
 
 pub(super) mod device_mapped;
+pub(super) mod indexed;
 pub(super) mod mapped;
 pub(super) mod message;
 mod nic_atomic;
@@ -29,6 +30,7 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
             Protocol::NicAtomic => nic_atomic::advance,
             Protocol::Rdma => rdma::advance,
             Protocol::RdmaVector => rdma_vector::advance,
+            Protocol::Indexed => indexed::advance,
             Protocol::Message => message::advance,
         };
         match advance(context, checked, task)? {

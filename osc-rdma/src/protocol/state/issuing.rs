@@ -67,7 +67,7 @@ impl Context<'_> {
     }
 
     /// Notes that an operation goes as messages, unless it would overtake a transfer on the same bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit_message(&mut self, access: Access) -> bool {
         let PeerState { outstanding, by_messages, by_transfers, .. } = self.peer;
         if outstanding.has_transfers() && by_transfers.conflicts_with(&access) {

@@ -16,7 +16,7 @@ use crate::{
     platform::Runtime,
     protocol::{
         dynamic::region_keys,
-        protocols::{self, message},
+        protocols::{self, indexed, message},
         state::{Completion, Context, PeerState, Queues, Transfer, WindowState},
     },
     wire::{Command, Fragment, Reader, Record, RecordKind, Reply, WindowId},
@@ -318,6 +318,7 @@ fn handle_command<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Opt
             let layout = fragment.part.and_then(|part| context.endpoint.layout(part.layout?));
             message::serve(context, &fragment, layout.as_ref(), payload)
         }
+        Command::Rows(list) => indexed::serve(context, list, payload),
         Command::Flush => context.reply_flushed(),
         Command::Signal(signal) => context.complete(Completion::Signal(signal)),
         Command::Lock(scope, message) => locks::serve(context, scope, message),

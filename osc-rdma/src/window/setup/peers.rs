@@ -85,6 +85,7 @@ impl WireUp<'_> {
 
             let kind = PeerKind {
                 is_mapped: mapped.memory.is_some(),
+                is_on_device: info.kind == MemoryKind::Device,
                 is_device_mapped: mapped.device_memory.is_some(),
                 is_neighbour: local.is_some(),
                 is_dynamic: flavor == Flavor::Dynamic,

@@ -47,10 +47,22 @@ impl Program {
             let must_fence = epochs
                 .last()
                 .is_some_and(|last| matches!(last.style, Style::Fence { continued: true }));
-            epochs.push(generator.epoch(must_fence, left == 0));
+            let is_indexed = flavor != Flavor::Dynamic && generator.rng.u8(..4) == 0;
+            epochs.push(match is_indexed {
+                true => generator.indexed_epoch(must_fence),
+                false => generator.epoch(must_fence, left == 0),
+            });
         }
         Self { seed, flavor, single_intrinsic, windows, epochs }
     }
+}
+
+/// Whether two accesses to the same bytes need a flush between them.
+fn conflict(last: Option<Verb>, verb: Verb) -> bool {
+    let is_atomic = |verb| !matches!(verb, Verb::Put | Verb::Get);
+    last.is_some_and(|last| {
+        !(is_atomic(last) && is_atomic(verb) || (last, verb) == (Verb::Get, Verb::Get))
+    })
 }
 
 impl Generator {
@@ -87,6 +99,77 @@ impl Generator {
         };
         let steps = threads.into_iter().map(steps).collect();
         Epoch { style, steps, outcome: self.memory.clone() }
+    }
+
+    fn indexed_epoch(&mut self, must_fence: bool) -> Epoch {
+        let (ranks, element) = (self.memory.len(), *pick(&mut self.rng, &model::ELEMENTS));
+        let width =
+            if self.single_intrinsic { 1 } else { *pick(&mut self.rng, &[1, 1, 1, 3, 20, 150]) };
+        let row = match self.single_intrinsic || self.rng.bool() {
+            true => Datatype::array(element, width),
+            false => Datatype::random(&mut self.rng, element, width, usize::MAX),
+        };
+        let starts =
+            |rank: usize| (0..self.memory[rank].len() / row.span()).map(move |index| (rank, index));
+        let table: Vec<_> = (0..ranks).flat_map(starts).collect();
+        let is_passive = !must_fence && self.rng.bool();
+        let op = *pick(&mut self.rng, model::operations(element));
+        let common =
+            *pick(&mut self.rng, &[Some(Verb::Get), Some(Verb::Accumulate(op)), None, None]);
+        let steps = (0..ranks).map(|origin| {
+            let mut steps = match common {
+                Some(verb) => self.indexed_calls(&row, &table, &[verb], is_passive),
+                None => {
+                    let own: Vec<_> = table.iter().copied().skip(origin).step_by(ranks).collect();
+                    let fetches = [op, Op::Replace, Op::NoOp].map(Verb::GetAccumulate);
+                    let others =
+                        [Verb::Put, Verb::Get, Verb::Accumulate(op), Verb::Accumulate(Op::Replace)];
+                    self.indexed_calls(&row, &own, &[&fetches[..], &others].concat(), is_passive)
+                }
+            };
+            if is_passive {
+                steps.insert(0, Step::Lock(None));
+                steps.push(Step::Unlock(None));
+            }
+            steps
+        });
+        let style = if is_passive { Style::Passive } else { Style::Fence { continued: false } };
+        Epoch { style, steps: steps.collect(), outcome: self.memory.clone() }
+    }
+
+    /// Calls on some of `rows`, each of which is a rank and an index there. Now and then one is an ordinary access.
+    fn indexed_calls(
+        &mut self,
+        row: &Datatype,
+        rows: &[(usize, usize)],
+        verbs: &[Verb],
+        is_passive: bool,
+    ) -> Vec<Step> {
+        let (mut steps, mut last) = (Vec::new(), None);
+        for _ in 0..self.rng.usize(..5).min(rows.len()) {
+            let verb = *pick(&mut self.rng, verbs);
+            match (conflict(last, verb), is_passive) {
+                (true, false) => continue,
+                (true, true) => steps.push(Step::Flush(None)),
+                (false, _) => {}
+            }
+            last = Some(verb);
+            let most = *pick(&mut self.rng, &[1, 5, 100, 600]) / row.slots.len().min(20) + 1;
+            let among = (*pick(&mut self.rng, &[3, usize::MAX, usize::MAX])).min(rows.len());
+            let some = self.rng.choose_multiple(rows, among);
+            let mut accesses: Vec<_> = (0..self.rng.usize(1..=most))
+                .map(|_| {
+                    let &&(rank, index) = pick(&mut self.rng, &some);
+                    let datatypes = [row.clone(), row.clone(), row.clone()];
+                    self.apply(verb, rank, index * row.span(), datatypes)
+                })
+                .collect();
+            steps.push(match accesses.len() == 1 && self.rng.bool() {
+                true => Step::Access(accesses.remove(0).into()),
+                false => Step::Indexed(accesses),
+            });
+        }
+        steps
     }
 
     fn zones(&mut self, rank: usize) -> Vec<Zone> {
@@ -133,12 +216,8 @@ impl Generator {
                 swap,
             ];
             let verb = *pick(&mut self.rng, &verbs);
-            let is_atomic = |verb| !matches!(verb, Verb::Put | Verb::Get);
-            let conflicts = last.is_some_and(|last| {
-                !(is_atomic(last) && is_atomic(verb) || (last, verb) == (Verb::Get, Verb::Get))
-            });
             let target = self.rng.bool().then_some(zone.rank);
-            match (conflicts, is_passive) {
+            match (conflict(last, verb), is_passive) {
                 (true, false) => continue,
                 (true, true) if last == Some(Verb::Get) => {
                     thread.push_back(Step::FlushLocal(target))
@@ -168,20 +247,31 @@ impl Generator {
             true => Datatype::array(element, 1),
             false => Datatype::random(&mut self.rng, element, len, room),
         };
-        let (target, locals) = (datatype(room), [datatype(usize::MAX), datatype(usize::MAX)]);
-        let [origin, result] =
-            locals.map(|datatype| Local { memory: self.noise(datatype.span()), datatype });
+        let [target, origin, result] = [room, usize::MAX, usize::MAX].map(&mut datatype);
         // Accesses crowd at the start of a zone, so that they meet.
         let slack = room.saturating_sub(target.span() / element.extent());
         let slack = *pick(&mut self.rng, &[slack, slack.min(2)]);
         let start = zone.bytes.start + self.rng.usize(..=slack) * element.extent();
+        Step::Access(self.apply(verb, rank, start, [target, origin, result]).into())
+    }
+
+    /// An access to the memory from byte `start` of a rank's window on, which the model then has applied.
+    fn apply(
+        &mut self,
+        verb: Verb,
+        rank: usize,
+        start: usize,
+        [target, origin, result]: [Datatype; 3],
+    ) -> Access {
+        let [origin, result] = [origin, result]
+            .map(|datatype| Local { memory: self.noise(datatype.span()), datatype });
         let memory = &mut self.memory[rank][start..];
-        let mut compare = memory[..element.extent()].to_vec();
+        let mut compare = memory[..target.element.extent()].to_vec();
         compare[0] ^= self.rng.u8(..2);
         let (offset, expected) = (start + target.base, result.memory.clone());
         let mut access = Access { verb, rank, offset, target, origin, compare, result, expected };
         model::apply(&mut access, memory);
-        Step::Access(access.into())
+        access
     }
 
     fn interleave(&mut self, mut threads: Vec<Thread>) -> Vec<Step> {

@@ -3,6 +3,7 @@
 //! A program is a series of epochs on one window. In each, every rank's memory is cut into zones, and
 //! each zone is only read, or updated by all with one commutative operation, or used in any way by a
 //! single origin. So the outcome does not depend on timing, and the model can run as the program is made.
+//! An epoch of indexed calls takes all ranks' memory as one table, and deals out its rows in the same three ways.
 
 mod datatype;
 mod generate;
@@ -53,6 +54,8 @@ enum Style {
 /// A target of `None` means all.
 enum Step {
     Access(Box<Access>),
+    /// One call for all these rows, which have the same verb and datatype.
+    Indexed(Vec<Access>),
     Lock(Option<(usize, LockKind)>),
     Unlock(Option<usize>),
     Flush(Option<usize>),

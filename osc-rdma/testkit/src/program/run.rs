@@ -2,7 +2,8 @@
 
 use fastrand::Rng;
 use osc_rdma::{
-    Call, CallOptions, Error, Hints, RequestId, Target, btl::Posted, layout::Buffer, memory::Span,
+    Call, CallOptions, Error, Hints, IndexedCall, Indices, RequestId, RowOperation, Target,
+    btl::Posted, layout::Buffer, memory::Span,
 };
 
 use super::{Access, Epoch, Local, Program, Step, Style, Verb};
@@ -101,6 +102,7 @@ impl<'a> Runner<'a> {
         let window = &self.window;
         let (outcome, target) = match *step {
             Step::Access(ref access) => return self.start(access),
+            Step::Indexed(ref rows) => return self.start_indexed(rows),
             Step::Wait => return self.wait(),
             Step::Lock(None) => return window.passive().lock_all(false),
             Step::Lock(Some((target, kind))) => return window.passive().lock(target, kind, false),
@@ -119,7 +121,7 @@ impl<'a> Runner<'a> {
     fn start(&mut self, access: &'a Access) -> Result<(), Error> {
         let [origin, compare, result] =
             [&access.origin.memory, &access.compare, &access.result.memory]
-                .map(|bytes| self.rank.lend(bytes, self.rank.device.is_some() && self.rng.bool()));
+                .map(|bytes| self.lend(bytes));
         let open = Open { access, origin, result };
         let buffer = |span: Span, Local { datatype, .. }: &'a Local| Buffer {
             base: span.start().wrapping_add(datatype.base),
@@ -163,6 +165,77 @@ impl<'a> Runner<'a> {
                 window.issue(call, target, CallOptions { is_request, ..CallOptions::default() })
             })
         }
+    }
+
+    fn lend(&mut self, bytes: &[u8]) -> Span {
+        self.rank.lend(bytes, self.rank.device.is_some() && self.rng.bool())
+    }
+
+    fn start_indexed(&mut self, rows: &'a [Access]) -> Result<(), Error> {
+        let Access { verb, target: row, .. } = &rows[0];
+        let stride = row.span();
+        let [origin, result] =
+            [|row: &'a Access| &row.origin, |row: &'a Access| &row.result].map(|local| {
+                self.lend(&Vec::from_iter(rows.iter().flat_map(|row| local(row).memory.clone())))
+            });
+        let indices = self.indices(rows);
+        let layout =
+            row.layout.array(row.count)?.shifted(row.base as isize)?.resized(stride as isize);
+        let operation = match *verb {
+            Verb::Put => RowOperation::Put,
+            Verb::Get => RowOperation::Get,
+            Verb::Accumulate(op) => RowOperation::Accumulate(op),
+            Verb::GetAccumulate(op) => RowOperation::FetchAndOp(op),
+            Verb::CompareSwap => unreachable!("no indexed call compares"),
+        };
+        self.open.extend(rows.iter().enumerate().map(|(position, access)| {
+            let [origin, result] =
+                [origin, result].map(|all| all.slice(position * stride, stride).unwrap());
+            Open { access, origin, result }
+        }));
+        let (origin, result, count, mut observed) = (origin.start(), result.start(), rows.len(), 0);
+        let call = IndexedCall {
+            operation,
+            origin,
+            result,
+            count,
+            indices,
+            width: 1,
+            layout: &layout,
+            on_device: None,
+        };
+        // SAFETY: the arrays live as long as the job, and have an entry for each row.
+        unsafe { self.window.issue_indexed(call, &mut |_, rows, _| observed += rows) }?;
+        assert_eq!(observed, count, "{}", self.place());
+        Ok(())
+    }
+
+    /// Any of the ways to name these rows.
+    fn indices(&mut self, rows: &[Access]) -> Indices {
+        let (base, stride) = (rows[0].target.base, rows[0].target.span());
+        let displaced = Vec::from_iter(
+            rows.iter().map(|row| self.window.displacement(row.rank, row.offset - base)),
+        );
+        if displaced.iter().all(|&(_, rest)| rest == 0) && self.rng.bool() {
+            let ranks = Vec::from_iter(rows.iter().flat_map(|row| (row.rank as i32).to_ne_bytes()));
+            let displacements =
+                Vec::from_iter(displaced.iter().flat_map(|(at, _)| at.to_ne_bytes()));
+            let [ranks, displacements] =
+                [ranks, displacements].map(|bytes| self.lend(&bytes).start());
+            return Indices::Displaced { ranks: ranks.cast(), displacements: displacements.cast() };
+        }
+        let windows = &self.program.windows;
+        let before = |rank| {
+            windows[..rank].iter().map(|(_, memory)| memory.len() / stride).sum::<usize>() as i64
+        };
+        let (are_narrow, may_count_back, mut bytes) =
+            (self.rng.bool(), self.rng.bool(), Vec::new());
+        for row in rows {
+            let back = if may_count_back && self.rng.bool() { before(windows.len()) } else { 0 };
+            let index = before(row.rank) + ((row.offset - base) / stride) as i64 - back;
+            bytes.extend(&index.to_le_bytes()[..if are_narrow { 4 } else { 8 }]);
+        }
+        Indices::Global { indices: self.lend(&bytes).start(), are_narrow, may_count_back }
     }
 
     fn wait(&mut self) -> Result<(), Error> {

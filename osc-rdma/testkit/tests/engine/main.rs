@@ -5,6 +5,7 @@ mod bad_calls;
 mod devices;
 mod fabric_atomics;
 mod faults;
+mod indexed;
 mod locks;
 mod offload;
 mod ordering;
