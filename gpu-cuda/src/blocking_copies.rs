@@ -19,7 +19,6 @@ use std::{
 use crate::{
     driver::{DeviceMemory, Driver, Handle, NOT_READY, Result, SUCCESS, SYNC_MEMOPS, call},
     gpu::Gpu,
-    launcher::Route,
 };
 
 const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
@@ -39,11 +38,11 @@ fn settle(gpu: &Gpu, address: *const u8, memory: DeviceMemory) -> Result<()> {
     let driver = &*gpu.driver;
     // Memory without a context is most likely copied to in the calling thread's.
     let context = match memory.context {
-        Handle::NULL if driver.current_device() == Some(gpu.device) => driver.current_context(),
-        Handle::NULL => gpu.context,
+        Handle::NULL if driver.current_device() == Some(gpu.device()) => driver.current_context(),
+        Handle::NULL => gpu.context.handle,
         owner => owner,
     };
-    if context == gpu.context {
+    if context == gpu.context.handle {
         enforce_in_context(gpu)?;
     }
     // SAFETY: live memory has a live context, and so has a thread with a device. The driver checks the address.
@@ -61,9 +60,9 @@ fn settle(gpu: &Gpu, address: *const u8, memory: DeviceMemory) -> Result<()> {
 
 /// Sets the flag of the GPU's context, unless kernels may be waiting for this process.
 pub(crate) fn enforce_in_context(gpu: &Gpu) -> Result<()> {
-    let (_entered, route) = (gpu.enter()?, gpu.launcher.route());
+    let (_entered, leases) = (gpu.enter()?, gpu.leases());
     let flags = flags(&gpu.driver)?;
-    if let (Route::Launched, Some(set_flags)) = (&*route, gpu.driver.cuCtxSetFlags)
+    if let (0, Some(set_flags)) = (*leases, gpu.driver.cuCtxSetFlags)
         && flags & CONTEXT_SYNC_MEMOPS == 0
     {
         // SAFETY: it changes only that flag. If it fails, the other means remain.
@@ -83,7 +82,7 @@ fn await_default_streams(gpu: &Gpu) {
     const LEGACY: Handle = Handle(1);
     const PER_THREAD: Handle = Handle(2);
     // A first query creates the thread's stream, and adding a stream may wait for running kernels.
-    let (driver, may_wait) = (&gpu.driver, matches!(*gpu.launcher.route(), Route::Launched));
+    let (driver, may_wait) = (&gpu.driver, *gpu.leases() == 0);
     let is_busy = |stream| {
         let mut capture = 0;
         // SAFETY: every context has these streams. A query would spoil a capture.

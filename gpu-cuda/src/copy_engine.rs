@@ -1,7 +1,7 @@
 //! Serves the mailbox without any multiprocessor: by the GPU's copy engines, and the CPU.
 //!
-//! Under MPS, another process's kernel can fill the GPU while it waits for this one. Then neither our launch
-//! nor a kernel of this process can start. It is the last resort, because a copy that has been queued
+//! A kernel can fill the GPU while it waits for this process: one of the application's that waits outside
+//! rsrdma, or under MPS another process's. Then our launch cannot start. It is the last resort, because a copy that has been queued
 //! cannot be taken back, and may be stuck behind one of the application's.
 
 use std::{
@@ -35,7 +35,7 @@ pub(crate) struct CopyEngine {
 
 impl CopyEngine {
     pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
-        let scratch = gpu.allocate_pinned(4 * RUN_LEN)?;
+        let scratch = gpu.pinned.allocate(4 * RUN_LEN)?;
         Ok(Self { gpu: gpu.clone(), stream: gpu.copy_stream, scratch })
     }
 
@@ -43,8 +43,9 @@ impl CopyEngine {
     pub(crate) fn serve(&mut self, post: Post) -> Result<bool> {
         let Gpu { mailbox, .. } = &*self.gpu;
         // The CPU's update of a copy is not atomic against any kernel's.
-        let is_safe =
-            |piece: &Piece| piece.action() == Action::Put || !self.gpu.is_contended(piece.bounds());
+        let is_safe = |piece: &Piece| {
+            piece.action() == Action::Put || !self.gpu.contended.overlaps(piece.bounds())
+        };
         let Some(pieces) = mailbox.pieces(post).filter(|pieces| pieces.iter().all(is_safe)) else {
             return Ok(false);
         };
@@ -55,7 +56,7 @@ impl CopyEngine {
         }
         mailbox.withdraw(post);
         // A thread locks the board before it reads the post. So with an idle board, none will open it.
-        if !self.is_board_idle()? || mailbox.is_over(post.number) {
+        if !self.is_board_idle()? || mailbox.is_over(post.number) || !pieces.iter().all(is_safe) {
             mailbox.restore(post);
             return Ok(false);
         }

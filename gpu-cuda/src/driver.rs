@@ -1,8 +1,8 @@
 //! The functions of `libcuda.so.1` that this crate calls. Those that it cannot do without date from CUDA 11.7
 //! or before.
 //!
-//! While a thread of the application is in a blocking copy or frees memory, the driver makes nearly all of
-//! them wait, look-ups included, until the kernels before that call have ended.
+//! While a thread of the application is in a blocking copy or frees memory, the driver makes nearly all calls
+//! on its context wait, look-ups included, until the kernels before that call have ended.
 
 use std::{
     ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void},
@@ -11,7 +11,7 @@ use std::{
 
 use bytemuck::{Pod, Zeroable};
 use libloading::Library;
-use osc_rdma::memory::DeviceError;
+use osc_rdma::memory::{DeviceError, Span};
 
 pub(crate) type Result<T> = std::result::Result<T, DeviceError>;
 
@@ -21,6 +21,12 @@ pub(crate) const SUCCESS: Status = 0;
 pub(crate) const NOT_READY: Status = 600;
 
 pub(crate) const SYNC_MEMOPS: c_int = 6;
+
+/// Such a stream does not wait for the application's default stream.
+pub(crate) const NON_BLOCKING: c_uint = 1;
+
+/// In any other capture mode, our calls would spoil a graph that the application is capturing.
+const RELAXED: c_int = 2;
 
 /// A context, module, function, stream or physical allocation. Any thread may use it.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -117,6 +123,8 @@ functions! {
     cuDevicePrimaryCtxGetState(c_int, &mut c_uint, &mut c_int);
     cuDevicePrimaryCtxRetain(&mut Handle, c_int);
 
+    cuCtxCreate_v2(&mut Handle, c_uint, c_int);
+    cuCtxDestroy_v2(Handle);
     cuCtxGetCurrent(&mut Handle);
     cuCtxGetDevice(&mut c_int);
     cuCtxGetFlags(&mut c_uint);
@@ -238,6 +246,31 @@ impl Driver {
         self.attributes(address, [BUFFER_ID]).map_or(0, |[id]| id)
     }
 
+    /// The allocation at `address`, or all the addresses that were reserved with it.
+    pub(crate) fn range_around(&self, address: *const u8) -> Span {
+        const RANGE: [c_int; 2] = [11, 12];
+        let [start, len] = self.attributes(address, RANGE).unwrap_or_default();
+        Span::new(ptr::with_exposed_provenance_mut(start as usize), len as usize)
+    }
+
+    /// Whether a stream has finished. It fails if a kernel of its context has.
+    ///
+    /// # Safety
+    /// It must be a stream of the current context.
+    pub(crate) unsafe fn query(&self, stream: Handle) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        match unsafe { (self.cuStreamQuery)(stream) } {
+            NOT_READY => Ok(false),
+            status => self.check("cuStreamQuery", status).map(|()| true),
+        }
+    }
+
+    /// For a thread of our own, and for good.
+    pub(crate) fn allow_calls_during_captures(&self) {
+        // SAFETY: it changes only the thread's mode.
+        unsafe { (self.cuThreadExchangeStreamCaptureMode)(&mut { RELAXED }) };
+    }
+
     /// The calling thread's context, or null.
     pub(crate) fn current_context(&self) -> Handle {
         let mut context = Handle::NULL;
@@ -276,8 +309,6 @@ impl Driver {
     /// # Safety
     /// The context must not have been destroyed.
     pub(crate) unsafe fn enter(&self, context: Handle) -> Result<Entered<'_>> {
-        // In any other mode, our calls would spoil a graph that the application is capturing.
-        const RELAXED: c_int = 2;
         let mut capture_mode = RELAXED;
         // SAFETY: the caller's promise, and `drop` undoes both calls.
         unsafe {

@@ -22,9 +22,12 @@ use rustix::process::{
 };
 
 use crate::{
+    context::Context,
     driver::{Access, Handle, IpcHandle, Result, Uuid, call},
     gpu::Gpu,
-    lock,
+    nvml,
+    spans::Entry,
+    sync::lock,
 };
 
 const FILE_DESCRIPTOR: c_int = 1;
@@ -72,7 +75,7 @@ pub(crate) fn export(gpu: &Gpu, span: Span) -> Result<DeviceShare> {
     let (driver, _entered) = (&gpu.driver, gpu.enter()?);
     let (first, mut handle) = (allocation_at(gpu, span.start())?, IpcHandle::zeroed());
     let offset = span.start().addr() - first.start().addr();
-    let head = Head { gpu: driver.uuid(gpu.device)?, offset, process: 0, namespace: 0 };
+    let head = Head { gpu: driver.uuid(gpu.device())?, offset, process: 0, namespace: 0 };
     // SAFETY: it only writes its answer.
     if unsafe { call!(driver, cuIpcGetMemHandle(&mut handle, first.start())) }.is_err() {
         let head = Head { process: process::id(), namespace: pid_namespace(), ..head };
@@ -145,16 +148,12 @@ impl Drop for RoomForDescriptors {
     }
 }
 
-pub(crate) fn attach(gpu: &Arc<Gpu>, description: &[u8], len: usize) -> Result<Allocation> {
+/// The driver refuses if there is no way between the two GPUs. This process need not see the other.
+pub(crate) fn attach(gpu: &Gpu, description: &[u8], len: usize) -> Result<Allocation> {
     const ENABLE_PEER_ACCESS: u32 = 1;
     let foreign = || refusal("it is not CUDA memory");
     let (head, rest) = description.split_at_checked(size_of::<Head>()).ok_or_else(foreign)?;
     let (head, driver) = (bytemuck::pod_read_unaligned::<Head>(head), &gpu.driver);
-    let is_owner = |&device: &_| driver.uuid(device).is_ok_and(|uuid| uuid == head.gpu);
-    let has_atomics = |owner| owner == gpu.device || driver.has_peer_atomics(gpu.device, owner);
-    if !driver.devices()?.into_iter().find(is_owner).is_some_and(has_atomics) {
-        return Err(refusal("it is on a GPU that this one's atomics do not reach"));
-    }
     let (mut base, _entered) = (ptr::null_mut(), gpu.enter()?);
     if head.process != 0 {
         let pieces = rest.chunks_exact(size_of::<Piece>()).map(bytemuck::pod_read_unaligned);
@@ -164,13 +163,24 @@ pub(crate) fn attach(gpu: &Arc<Gpu>, description: &[u8], len: usize) -> Result<A
     // SAFETY: the driver counts how often a handle is opened, and `export` has checked the range.
     unsafe {
         call!(driver, cuIpcOpenMemHandle_v2(&mut base, handle, ENABLE_PEER_ACCESS))?;
-        let owner = gpu.release_with(driver.cuIpcCloseMemHandle, base);
+        let owner = gpu.context.release_with(driver.cuIpcCloseMemHandle, base);
         let span = Span::new(base.wrapping_add(head.offset), len);
-        Ok(Allocation::new(span, (gpu.note_contended(span), owner)))
+        Ok(Allocation::new(span, (note_mapped(gpu, head, span), owner)))
     }
 }
 
-fn attach_pieces(gpu: &Arc<Gpu>, head: Head, pieces: &[Piece], len: usize) -> Result<Allocation> {
+/// Others use atomics on a mapping, and this GPU can too unless the way there lacks them, as PCIe does.
+fn note_mapped(gpu: &Gpu, Head { gpu: owner, .. }: Head, span: Span) -> [Option<Entry>; 2] {
+    let (driver, own) = (&gpu.driver, gpu.device());
+    let is_owner = |&device: &_| driver.uuid(device).is_ok_and(|uuid| uuid == owner);
+    let has_atomics = match driver.devices().into_iter().flatten().find(is_owner) {
+        Some(visible) => visible == own || driver.has_peer_atomics(own, visible),
+        None => driver.uuid(own).is_ok_and(|own| nvml::has_peer_atomics(own, owner)),
+    };
+    [Some(gpu.contended.insert(span)), (!has_atomics).then(|| gpu.without_atomics.insert(span))]
+}
+
+fn attach_pieces(gpu: &Gpu, head: Head, pieces: &[Piece], len: usize) -> Result<Allocation> {
     let owner = Pid::from_raw(head.process as i32).filter(|_| head.namespace == pid_namespace());
     let owner = owner.ok_or_else(|| refusal("its owner is in another PID namespace"))?;
     let failure =
@@ -181,7 +191,8 @@ fn attach_pieces(gpu: &Arc<Gpu>, head: Head, pieces: &[Piece], len: usize) -> Re
     // SAFETY: each piece is mapped into addresses that are reserved here, until `mapping` undoes both.
     unsafe {
         call!(driver, cuMemAddressReserve(&mut base, total, 0, 0, 0))?;
-        let mut mapping = Mapping { gpu: gpu.clone(), reserved: Span::new(base, total), mapped: 0 };
+        let mut mapping =
+            Mapping { context: gpu.context.clone(), reserved: Span::new(base, total), mapped: 0 };
         for piece in pieces {
             let file = pidfd_getfd(&owner, piece.descriptor as c_int, PidfdGetfdFlags::empty());
             let (file, mut handle) = (file.map_err(failure)?, Handle::NULL);
@@ -195,22 +206,22 @@ fn attach_pieces(gpu: &Arc<Gpu>, head: Head, pieces: &[Piece], len: usize) -> Re
             (driver.cuMemRelease)(handle);
             mapping.mapped += mapped.map(|()| piece.len)?;
         }
-        call!(driver, cuMemSetAccess(base, total, &Access::read_and_write(gpu.device), 1))?;
+        call!(driver, cuMemSetAccess(base, total, &Access::read_and_write(gpu.device()), 1))?;
         let span = mapping.reserved.slice(head.offset, len);
         let span = span.ok_or_else(|| refusal("its pieces are too short"))?;
-        Ok(Allocation::new(span, (gpu.note_contended(span), mapping)))
+        Ok(Allocation::new(span, (note_mapped(gpu, head, span), mapping)))
     }
 }
 
 struct Mapping {
-    gpu: Arc<Gpu>,
+    context: Arc<Context>,
     reserved: Span,
     mapped: usize,
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if let (Ok(_entered), driver) = (self.gpu.enter(), &self.gpu.driver) {
+        if let (Ok(_entered), driver) = (self.context.enter(), &self.context.driver) {
             // SAFETY: the addresses are this mapping's, which nothing uses any more.
             unsafe {
                 (driver.cuMemUnmap)(self.reserved.start(), self.mapped);

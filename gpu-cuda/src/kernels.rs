@@ -3,7 +3,7 @@
 use std::{
     ffi::{CStr, c_int, c_void},
     ptr,
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use crate::driver::{Driver, Handle, LaunchAttribute, LaunchConfig, Result, call};
@@ -58,6 +58,9 @@ impl Grid {
         Self { blocks: 1, rows: 1, threads }
     }
 }
+
+/// Those in contexts other than a GPU's own, by the ids of the contexts.
+pub(crate) type OtherKernels = Mutex<Vec<(u64, Arc<Kernels>)>>;
 
 pub(crate) struct Kernels {
     driver: Arc<Driver>,

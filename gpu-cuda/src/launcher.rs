@@ -1,24 +1,22 @@
-//! The thread that calls the driver once kernels may be waiting for this process.
+//! The thread that calls the driver for those that must not.
 //!
-//! Any call of the driver may last until such a kernel ends. So from then on, the engine's threads make none:
-//! they post their batches to the mailbox, where a waiting kernel finds them. In case none is waiting, this
-//! thread launches a kernel for each. It holds no lock, so nothing depends on its getting through.
+//! A call of the driver may last until one of the application's kernels ends, and that kernel may be waiting
+//! for a peer, or for the proxy. So a batch that either may be waiting for is posted to the mailbox, where a
+//! waiting kernel finds it. In case none is waiting, this thread launches a kernel for each. It holds no
+//! lock, so nothing depends on its getting through.
 
 use std::{
-    sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard},
-    thread::{self, JoinHandle, Thread},
+    sync::{Arc, atomic::Ordering::Relaxed},
+    thread,
     time::{Duration, Instant},
 };
 
-use osc_rdma::memory::DeviceError;
+use crate::{copy_engine::CopyEngine, driver::Result, gpu::Gpu, piece::Piece};
 
-use crate::{copy_engine::CopyEngine, driver::Result, gpu::Gpu, lock};
-
-/// The pinned memory that is registered beforehand. Credit bounds what arrives to 48 MiB, and a proxy
-/// bounds what it has under way.
-const RESERVE: usize = 64 << 20;
 /// How long the thread polls for the next batch, since waking it would take longer than a launch.
 const LINGER: Duration = Duration::from_millis(2);
+/// It ends after so long without one.
+const IDLE: Duration = Duration::from_secs(1);
 /// A launch that has not run after this long is taken to have no room on the GPU. One may slip in whenever
 /// a block ends, so the GPU counts as full until as long after the copy engine last had to serve.
 const STARVED_AFTER: Duration = Duration::from_millis(250);
@@ -27,84 +25,45 @@ const HEAD_START: Duration = Duration::from_micros(50);
 /// Between the polls of a batch that nothing can serve yet.
 const NAP: Duration = Duration::from_micros(100);
 
-/// How batches reach the GPU.
-#[derive(Default)]
-pub(crate) enum Route {
-    /// Whoever has one launches it.
-    #[default]
-    Launched,
-    /// Through the mailbox, with the launcher's thread to wake.
-    Posted(Thread),
+/// Posts a batch and gives its number, unless another is under way.
+///
+/// # Safety
+/// The pieces' memory must be the GPU's or pinned, and stay until the batch is over.
+pub(crate) unsafe fn post(gpu: &Arc<Gpu>, pieces: &[Piece]) -> Result<Option<u64>> {
+    // SAFETY: the caller's promise.
+    hand(gpu, || unsafe { gpu.mailbox.post(pieces) })
 }
 
-#[derive(Default)]
-pub(crate) struct Launcher {
-    /// The number of leases, and the thread while there are any.
-    leases: Mutex<(usize, Option<JoinHandle<()>>)>,
-    route: RwLock<Route>,
-    /// Why the GPU will serve no more batches.
-    failure: OnceLock<DeviceError>,
+/// Fails if the GPU is known to have, and has the thread find out for the next call.
+pub(crate) fn check(gpu: &Arc<Gpu>) -> Result<()> {
+    hand(gpu, || gpu.launcher.is_wanted.store(true, Relaxed))
 }
 
-impl Launcher {
-    /// The route, which cannot change while it is held.
-    pub(crate) fn route(&self) -> RwLockReadGuard<'_, Route> {
-        self.route.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Fails if the thread has found that the GPU has.
-    pub(crate) fn check(&self) -> Result<()> {
-        self.failure.get().cloned().map_or(Ok(()), Err)
-    }
-}
-
-/// Keeps the launcher running. Kernels may wait for this process only while there is one.
-pub(crate) struct Lease(Arc<Gpu>);
-
-impl Lease {
-    pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
-        let (count, thread) = &mut *lock(&gpu.launcher.leases);
-        if *count == 0 {
-            let engine = gpu.is_shared_by_mps.then(|| CopyEngine::new(gpu)).transpose()?;
-            gpu.pinned.reserve(&gpu.driver, &gpu.enter()?, RESERVE)?;
-            let mut route = gpu.launcher.route.write().unwrap_or_else(PoisonError::into_inner);
-            // No waiting kernel could stand in for an earlier launch.
-            gpu.drain()?;
-            let own = gpu.clone();
-            let started = gpu.spawn("launcher", move || {
-                _ = run(&own, engine).map_err(|error| own.launcher.failure.set(error));
-            })?;
-            *route = Route::Posted(thread.insert(started).thread().clone());
-        }
-        *count += 1;
-        Ok(Self(gpu.clone()))
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let Launcher { leases, route, .. } = &self.0.launcher;
-        let (count, thread) = &mut *lock(leases);
-        *count -= 1;
-        if let Some(thread) = thread.take_if(|_| *count == 0) {
-            *route.write().unwrap_or_else(PoisonError::into_inner) = Route::Launched;
-            thread.thread().unpark();
-            _ = thread.join();
-        }
-    }
+fn hand<T>(gpu: &Arc<Gpu>, give: impl FnOnce() -> T) -> Result<T> {
+    gpu.check()?;
+    let work = || {
+        let gpu = gpu.clone();
+        move || _ = run(&gpu).map_err(|error| gpu.failure.set(error))
+    };
+    gpu.launcher.thread.hand(gpu.options.process, work, give)
 }
 
 /// It has one launch under way at a time, since those that cannot run would fill the driver's queue.
-fn run(gpu: &Gpu, mut engine: Option<CopyEngine>) -> Result<()> {
+fn run(gpu: &Arc<Gpu>) -> Result<()> {
+    let mut engine = None;
     let (mut launched_at, mut served_at) = (Instant::now(), None::<Instant>);
     let (mut last_number, mut posted_at) = (0, Instant::now());
+    let is_wanted = &gpu.launcher.is_wanted;
+    let find_work = || (is_wanted.load(Relaxed) || gpu.mailbox.pending().is_some()).then_some(());
     loop {
-        let is_needed = matches!(*gpu.launcher.route(), Route::Posted(_));
+        gpu.check()?;
         let Some(post) = gpu.mailbox.pending() else {
-            match is_needed {
-                false => return Ok(()),
-                true if posted_at.elapsed() > LINGER => thread::park(),
-                true => thread::yield_now(),
+            if is_wanted.swap(false, Relaxed) {
+                gpu.is_idle()?;
+            } else if posted_at.elapsed() < LINGER {
+                thread::yield_now();
+            } else if gpu.launcher.thread.await_work(IDLE, find_work).is_none() {
+                return Ok(());
             }
             continue;
         };
@@ -115,8 +74,11 @@ fn run(gpu: &Gpu, mut engine: Option<CopyEngine>) -> Result<()> {
             gpu.launch_for_mailbox(post)?;
             launched_at = Instant::now();
         }
-        let is_full = launched_at.elapsed() > STARVED_AFTER
+        let is_full = launched_at.max(posted_at).elapsed() > STARVED_AFTER
             || served_at.is_some_and(|at| at.elapsed() < STARVED_AFTER);
+        if is_full && engine.is_none() {
+            engine = Some(CopyEngine::new(gpu)?);
+        }
         if let Some(engine) =
             engine.as_mut().filter(|_| is_full && posted_at.elapsed() > HEAD_START)
             && engine.serve(post)?
@@ -124,7 +86,7 @@ fn run(gpu: &Gpu, mut engine: Option<CopyEngine>) -> Result<()> {
             if served_at.replace(Instant::now()).is_none() {
                 tracing::info!("the GPU is full, so its copy engines and the CPU apply operations");
             }
-        } else if is_full && posted_at.elapsed() > LINGER {
+        } else if posted_at.elapsed() > LINGER {
             thread::sleep(NAP);
         } else {
             thread::yield_now();

@@ -25,9 +25,9 @@ use std::{
 use osc_rdma::memory::KnownHost;
 
 use crate::{
-    Process,
     driver::{DeviceMemory, Driver, Result},
-    lock,
+    options::Process,
+    sync::lock,
 };
 
 pub(crate) struct Lookup {

@@ -19,10 +19,19 @@ use std::sync::{
 use bytemuck::{Pod, Zeroable};
 use osc_rdma::memory::Allocation;
 
-use crate::{batch::Batch, kernels::WARP, lock, piece::Piece};
+use crate::{
+    batch::Batch,
+    kernels::{Grid, WARP},
+    piece::Piece,
+    sync::lock,
+};
 
 /// About as many as a large GPU has room for warps.
 const MAX_SHARES: u32 = 4096;
+/// Each share costs two atomics on the board and a read across the bus. So beyond a few, one has several
+/// runs of a warp's width.
+const FEW_SHARES: u32 = 256;
+const RUNS_PER_SHARE: u32 = 8;
 /// One thread takes as long for so many units as a launch does.
 const LIGHT_UNITS: u32 = 4;
 
@@ -62,13 +71,15 @@ pub(crate) struct Post {
     /// `post` of the header.
     word: u64,
     /// How many warps it has work for.
-    pub(crate) shares: u32,
+    shares: u32,
 }
 
 impl Post {
     fn new(number: u64, pieces: &[Piece]) -> Self {
         let count = pieces.len() as u32;
-        let each = Piece::mean_units(pieces).div_ceil(WARP).min(MAX_SHARES / count);
+        let runs = Piece::mean_units(pieces).div_ceil(WARP);
+        let each = (runs / RUNS_PER_SHARE).max(FEW_SHARES / count).clamp(1, runs.max(1));
+        let each = each.min(MAX_SHARES / count);
         let is_light = pieces.iter().all(|piece| piece.units() <= LIGHT_UNITS);
         let high = count | each << 16 | u32::from(is_light) << 31;
         Self {
@@ -76,6 +87,13 @@ impl Post {
             word: u64::from(high) << 32 | u64::from(number as u32),
             shares: count * each,
         }
+    }
+
+    /// A warp for each share.
+    pub(crate) fn grid(self) -> Grid {
+        const WARPS_PER_BLOCK: u32 = 8;
+        let blocks = self.shares.div_ceil(WARPS_PER_BLOCK);
+        Grid { blocks, rows: 1, threads: WARPS_PER_BLOCK * WARP }
     }
 }
 
@@ -153,6 +171,11 @@ impl Mailbox {
     /// Hides a batch from the threads that have not yet read its post.
     pub(crate) fn withdraw(&self, post: Post) {
         _ = self.head().posted.0.compare_exchange(post.word, 0, SeqCst, SeqCst);
+    }
+
+    /// Whether the host may be applying a batch.
+    pub(crate) fn is_withdrawn(&self) -> bool {
+        self.head().posted.0.load(SeqCst) == 0 && self.pending().is_some()
     }
 
     /// Undoes [`Self::withdraw`].

@@ -1,4 +1,4 @@
-//! Host memory that the GPU can reach.
+//! Host memory that every GPU can reach.
 //!
 //! We map it and the driver only registers it, so that it outlives a reset of the GPU. Giving it back would
 //! wait for running kernels, so it is kept for the next use.
@@ -13,45 +13,50 @@ use memmap2::{Advice, MmapMut, MmapRaw};
 use osc_rdma::memory::{Allocation, DeviceError, Span};
 
 use crate::{
-    driver::{Driver, Entered, Result, call},
-    lock,
+    context::Context,
+    driver::{Result, call},
+    sync::lock,
 };
 
 /// The least that is registered at a time, and what the engine mostly asks for.
 const BLOCK_LEN: usize = 1 << 20;
 const MIN_LEN: usize = 256;
 
-#[derive(Default)]
+/// So much is registered beforehand, since the driver may keep out those who serve peers and kernels. Credit
+/// bounds what arrives to 48 MiB, and a proxy bounds what it has under way.
+const RESERVE: usize = 64 << 20;
+
 pub(crate) struct PinnedPool {
+    /// The one that registers it, for all.
+    pub(crate) context: Arc<Context>,
     /// The parts that are not in use, by their length, which is a power of two.
     unused: Mutex<BTreeMap<usize, Vec<Span>>>,
     mappings: Mutex<Vec<MmapRaw>>,
 }
 
 impl PinnedPool {
-    /// At least `len` bytes, aligned to 256. Only if none are left does it `enter` the GPU's context.
-    pub(crate) fn allocate<'a>(
-        self: &Arc<Self>,
-        driver: &Driver,
-        len: usize,
-        enter: impl Fn() -> Result<Entered<'a>>,
-    ) -> Result<Allocation> {
+    pub(crate) fn new(context: Arc<Context>) -> Self {
+        Self { context, unused: Mutex::default(), mappings: Mutex::default() }
+    }
+
+    /// At least `len` bytes, aligned to 256. Only if none are left does it call the driver.
+    pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Allocation> {
         let len = len.next_power_of_two().max(MIN_LEN);
         loop {
             if let Some(span) = self.take(len) {
                 // SAFETY: nobody else gets the part before its owner is dropped, which keeps it mapped.
                 return Ok(unsafe { Allocation::new(span, Loan(self.clone(), span)) });
             }
-            self.grow(driver, &enter()?, len.max(BLOCK_LEN), 1)?;
+            self.grow(len.max(BLOCK_LEN), 1)?;
         }
     }
 
-    /// Sees to it that so many bytes can be had in blocks without a call of the driver.
-    pub(crate) fn reserve(&self, driver: &Driver, entered: &Entered<'_>, len: usize) -> Result<()> {
+    /// Sees to it that the reserve can be had in blocks without a call of the driver.
+    pub(crate) fn reserve(&self) -> Result<()> {
         let unused = lock(&self.unused).get(&BLOCK_LEN).map_or(0, Vec::len);
-        match len.div_ceil(BLOCK_LEN).saturating_sub(unused) {
+        match (RESERVE / BLOCK_LEN).saturating_sub(unused) {
             0 => Ok(()),
-            lacking => self.grow(driver, entered, BLOCK_LEN, lacking),
+            lacking => self.grow(BLOCK_LEN, lacking),
         }
     }
 
@@ -70,8 +75,9 @@ impl PinnedPool {
         unused.get_mut(&len)?.pop()
     }
 
-    fn grow(&self, driver: &Driver, _: &Entered<'_>, len: usize, count: usize) -> Result<()> {
+    fn grow(&self, len: usize, count: usize) -> Result<()> {
         const PORTABLE_AND_MAPPED: u32 = 1 | 2;
+        let (driver, _entered) = (&self.context.driver, self.context.enter()?);
         let failure = |cause| DeviceError(format!("cannot map memory for the GPU: {cause}"));
         let mapping = MmapRaw::from(MmapMut::map_anon(len * count).map_err(failure)?);
         // After a fork, the parent's next store could move a page away from the GPU.

@@ -58,3 +58,4 @@ pub use window::{
     Call, CallOptions, Hints, IndexedCall, Indices, LockKind, Memory, Preference, Route,
     RowObserver, RowOperation, Target, Window,
 };
+pub use worker::progress_thread::is_progress_thread;

@@ -274,7 +274,7 @@ impl<'a> Operation<'a> {
 
     /// The part that covers `len` bytes from `position`.
     #[inline]
-    pub(crate) fn slice(self, position: usize, len: usize) -> Self {
+    pub fn slice(self, position: usize, len: usize) -> Self {
         Self { origin: self.origin.skip(position), result: self.result.skip(position), len, ..self }
     }
 
@@ -297,7 +297,7 @@ impl<'a> Operation<'a> {
 
     /// The first address of the origin's data, of the value to compare with and of the result, where used.
     #[inline(always)]
-    pub(crate) fn buffers(self) -> [Option<*const u8>; 3] {
+    pub fn buffers(self) -> [Option<*const u8>; 3] {
         [
             self.action.writes().then(|| self.origin.address().cast_const()),
             matches!(self.action, Action::CompareSwap(_)).then_some(self.compare),

@@ -23,11 +23,17 @@ static inline void load_driver(void) { CHECK((driver = dlopen("libcuda.so.1", RT
 static inline bool is_mock(void) { return dlsym(driver, "mock_launches") != NULL; }
 #define MOCK(name) (*(volatile long *)dlsym(driver, "mock_" #name))
 
+static int current_gpu;
+
+static inline void use_gpu(int device) {
+    CU(cuDevicePrimaryCtxRetain, P(&gpu_context), current_gpu = device);
+    CU(cuCtxSetCurrent, P(gpu_context));
+}
+
 static inline void open_gpu(void) {
     load_driver();
     CU(cuInit, 0);
-    CU(cuDevicePrimaryCtxRetain, P(&gpu_context), 0);
-    CU(cuCtxSetCurrent, P(gpu_context));
+    use_gpu(0);
 }
 
 /* ---- Memory ---- */
@@ -43,8 +49,8 @@ static inline const char *place_name(enum place place) {
 
 /* One range of addresses with many allocations behind it, as PyTorch's expandable segments are. */
 static inline void *new_virtual(size_t bytes) {
-    struct { int pinned, by_descriptor, on_device, device; void *unused[2]; } properties = {1, 1, 1, 0, {0}};
-    struct { int on_device, device, read_and_write; } access = {1, 0, 3};
+    struct { int pinned, by_descriptor, on_device, device; void *unused[2]; } properties = {1, 1, 1, current_gpu, {0}};
+    struct { int on_device, device, read_and_write; } access = {1, current_gpu, 3};
     char *start, *handle;
     CU(cuMemAddressReserve, P(&start), bytes);
     for (size_t done = 0; done < bytes; done += GRANULE) {

@@ -47,6 +47,12 @@ static inline void launch_on(void *stream, void *kernel, int blocks, int threads
 
 static inline void launch(void *kernel, int blocks, struct epoch *e, long long round) { launch_on(stream, kernel, blocks, threads, e, round); }
 
+static inline int multiprocessors(void) {
+    int count;
+    CU(cuDeviceGetAttribute, P(&count), 16, 0);
+    return count;
+}
+
 static inline MPI_Count counter(struct epoch *e, int index) {
     MPI_Count value;
     OK(RSRDMA_Win_get_notify_value(e->w.win, index, &value));

@@ -151,7 +151,7 @@ KERNEL(swap_at_rank_0) {
     flush(a.handle);
 }
 
-/* ---- For gpu_streams.c and gpu_waits.c ---- */
+/* ---- For gpu_streams.c, gpu_waits.c and gpu_held.c ---- */
 
 /* For one block. It counts its runs behind the buffer's segment, and checks that the window has been added to as often. */
 KERNEL(check_sums) {
@@ -175,6 +175,13 @@ KERNEL(exchange_and_wait) {
     if (blockIdx.x == 0 && threadIdx.x == 0) put(a.handle, a.buffer, SEGMENT, a.next, 0, DATA), flush(a.handle);
     if (a.round == 0) wait_counter<block>(a.handle, DATA, 1);
     else if (threadIdx.x == 0) while (read_counter(a.handle, DATA) == 0) {}
+}
+
+/* Waits for a flag in the host's memory, as NCCL's kernels do. In round 1 it looks at a counter meanwhile. */
+KERNEL(wait_for_flag) {
+    const arguments a = *given;
+    while (threadIdx.x == 0 && !*(volatile int *)a.buffer) a.round ? (void)read_counter(a.handle, DATA) : __nanosleep(1000);
+    __syncthreads();
 }
 
 KERNEL(rows) {

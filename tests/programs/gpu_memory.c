@@ -138,20 +138,6 @@ static void too_large_a_window_fails_on_all_ranks(void) {
     MPI_Info_free(&info);
 }
 
-static void a_second_gpu_is_refused(void) {
-    struct window w = open_window_in(DEVICE, MPI_COMM_WORLD, DYNAMIC, 8);
-    void *context;
-    CU(cuDevicePrimaryCtxRetain, P(&context), 1);
-    CU(cuCtxSetCurrent, P(context));
-    void *memory = allocate_in(DEVICE, 8);
-    MPI_Win_set_errhandler(w.win, MPI_ERRORS_RETURN);
-    CHECK_CLASS(MPI_Win_attach(w.win, memory, 8), MPI_ERR_OTHER);
-    MPI_Win_lock_all(0, w.win);
-    CHECK_CLASS(MPI_Put(memory, 8, MPI_BYTE, w.next, at(&w, w.next, 0), 8, MPI_BYTE, w.win), MPI_ERR_OTHER);
-    MPI_Win_unlock_all(w.win);
-    close_window_in(DEVICE, &w);
-}
-
 int main(int argc, char **argv) {
     start();
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
@@ -166,8 +152,5 @@ int main(int argc, char **argv) {
     RUN(a_window_from_before_cuda_takes_gpu_memory);
     RUN(a_window_for_host_memory_refuses_gpu_memory);
     RUN(too_large_a_window_fails_on_all_ranks);
-    int gpus;
-    CU(cuDeviceGetCount, P(&gpus));
-    if (gpus > 1) RUN(a_second_gpu_is_refused);
     return finish();
 }

@@ -1,7 +1,4 @@
 /* gpu_waits MODULE: kernels and streams that wait for rsrdma while they leave it no way to launch a kernel. */
-#include <pthread.h>
-#include <unistd.h>
-
 #include "gpu_epoch.h"
 
 static struct epoch open_with_pattern(enum place place, size_t bytes) {
@@ -79,12 +76,6 @@ static void a_stream_waits_for_a_put_from_new_memory(enum place place) {
     free_in(DEVICE, origins[0], sizeof(int)), free_in(POOL, origins[1], sizeof(int));
 }
 
-static int multiprocessors(void) {
-    int count;
-    CU(cuDeviceGetAttribute, P(&count), 16, 0);
-    return count;
-}
-
 static void a_block_waits_on_every_multiprocessor(enum place place) {
     for (int polls_by_itself = 0; polls_by_itself < 2; polls_by_itself++) {
         struct epoch e = open_with_pattern(place, SEGMENT);
@@ -151,27 +142,8 @@ static void another_process_fills_the_targets_gpu(enum place place) {
     MPI_Type_free(&every_other);
 }
 
-static void *make_room_later(void *unused) { return sleep(3), MOCK(is_full) = false, unused; }
-
-/* Rank 0 waits for rank 1's GPU, and so does rank 1. The test reads what they say of it. */
-static void operations_wait_for_a_full_gpu(enum place place) {
-    struct epoch e = open_epoch_in(place, CREATE_MALLOC, 8);
-    void *origin = lend(DEVICE, &(int64_t){7}, 8, 0);
-    pthread_t thread;
-    MPI_Barrier(MPI_COMM_WORLD);
-    MOCK(is_full) = world_rank == 1;
-    MPI_Barrier(MPI_COMM_WORLD);
-    pthread_create(&thread, NULL, make_room_later, NULL);
-    OK(MPI_Put(origin, 8, MPI_BYTE, e.w.next, 0, 8, MPI_BYTE, e.w.win));
-    settle(&e.w);
-    CHECK_ANY_BYTES(e.w.base, &(int64_t){7}, 8);
-    pthread_join(thread, NULL);
-    close_epoch_in(place, &e);
-}
-
 int main(int argc, char **argv) {
     start_with_kernels(argc, argv);
-    if (getenv("OMPI_MCA_osc_rsrdma_stall_seconds")) return RUN_IN(DEVICE, operations_wait_for_a_full_gpu), finish();
     /* Unless the back end is chosen, ranks of one host get memory that they cannot map, so that the target has to help. */
     enum place place = host_of[0] == host_of[1] && !getenv("OMPI_MCA_osc_rsrdma_gpu_backend") ? POOL : DEVICE;
     RUN_IN(place, the_host_is_in_a_blocking_call);

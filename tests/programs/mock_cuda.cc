@@ -1,22 +1,30 @@
-/* Stands in for libcuda.so.1, with two GPUs, and runs the source of our kernels on the CPU.
+/* Stands in for libcuda.so.1 and libnvidia-ml.so.1, with four GPUs, and runs the source of our kernels on the CPU.
  *
  * It keeps the rules that a card has been seen to, each at its strictest:
  *
  * - The CPU cannot touch device memory, and kernels cannot touch pageable memory.
  * - A blocking copy to the GPU, or a memset, returns long before it writes, unless SYNC_MEMOPS is set.
- * - All streams share one hardware queue for kernels and one for copies. Work that cannot start holds up all behind it.
- * - The GPU has room for four blocks.
+ * - A context's streams share one hardware queue for kernels and one for copies. Work that cannot start holds up all behind it.
+ * - The GPU has room for four blocks of each context, or under MPS of all. While it is full, no context can be made.
  * - A blocking copy waits for the default stream. Freeing memory, loading a module, adding a stream and setting a context's
- *   flags wait for all streams. Meanwhile the other threads' calls wait too, look-ups included.
+ *   flags wait for all streams. Meanwhile the other threads' calls on that context wait too, and all look-ups.
  * - A reset ends a context's memory, registrations, streams and kernels, and its addresses are given out again.
  *
- * The tests' own kernels need MOCK_CUDA_VISIBLE in the environment, which opens device memory to the CPU.
- * MOCK_CUDA_MPS says that the GPU is shared by MPS, and MOCK_CUDA_VERSION gives another version than 13000. */
+ * Its rules for several GPUs are only from NVIDIA's manuals: a kernel reaches another GPU's memory only through a mapping,
+ * which takes a link, and only NVLink carries atomics.
+ *
+ *   CUDA_VISIBLE_DEVICES=0,1     the GPUs that this process sees
+ *   MOCK_CUDA_LINK=pcie|nvlink   what joins the GPUs (nothing)
+ *   MOCK_CUDA_MPS=1              they are shared by MPS
+ *   MOCK_CUDA_NO_DMA_BUF=1       they export no dma-buf
+ *   MOCK_CUDA_VERSION=13000      the driver's
+ *   MOCK_CUDA_VISIBLE=1          the CPU can touch device memory, as the tests' own kernels need */
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sched.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -25,6 +33,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <thread>
 #include <tuple>
@@ -36,9 +45,12 @@
 
 #define API extern "C" int
 
-/* For the tests: counts of our launches and of look-ups, whether another process fills the GPU, and where cuMemAlloc's next
- * allocation goes. */
-std::atomic_long mock_launches, mock_lookups, mock_is_full, mock_next_address;
+/* For the tests: counts of our launches, of look-ups and of contexts that cuCtxCreate has made, whether another process fills
+ * the GPU, and where cuMemAlloc's next allocation goes. */
+std::atomic_long mock_launches, mock_lookups, mock_contexts, mock_is_full, mock_next_address;
+
+/* For the strict provider, which hears of all device memory that goes. */
+void (*mock_on_free)(unsigned long long start, unsigned long long len);
 
 namespace {
 
@@ -46,19 +58,36 @@ using Clock = std::chrono::steady_clock;
 using Lock = std::unique_lock<std::mutex>;
 
 enum {
-    SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_READY = 600,
+    SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 201, NO_PEER_ACCESS = 217, INVALID_HANDLE = 400, NOT_READY = 600,
     ILLEGAL_ADDRESS = 700, CONTEXT_IS_DESTROYED = 709, NOT_SUPPORTED = 801
 };
-enum { GPUS = 2, HOST = 1, DEVICE = 2, MEMORY_BYTES = 1 << 30, ROOM = 4, SYNC_MEMOPS = 0x80 };
+enum { GPUS = 4, HOST = 1, DEVICE = 2, MEMORY_BYTES = 1 << 30, ROOM = 4, SYNC_MEMOPS = 0x80 };
 
 [[noreturn]] void fail(const char *what, u64 value) { fprintf(stderr, "mock_cuda: %s %#llx\n", what, value), abort(); }
 
 int version() { return getenv("MOCK_CUDA_VERSION") ? atoi(getenv("MOCK_CUDA_VERSION")) : 13000; }
 
+/* The number on the host of the GPU with this number in the process, or -1. */
+int physical(int device) {
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES") ? getenv("CUDA_VISIBLE_DEVICES") : "0,1";
+    return size_t(2 * device) < strlen(visible) ? visible[2 * device] - '0' : -1;
+}
+
+bool is_linked(int a, int b) { return a == b || getenv("MOCK_CUDA_LINK"); }
+bool has_atomics(int a, int b) { return a == b || (is_linked(a, b) && strcmp(getenv("MOCK_CUDA_LINK"), "nvlink") == 0); }
+
 /* ---- State. None of it is destroyed, since the GPU's thread runs until the process ends. ---- */
 
 /* A context's id is zero while it is not active, and never comes back. */
-struct Context { int gpu; u64 id; unsigned flags; } primaries[GPUS] = {{0, 0, 0}, {1, 0, 0}};
+struct Context {
+    int gpu;
+    u64 id = 0;
+    unsigned flags = 0;
+    struct Stream *default_stream = nullptr;
+    std::atomic_int blocks{0};   /* that are running */
+    std::recursive_mutex lock{}; /* held by a call that waits for the GPU */
+} primaries[GPUS] = {{0}, {1}, {2}, {3}};
+Context *running_context; /* of the block that has its turn */
 thread_local Context *contexts[8];
 thread_local int depth;
 
@@ -66,9 +95,7 @@ std::atomic_int is_initialized, fault, captures;
 std::atomic<u64> last_id;
 std::mutex &state = *new std::mutex;
 
-/* Held by a call that waits for the GPU. */
-std::recursive_mutex &driver = *new std::recursive_mutex;
-#define PASS_DRIVER() std::lock_guard hold_driver(driver)
+#define PASS_DRIVER() std::lock_guard hold_context((contexts[depth] ? contexts[depth] : primaries)->lock)
 #define CHECK_CONTEXT() \
     if (!contexts[depth] || !contexts[depth]->id || fault) return fault ? int(fault) : contexts[depth] ? int(CONTEXT_IS_DESTROYED) : int(INVALID_CONTEXT)
 #define ENTER() PASS_DRIVER(); CHECK_CONTEXT()
@@ -86,12 +113,14 @@ struct Allocation {
     int file;
     u64 offset, id;
     bool syncs;
+    int owner; /* the physical GPU */
 
     bool is_host() const { return origin >= PINNED; }
     bool has_context() const { return origin != POOL && origin != VIRTUAL; }
 };
 
 std::map<u64, Allocation> &allocations = *new std::map<u64, Allocation>;
+std::map<u64, u64> &reservations = *new std::map<u64, u64>;
 std::atomic<u64> frees;
 
 /* Addresses come from a range of their own, whose second half holds the bytes. */
@@ -115,11 +144,11 @@ void add(Allocation allocation) {
     allocations[allocation.start] = allocation;
 }
 
-void map(u64 start, u64 len, Origin origin, int file, u64 offset = 0) {
+void map(u64 start, u64 len, Origin origin, int file, u64 offset = 0, int owner = physical(contexts[depth]->gpu)) {
     bool is_visible = origin == MANAGED || origin == PINNED || getenv("MOCK_CUDA_VISIBLE"), is_in_arena = start - arena < ARENA;
     void *wanted = (void *)(is_visible ? start : is_in_arena ? start + ARENA : 0);
     char *bytes = (char *)mmap(wanted, len, PROT_READ | PROT_WRITE, MAP_SHARED | (wanted ? MAP_FIXED : 0), file, offset);
-    add({start, (len + 255) / 256 * 256, bytes, origin, nullptr, file, offset, 0, origin == MANAGED});
+    add({start, (len + 255) / 256 * 256, bytes, origin, nullptr, file, offset, 0, origin == MANAGED, owner});
 }
 
 int allocate(u64 *start, u64 len, Origin origin) {
@@ -132,6 +161,7 @@ int allocate(u64 *start, u64 len, Origin origin) {
 }
 
 void remove(Allocation a) {
+    if (mock_on_free && !a.is_host()) mock_on_free(a.start, a.len);
     if (a.origin != REGISTERED) mmap(a.bytes, a.len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
     if (a.origin != REGISTERED && a.origin != VIRTUAL) close(a.file);
     Lock lock(state);
@@ -147,6 +177,7 @@ char *bytes_at(u64 address) {
 /* ---- Streams, and the thread that is the GPU ---- */
 
 struct Work {
+    Context *context;
     struct Stream *stream;
     std::function<void()> run;
     coordinates grid; /* no threads for a copy */
@@ -161,20 +192,24 @@ struct Stream {
     u64 context_id;
     std::atomic_long queued{0}, finished{0};
     std::vector<Work> *capture = nullptr;
-} &default_stream = *new Stream{0};
+};
 
 std::list<Work> &queue = *new std::list<Work>;
 std::condition_variable &has_work = *new std::condition_variable;
 std::atomic_int hurries;
 
-/* The next work of either hardware queue, if it can start. */
+bool is_full(int gpu, Context *context) {
+    return mock_is_full || context->blocks == ROOM || (getenv("MOCK_CUDA_MPS") && primaries[gpu].blocks == ROOM);
+}
+
+/* The next work of some context's hardware queue, if it can start. */
 Work *next_work(bool is_copy) {
     Lock lock(state);
+    std::set<Context *> held_up;
     for (auto work = queue.begin(); work != queue.end(); work++) {
-        if (work->is_copy() != is_copy || work->started == work->blocks()) continue;
-        for (auto earlier = queue.begin(); earlier != work; earlier++)
-            if (earlier->stream == work->stream) return nullptr;
-        return hurries || work->due <= Clock::now() ? &*work : nullptr;
+        if (work->is_copy() != is_copy || work->started == work->blocks() || !held_up.insert(work->context).second) continue;
+        bool is_first = std::none_of(queue.begin(), work, [&](Work &earlier) { return earlier.stream == work->stream; });
+        if (is_first && (hurries || work->due <= Clock::now()) && (is_copy || !is_full(work->context->gpu, work->context))) return &*work;
     }
     return nullptr;
 }
@@ -194,15 +229,17 @@ void run_gpu() {
             Lock lock(state);
             has_work.wait(lock, [] { return !queue.empty(); });
         }
-        for (Work *copy; (copy = next_work(true)); has_moved = true) copy->started = copy->running = 1, copy->run(), end_block(copy);
-        for (Work *kernel; resident.size() < ROOM && !mock_is_full && (kernel = next_work(false)); kernel->running++) {
+        for (Work *copy; (copy = next_work(true)); has_moved = true)
+            running_context = copy->context, copy->started = copy->running = 1, copy->run(), end_block(copy);
+        for (Work *kernel; (kernel = next_work(false)); kernel->running++, kernel->context->blocks++) {
             coordinates where = kernel->grid;
             unsigned index = kernel->blocks() - ++kernel->started;
             where.block = {index % where.blocks.x, index / where.blocks.x, 0};
             resident.emplace_back(kernel, mock::Block(&kernel->run, where));
         }
         for (auto block = resident.begin(); block != resident.end();)
-            if (fault || block->second.run()) end_block(block->first), block = resident.erase(block), has_moved = true;
+            if (running_context = block->first->context; fault || block->second.run())
+                running_context->blocks--, end_block(block->first), block = resident.erase(block), has_moved = true;
             else block++;
         if (!has_moved) sched_yield();
     }
@@ -210,7 +247,7 @@ void run_gpu() {
 
 /* The first three handles name the default streams, which are one here. */
 Stream *resolve(Stream *stream) {
-    if (u64(stream) <= 2) return &default_stream;
+    if (u64(stream) <= 2) return contexts[depth]->default_stream;
     if (stream->context_id != contexts[depth]->id) fail("this stream is of a context that is gone or not current:", u64(stream));
     return stream;
 }
@@ -218,7 +255,7 @@ Stream *resolve(Stream *stream) {
 int enqueue(Stream *stream, std::function<void()> run, coordinates grid = {}, Clock::duration delay = {}) {
     static std::once_flag once;
     std::call_once(once, [] { std::thread(run_gpu).detach(); });
-    Work work = {resolve(stream), run, grid, Clock::now() + delay, 0, 0};
+    Work work = {contexts[depth], resolve(stream), run, grid, Clock::now() + delay, 0, 0};
     if (work.stream->capture) return work.stream->capture->push_back(work), SUCCESS;
     Lock lock(state);
     work.stream->queued++, queue.push_back(work), has_work.notify_one();
@@ -232,14 +269,15 @@ template <class IsOver> int await(IsOver is_over) {
 
 int await_stream(Stream *stream) {
     long end = stream->queued;
-    hurries += stream == &default_stream;
+    bool is_default = stream == resolve(nullptr);
+    hurries += is_default;
     await([&] { return stream->finished >= end; });
-    return hurries -= stream == &default_stream, fault;
+    return hurries -= is_default, fault;
 }
 
-int await_all_streams() {
+int await_all_streams(Context *context = contexts[depth]) {
     hurries++;
-    await([] { return Lock(state), queue.empty(); });
+    await([&] { return Lock(state), std::none_of(queue.begin(), queue.end(), [&](Work &work) { return work.context == context; }); });
     return hurries--, fault;
 }
 
@@ -248,7 +286,7 @@ int write_blocking(u64 to, std::function<void()> write) {
     Allocation *a = find(to);
     bool syncs = !a || a->is_host() || (a->syncs && a->has_context()) || contexts[depth]->flags & SYNC_MEMOPS;
     if (!syncs) return enqueue(nullptr, write, {}, std::chrono::milliseconds(100));
-    return await_stream(&default_stream), write(), fault;
+    return await_stream(resolve(nullptr)), write(), fault;
 }
 
 /* ---- Kernels ---- */
@@ -272,10 +310,15 @@ template <class... Arguments> Function *new_function(void (*kernel)(Arguments...
 void wait_for_flag(u64 flag) { while (!at<volatile int>(flag)) mock_yield(); }
 void cause_fault(u64) { fault = ILLEGAL_ADDRESS; }
 
+Context *activate(Context *context) {
+    if (!context->id) context->default_stream = new Stream{context->id = ++last_id};
+    return context;
+}
+
 int destroy(Context *context) {
-    PASS_DRIVER();
-    await_all_streams();
-    for (auto [start, allocation] : std::map(allocations))
+    std::lock_guard hold_context(context->lock);
+    await_all_streams(context);
+    for (auto [start, allocation] : (Lock(state), std::map(allocations)))
         if (allocation.context == context && allocation.origin != VIRTUAL) remove(allocation);
     if (allocations.empty()) arena_used = 0;
     return context->id = context->flags = fault = 0;
@@ -284,29 +327,54 @@ int destroy(Context *context) {
 } // namespace
 
 void *mock_reach(u64 address) {
-    static struct { u64 start, len, frees; char *bytes; } recent[8];
+    static struct { u64 start, len, frees; char *bytes; Context *context; } recent[8];
     static unsigned next;
     for (auto &a : recent)
-        if (address - a.start < a.len && a.frees == frees) return a.bytes + (address - a.start);
+        if (address - a.start < a.len && a.frees == frees && a.context == running_context) return a.bytes + (address - a.start);
     Allocation *a = find(address);
     if (!a) fail("a kernel touched", address);
-    recent[next++ % 8] = {a->start, a->len, frees, a->bytes};
+    if (!a->is_host() && a->context->gpu != running_context->gpu) fail("a kernel touched another GPU's memory at", address);
+    recent[next++ % 8] = {a->start, a->len, frees, a->bytes, running_context};
     return a->bytes + (address - a->start);
+}
+
+void mock_check_atomic(const void *cell) {
+    static const bool may_lack = !has_atomics(0, 1) && is_linked(0, 1);
+    Allocation *a = may_lack ? find(getenv("MOCK_CUDA_VISIBLE") ? u64(cell) : u64(cell) - ARENA) : nullptr;
+    if (a && !a->is_host() && !has_atomics(a->owner, physical(running_context->gpu))) fail("an atomic crossed PCIe, to", u64(cell));
+}
+
+/* For the strict provider: where a NIC finds the bytes of device memory, or null. It also gives the memory's GPU, or -1. */
+extern "C" char *mock_pin(u64 start, u64 len, int *device) {
+    Allocation *first = find(start), *a = first;
+    *device = first && !first->is_host() ? first->context->gpu : -1;
+    for (u64 end; *device >= 0 && a && a->origin != MANAGED; a = find(end))
+        if ((end = (a->start + a->len + 4095) / 4096 * 4096) >= start + len) return first->bytes + (start - first->start);
+    return nullptr;
 }
 
 /* ---- Devices and contexts ---- */
 
 API cuInit(unsigned) { return is_initialized = 1, SUCCESS; }
 API cuDriverGetVersion(int *found) { return *found = version(), SUCCESS; }
-API cuDeviceGetCount(int *count) { return is_initialized ? (*count = GPUS, SUCCESS) : NOT_INITIALIZED; }
+API cuDeviceGetCount(int *count) {
+    for (*count = 0; is_initialized && physical(*count) >= 0;) ++*count;
+    return is_initialized ? SUCCESS : NOT_INITIALIZED;
+}
 API cuDeviceGet(int *device, int ordinal) { return *device = ordinal, SUCCESS; }
-API cuDeviceGetName(char *name, int room, int device) { return snprintf(name, room, "Mock %d", device), SUCCESS; }
-API cuDeviceGetUuid(char *uuid, int device) { return memset(uuid, device, 16), SUCCESS; }
+API cuDeviceGetName(char *name, int room, int device) { return snprintf(name, room, "Mock %d", physical(device)), SUCCESS; }
+API cuDeviceGetUuid(char *uuid, int device) { return memset(uuid, physical(device), 16), SUCCESS; }
+API cuDeviceGetPCIBusId(char *id, int room, int device) { return snprintf(id, room, "0000:%02X:00.0", 0xa0 + physical(device)), SUCCESS; }
 API cuDeviceTotalMem_v2(size_t *bytes) { return *bytes = MEMORY_BYTES, SUCCESS; }
-API cuDeviceGetP2PAttribute(int *value) { return *value = 0, SUCCESS; }
+API cuDeviceGetP2PAttribute(int *value, int, int from, int to) { return *value = has_atomics(physical(from), physical(to)), SUCCESS; }
+
+API nvmlInit_v2() { return SUCCESS; }
+API nvmlDeviceGetHandleByUUID(const char *uuid, u64 *gpu) { return strlen(uuid) == 40 && sscanf(uuid, "GPU-%2llx", gpu) == 1 ? SUCCESS : INVALID_VALUE; }
+API nvmlDeviceGetP2PStatus(u64 from, u64 to, int, int *status) { return *status = !has_atomics(from, to), SUCCESS; }
 
 API cuDeviceGetAttribute(int *value, int name) {
-    enum { MULTIPROCESSORS = 16, COMPUTE_CAPABILITY_MAJOR = 75, MPS_ENABLED = 133 };
+    enum { MULTIPROCESSORS = 16, COMPUTE_CAPABILITY_MAJOR = 75, DMA_BUF = 124, MPS_ENABLED = 133 };
+    if (name == DMA_BUF) return *value = !getenv("MOCK_CUDA_NO_DMA_BUF"), SUCCESS;
     if (name == MULTIPROCESSORS) return *value = ROOM, SUCCESS;
     if (name == COMPUTE_CAPABILITY_MAJOR) return *value = 9, SUCCESS;
     return name == MPS_ENABLED ? (*value = getenv("MOCK_CUDA_MPS") != nullptr, SUCCESS) : INVALID_VALUE;
@@ -319,13 +387,15 @@ API cuGetErrorString(int status, const char **text) {
 
 API cuDevicePrimaryCtxRetain(Context **context, int device) {
     if (!is_initialized) return NOT_INITIALIZED;
-    if (!(*context = &primaries[device])->id) primaries[device].id = ++last_id;
-    return SUCCESS;
+    return *context = activate(&primaries[device]), SUCCESS;
 }
 API cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) { return *flags = primaries[device].flags, *is_active = primaries[device].id != 0, SUCCESS; }
 API cuDevicePrimaryCtxSetFlags_v2(int device, unsigned flags) { return primaries[device].flags = flags, SUCCESS; }
 API cuDevicePrimaryCtxReset_v2(int device) { return destroy(&primaries[device]); }
-API cuCtxCreate_v2(Context **context, unsigned flags, int device) { return contexts[++depth] = *context = new Context{device, ++last_id, flags}, SUCCESS; }
+API cuCtxCreate_v2(Context **context, unsigned flags, int device) {
+    await([&] { return !is_full(device, &primaries[device]); });
+    return mock_contexts++, contexts[++depth] = *context = activate(new Context{device, 0, flags}), SUCCESS;
+}
 API cuCtxDestroy_v2(Context *context) { return depth -= contexts[depth] == context, destroy(context); }
 
 API cuCtxSetCurrent(Context *context) { return contexts[depth] = context, SUCCESS; }
@@ -353,7 +423,7 @@ API cuMemAlloc_v2(u64 *start, size_t len) { return allocate(start, len, ALLOCATE
 API cuMemAllocAsync(u64 *start, size_t len) { return allocate(start, len, POOL); }
 API cuMemAllocManaged(u64 *start, size_t len) { return allocate(start, len, MANAGED); }
 API cuMemHostAlloc(u64 *start, size_t len) { return allocate(start, len, PINNED); }
-API cuMemHostRegister_v2(char *start, size_t len) { ENTER(); return add({u64(start), len, start, REGISTERED, nullptr, -1, 0, 0, false}), SUCCESS; }
+API cuMemHostRegister_v2(char *start, size_t len) { ENTER(); return add({u64(start), len, start, REGISTERED, nullptr, -1, 0, 0, false, -1}), SUCCESS; }
 API cuMemHostGetDevicePointer_v2(void **on_device, void *start) { return *on_device = start, SUCCESS; }
 
 API cuMemFree_v2(u64 start) {
@@ -372,55 +442,71 @@ API cuMemGetAddressRange_v2(u64 *start, size_t *len, u64 address) {
     return a ? (*start = a->start, *len = a->len, SUCCESS) : INVALID_VALUE;
 }
 
-struct IpcHandle { int process, file; size_t len; char unused[48]; };
+struct IpcHandle { int process, file; size_t len; int owner; char unused[44]; };
 
 static int reopen(int process, int file) { return open(("/proc/" + std::to_string(process) + "/fd/" + std::to_string(file)).c_str(), O_RDWR); }
 
 API cuIpcGetMemHandle(IpcHandle *handle, u64 address) {
     ENTER();
     Allocation *a = find(address);
-    return a && a->origin == ALLOCATED ? (*handle = {getpid(), a->file, a->len, {}}, SUCCESS) : INVALID_VALUE;
+    return a && a->origin == ALLOCATED ? (*handle = {getpid(), a->file, a->len, a->owner, {}}, SUCCESS) : INVALID_VALUE;
 }
 
 API cuIpcOpenMemHandle_v2(u64 *start, IpcHandle handle) {
     ENTER();
+    if (!is_linked(handle.owner, physical(contexts[depth]->gpu))) return NO_PEER_ACCESS;
     int file = handle.process == getpid() ? -1 : reopen(handle.process, handle.file);
-    return file < 0 ? INVALID_CONTEXT : (map(*start = reserve(handle.len), handle.len, IMPORTED, file), SUCCESS);
+    return file < 0 ? INVALID_CONTEXT : (map(*start = reserve(handle.len), handle.len, IMPORTED, file, 0, handle.owner), SUCCESS);
 }
 
-/* All of cuMemCreate's memory is in one file, so that only an export takes a descriptor. Its position names the piece. */
-struct Physical { int file; u64 offset; bool owns_file; };
+/* All of cuMemCreate's memory is in one file, so that only an export takes a descriptor. Its position names the piece,
+ * and in its lowest bits the GPU. */
+struct Physical { int file; u64 offset; int owner; bool owns_file; };
 
 API cuMemCreate(Physical **handle, size_t len) {
     static int file = memfd_create("mock", 0);
     static u64 used;
-    return *handle = new Physical{file, used, false}, ftruncate(file, used += len) == 0 ? SUCCESS : OUT_OF_MEMORY;
+    return *handle = new Physical{file, used, physical(contexts[depth]->gpu), false}, ftruncate(file, used += len) == 0 ? SUCCESS : OUT_OF_MEMORY;
 }
 API cuMemRetainAllocationHandle(Physical **handle, u64 address) {
     Allocation *a = find(address);
-    return a && a->origin == VIRTUAL ? (*handle = new Physical{a->file, a->offset, false}, SUCCESS) : INVALID_VALUE;
+    return a && a->origin == VIRTUAL ? (*handle = new Physical{a->file, a->offset, a->owner, false}, SUCCESS) : INVALID_VALUE;
 }
 API cuMemExportToShareableHandle(int *file, Physical *handle) {
-    return (*file = reopen(getpid(), handle->file)) < 0 ? OUT_OF_MEMORY : (lseek(*file, handle->offset, SEEK_SET), SUCCESS);
+    return (*file = reopen(getpid(), handle->file)) < 0 ? OUT_OF_MEMORY : (lseek(*file, handle->offset + handle->owner, SEEK_SET), SUCCESS);
 }
-API cuMemImportFromShareableHandle(Physical **handle, long file) { return *handle = new Physical{dup(file), u64(lseek(file, 0, SEEK_CUR)), true}, SUCCESS; }
+API cuMemImportFromShareableHandle(Physical **handle, long file) {
+    u64 position = lseek(file, 0, SEEK_CUR);
+    return *handle = new Physical{dup(file), position - position % GPUS, int(position % GPUS), true}, SUCCESS;
+}
 API cuMemRelease(Physical *handle) { return handle->owns_file && close(handle->file), delete handle, SUCCESS; }
-API cuMemAddressReserve(u64 *start, size_t len) { ENTER(); return *start = reserve(len), SUCCESS; }
+API cuMemAddressReserve(u64 *start, size_t len) { ENTER(); return reservations[*start = reserve(len)] = len, SUCCESS; }
 API cuMemAddressFree() { return SUCCESS; }
-API cuMemMap(u64 start, size_t len, size_t, Physical *handle) { return map(start, len, VIRTUAL, handle->file, handle->offset), SUCCESS; }
-API cuMemSetAccess() { return SUCCESS; }
+API cuMemMap(u64 start, size_t len, size_t, Physical *handle) { return map(start, len, VIRTUAL, handle->file, handle->offset, handle->owner), SUCCESS; }
+API cuMemSetAccess(u64 start) { return is_linked(find(start)->owner, physical(contexts[depth]->gpu)) ? SUCCESS : NO_PEER_ACCESS; }
 API cuMemUnmap(u64 start, size_t len) {
     for (Allocation *a; len > 0 && (a = find(start));) start += a->len, len -= a->len, remove(*a);
     return SUCCESS;
 }
 
-enum { CONTEXT = 1, MEMORY_TYPE, HAS_SYNC_MEMOPS = 6, BUFFER_ID, IS_MANAGED, DEVICE_ORDINAL };
+/* Its position is the range's address, by which the strict provider knows it. */
+API cuMemGetHandleForAddressRange(int *file, u64 start, size_t len) {
+    ENTER();
+    int device;
+    if (getenv("MOCK_CUDA_NO_DMA_BUF")) return NOT_SUPPORTED;
+    if ((start | len) % 4096 || !mock_pin(start, len, &device) || device != contexts[depth]->gpu) return INVALID_VALUE;
+    return lseek(*file = memfd_create("dma-buf", MFD_CLOEXEC), start, SEEK_SET) < 0 ? OUT_OF_MEMORY : SUCCESS;
+}
+
+enum { CONTEXT = 1, MEMORY_TYPE, HAS_SYNC_MEMOPS = 6, BUFFER_ID, IS_MANAGED, DEVICE_ORDINAL, RANGE_START = 11, RANGE_LEN };
 
 API cuPointerGetAttributes(unsigned count, const int *names, void **values, u64 address) {
-    PASS_DRIVER();
+    for (Context &primary : primaries) primary.lock.lock(), primary.lock.unlock();
     mock_lookups++;
     if (!is_initialized) return NOT_INITIALIZED;
     Allocation *a = find(address);
+    std::pair<u64, u64> range;
+    if (a) range = a->origin == VIRTUAL ? std::pair<u64, u64>(*--reservations.upper_bound(address)) : std::pair(a->start, a->len);
     for (unsigned i = 0; i < count; i++) {
         if (names[i] == CONTEXT) *(Context **)values[i] = a && a->has_context() ? a->context : nullptr;
         else if (names[i] == BUFFER_ID) *(u64 *)values[i] = a ? a->id : 0;
@@ -428,6 +514,7 @@ API cuPointerGetAttributes(unsigned count, const int *names, void **values, u64 
         else if (names[i] == HAS_SYNC_MEMOPS) *(bool *)values[i] = a && a->syncs;
         else if (names[i] == IS_MANAGED) *(bool *)values[i] = a && a->origin == MANAGED;
         else if (names[i] == DEVICE_ORDINAL) *(int *)values[i] = a ? a->context->gpu : -2;
+        else if (names[i] == RANGE_START || names[i] == RANGE_LEN) *(u64 *)values[i] = names[i] == RANGE_LEN ? range.second : range.first;
         else return INVALID_VALUE;
     }
     return SUCCESS;
@@ -443,7 +530,7 @@ API cuPointerSetAttribute(const int *value, int name, u64 address) {
 
 API cuMemcpy(u64 to, u64 from, size_t len) {
     ENTER();
-    await_stream(&default_stream);
+    await_stream(resolve(nullptr));
     return write_blocking(to, [to, data = std::string(bytes_at(from), len)] { data.copy(bytes_at(to), data.size()); });
 }
 

@@ -13,6 +13,8 @@ extern "C" {
 extern coordinates mock_here;
 /* Where the bytes at a kernel's address are. It aborts if a GPU could not reach them. */
 void *mock_reach(unsigned long long address);
+/* Aborts if the running kernel's atomics do not reach these bytes. */
+void mock_check_atomic(const void *cell);
 /* Lets the other threads run. */
 void mock_yield();
 /* Waits for the block's threads that have not exited, and counts those that say true. */
@@ -48,6 +50,7 @@ inline void cudaTriggerProgrammaticLaunchCompletion() {}
 
 template <class T, class Next> inline T update_cell(T *cell, Next next) {
     T old{}, value;
+    mock_check_atomic(cell);
     do value = next(old);
     while (!__atomic_compare_exchange(cell, &old, &value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST));
     return old;
@@ -55,7 +58,7 @@ template <class T, class Next> inline T update_cell(T *cell, Next next) {
 template <class T, class U> inline T atomicAdd(T *cell, U value) { return update_cell(cell, [&](T old) { return T(old + value); }); }
 template <class T> inline T atomicMax(T *cell, T value) { return update_cell(cell, [&](T old) { return old > value ? old : value; }); }
 template <class T> inline T atomicInc(T *cell, T last) { return update_cell(cell, [&](T old) { return old == last ? 0 : old + 1; }); }
-template <class T> inline T atomicCAS_system(T *cell, T old, T value) { return __sync_val_compare_and_swap(cell, old, value); }
+template <class T> inline T atomicCAS_system(T *cell, T old, T value) { return mock_check_atomic(cell), __sync_val_compare_and_swap(cell, old, value); }
 #define atomicAdd_system atomicAdd
 
 /* As on a card, it takes subnormal operands and sums for zero. */
@@ -72,7 +75,7 @@ inline void *pointer_to(unsigned long long address) { return mock_reach(address)
 /* Whoever acquires may be polling. */
 inline unsigned long long acquire(const unsigned long long *word) { return mock_yield(), __atomic_load_n(word, __ATOMIC_ACQUIRE); }
 inline void release(unsigned long long *word, unsigned long long value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
-inline void count(unsigned long long *word) { __atomic_fetch_add(word, 1, __ATOMIC_RELEASE); }
+inline void count(unsigned long long *word) { mock_check_atomic(word), __atomic_fetch_add(word, 1, __ATOMIC_RELEASE); }
 inline unsigned long long now() { return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
 
 template <class T> inline T plus(T x, T y) { return x + y; }

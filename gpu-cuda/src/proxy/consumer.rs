@@ -2,18 +2,21 @@
 //!
 //! It never calls the driver, not even to look a buffer up: that could wait for the kernel that waits for it.
 
-use std::{ptr, sync::atomic::Ordering::Release};
+use std::{
+    ptr,
+    sync::{Arc, atomic::Ordering::Release},
+};
 
 use bytemuck::{Pod, Zeroable};
 use osc_rdma::{
     Call, CallOptions, Error, MAX_COUNTERS, Result, Target, Window,
     layout::{Buffer, Layout},
-    memory::{DeviceError, OnDevice},
+    memory::{DeviceError, OnDevice, Span},
     reduce::{Element, Op},
 };
 
 use super::{Ring, SLOTS, Service};
-use crate::lock;
+use crate::{gpu::Gpu, gpus::Gpus, sync::lock};
 
 // `kind` of `include/rsrdma_device.cuh`.
 const PUT: u8 = 0;
@@ -67,6 +70,9 @@ struct Descriptor {
 }
 
 pub(super) struct Consumer {
+    gpus: Arc<Gpus>,
+    /// The one on which the kernels run.
+    gpu: Arc<Gpu>,
     next_ticket: u64,
     /// How many operations may not be locally complete, and their bytes.
     unflushed: (usize, usize),
@@ -79,9 +85,17 @@ pub(super) struct Consumer {
 }
 
 impl Consumer {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(gpus: Arc<Gpus>, gpu: Arc<Gpu>) -> Self {
         let operands = Vec::with_capacity(MAX_UNFLUSHED_LEN);
-        Self { next_ticket: 0, unflushed: (0, 0), operands, counters: [0; _], error: None }
+        Self {
+            gpus,
+            gpu,
+            next_ticket: 0,
+            unflushed: (0, 0),
+            operands,
+            counters: [0; _],
+            error: None,
+        }
     }
 
     pub(super) fn note(&mut self, outcome: Result<()>) {
@@ -205,6 +219,9 @@ impl Consumer {
             _ => return Err(refusal("a buffer that is null or not in global memory")),
         };
         // Whatever memory a kernel can reach, ours can too.
+        if source == IN_BUFFER || kind != PUT && kind != ACCUMULATE {
+            self.gpus.note(|| Span::new(buffer, bytes.min(1 << 40) as usize), &self.gpu);
+        }
         let on_device = Some(OnDevice {
             origin: kind != GET && source == IN_BUFFER,
             compare: false,

@@ -24,10 +24,7 @@ use osc_rdma::{
 };
 
 use super::Backend;
-use crate::{
-    gpu::{Contended, Gpu},
-    ipc,
-};
+use crate::{gpu::Gpu, ipc, memory, spans::Entry, sync::lock};
 
 /// The published words are the length of a share, its bytes, and last whether any kernel has been given it.
 const SHARE_LEN: usize = 0;
@@ -35,6 +32,9 @@ const IS_IN_USE: usize = PUBLISHED_WORDS - 1;
 
 /// How often a host that waits reads the kernels' counters. Each time takes the GPU's attention.
 const READ_INTERVAL: Duration = Duration::from_micros(100);
+
+/// So many states are kept for later windows.
+const MOST_UNUSED: usize = 4;
 
 /// `state` of `include/rsrdma_device.cuh`.
 #[repr(C, align(128))]
@@ -76,9 +76,9 @@ pub(super) struct Direct {
     backend: Backend,
     /// The counters of other ranks, if they could be mapped.
     peers: HashMap<usize, Option<Allocation>>,
-    state: Allocation,
+    state: Arc<Allocation>,
     /// Present unless all accumulates on this rank's memory pass through its mailbox.
-    contended: Option<Contended>,
+    contended: Option<Entry>,
     /// This rank's counters as last read, and when.
     counters: [u64; MAX_COUNTERS],
     read_at: Instant,
@@ -87,20 +87,15 @@ pub(super) struct Direct {
 impl Direct {
     pub(super) fn new(gpu: Arc<Gpu>, window: &Window, backend: Backend) -> Result<Self> {
         let (own, ranks) = window.rank_and_size();
-        let state = gpu.allocate(size_of::<State>() + ranks * size_of::<Target>(), 128)?;
+        let state = new_state(&gpu, size_of::<State>() + ranks * size_of::<Target>())?;
         let (peers, read_at) = (HashMap::new(), Instant::now());
         let mut this =
             Self { gpu, backend, peers, state, contended: None, counters: [0; _], read_at };
-        this.write(offset_of!(State, board), &this.gpu.board.start().addr().to_ne_bytes())?;
 
         let Some((memory, _)) = window.device_memory(own) else { return Ok(this) };
         let is_shared = window.neighbours() > 1 && ipc::is_shareable(&this.gpu, memory.start());
-        // Under MPS the CPU may have to apply the other ranks' accumulates, and so this rank's kernels too
-        // leave theirs to the mailbox.
-        if is_shared || ranks == 1 || !this.gpu.is_shared_by_mps {
-            this.contended = Some(this.gpu.note_contended(memory));
-        }
         if is_shared {
+            this.contended = Some(this.gpu.contend(memory));
             this.publish(window)?;
         }
         Ok(this)
@@ -139,16 +134,25 @@ impl Direct {
         if self.backend == Backend::Proxy || !window.is_locked(rank) {
             return Ok(by_proxy);
         }
+        let for_copies =
+            Target { base: memory.start().addr(), bytes: memory.len(), unit, ..by_proxy };
+        // Raising a counter takes an atomic too.
+        if !self.gpu.has_atomics_on(memory.start()) {
+            return Ok(for_copies);
+        }
         let Some(counters) = self.counters_of(window, rank) else { return Ok(by_proxy) };
-        let is_own = rank == window.rank_and_size().0;
+        let (own, ranks) = window.rank_and_size();
+        let is_own = rank == own;
+        // Under MPS the CPU may well have to apply the other ranks' accumulates, and so this rank's kernels
+        // too leave theirs to the mailbox.
+        if is_own && (ranks == 1 || !self.gpu.is_shared_by_mps) {
+            self.contended.get_or_insert_with(|| self.gpu.contend(memory));
+        }
         Ok(Target {
-            base: memory.start().addr(),
             counters: counters.addr(),
-            bytes: memory.len(),
-            unit,
             counter_count: window.counters().number(rank)? as u16,
             takes_atomics: (!is_own || self.contended.is_some()).into(),
-            ..by_proxy
+            ..for_copies
         })
     }
 
@@ -190,6 +194,14 @@ impl Direct {
     /// Peers' memory has to be unmapped before they free it.
     pub(super) fn disconnect(&mut self) {
         self.peers.clear();
+    }
+
+    /// Leaves the state to a later window, unless a peer's kernels have had it. This rank's must not have.
+    pub(super) fn keep_if_unused(&self, window: &Window) {
+        let mut unused = lock(&self.gpu.unused_states);
+        if !Self::is_in_use(window) && unused.len() < MOST_UNUSED {
+            unused.push(self.state.clone());
+        }
     }
 
     /// Zeroes the kernels' part of all counters, and what streams have waited for. No kernel may be using them.
@@ -246,12 +258,25 @@ impl Direct {
 
     fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         // SAFETY: `part` has checked the range.
-        Ok(unsafe { self.gpu.upload(self.part(offset, bytes.len()), bytes) }?)
+        Ok(unsafe { memory::upload(&self.gpu, self.part(offset, bytes.len()), bytes) }?)
     }
 
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let from = self.part(offset, bytes.len());
         // SAFETY: `part` has checked the range.
-        Ok(unsafe { self.gpu.download(bytes, from) }?)
+        Ok(unsafe { memory::download(&self.gpu, bytes, from) }?)
     }
+}
+
+/// At least `len` bytes of zeros, but for the address of the board.
+fn new_state(gpu: &Arc<Gpu>, len: usize) -> Result<Arc<Allocation>> {
+    let mut unused = lock(&gpu.unused_states);
+    if let Some(index) = unused.iter().position(|state| state.span().len() >= len) {
+        return Ok(unused.swap_remove(index));
+    }
+    drop(unused);
+    let (state, board) = (memory::allocate(gpu, len, 128)?, gpu.board.start().addr().to_ne_bytes());
+    // SAFETY: the field lies within the state.
+    unsafe { memory::upload(gpu, state.span().start().add(offset_of!(State, board)), &board) }?;
+    Ok(state.into())
 }

@@ -26,12 +26,11 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use osc_rdma::{MAX_COUNTERS, Result, Window};
+use osc_rdma::{MAX_COUNTERS, Result, Window, memory::DeviceError};
 
-pub(crate) use self::on_stream::OtherKernels;
 pub use self::on_stream::Threshold;
 use self::{direct::Direct, service::Service};
-use crate::{Cuda, blocking_copies, gpu::Gpu, lock};
+use crate::{blocking_copies, cuda::Cuda, gpu::Gpu, gpus::Gpus, sync::lock};
 
 const SLOTS: usize = 4096;
 type Ring = ring::Ring<MAX_COUNTERS, SLOTS>;
@@ -65,6 +64,7 @@ pub struct DeviceHandle {
 /// The proxy of one window.
 pub struct Proxy {
     cuda: Arc<Cuda>,
+    gpus: Arc<Gpus>,
     gpu: Arc<Gpu>,
     window: NonNull<Window>,
     /// It is locked after the service's consumer, and never by the proxy's thread.
@@ -86,18 +86,21 @@ unsafe impl Send for Proxy {}
 unsafe impl Sync for Proxy {}
 
 impl Proxy {
-    /// A stopped proxy, on the process's GPU or else that of this thread's context.
+    /// A stopped proxy, on the GPU that reaches the window's memory, or else that of this thread's context.
     ///
     /// Other ranks' kernels reach this rank directly only if it is made before they first try.
     ///
     /// # Safety
     /// `window` must have `cuda` as its device, and must neither move nor end before the result.
     pub unsafe fn new(cuda: &Arc<Cuda>, window: &Window, backend: Backend) -> Result<Self> {
-        let gpu = cuda.current_gpu()?;
+        let (own, ranks) = window.rank_and_size();
+        let memory = [own].into_iter().chain(0..ranks).find_map(|rank| window.device_memory(rank));
+        let (gpus, gpu) = cuda.gpu_for(memory.map(|(span, _)| span))?;
         Ok(Self {
             cuda: cuda.clone(),
             window: window.into(),
             direct: Direct::new(gpu.clone(), window, backend)?.into(),
+            gpus,
             gpu,
             service: OnceLock::new(),
             thread: Mutex::default(),
@@ -136,7 +139,7 @@ impl Proxy {
                     blocking_copies::enforce_in_context(&self.gpu)?;
                 }
                 // SAFETY: the promise of `new`'s caller. The thread ends before the proxy does.
-                let service = unsafe { Service::new(&self.gpu, window) }?;
+                let service = unsafe { Service::new(&self.gpus, &self.gpu, window) }?;
                 self.service.get_or_init(|| service.into())
             }
         };
@@ -144,7 +147,9 @@ impl Proxy {
             service.consumer().copy_counters(service.ring(), window);
             service.is_running.store(true, Relaxed);
             let own = service.clone();
-            *thread = Some(self.gpu.spawn("proxy", move || own.run())?);
+            let started = self.gpu.options.process.spawn(Box::new(move || own.run()));
+            let failure = |cause| DeviceError(format!("cannot start the proxy thread: {cause}"));
+            *thread = Some(started.map_err(failure)?);
         }
         let (rank, size) = window.rank_and_size();
         Ok(DeviceHandle {
@@ -257,5 +262,8 @@ impl Proxy {
 impl Drop for Proxy {
     fn drop(&mut self) {
         self.stop();
+        if self.service.get().is_none() {
+            lock(&self.direct).keep_if_unused(self.window());
+        }
     }
 }

@@ -8,7 +8,7 @@
 
 use std::{
     ffi::c_void,
-    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use osc_rdma::{
@@ -24,9 +24,9 @@ use super::{
 use crate::{
     driver::{Entered, Handle, call},
     gpu::Gpu,
-    kernels::{Grid, Kernel, Kernels, WARP},
-    lock,
+    kernels::{Grid, Kernel, Kernels, OtherKernels, WARP},
     piece::{self, Arithmetic, Piece},
+    sync::lock,
 };
 
 /// Each takes a launch, so a datatype with more is left to the proxy, which puts them into one.
@@ -45,9 +45,6 @@ pub enum Threshold {
     /// That it is so much beyond what earlier waits of this kind have had.
     Further(u64),
 }
-
-/// Our kernels in other contexts than the GPU's own, by the ids of those.
-pub(crate) type OtherKernels = Mutex<Vec<(u64, Arc<Kernels>)>>;
 
 /// One call's use of a stream.
 struct Turn<'a> {
@@ -95,9 +92,13 @@ impl Proxy {
         };
         kept.is_on_device = Some(is_on_device);
 
+        // The stream's kernels can read only their own GPU's memory.
+        let is_within_reach =
+            is_on_device && (len == 0 || Arc::ptr_eq(&self.gpus.owner(data.address()), &self.gpu));
         let reach = lock(&self.direct).target(window, target.rank)?;
         let is_atomic = |place| reach.takes_atomics() && piece::is_atomic(action, place, len);
-        if let Some(place) = place.filter(|_| is_on_device && reach.is_direct())
+        if let Some(place) = place.filter(|_| is_within_reach && reach.is_direct())
+            && (counter.is_none() || reach.counters != 0)
             && (matches!(action, Action::Put | Action::Get) || is_atomic(place))
             && let Some(pieces) = cut(operation, place)
         {
@@ -108,7 +109,7 @@ impl Proxy {
             // The stream's next operation on that rank may be applied directly, and must not overtake this.
             _ if place.is_some() => turn.hand_over(kept, None, Some(Flush::Remote)),
             _ if len == 0 => turn.hand_over(kept, None, None),
-            Operand::Run(start) if is_on_device && action.writes() && len <= MAX_PAYLOAD => {
+            Operand::Run(start) if is_within_reach && action.writes() && len <= MAX_PAYLOAD => {
                 kept.payload_offset = start.addr().wrapping_sub(buffer.base.addr());
                 turn.hand_over(kept, Some((start, len)), None)
             }
@@ -151,7 +152,7 @@ impl Proxy {
         // The default stream is that of the thread's context, so that has to stay current.
         let (other_kernels, _entered) = match gpu.driver.current_context() {
             Handle::NULL => (None, Some(gpu.enter()?)),
-            context if context == gpu.context => (None, None),
+            context if context == gpu.context.handle => (None, None),
             context => (Some(kernels_in(gpu, context, &self.cuda.other_kernels)?), None),
         };
         // SAFETY: the callers' promise, and it writes only the answer.
@@ -173,10 +174,9 @@ fn cut(operation: Operation<'_>, target: Operand<'_>) -> Option<Vec<Piece>> {
 #[cold]
 fn kernels_in(gpu: &Gpu, context: Handle, loaded: &OtherKernels) -> Result<Arc<Kernels>> {
     let (driver, mut id, mut loaded) = (&gpu.driver, 0, lock(loaded));
-    let Some(get_id) = driver.cuCtxGetId.filter(|_| driver.current_device() == Some(gpu.device))
+    let Some(get_id) = driver.cuCtxGetId.filter(|_| driver.current_device() == Some(gpu.device()))
     else {
-        let why =
-            "the stream is of another context than the window's, and a process can use only one";
+        let why = "the stream is of another GPU than the window's, or of another context";
         return Err(DeviceError(why.into()).into());
     };
     // SAFETY: the context is current, and it writes only the answer.
@@ -186,7 +186,7 @@ fn kernels_in(gpu: &Gpu, context: Handle, loaded: &OtherKernels) -> Result<Arc<K
     }
     // SAFETY: as above. Entering it again only keeps the load out of a capture.
     let _entered = unsafe { driver.enter(context) }?;
-    let kernels = Arc::new(Kernels::load(driver, gpu.device)?);
+    let kernels = Arc::new(Kernels::load(driver, gpu.device())?);
     loaded.push((id, kernels.clone()));
     Ok(kernels)
 }

@@ -17,7 +17,11 @@ use super::{
     consumer::{Consumer, PAYLOADS_LEN},
     stream_call::StreamCalls,
 };
-use crate::{gpu::Gpu, launcher::Lease, lock};
+use crate::{
+    gpu::{Gpu, Lease},
+    gpus::Gpus,
+    sync::lock,
+};
 
 /// No kernel can wake the thread, so it polls. After this long without work, it naps between polls.
 const NAP_AFTER: Duration = Duration::from_millis(50);
@@ -33,7 +37,7 @@ pub(super) struct Service {
     callers: AtomicUsize,
     pub(super) stream_calls: StreamCalls,
     /// It outlasts the epochs, since other ranks' kernels may wait for this window in theirs.
-    _launcher: Lease,
+    _lease: Lease,
 }
 
 // SAFETY: the window outlives the service, and `new` has had it take calls from any thread.
@@ -44,8 +48,8 @@ unsafe impl Sync for Service {}
 impl Service {
     /// # Safety
     /// `window` must neither move nor end before the result.
-    pub(super) unsafe fn new(gpu: &Arc<Gpu>, window: &Window) -> Result<Self> {
-        let memory = gpu.allocate_pinned(size_of::<Ring>() + PAYLOADS_LEN)?;
+    pub(super) unsafe fn new(gpus: &Arc<Gpus>, gpu: &Arc<Gpu>, window: &Window) -> Result<Self> {
+        let memory = gpu.pinned.allocate(size_of::<Ring>() + PAYLOADS_LEN)?;
         // SAFETY: the memory is new, and has room for a ring.
         unsafe { memory.span().start().write_bytes(0, size_of::<Ring>()) };
         window.admit_threads();
@@ -53,10 +57,10 @@ impl Service {
             window: window.into(),
             memory,
             is_running: false.into(),
-            consumer: Consumer::new().into(),
+            consumer: Consumer::new(gpus.clone(), gpu.clone()).into(),
             callers: 0.into(),
             stream_calls: StreamCalls::default(),
-            _launcher: Lease::new(gpu)?,
+            _lease: Lease::new(gpu)?,
         })
     }
 

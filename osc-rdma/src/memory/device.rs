@@ -53,8 +53,14 @@ pub trait Device: Send + Sync {
     /// Describes device memory to the other processes of this host, or says why they cannot map it.
     fn export(&self, span: Span) -> Result<DeviceShare, DeviceError>;
 
-    /// Maps the `len` bytes that another process exported, as device memory.
-    fn attach(&self, share: &[u8], len: usize) -> Result<Allocation, DeviceError>;
+    /// Maps the `len` bytes that another process exported, as device memory. `own` is this rank's part of
+    /// the window, if that is device memory.
+    fn attach(
+        &self,
+        share: &[u8],
+        len: usize,
+        own: Option<Span>,
+    ) -> Result<Allocation, DeviceError>;
 
     /// Whether this accumulate would be atomic against the streams of other processes too.
     fn is_atomic(&self, action: Action, target: Operand<'_>, len: usize) -> bool;
@@ -67,6 +73,15 @@ pub struct DeviceShare {
     pub description: Vec<u8>,
     /// What it names, such as descriptors.
     pub held: Option<Box<dyn Any>>,
+}
+
+/// Whose operation a stream is given.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Issuer {
+    /// This rank's.
+    Own,
+    /// Another's, which the application's own work on the device may be waiting for.
+    Peer,
 }
 
 /// Applies operations to device memory. Its accumulates are atomic against each other, and those on one
@@ -85,7 +100,7 @@ pub unsafe trait Stream: Send {
     /// `target` must be device memory, and each other operand device memory or a run of pinned memory: the
     /// latter, for an accumulate that [is not atomic](Device::is_atomic). All must stay valid until the
     /// outcome is polled.
-    unsafe fn submit(&mut self, operation: Operation<'_>, target: Operand<'_>);
+    unsafe fn submit(&mut self, operation: Operation<'_>, target: Operand<'_>, issuer: Issuer);
 
     /// The outcome of the oldest operation, once that is over.
     fn poll(&mut self) -> Option<Result<(), DeviceError>>;
@@ -220,12 +235,13 @@ impl DeviceQueue {
         operation: Operation<'_>,
         on_device: OnDevice,
         target: Operand<'_>,
+        issuer: Issuer,
     ) -> Result<Submission, DeviceError> {
         if self.exposed_after != self.device.resets() {
             return Err(DeviceError::reset());
         }
         // SAFETY: the caller's promise.
-        unsafe { self.apply(operation, on_device, target) }
+        unsafe { self.apply_for(issuer, operation, on_device, target) }
     }
 
     /// Starts `operation` on `target`. Its buffers in host memory are free at once: the operands are
@@ -236,6 +252,19 @@ impl DeviceQueue {
     /// for an accumulate that is not atomic. The device memory must stay valid until the operation is over.
     pub(crate) unsafe fn apply(
         &mut self,
+        operation: Operation<'_>,
+        on_device: OnDevice,
+        target: Operand<'_>,
+    ) -> Result<Submission, DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.apply_for(Issuer::Own, operation, on_device, target) }
+    }
+
+    /// # Safety
+    /// As for [`apply`](Self::apply).
+    unsafe fn apply_for(
+        &mut self,
+        issuer: Issuer,
         mut operation: Operation<'_>,
         on_device: OnDevice,
         target: Operand<'_>,
@@ -266,7 +295,7 @@ impl DeviceQueue {
         let fetched = to_result.and_then(|span| Some(Pinned { span, ..pinned.clone()? }));
         operation.result = to_result.map_or(operation.result, |copy| Operand::Run(copy.start()));
         // SAFETY: the caller's promise.
-        Ok(Submission { fetched, ..unsafe { self.submit(operation, target, pinned) }? })
+        Ok(Submission { fetched, ..unsafe { self.submit(operation, target, issuer, pinned) }? })
     }
 
     /// Starts to copy `data` to `target`.
@@ -281,7 +310,7 @@ impl DeviceQueue {
         let (start, len) = (data.span.start(), data.span.len());
         let put = Operation::packed(Action::Put, start, std::ptr::null_mut(), len);
         // SAFETY: the caller's promise.
-        unsafe { self.submit(put, target, Some(data)) }
+        unsafe { self.submit(put, target, Issuer::Own, Some(data)) }
     }
 
     /// # Safety
@@ -290,6 +319,7 @@ impl DeviceQueue {
         &mut self,
         operation: Operation<'_>,
         target: Operand<'_>,
+        issuer: Issuer,
         pinned: Option<Pinned>,
     ) -> Result<Submission, DeviceError> {
         self.renew();
@@ -298,7 +328,7 @@ impl DeviceQueue {
             none => none.insert(self.device.open_stream()?),
         };
         // SAFETY: the caller's promise.
-        unsafe { stream.submit(operation, target) };
+        unsafe { stream.submit(operation, target, issuer) };
         let number = self.finished + self.running.len() as u64;
         self.running.push_back(pinned);
         Ok(Submission { number, fetched: None })

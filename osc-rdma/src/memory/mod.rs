@@ -14,7 +14,7 @@ pub(crate) mod region;
 mod shared;
 
 pub use self::{
-    device::{Device, DeviceShare, MemoryKind, OnDevice, Stream},
+    device::{Device, DeviceShare, Issuer, MemoryKind, OnDevice, Stream},
     known_host::KnownHost,
     region::apply,
     shared::{OnRemap, RemapWatch, Share, SharedMemory},

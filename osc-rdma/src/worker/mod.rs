@@ -16,7 +16,7 @@ mod monitor;
 pub(crate) mod network;
 pub(crate) mod policy;
 pub(crate) mod pool;
-mod progress_thread;
+pub(crate) mod progress_thread;
 pub(crate) mod wait;
 
 use std::sync::{

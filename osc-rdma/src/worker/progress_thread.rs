@@ -3,7 +3,7 @@
 //! It takes the worker's lock only if that is free, and never drives the runtime. [`Policy`] decides how
 //! it sleeps.
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{cell::Cell, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::{
     Handler, Locked, Status, Worker,
@@ -12,6 +12,15 @@ use super::{
     policy::{Next, Observation, Policy},
 };
 use crate::btl::Wakeup;
+
+thread_local! {
+    static IS_PROGRESS_THREAD: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether the caller is one. It must never wait for the application, as a device's driver may have it.
+pub fn is_progress_thread() -> bool {
+    IS_PROGRESS_THREAD.get()
+}
 
 pub(super) struct ProgressThread<'a, H> {
     worker: &'a Worker<H>,
@@ -33,6 +42,7 @@ impl<'a, H: Handler> ProgressThread<'a, H> {
     /// Runs until the workers stop.
     pub(super) fn run(mut self) {
         let Self { worker, monitor, .. } = self;
+        IS_PROGRESS_THREAD.set(true);
         while worker.environment.status.load() == Status::Running {
             let polled = worker.locked.try_lock().and_then(|mut locked| {
                 worker.step(&mut locked, false, |locked| Ok(self.poll(locked))).ok()

@@ -1,5 +1,7 @@
 //! What needs a real GPU. It runs in the folder that `tests/gpu/pack` makes. Without a GPU, each test is a skip.
 
+mod stalls;
+
 use std::{
     process::{Command, ExitCode},
     sync::RwLock,
@@ -8,7 +10,7 @@ use std::{
 use libtest_mimic::{Arguments, Trial};
 use rsrdma_harness::{Job, Route, build_directory, rsrdma_binary, source_root};
 
-/// Some jobs need it to themselves under MPS. The kernels of `waits` need much of it at once, and the fault
+/// Some jobs need it to themselves under MPS. The kernels of `waits` and `held` need much of it at once, and the fault
 /// that ends `windows` ends other processes too.
 static GPU: RwLock<()> = RwLock::new(());
 
@@ -62,14 +64,22 @@ fn main() -> ExitCode {
         ("waits::one_host", waits().param("cuda_copy_engines", true)),
         ("waits::two_hosts", waits().on(2, 1)),
         ("waits::one_queue", one_queue(waits().on(2, 1))),
+        ("held::one_host", one_queue(with_kernels("gpu_held"))),
+        ("held::two_hosts", with_kernels("gpu_held").on(2, 1)),
+        ("held::stalls", one_queue(with_kernels("gpu_held"))),
     ];
     let trials = jobs.map(|(name, job)| {
         let can_run = has_gpu && (has_python || !name.starts_with("python"));
         let run = move || {
-            let is_alone = name.starts_with("waits") || name.starts_with("windows");
+            let is_alone = ["waits", "held", "windows"].iter().any(|group| name.starts_with(group));
             let _turn = (is_alone.then(|| GPU.write()), (!is_alone).then(|| GPU.read()));
             // From 5.0 on, Open MPI would load the driver itself.
-            Ok(drop(job.mca("accelerator", "null").mca("rcache", "^gpusm,rgpusm").succeeds()))
+            let job = job.mca("accelerator", "null").mca("rcache", "^gpusm,rgpusm");
+            match name {
+                "held::stalls" => assert!(stalls::name_the_gpu(job) > 0),
+                _ => drop(job.succeeds()),
+            }
+            Ok(())
         };
         Trial::test(name, run).with_ignored_flag(!can_run)
     });

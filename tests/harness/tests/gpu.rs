@@ -1,6 +1,8 @@
 //! GPU memory, on a mock of the CUDA driver that runs the kernels' source. `make test-gpu` runs the same
 //! programs on a card.
 
+mod stalls;
+
 use rsrdma_harness::{Job, Mpi, Route, rsrdma_binary};
 
 fn on_mock(program: &str) -> Job {
@@ -124,10 +126,40 @@ fn what_a_kernel_waits_for_on_two_hosts_needs_no_launch() {
 }
 
 #[test]
-fn a_stall_names_the_gpu_that_is_full() {
-    let outcome = with_kernels("gpu_waits").on(2, 1).param("stall_seconds", 1).succeeds();
-    outcome.assert_says(&["rank 0", "for rank 1 to complete", "a kernel that holds its GPU"]);
-    outcome.assert_says(&["rank 1", "still waiting", "for this rank's GPU"]);
-    outcome.assert_says(&["rank 1", "operations have waited 1 s for this rank's GPU"]);
-    assert!(!outcome.stderr.contains("for rank 0"), "{outcome}");
+fn a_kernel_that_waits_outside_rsrdma_holds_up_no_peer() {
+    with_kernels("gpu_held").succeeds();
+    with_kernels("gpu_held").on(2, 1).env("MOCK_CUDA_MPS", "1").succeeds();
+}
+
+#[test]
+fn a_stall_names_the_gpu_that_is_held() {
+    let job = with_kernels("gpu_held").env("MOCK_CUDA_MPS", "1");
+    assert_eq!(stalls::name_the_gpu(job), 5);
+}
+
+/// Each rank sees only a GPU of its own.
+fn apart(job: Job, link: &str) -> Job {
+    let script = r#"CUDA_VISIBLE_DEVICES=$OMPI_COMM_WORLD_LOCAL_RANK exec "$@""#;
+    job.wrapper(["sh", "-c", script, "sh"]).env("MOCK_CUDA_LINK", link)
+}
+
+#[test]
+fn ranks_map_gpus_that_they_cannot_see() {
+    for link in ["pcie", "nvlink"] {
+        apart(on_mock("gpu_several"), link).succeeds();
+        apart(with_kernels("gpu_kernels"), link).param("gpu_backend", "direct").succeeds();
+    }
+}
+
+#[test]
+fn without_atomics_the_owner_accumulates() {
+    apart(with_kernels("gpu_streams"), "pcie").succeeds();
+    apart(on_mock("random_programs"), "pcie").args(["3", "10", "gpu"]).on(1, 3).succeeds();
+}
+
+#[test]
+fn a_process_has_windows_and_buffers_on_several_gpus() {
+    on_mock("gpu_several").env("MOCK_CUDA_LINK", "pcie").spread(3, 2).succeeds();
+    on_mock("gpu_several").env("MOCK_CUDA_LINK", "nvlink").succeeds();
+    on_mock("gpu_several").succeeds();
 }

@@ -7,7 +7,7 @@
 use crate::{
     completion::Running,
     error::Result,
-    memory::Device,
+    memory::{Device, Issuer},
     operation::{Checked, Operand, Operation, OwnedOperand},
     peers::PeerTable,
     protocol::state::{Context, Progress, Task},
@@ -51,7 +51,12 @@ pub(super) fn advance(
         // SAFETY: the target buffer lies in the peer's window, all of which is mapped, and `has_atomic` has found the
         // operation atomic. Checked buffers stay until the transfer is over.
         let submission = unsafe {
-            context.device().apply_to_window(step, task.on_device, target.skip(task.done))
+            context.device().apply_to_window(
+                step,
+                task.on_device,
+                target.skip(task.done),
+                Issuer::Own,
+            )
         }?;
         task.done += len;
         context.add_running(Running {

@@ -10,6 +10,7 @@ use crate::{
     error::Result,
     layout::Layout,
     memory::{
+        Issuer,
         device::{MemoryKind, OnDevice},
         region,
     },
@@ -221,8 +222,9 @@ fn serve_behind_device(
     if kind == MemoryKind::Device {
         let operation = Operation::packed(action, payload.as_ptr(), ptr::null_mut(), len);
         // SAFETY: `locate` checked the target, and the queue goes before the window's memory does.
-        let submission =
-            unsafe { context.device().apply_to_window(operation, OnDevice::NONE, target) };
+        let submission = unsafe {
+            context.device().apply_to_window(operation, OnDevice::NONE, target, Issuer::Peer)
+        };
         return context.complete(Completion::Applying { submission, fetches, notify });
     }
     let mut data = vec![0; if fetches { len } else { 0 }];

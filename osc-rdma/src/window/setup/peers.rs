@@ -235,10 +235,11 @@ impl WireUp<'_> {
         mappings: &mut Vec<Allocation>,
     ) -> Option<Span> {
         let device = super::device(self.engine, self.hints)?;
+        let own = (self.own.kind == MemoryKind::Device).then_some(self.storage.memory);
         if rank == self.ranks.rank() {
-            return (info.kind == MemoryKind::Device).then_some(self.storage.memory);
+            return own;
         }
-        let mapping = (!share.is_empty()).then(|| device.attach(share, info.size as usize))?;
+        let mapping = (!share.is_empty()).then(|| device.attach(share, info.size as usize, own))?;
         mappings.push(
             mapping.inspect_err(|cause| tracing::info!(peer = rank, %cause, "cannot map")).ok()?,
         );

@@ -15,8 +15,8 @@ use memmap2::{MmapMut, MmapRaw};
 use osc_rdma::{
     layout::{Buffer, Layout},
     memory::{
-        self, Action, Allocation, Device, DeviceError, DeviceShare, KnownHost, MemoryKind, Operand,
-        Operation, Span, Stream,
+        self, Action, Allocation, Device, DeviceError, DeviceShare, Issuer, KnownHost, MemoryKind,
+        Operand, Operation, Span, Stream,
     },
     range_lock::RangeLocks,
 };
@@ -173,7 +173,7 @@ impl Device for SimDevice {
         }
     }
 
-    fn attach(&self, share: &[u8], len: usize) -> Result<Allocation, DeviceError> {
+    fn attach(&self, share: &[u8], len: usize, _: Option<Span>) -> Result<Allocation, DeviceError> {
         let start = usize::from_ne_bytes(share.try_into().unwrap());
         let span = Span::new(std::ptr::with_exposed_provenance_mut(start), len);
         self.lock().attached.push(span);
@@ -253,7 +253,7 @@ struct SimStream {
 
 // SAFETY: an operation is applied by a poll before the one that reports it, or by that one.
 unsafe impl Stream for SimStream {
-    unsafe fn submit(&mut self, operation: Operation<'_>, target: Operand<'_>) {
+    unsafe fn submit(&mut self, operation: Operation<'_>, target: Operand<'_>, _: Issuer) {
         let Operation { action, origin, compare, result, len } = operation;
         let is_swap = matches!(action, Action::CompareSwap(_));
         let operands = [
