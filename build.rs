@@ -29,17 +29,22 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     println!("cargo::rerun-if-env-changed=RSRDMA_COMPONENT");
     let component = match env::var_os("RSRDMA_COMPONENT").filter(|path| !path.is_empty()) {
-        Some(prebuilt) => {
-            println!("cargo::rerun-if-changed={}", prebuilt.display());
-            PathBuf::from(prebuilt)
-        }
+        Some(prebuilt) => PathBuf::from(prebuilt),
         None => build(&out)?,
     };
-    let bytes = fs::read(&component)
-        .map_err(|error| format!("cannot read the component {}: {error}", component.display()))?;
-    let both = [&bytes[..], &build_preload(&out)?].concat();
-    println!("cargo::rustc-env=RSRDMA_COMPONENT_DIGEST={:016x}", digest(&both));
-    Ok(fs::write(out.join("mca_osc_rsrdma.so"), bytes)?)
+    let preloaded = component.with_file_name("librsrdma_pmpi.so");
+    let mut all = build_preload(&out)?;
+    for (built, name) in [(component, "mca_osc_rsrdma.so"), (preloaded, "librsrdma.so")] {
+        if env::var_os("RSRDMA_COMPONENT").is_some() {
+            println!("cargo::rerun-if-changed={}", built.display());
+        }
+        let bytes = fs::read(&built)
+            .map_err(|error| format!("cannot read {}: {error}", built.display()))?;
+        all.extend(&bytes);
+        fs::write(out.join(name), bytes)?;
+    }
+    println!("cargo::rustc-env=RSRDMA_COMPONENT_DIGEST={:016x}", digest(&all));
+    Ok(())
 }
 
 /// The allocator of `rsrdma exec --share-heap`. The compiler must not turn its code into calls of itself.
@@ -48,6 +53,9 @@ fn build_preload(out: &Path) -> Result<Vec<u8>, Box<dyn Error>> {
     println!("cargo::rerun-if-changed={SOURCE}");
     let (library, mut compiler) =
         (out.join("share_heap.so"), cc::Build::new().try_get_compiler()?.to_command());
+    let versions = out.join("share_heap.map");
+    fs::write(&versions, "GLIBC_2.2.5 {}; GLIBC_2.17 {};")?;
+    compiler.arg(format!("-Wl,--version-script={}", versions.display()));
     compiler.args(["-O2", "-fno-builtin", "-shared", SOURCE, "-ldl", "-o"]).arg(&library);
     if !compiler.status()?.success() {
         return Err(format!("{SOURCE} did not compile").into());
@@ -87,7 +95,16 @@ fn build(out: &Path) -> Result<PathBuf, Box<dyn Error>> {
         false => shared_directory(out, &sources),
     };
     // The component is optimised in every profile: a debug build of an application wants it fast too.
-    cargo.args(["build", "--release", "--package", "rsrdma-shim", "--target", &target]);
+    cargo.args([
+        "build",
+        "--release",
+        "--package",
+        "rsrdma-ompi",
+        "--package",
+        "rsrdma-pmpi",
+        "--target",
+        &target,
+    ]);
     cargo.arg("--target-dir").arg(&directory).env("CARGO_BUILD_BUILD_DIR", &directory);
     // The component turns panics into MPI errors, whatever the application does with its own.
     cargo.env("CARGO_PROFILE_RELEASE_PANIC", "unwind");
@@ -132,17 +149,19 @@ fn use_vendored_packages(
     }
     fs::create_dir_all(&workspace)?;
     let shim = sources.join("shim");
-    let dependency = if shim.exists() {
+    let dependencies = if shim.exists() {
         // A dependency by path stays where it is. Cargo finds the dependent's settings above `out`.
-        format!("{{ path = {shim:?} }}")
+        ["ompi", "pmpi"].map(|face| format!("{{ path = {:?} }}", shim.join(face)))
     } else {
         // Our packages lie among the others. Cargo refuses a second source with the same path, hence the link.
         symlink(sources.join(".."), workspace.join("vendor"))?;
         cargo.args(["--config", "source.crates-io.replace-with = 'rsrdma-vendor'"]);
         cargo.args(["--config", "source.rsrdma-vendor.directory = 'vendor'"]);
-        "'*'".into()
+        ["'*'".into(), "'*'".into()]
     };
-    let manifest = format!("{MANIFEST}dependencies.rsrdma-shim = {dependency}");
+    let [ompi, pmpi] = dependencies;
+    let manifest =
+        format!("{MANIFEST}dependencies = {{ rsrdma-ompi = {ompi}, rsrdma-pmpi = {pmpi} }}");
     fs::write(workspace.join("Cargo.toml"), manifest)?;
     fs::write(workspace.join("lib.rs"), "")?;
     cargo.current_dir(&workspace);

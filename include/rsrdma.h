@@ -1,7 +1,7 @@
 /* rsrdma's extensions to MPI: notified access, operations that a GPU starts, and which path serves a peer.
  *
- * There is nothing to link (but -ldl before glibc 2.34): the functions find the component that Open MPI
- * has loaded. On a window that rsrdma does not serve they return MPI_ERR_UNSUPPORTED_OPERATION, without
+ * There is nothing to link (but -ldl before glibc 2.34): the functions find the rsrdma that the
+ * process has loaded. On a window that rsrdma does not serve they return MPI_ERR_UNSUPPORTED_OPERATION, without
  * calling the error handler, so that a program can fall back. Other errors go to the window's handler.
  *
  * SPDX-License-Identifier: MIT OR Apache-2.0 */
@@ -28,101 +28,28 @@ typedef struct {
 
 /* ---- Names that end in an underscore are private to this file. The interface follows them. ---- */
 
-/* Copies the address of the component's function `name` to `function`, if the component is loaded. */
+/* Copies the address of rsrdma's function `name` to `function`, if the preloaded library or Open MPI's component is loaded. */
 static inline int rsrdma_find_(void **cache, const char *name, void *function)
 {
     void *address = __atomic_load_n(cache, __ATOMIC_ACQUIRE);
-#if defined(OPEN_MPI) || defined(MPI_ABI_VERSION)
     if (address == NULL) {
-        void *component = dlopen("mca_osc_rsrdma.so", RTLD_LAZY | RTLD_NOLOAD);
-        address = component == NULL ? NULL : dlsym(component, name);
+        void *library = dlopen("librsrdma.so", RTLD_LAZY | RTLD_NOLOAD);
+        if (library == NULL) library = dlopen("mca_osc_rsrdma.so", RTLD_LAZY | RTLD_NOLOAD);
+        address = library == NULL ? NULL : dlsym(library, name);
         __atomic_store_n(cache, address, __ATOMIC_RELEASE);
     }
-#else
-    (void) name;
-#endif
     memcpy(function, &address, sizeof address);
     return address != NULL;
 }
 
-/* The body of a function that calls the component's, and otherwise gives `absent`. */
+/* The body of a function that calls rsrdma's, and otherwise gives `absent`. */
 #define RSRDMA_FORWARD_(type, name, parameters, absent, result) \
     static void *cache;                                         \
     type(*call) parameters;                                     \
     return rsrdma_find_(&cache, name, &call) ? result : absent
 
 #define RSRDMA_CALL_(name, parameters, arguments) \
-    RSRDMA_FORWARD_(int, name, parameters, MPI_ERR_UNSUPPORTED_OPERATION, rsrdma_error_(call arguments))
-
-#if defined(MPI_ABI_VERSION) && !defined(OPEN_MPI)
-/* The component takes Open MPI's own values. The standard ABI has the same handles for the objects that a program
- * makes, but small numbers for the predefined ones, and its own constants. */
-enum { RSRDMA_PREDEFINED_ = 4096 };
-
-static inline MPI_Win rsrdma_win_(MPI_Win win) { return win == MPI_WIN_NULL ? (MPI_Win) NULL : win; }
-static inline int rsrdma_rank_(int rank) { return rank == MPI_PROC_NULL ? -2 : rank == -2 ? -1 : rank; }
-
-static inline void *rsrdma_named_datatype_(const char *name)
-{
-    RSRDMA_FORWARD_(void *, "rsrdma_named_datatype", (const char *), NULL, call(name));
-}
-
-static inline void *rsrdma_named_op_(const char *name)
-{
-    RSRDMA_FORWARD_(void *, "rsrdma_named_op", (const char *), NULL, call(name));
-}
-
-static inline MPI_Datatype rsrdma_datatype_(MPI_Datatype type)
-{
-    static void *known[RSRDMA_PREDEFINED_];
-    char name[MPI_MAX_OBJECT_NAME];
-    int length;
-    if ((uintptr_t) type >= RSRDMA_PREDEFINED_) return type;
-    void **slot = &known[(uintptr_t) type], *found = __atomic_load_n(slot, __ATOMIC_RELAXED);
-    if (found == NULL && type != MPI_DATATYPE_NULL && type != NULL && MPI_Type_get_name(type, name, &length) == MPI_SUCCESS)
-        __atomic_store_n(slot, found = rsrdma_named_datatype_(name), __ATOMIC_RELAXED);
-    return (MPI_Datatype) found;
-}
-
-static inline MPI_Op rsrdma_op_(MPI_Op op)
-{
-    static struct { MPI_Op op; const char *name; void *found; } known[] = {
-        {MPI_SUM, "sum", NULL},       {MPI_PROD, "prod", NULL},     {MPI_MIN, "min", NULL},   {MPI_MAX, "max", NULL},
-        {MPI_LAND, "land", NULL},     {MPI_LOR, "lor", NULL},       {MPI_LXOR, "lxor", NULL}, {MPI_BAND, "band", NULL},
-        {MPI_BOR, "bor", NULL},       {MPI_BXOR, "bxor", NULL},     {MPI_NO_OP, "no_op", NULL},
-        {MPI_MINLOC, "minloc", NULL}, {MPI_MAXLOC, "maxloc", NULL}, {MPI_REPLACE, "replace", NULL}};
-    for (size_t i = 0; i < sizeof known / sizeof *known; i++) {
-        if (known[i].op != op) continue;
-        void *found = __atomic_load_n(&known[i].found, __ATOMIC_RELAXED);
-        if (found == NULL) __atomic_store_n(&known[i].found, found = rsrdma_named_op_(known[i].name), __ATOMIC_RELAXED);
-        return (MPI_Op) found;
-    }
-    return op;
-}
-
-static inline int rsrdma_error_(int error)
-{
-    switch (error) {
-    case 0: return MPI_SUCCESS;
-    case 2: return MPI_ERR_COUNT;
-    case 3: return MPI_ERR_TYPE;
-    case 6: return MPI_ERR_RANK;
-    case 10: return MPI_ERR_OP;
-    case 13: return MPI_ERR_ARG;
-    case 26: return MPI_ERR_DISP;
-    case 47: return MPI_ERR_RMA_SYNC;
-    case 52: return MPI_ERR_UNSUPPORTED_OPERATION;
-    case 68: return MPI_ERR_RMA_RANGE;
-    default: return MPI_ERR_OTHER;
-    }
-}
-#else
-#define rsrdma_win_(win) (win)
-#define rsrdma_rank_(rank) (rank)
-#define rsrdma_datatype_(type) (type)
-#define rsrdma_op_(op) (op)
-#define rsrdma_error_(error) (error)
-#endif
+    RSRDMA_FORWARD_(int, name, parameters, MPI_ERR_UNSUPPORTED_OPERATION, call arguments)
 
 enum { RSRDMA_PUT_, RSRDMA_GET_, RSRDMA_ACCUMULATE_, RSRDMA_GET_ACCUMULATE_ };
 
@@ -138,27 +65,27 @@ struct rsrdma_operation_ {
 #define RSRDMA_TARGET_ int rank, MPI_Aint displacement, MPI_Count target_count, MPI_Datatype target_type
 
 /* Declares `operation` from the parameters above. `from` and `to` name the buffers, and are the same if there is one. */
-#define RSRDMA_DESCRIBE_(kind, from, to, op)                                                 \
-    const struct rsrdma_operation_ operation = {                                             \
-        kind, rsrdma_rank_(rank), counter, {from, from##_count, rsrdma_datatype_(from##_type)}, \
-        {to, to##_count, rsrdma_datatype_(to##_type)}, {displacement, target_count, rsrdma_datatype_(target_type)}, rsrdma_op_(op)}
+#define RSRDMA_DESCRIBE_(kind, from, to, op)                       \
+    const struct rsrdma_operation_ operation = {                   \
+        kind, rank, counter, {from, from##_count, from##_type},    \
+        {to, to##_count, to##_type}, {displacement, target_count, target_type}, op}
 
 static inline int rsrdma_issue_(const struct rsrdma_operation_ *operation, MPI_Win win)
 {
-    RSRDMA_CALL_("rsrdma_notified", (const void *, MPI_Win), (operation, rsrdma_win_(win)));
+    RSRDMA_CALL_("rsrdma_notified", (const void *, MPI_Win), (operation, win));
 }
 
 static inline int rsrdma_start_(const struct rsrdma_operation_ *operation, MPI_Win win, MPI_Request *request)
 {
-    RSRDMA_CALL_("rsrdma_notified_with_request", (const void *, MPI_Win, MPI_Request *), (operation, rsrdma_win_(win), request));
+    RSRDMA_CALL_("rsrdma_notified_with_request", (const void *, MPI_Win, MPI_Request *), (operation, win, request));
 }
 
 static inline int rsrdma_enqueue_(const struct rsrdma_operation_ *operation, MPI_Win win, void *stream)
 {
-    RSRDMA_CALL_("rsrdma_notified_on_stream", (const void *, MPI_Win, void *), (operation, rsrdma_win_(win), stream));
+    RSRDMA_CALL_("rsrdma_notified_on_stream", (const void *, MPI_Win, void *), (operation, win, stream));
 }
 
-/* The stride of a single block means nothing to MPI, so it can tell the component what the bits are. */
+/* The stride of a single block means nothing to MPI, so it can tell rsrdma what the bits are. */
 static inline int rsrdma_tagged_type_(MPI_Aint tag, MPI_Datatype *type)
 {
     int error = MPI_Type_create_hvector(1, 1, tag, MPI_UINT16_T, type);
@@ -171,7 +98,7 @@ static inline int rsrdma_tagged_type_(MPI_Aint tag, MPI_Datatype *type)
  * "ofi" (libfabric). NULL if rsrdma does not serve the window, or the window has no such rank. */
 static inline const char *RSRDMA_Win_path(MPI_Win win, int rank)
 {
-    RSRDMA_FORWARD_(const char *, "rsrdma_win_path", (MPI_Win, int), NULL, call(rsrdma_win_(win), rank));
+    RSRDMA_FORWARD_(const char *, "rsrdma_win_path", (MPI_Win, int), NULL, call(win, rank));
 }
 
 /* ---- Datatypes ----
@@ -249,44 +176,44 @@ static inline int RSRDMA_Rget_accumulate_notify(RSRDMA_ORIGIN_, RSRDMA_RESULT_, 
 static inline int RSRDMA_Win_set_num_notify(MPI_Win win, MPI_Info info, int number)
 {
     (void) info;
-    RSRDMA_CALL_("rsrdma_set_counters", (MPI_Win, int), (rsrdma_win_(win), number));
+    RSRDMA_CALL_("rsrdma_set_counters", (MPI_Win, int), (win, number));
 }
 
 /* How many counters `rank` has. */
 static inline int RSRDMA_Win_get_num_notify(MPI_Win win, int rank, int *number)
 {
-    RSRDMA_CALL_("rsrdma_get_counters", (MPI_Win, int, int *), (rsrdma_win_(win), rank, number));
+    RSRDMA_CALL_("rsrdma_get_counters", (MPI_Win, int, int *), (win, rank, number));
 }
 
 /* Reads this rank's `counter`. The data of every operation that it counts is in the window. */
 static inline int RSRDMA_Win_get_notify_value(MPI_Win win, int counter, MPI_Count *value)
 {
-    RSRDMA_CALL_("rsrdma_notify_read", (MPI_Win, int, MPI_Count *), (rsrdma_win_(win), counter, value));
+    RSRDMA_CALL_("rsrdma_notify_read", (MPI_Win, int, MPI_Count *), (win, counter, value));
 }
 
 /* Reads it and zeroes it, in one step. */
 static inline int RSRDMA_Win_reset_notify_value(MPI_Win win, int counter, MPI_Count *value)
 {
-    RSRDMA_CALL_("rsrdma_notify_reset", (MPI_Win, int, MPI_Count *), (rsrdma_win_(win), counter, value));
+    RSRDMA_CALL_("rsrdma_notify_reset", (MPI_Win, int, MPI_Count *), (win, counter, value));
 }
 
 /* Starts a request that completes when the counter has reached `at_least`. It fails if the window is freed first. */
 static inline int RSRDMA_Win_notify_threshold(MPI_Win win, int counter, MPI_Count at_least, MPI_Request *request)
 {
     RSRDMA_CALL_("rsrdma_notify_threshold", (MPI_Win, int, MPI_Count, MPI_Request *),
-                 (rsrdma_win_(win), counter, at_least < 0 ? 0 : at_least, request));
+                 (win, counter, at_least < 0 ? 0 : at_least, request));
 }
 
 /* As RSRDMA_Win_get_notify_value. */
 static inline int RSRDMA_Notify_read(MPI_Win win, int counter, uint64_t *value)
 {
-    RSRDMA_CALL_("rsrdma_notify_read", (MPI_Win, int, uint64_t *), (rsrdma_win_(win), counter, value));
+    RSRDMA_CALL_("rsrdma_notify_read", (MPI_Win, int, uint64_t *), (win, counter, value));
 }
 
 /* As RSRDMA_Notify_read, once the counter has reached `at_least`. `value` may be NULL. */
 static inline int RSRDMA_Notify_wait(MPI_Win win, int counter, uint64_t at_least, uint64_t *value)
 {
-    RSRDMA_CALL_("rsrdma_notify_wait", (MPI_Win, int, uint64_t, uint64_t *), (rsrdma_win_(win), counter, at_least, value));
+    RSRDMA_CALL_("rsrdma_notify_wait", (MPI_Win, int, uint64_t, uint64_t *), (win, counter, at_least, value));
 }
 
 /* ---- Started by the GPU ----
@@ -323,27 +250,27 @@ static inline int RSRDMA_Get_notify_on_stream(RSRDMA_RESULT_, RSRDMA_TARGET_, in
 /* The stream goes on once its earlier operations, and those of its earlier kernels, are complete at their targets. */
 static inline int RSRDMA_Win_flush_all_on_stream(MPI_Win win, void *stream)
 {
-    RSRDMA_CALL_("rsrdma_flush_all_on_stream", (MPI_Win, void *), (rsrdma_win_(win), stream));
+    RSRDMA_CALL_("rsrdma_flush_all_on_stream", (MPI_Win, void *), (win, stream));
 }
 
 /* The stream goes on once this rank's counter has reached `at_least`. */
 static inline int RSRDMA_Notify_wait_on_stream(MPI_Win win, int counter, uint64_t at_least, void *stream)
 {
-    RSRDMA_CALL_("rsrdma_notify_wait_on_stream", (MPI_Win, int, uint64_t, void *), (rsrdma_win_(win), counter, at_least, stream));
+    RSRDMA_CALL_("rsrdma_notify_wait_on_stream", (MPI_Win, int, uint64_t, void *), (win, counter, at_least, stream));
 }
 
 /* The stream goes on once the counter has had `count` notifications beyond those that earlier calls of this function have
  * waited for, since it was last zeroed. So each run of a graph waits for new ones. */
 static inline int RSRDMA_Notify_wait_next_on_stream(MPI_Win win, int counter, uint64_t count, void *stream)
 {
-    RSRDMA_CALL_("rsrdma_notify_wait_next_on_stream", (MPI_Win, int, uint64_t, void *), (rsrdma_win_(win), counter, count, stream));
+    RSRDMA_CALL_("rsrdma_notify_wait_next_on_stream", (MPI_Win, int, uint64_t, void *), (win, counter, count, stream));
 }
 
 /* A handle for the calls of rsrdma_device.cuh, to pass to kernels by value. It is collective over the window, and the
  * handle lasts until this rank's next unlock. */
 static inline int RSRDMA_Win_get_device_handle(MPI_Win win, RSRDMA_Device_handle *handle)
 {
-    RSRDMA_CALL_("rsrdma_get_device_handle", (MPI_Win, RSRDMA_Device_handle *), (rsrdma_win_(win), handle));
+    RSRDMA_CALL_("rsrdma_get_device_handle", (MPI_Win, RSRDMA_Device_handle *), (win, handle));
 }
 
 #endif

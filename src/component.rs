@@ -180,10 +180,11 @@ fn unpack_into(cache: &Path) -> io::Result<PathBuf> {
     }
 }
 
-/// Unpacks the allocator that shares the program's heap, and returns the value for `LD_PRELOAD`.
+/// Unpacks the libraries to preload, and returns the value for `LD_PRELOAD`.
 #[doc(hidden)]
-pub fn share_heap_preload() -> io::Result<OsString> {
-    const FILE: &str = "share_heap.so";
+pub fn preload(is_component: bool, shares_heap: bool) -> io::Result<OsString> {
+    const PRELOADED: &str = "librsrdma.so";
+    const ALLOCATOR: &str = "share_heap.so";
     let folder = unpack().map_err(io::Error::other)?;
     if folder.as_os_str().as_bytes().contains(&b' ') {
         return Err(io::Error::other(format!(
@@ -191,9 +192,12 @@ pub fn share_heap_preload() -> io::Result<OsString> {
             folder.display()
         )));
     }
-    publish(&folder, FILE, include_bytes!(concat!(env!("OUT_DIR"), "/share_heap.so")))?;
-    let ours = [OSC_FILE, FILE].map(|file| folder.join(file).into_os_string());
-    Ok(ours.into_iter().chain(setting("LD_PRELOAD")).collect::<Vec<_>>().join(OsStr::new(":")))
+    publish(&folder, PRELOADED, include_bytes!(concat!(env!("OUT_DIR"), "/librsrdma.so")))?;
+    publish(&folder, ALLOCATOR, include_bytes!(concat!(env!("OUT_DIR"), "/share_heap.so")))?;
+    let ours = |file| folder.join(file).into_os_string();
+    let files = shares_heap.then(|| ours(ALLOCATOR)).into_iter().chain(setting("LD_PRELOAD"));
+    let files = files.chain([ours(if is_component { OSC_FILE } else { PRELOADED })]);
+    Ok(files.collect::<Vec<_>>().join(OsStr::new(":")))
 }
 
 fn publish(folder: &Path, name: &str, bytes: &[u8]) -> io::Result<()> {

@@ -123,14 +123,23 @@ void *realloc(void *old, size_t len) {
     return block;
 }
 
-/* These two act otherwise on shared memory, also before there are memory hooks. They end in the C library, where the hooks are. */
-int madvise(void *start, size_t len, int advice) {
+/* These two act otherwise on shared memory, also before there are memory hooks. They end in the C library, where the hooks are.
+ * Each has the version that programs ask for, but not as its default. So dlsym passes over it, and UCX and others, which find the
+ * functions to patch that way, still patch the C library's. */
+#ifdef __x86_64__
+#define FIRST_VERSION "GLIBC_2.2.5"
+#else
+#define FIRST_VERSION "GLIBC_2.17"
+#endif
+__asm__(".symver rsrdma_madvise, madvise@" FIRST_VERSION "\n.symver rsrdma_mremap, mremap@" FIRST_VERSION);
+
+int rsrdma_madvise(void *start, size_t len, int advice) {
     if (!advise_in_libc) advise_in_libc = dlsym(RTLD_NEXT, "madvise");
     if (advice == MADV_DONTNEED) rsrdma_heap_drop_pages(start, len);
     return advise_in_libc(start, len, advice);
 }
 
-void *mremap(void *start, size_t old_len, size_t len, int flags, ...) {
+void *rsrdma_mremap(void *start, size_t old_len, size_t len, int flags, ...) {
     va_list rest;
     va_start(rest, flags);
     void *place = flags & ~MREMAP_MAYMOVE ? va_arg(rest, void *) : NULL;

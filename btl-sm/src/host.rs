@@ -1,7 +1,7 @@
 //! Which processes can share memory.
 
 use std::{
-    env, fs,
+    fs,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, RandomState},
     io,
     os::unix::fs::MetadataExt,
@@ -55,11 +55,6 @@ fn outside_namespace(id: u32, map: &str) -> Option<u32> {
 /// Whether the kernel may keep a process with the same [`host_id`] out of this one's `/proc/PID/fd`.
 pub(crate) fn is_closed_to_peers() -> bool {
     *IS_IN_USER_NAMESPACE || prctl::get_dumpable() != Ok(true)
-}
-
-/// Whether `mpirun` says that this is its job's only rank on the host.
-pub fn is_alone_on_host() -> bool {
-    env::var_os("OMPI_COMM_WORLD_LOCAL_SIZE").is_some_and(|ranks| ranks == "1")
 }
 
 /// A hash that is the same in every process.

@@ -19,7 +19,7 @@ pub use heap::{
     Heap, HeapConfig, Purpose, Sharing, Spawn, stands_in_for_malloc, unshare_pages,
     zero_dropped_pages,
 };
-pub use host::{host_id, is_alone_on_host};
+pub use host::host_id;
 pub use transport::{Config, SmDriver};
 
 use std::{fmt::Display, io};

@@ -91,7 +91,7 @@ pub enum Error {
     AlreadyLocked { target: usize },
     #[error("{call} is not allowed while {state}")]
     WrongEpoch { call: &'static str, state: EpochState },
-    #[error("{0}; osc_rsrdma_lenient would let this pass")]
+    #[error("{0}; RSRDMA_LENIENT=1 would let this pass")]
     Tolerable(Box<Error>),
     #[error("only a dynamic window can attach and detach memory")]
     NotDynamic,

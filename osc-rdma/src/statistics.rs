@@ -32,6 +32,15 @@ pub struct PathStatistics {
 }
 
 impl Statistics {
+    /// What has taken the path of this name.
+    pub fn path(&self, name: &'static str) -> PathStatistics {
+        self.paths
+            .iter()
+            .find(|path| path.name == name)
+            .copied()
+            .unwrap_or(PathStatistics::new(name))
+    }
+
     /// Adds operations to the path of their name.
     pub(crate) fn add(&mut self, counts: PathStatistics) {
         match self.paths.iter_mut().find(|path| path.name == counts.name) {

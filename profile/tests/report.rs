@@ -13,6 +13,10 @@ const NAME: &str = "<script>alert(1)</script>";
 struct Named(String, u64);
 
 impl Program for Named {
+    fn now(&self) -> u64 {
+        0
+    }
+
     fn window_name(&self) -> String {
         self.0.clone()
     }

@@ -11,9 +11,9 @@ use std::{
     },
 };
 
-use osc_rdma::memory::{OnRemap, Span};
+use osc_rdma::memory::OnRemap;
 
-use crate::{page_watch, process::lock};
+use crate::mutex::lock;
 
 /// The end of each part, and what to call. They go by their start, and a number that tells equal ones apart.
 static EXPOSED: Mutex<BTreeMap<(usize, u64), (usize, OnRemap)>> = Mutex::new(BTreeMap::new());
@@ -22,15 +22,11 @@ static EXPOSED: Mutex<BTreeMap<(usize, u64), (usize, OnRemap)>> = Mutex::new(BTr
 pub struct Exposed((usize, u64));
 
 impl Exposed {
-    /// `None` for the memory of an allocated window, which stock Open MPI's neighbours map too.
-    pub fn new(span: Span, on_remap: OnRemap) -> Option<Self> {
+    pub fn new(addresses: Range<usize>, on_remap: OnRemap) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let (start, end) = (span.start().addr(), span.start().addr() + span.len());
-        (btl_sm::stands_in_for_malloc(start..end) && page_watch::start()).then(|| {
-            let key = (start, NEXT.fetch_add(1, Relaxed));
-            lock(&EXPOSED).insert(key, (end, on_remap));
-            Self(key)
-        })
+        let key = (addresses.start, NEXT.fetch_add(1, Relaxed));
+        lock(&EXPOSED).insert(key, (addresses.end, on_remap));
+        Self(key)
     }
 }
 

@@ -6,18 +6,20 @@ use std::{
     fmt,
     mem::{Discriminant, discriminant},
     panic::{AssertUnwindSafe, Location, catch_unwind},
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
 };
 
 use osc_rdma::ErrorClass;
+use rsrdma_abi::{Constants, Errhandler, SUCCESS, Win};
 
 use crate::{
+    face::{constants, face, library},
     log,
-    ompi::{
-        library,
-        mpi::{self, Errhandler, Win},
-    },
+    mutex::lock,
 };
+
+/// An error class, as the way to pick it from an ABI's constants: `|mpi| mpi.err_arg`.
+pub type Class = fn(&Constants) -> c_int;
 
 /// Why a call failed. It is one pointer, so that a call that succeeds pays nothing for it.
 #[derive(Debug)]
@@ -25,7 +27,7 @@ pub struct Fault(Box<Details>);
 
 #[derive(Debug)]
 struct Details {
-    class: c_int,
+    class: Class,
     cause: String,
     kind: Kind,
 }
@@ -38,25 +40,32 @@ enum Kind {
 }
 
 impl Fault {
+    /// One that the shim itself has found.
     #[cold]
     #[inline(never)]
     #[track_caller]
-    pub fn new(class: c_int, cause: impl fmt::Display) -> Self {
+    pub fn new(class: Class, cause: impl fmt::Display) -> Self {
         let kind = Kind::FoundAt(Location::caller());
         Self(Box::new(Details { class, cause: cause.to_string(), kind }))
     }
 
     #[cold]
     #[inline(never)]
-    pub fn from_panic(_payload: Box<dyn Any + Send>) -> Self {
-        Self::new(mpi::ERR_INTERN, "rsrdma has a bug, and panicked")
+    pub(crate) fn from_panic(_payload: Box<dyn Any + Send>) -> Self {
+        Self::new(|mpi| mpi.err_intern, "rsrdma has a bug, and panicked")
     }
 
-    pub fn class(&self) -> c_int {
+    /// Its error class.
+    pub fn class(&self) -> Class {
         self.0.class
     }
 
-    /// Gives the class that `call` returns. Open MPI and the program will name only that, so the cause is
+    /// The library's code for that.
+    pub fn code(&self) -> c_int {
+        self.class()(constants())
+    }
+
+    /// Gives the code that `call` returns. The library and the program will name only that, so the cause is
     /// printed: always if it is fatal, and else once for each kind.
     ///
     /// # Safety
@@ -79,13 +88,13 @@ impl Fault {
         } else {
             tracing::info!("{call}: {self}");
         }
-        self.class()
+        self.code()
     }
 
     fn is_first_of_its_kind(&self, call: &str) -> bool {
         static SEEN: Mutex<Vec<(String, c_int, Kind)>> = Mutex::new(Vec::new());
-        let mut seen = SEEN.lock().unwrap_or_else(PoisonError::into_inner);
-        let this = (call.to_owned(), self.0.class, self.0.kind);
+        let mut seen = lock(&SEEN);
+        let this = (call.to_owned(), self.code(), self.0.kind);
         let is_first = !seen.contains(&this);
         seen.extend(is_first.then_some(this));
         is_first
@@ -102,21 +111,21 @@ impl From<osc_rdma::Error> for Fault {
     #[cold]
     #[inline(never)]
     fn from(error: osc_rdma::Error) -> Self {
-        let class = match error.class() {
-            ErrorClass::Arg => mpi::ERR_ARG,
-            ErrorClass::Count => mpi::ERR_COUNT,
-            ErrorClass::Disp => mpi::ERR_DISP,
-            ErrorClass::NoMem => mpi::ERR_NO_MEM,
-            ErrorClass::Op => mpi::ERR_OP,
-            ErrorClass::Rank => mpi::ERR_RANK,
-            ErrorClass::RmaAttach => mpi::ERR_RMA_ATTACH,
-            ErrorClass::RmaFlavor => mpi::ERR_RMA_FLAVOR,
-            ErrorClass::RmaRange => mpi::ERR_RMA_RANGE,
-            ErrorClass::RmaShared => mpi::ERR_RMA_SHARED,
-            ErrorClass::RmaSync => mpi::ERR_RMA_SYNC,
-            ErrorClass::Type => mpi::ERR_TYPE,
-            ErrorClass::Win => mpi::ERR_WIN,
-            ErrorClass::Other => mpi::ERR_OTHER,
+        let class: Class = match error.class() {
+            ErrorClass::Arg => |mpi| mpi.err_arg,
+            ErrorClass::Count => |mpi| mpi.err_count,
+            ErrorClass::Disp => |mpi| mpi.err_disp,
+            ErrorClass::NoMem => |mpi| mpi.err_no_mem,
+            ErrorClass::Op => |mpi| mpi.err_op,
+            ErrorClass::Rank => |mpi| mpi.err_rank,
+            ErrorClass::RmaAttach => |mpi| mpi.err_rma_attach,
+            ErrorClass::RmaFlavor => |mpi| mpi.err_rma_flavor,
+            ErrorClass::RmaRange => |mpi| mpi.err_rma_range,
+            ErrorClass::RmaShared => |mpi| mpi.err_rma_shared,
+            ErrorClass::RmaSync => |mpi| mpi.err_rma_sync,
+            ErrorClass::Type => |mpi| mpi.err_type,
+            ErrorClass::Win => |mpi| mpi.err_win,
+            ErrorClass::Other => |mpi| mpi.err_other,
         };
         let kind = Kind::Engine(discriminant(&error));
         Self(Box::new(Details { class, cause: error.to_string(), kind }))
@@ -127,8 +136,11 @@ impl From<osc_rdma::Error> for Fault {
 #[track_caller]
 pub fn check(call: &str, code: c_int) -> Result<(), Fault> {
     match code {
-        mpi::SUCCESS => Ok(()),
-        _ => Err(Fault::new(code, format_args!("{call} failed with error code {code}"))),
+        SUCCESS => Ok(()),
+        _ => Err(Fault::new(
+            |mpi| mpi.err_other,
+            format_args!("{call} failed with error code {code}"),
+        )),
     }
 }
 
@@ -142,14 +154,14 @@ pub fn contain<T>(body: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
 ///
 /// # Safety
 /// `get_handler` must be MPI's call for this kind of object.
-pub unsafe fn errors_are_fatal<T>(
+pub(crate) unsafe fn errors_are_fatal<T>(
     get_handler: unsafe extern "C" fn(T, *mut Errhandler) -> c_int,
     object: T,
 ) -> bool {
     let library = library();
     let mut handler = Errhandler::UNSET;
     // SAFETY: the caller's promise.
-    if library.is_finalizing() || unsafe { get_handler(object, &mut handler) } != mpi::SUCCESS {
+    if face().is_finalizing() || unsafe { get_handler(object, &mut handler) } != SUCCESS {
         return true;
     }
     let is_fatal = handler == library.handles.errors_are_fatal
@@ -161,10 +173,14 @@ pub unsafe fn errors_are_fatal<T>(
 
 #[cfg(test)]
 mod tests {
+    use rsrdma_abi::STANDARD;
+
     use super::*;
 
     #[test]
     fn a_panic_becomes_an_internal_error() {
-        assert_eq!(contain::<()>(|| panic!("on purpose")).unwrap_err().class(), mpi::ERR_INTERN);
+        let (fault, mpi) =
+            (contain::<()>(|| panic!("on purpose")).unwrap_err(), &STANDARD.constants);
+        assert_eq!(fault.class()(mpi), mpi.err_intern);
     }
 }

@@ -20,12 +20,14 @@ use std::{
 use btl_ofi::MemoryHooks;
 use gpu_cuda::Cuda;
 use osc_rdma::memory::{Device, Span};
+use rsrdma_abi::loader;
 
 use crate::{
-    loader, log,
+    log,
     memory_hooks::{GPU, ProcessHooks},
-    parameters::Settings,
-    process::{self, lock, settings},
+    mutex::lock,
+    parameters::{Settings, settings},
+    runtime,
 };
 
 pub static CUDA: LazyLock<Arc<Cuda>> = LazyLock::new(|| {
@@ -76,7 +78,7 @@ impl gpu_cuda::Process for ThisProcess {
     }
 
     fn spawn(&self, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> {
-        process::spawn_outside_mpi(work)
+        runtime::spawn_outside_mpi(work)
     }
 
     fn warn(&self, message: &str) {
@@ -123,7 +125,7 @@ impl MemoryKinds {
     /// Takes a value of `rsrdma_alloc_kind` unless it is empty, and gives the one in effect.
     pub fn offer_allocation(&mut self, kind: &str) -> &'static str {
         self.allocation = match kind.to_ascii_lowercase().as_str() {
-            // Open MPI may offer the answer again, which must not hide a wrong value.
+            // The library may offer the answer again, which must not hide a wrong value.
             _ if self.allocation == Allocation::Unknown => self.allocation,
             "" => self.allocation,
             "system" => Allocation::System,
@@ -151,7 +153,7 @@ impl MemoryKinds {
     /// Says why the window serves only host memory, if it does.
     pub fn serves_gpu(self) -> Result<(), &'static str> {
         match self {
-            Self { is_allowed: false, .. } => Err("osc_rsrdma_cuda is off"),
+            Self { is_allowed: false, .. } => Err("RSRDMA_CUDA is off"),
             Self { asserts_gpu: Some(false), .. } if !self.allocates_on_gpu() => {
                 Err("mpi_assert_memory_alloc_kinds rules that out")
             }

@@ -1,14 +1,22 @@
 //! The process's heaps of shareable memory, which the engine sees as one.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use btl_sm::{Heap, HeapConfig, Purpose};
 use osc_rdma::{
     btl::BtlError,
     memory::{Allocation, OnRemap, RemapWatch, Share, SharedMemory, Span},
 };
+use rsrdma_abi::launcher;
 
-use crate::{exposed::Exposed, process::settings, program_heap, progress_thread};
+use crate::{exposed::Exposed, page_watch, parameters::settings, progress_thread};
+
+/// Whether the launcher says that this is its job's only rank on the host.
+pub static IS_ALONE_ON_HOST: LazyLock<bool> =
+    LazyLock::new(|| launcher::ranks_on_host() == Some(1));
+
+/// That of `rsrdma exec --share-heap`, if this rank has a neighbour that could map it.
+pub static PROGRAM: OnceLock<Arc<Heap>> = OnceLock::new();
 
 /// For allocated and shared windows, control blocks and rings.
 pub static WINDOWS: LazyLock<Arc<Heap>> = LazyLock::new(|| new_heap(Purpose::Windows));
@@ -25,7 +33,7 @@ fn new_heap(purpose: Purpose) -> Arc<Heap> {
     })
 }
 
-/// Gives back what Open MPI's heaps keep for reuse, and ends their threads.
+/// Gives back what MPI's heaps keep for reuse, and ends their threads.
 pub fn trim() {
     WINDOWS.trim();
     ALLOC_MEM.trim();
@@ -34,7 +42,7 @@ pub fn trim() {
 pub struct AllHeaps;
 
 fn all() -> impl Iterator<Item = &'static Arc<Heap>> {
-    [&*WINDOWS, &*ALLOC_MEM].into_iter().chain(program_heap::in_use())
+    [&*WINDOWS, &*ALLOC_MEM].into_iter().chain(PROGRAM.get())
 }
 
 /// A heap attaches its own memory where that already is. Peers' memory is all kept by one.
@@ -57,7 +65,10 @@ unsafe impl SharedMemory for AllHeaps {
     }
 
     fn watch_remaps(&self, span: Span, on_remap: OnRemap) -> Option<RemapWatch> {
-        Some(Box::new(Exposed::new(span, on_remap)?))
+        // The neighbours of a stock library map an allocated window's memory too, so that needs no watch.
+        let addresses = span.start().addr()..span.start().addr() + span.len();
+        let is_watched = btl_sm::stands_in_for_malloc(addresses.clone()) && page_watch::start();
+        is_watched.then(|| Box::new(Exposed::new(addresses, on_remap)) as RemapWatch)
     }
 
     fn attach(&self, share: &Share, len: usize) -> Result<Allocation, BtlError> {

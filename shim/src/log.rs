@@ -1,14 +1,14 @@
-//! Lines on stderr, tagged by rank: the component's messages, and `tracing`'s events.
+//! Lines on stderr, tagged by rank: our messages, and `tracing`'s events.
 
 #![forbid(unsafe_code)]
 
 use std::{
-    env,
     fmt::{self, Write as _},
     io::{self, Write as _},
     sync::LazyLock,
 };
 
+use rsrdma_abi::launcher;
 use tracing::{
     Event, Metadata, Subscriber,
     field::Field,
@@ -16,17 +16,12 @@ use tracing::{
     span::{Attributes, Id, Record},
 };
 
-/// The rank in the job. MPI cannot be asked: it may not be running, or may have no world.
-pub static RANK: LazyLock<String> = LazyLock::new(|| {
-    ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"]
-        .into_iter()
-        .find_map(|variable| env::var(variable).ok())
-        .unwrap_or_else(|| "0".into())
-});
+/// The rank in the job.
+pub(crate) static RANK: LazyLock<u32> = LazyLock::new(|| launcher::rank().unwrap_or(0));
 
 /// Whether this is the rank to print what all ranks would.
 pub fn is_first_rank() -> bool {
-    *RANK == "0"
+    *RANK == 0
 }
 
 /// Prints a message with one write, so that the lines of several ranks do not mix.
@@ -38,14 +33,14 @@ pub fn say(message: impl fmt::Display) {
 }
 
 /// Prints `tracing`'s events from now on. At 0 there is no subscriber, and an event costs one load.
-pub fn start(verbose: usize) {
+pub(crate) fn start(verbose: usize) {
     let level = match verbose {
         0 => return,
         1 => LevelFilter::INFO,
         2 => LevelFilter::DEBUG,
         _ => LevelFilter::TRACE,
     };
-    // The component has its own copy of `tracing`, so this fails only when MPI starts a second time.
+    // This library has its own copy of `tracing`, so this fails only when MPI starts a second time.
     let _ = tracing::subscriber::set_global_default(Printer(level));
 }
 

@@ -1,4 +1,4 @@
-//! Lends the process's memory hooks to the caches of addresses: Open MPI's, or else UCX's.
+//! Lends the process's memory hooks to the caches of addresses: the library's, or else UCX's.
 
 use std::{
     ffi::{c_int, c_void},
@@ -8,7 +8,7 @@ use std::{
 
 use btl_ofi::MemoryHooks;
 
-use crate::{ompi::library, process::lock, ucx};
+use crate::{face::face, mutex::lock, ucx};
 
 type Release = fn(*const c_void, usize);
 
@@ -21,14 +21,14 @@ static RELEASE: [OnceLock<Release>; 2] = [const { OnceLock::new() }; _];
 /// Held while its hooks are the ones in use.
 static UCX: [Mutex<Option<ucx::Handler>>; 2] = [const { Mutex::new(None) }; _];
 
-/// Open MPI tells its hooks apart by their functions, so each cache has its own.
+/// Hooks are told apart by their functions, so each cache has its own.
 #[derive(Debug)]
 pub struct ProcessHooks<const CACHE: usize>;
 
 impl<const CACHE: usize> MemoryHooks for ProcessHooks<CACHE> {
     fn start(&self, release: fn(*const c_void, usize)) -> bool {
         RELEASE[CACHE].get_or_init(|| release);
-        library().add_release_hook(hook::<CACHE>)
+        face().add_release_hook(hook::<CACHE>)
             || ucx::Handler::set(ucx::UNMAPPED, 0, ucx_handler::<CACHE>)
                 .map(|ucx| *lock(&UCX[CACHE]) = Some(ucx))
                 .is_some()
@@ -36,7 +36,7 @@ impl<const CACHE: usize> MemoryHooks for ProcessHooks<CACHE> {
 
     fn stop(&self) {
         if lock(&UCX[CACHE]).take().is_none() {
-            library().remove_release_hook(hook::<CACHE>);
+            face().remove_release_hook(hook::<CACHE>);
         }
     }
 }

@@ -10,16 +10,13 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use rsrdma_abi::launcher;
 use rsrdma_profile::{
     format::{Header, Object},
     record::Recorder,
 };
 
-use crate::{
-    log,
-    process::{lock, settings},
-    progress_thread, stack,
-};
+use crate::{log, mutex::lock, parameters::settings, progress_thread, stack};
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -89,15 +86,11 @@ pub fn finish() {
 
 /// MPI cannot be asked yet, so this is what the launcher says.
 fn header() -> Header {
-    let first_of = |names: &[&str]| names.iter().find_map(|name| env::var(name).ok());
-    let rank = log::RANK.parse().unwrap_or(0);
-    let ranks = first_of(&["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE"])
-        .and_then(|ranks| ranks.parse().ok());
+    let rank = *log::RANK;
     Header {
-        job: first_of(&["PMIX_NAMESPACE", "SLURM_JOB_ID"])
-            .unwrap_or_else(|| std::process::id().to_string()),
+        job: launcher::job().unwrap_or_else(|| std::process::id().to_string()),
         rank,
-        ranks: ranks.unwrap_or(0).max(rank + 1),
+        ranks: launcher::ranks().unwrap_or(0).max(rank + 1),
         host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
         program: env::current_exe()
             .unwrap_or_default()

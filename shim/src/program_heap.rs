@@ -3,29 +3,23 @@
 //! It is apart from the other heaps, since those call `malloc` under their locks, and since it is used
 //! before there are any settings.
 
-use std::{
-    ptr::{self, NonNull},
-    sync::{Arc, OnceLock},
-};
+use std::ptr::{self, NonNull};
 
 use btl_sm::{Heap, HeapConfig, Purpose, Sharing};
 use osc_rdma::memory::Span;
 
-use crate::{fault::contain, progress_thread};
-
-/// `None` if this rank has no neighbour that could map it.
-static PROGRAM_HEAP: OnceLock<Option<Arc<Heap>>> = OnceLock::new();
-
-pub fn in_use() -> Option<&'static Arc<Heap>> {
-    PROGRAM_HEAP.get()?.as_ref()
-}
+use crate::{
+    fault::contain,
+    heaps::{IS_ALONE_ON_HOST, PROGRAM},
+    progress_thread,
+};
 
 /// Called before `main`, so that the heap's fork handlers come before the program's.
 #[unsafe(no_mangle)]
 extern "C" fn rsrdma_heap_start() {
     let (purpose, spawn) = (Purpose::Malloc, progress_thread::spawn);
     let heap = || Heap::new(HeapConfig { purpose, spawn, ..HeapConfig::default() });
-    _ = contain(|| Ok(PROGRAM_HEAP.get_or_init(|| (!btl_sm::is_alone_on_host()).then(heap))));
+    _ = contain(|| Ok((!*IS_ALONE_ON_HOST).then(|| PROGRAM.get_or_init(heap))));
 }
 
 /// After a null, the block comes from the C library.
@@ -33,7 +27,7 @@ extern "C" fn rsrdma_heap_start() {
 extern "C" fn rsrdma_heap_allocate(len: usize, align: usize, is_zeroed: bool) -> *mut u8 {
     let allocate = || {
         let allocate = if is_zeroed { Heap::alloc_zeroed } else { Heap::alloc };
-        allocate(in_use()?, len, align, Sharing::Shared).ok()
+        allocate(PROGRAM.get()?, len, align, Sharing::Shared).ok()
     };
     contain(|| Ok(allocate())).ok().flatten().map_or(ptr::null_mut(), NonNull::as_ptr)
 }
@@ -41,7 +35,7 @@ extern "C" fn rsrdma_heap_allocate(len: usize, align: usize, is_zeroed: bool) ->
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rsrdma_heap_free(start: NonNull<u8>) {
     // SAFETY: the program has freed this block.
-    _ = contain(|| Ok(in_use().map(|heap| unsafe { heap.free(start) })));
+    _ = contain(|| Ok(PROGRAM.get().map(|heap| unsafe { heap.free(start) })));
 }
 
 /// Called before the program's `madvise(MADV_DONTNEED)`.
@@ -62,7 +56,7 @@ unsafe extern "C" fn rsrdma_heap_move_pages(start: usize, len: usize) {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rsrdma_heap_copy(to: *mut u8, from: *mut u8, len: usize) {
     let all = Span::new(from, len);
-    let parts = contain(|| Ok(in_use().and_then(|heap| heap.parts_with_pages(all))));
+    let parts = contain(|| Ok(PROGRAM.get().and_then(|heap| heap.parts_with_pages(all))));
     for part in parts.ok().flatten().unwrap_or_else(|| vec![all]) {
         // SAFETY: both blocks have `len` bytes, among which the part lies.
         unsafe {

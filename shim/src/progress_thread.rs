@@ -6,8 +6,7 @@ use std::{
 };
 
 use btl_ofi::with_asynchronous_signals_blocked;
-
-use crate::loader;
+use rsrdma_abi::loader;
 
 /// Enough for libfabric's providers and a signal handler. Only the pages that are touched cost memory.
 const FRAME_BYTES: usize = 1 << 20;

@@ -1,6 +1,6 @@
 //! The requests of `MPI_Rput` and its kin.
 //!
-//! An operation that is over when its call returns gets Open MPI's ever-complete request. Any other
+//! An operation that is over when its call returns gets a request that is complete. Any other
 //! gets a generalized request, which the engine knows by the address of its state.
 
 use std::{
@@ -13,13 +13,11 @@ use std::{
 };
 
 use osc_rdma::{Engine, Error, RequestId, Window, btl::Posted};
+use rsrdma_abi::{Library, Request, SUCCESS, Status, Win};
 
 use crate::{
+    face::{constants, face, library},
     fault::{Fault, check, errors_are_fatal},
-    ompi::{
-        library,
-        mpi::{self, Request, Status, Win},
-    },
 };
 
 /// A generalized request that is not complete, and the error class that it will give.
@@ -37,9 +35,29 @@ struct Waiting {
 #[inline]
 pub unsafe fn watch(win: Win, window: &Window, rank: usize) -> Result<Request, Fault> {
     match window.watch(rank, None)? {
-        Posted::Done => Ok(library().finished_request()),
+        Posted::Done => finished(),
         // SAFETY: the caller's promise.
         Posted::Pending => unsafe { watch_pending(win, window, rank) },
+    }
+}
+
+/// A request that is complete.
+pub fn finished() -> Result<Request, Fault> {
+    extern "C" fn free_nothing(_: *mut c_void) -> c_int {
+        SUCCESS
+    }
+    static CLASS: AtomicI32 = AtomicI32::new(SUCCESS);
+    if let Some(request) = face().finished_request() {
+        return Ok(request);
+    }
+    let (calls, state, mut request) = (&library().calls, CLASS.as_ptr().cast(), Request::UNSET);
+    // SAFETY: the callbacks take that state.
+    unsafe {
+        check(
+            "MPI_Grequest_start",
+            (calls.grequest_start)(query, free_nothing, cancel, state, &mut request),
+        )?;
+        check("MPI_Grequest_complete", (calls.grequest_complete)(request)).map(|()| request)
     }
 }
 
@@ -61,7 +79,7 @@ unsafe fn watch_pending(win: Win, window: &Window, rank: usize) -> Result<Reques
 /// `win` must be a window.
 #[inline]
 pub unsafe fn start(win: Win) -> Result<(Request, RequestId), Fault> {
-    let class = Arc::new(AtomicI32::new(mpi::SUCCESS));
+    let class = Arc::new(AtomicI32::new(SUCCESS));
     let (state, mut request) = (Arc::into_raw(class.clone()).cast_mut().cast(), Request::UNSET);
     // SAFETY: the callbacks take that state.
     let started =
@@ -91,45 +109,42 @@ pub unsafe fn complete(id: RequestId, outcome: Result<(), Error>) {
     if let Err(error) = outcome {
         waiting.class.store(raise(error.into(), waiting.window_is_strict), Ordering::Release);
     }
-    // SAFETY: Open MPI keeps a generalized request until this call, even if the application frees it.
+    // SAFETY: MPI keeps a generalized request until this call, even if the application frees it.
     unsafe { (library().calls.grequest_complete)(waiting.request) };
 }
 
-/// Open MPI hands the error of a generalized request to the handler of `MPI_COMM_WORLD`. Where that
-/// would end a job whose window survives errors, we leave it to the window's next synchronisation, which
-/// gives the same error in any case.
+/// MPI hands the error of a generalized request to a communicator's handler. Where that would end a job whose
+/// window survives errors, we leave it to the window's next synchronisation, which gives the same error in any case.
 #[cold]
 fn raise(fault: Fault, window_is_strict: bool) -> c_int {
-    let (get_handler, world) = (library().calls.comm_get_errhandler, library().handles.comm_world);
-    // SAFETY: it is a communicator while it exists.
-    let is_fatal = !library().has_world() || unsafe { errors_are_fatal(get_handler, world) };
+    let Library { abi, calls, handles, .. } = library();
+    // SAFETY: both are communicators while there is a world.
+    let is_strict = |comm| unsafe { errors_are_fatal(calls.comm_get_errhandler, comm) };
+    let is_fatal = !library().has_world()
+        || is_strict(handles.comm_world)
+        || abi.raises_on_self && is_strict(handles.comm_self);
     if is_fatal && !window_is_strict {
-        return mpi::SUCCESS;
+        return SUCCESS;
     }
     fault.announce("a request failed", is_fatal)
 }
 
 unsafe extern "C" fn query(state: *mut c_void, status: *mut Status) -> c_int {
-    // SAFETY: `state` lives until `free`, and Open MPI passes a place for the status.
+    // SAFETY: `state` lives until `free`, and MPI passes a place for the status.
     unsafe {
         let error = (*state.cast::<AtomicI32>()).load(Ordering::Acquire);
-        status.write(Status {
-            source: mpi::ANY_SOURCE,
-            tag: mpi::ANY_TAG,
-            error,
-            ..Status::default()
-        });
+        library().abi.write_empty_status(status, error);
         error
     }
 }
 
 unsafe extern "C" fn free(state: *mut c_void) -> c_int {
-    // SAFETY: this is the reference that `start` gave to Open MPI, which calls us once.
+    // SAFETY: this is the reference that `start` gave to MPI, which calls us once.
     drop(unsafe { Arc::from_raw(state.cast::<AtomicI32>()) });
-    mpi::SUCCESS
+    SUCCESS
 }
 
 /// MPI does not let a one-sided operation be cancelled.
 extern "C" fn cancel(_state: *mut c_void, _is_complete: c_int) -> c_int {
-    mpi::ERR_UNSUPPORTED_OPERATION
+    constants().err_unsupported_operation
 }

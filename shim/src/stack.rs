@@ -10,9 +10,10 @@ use std::{
     sync::Mutex,
 };
 
+use rsrdma_abi::{is_part_of_mpi, loader};
 use rsrdma_profile::format::Stack;
 
-use crate::{loader, process::lock};
+use crate::mutex::lock;
 
 /// No walk goes further.
 const MOST_FRAMES: usize = 24;
@@ -55,7 +56,7 @@ fn walk<F: FnMut(usize) -> bool>(visit: F) {
     unsafe { _Unwind_Backtrace(step::<F>, ptr::from_mut(&mut (visit, MOST_FRAMES)).cast()) };
 }
 
-/// Up to `depth` frames above MPI and this component.
+/// Up to `depth` frames above MPI and rsrdma.
 pub fn of_application(depth: usize) -> Stack {
     let mut stack = Stack::with_capacity(depth);
     walk(|address| {
@@ -68,7 +69,7 @@ pub fn of_application(depth: usize) -> Stack {
     stack
 }
 
-/// Whether an address is in MPI or a component, and its place in [`OBJECTS`].
+/// Whether an address is in MPI or rsrdma, and its place in [`OBJECTS`].
 fn locate(address: usize) -> Option<(bool, (u32, u64))> {
     let mut objects = lock(&OBJECTS);
     let known = objects.iter().position(|object| object.addresses.contains(&address));
@@ -93,10 +94,7 @@ fn load_object_at(address: usize) -> Option<Object> {
     let path = if path.is_empty() { c"/proc/self/exe" } else { &path };
     let path = Path::new(OsStr::from_bytes(path.to_bytes()));
     let path = path.canonicalize().unwrap_or_else(|_| path.into());
-    let name = path.file_name().unwrap_or_default().as_bytes();
-    let is_mpi = [&b"libmpi"[..], b"libopen_mpi", b"libopen-pal", b"mca_"]
-        .iter()
-        .any(|start| name.starts_with(start));
+    let is_mpi = is_part_of_mpi(&path) || addresses.contains(&(locate as *const ()).addr());
     Some(Object { path, addresses, bias, is_mpi })
 }
 

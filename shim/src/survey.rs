@@ -1,24 +1,18 @@
-//! What the component finds in its process, for `rsrdma info`.
+//! What rsrdma finds in its process, for `rsrdma info`.
 
 use std::ffi::{CString, c_char};
 
-use crate::{
-    fault::contain,
-    gpu::CUDA,
-    ompi::{self, Library},
-    process::{self, settings},
-};
+use crate::{engine, face::library, fault::contain, gpu::CUDA, parameters::settings, process};
 
-/// Lines of a key, a tab and a value, which are never freed. Keys may repeat.
+/// The body of a face's `rsrdma_survey`: lines of a key, a tab and a value, which are never freed. Keys may repeat.
 ///
-/// Before `MPI_Init` it tells only whether this Open MPI is supported. The command carries this very
-/// component, so the format is private to the two.
-#[unsafe(no_mangle)]
-extern "C" fn rsrdma_survey() -> *const c_char {
-    let survey = || match ompi::load() {
-        Ok(library) if process::SETTINGS.get().is_some() => facts(library),
-        Ok(_) => Vec::new(),
-        Err(why) => vec![("unsupported", why.to_string())],
+/// Before `MPI_Init` it tells only whether the face can `load` the library. The command carries this very
+/// build, so the format is private to the two.
+pub fn survey(load: impl FnOnce() -> Result<(), String>) -> *const c_char {
+    let survey = || match load() {
+        Ok(()) if process::is_started() => facts(),
+        Ok(()) => Vec::new(),
+        Err(why) => vec![("unsupported", why)],
     };
     let facts =
         contain(|| Ok(survey())).unwrap_or_else(|fault| vec![("unsupported", fault.to_string())]);
@@ -26,16 +20,16 @@ extern "C" fn rsrdma_survey() -> *const c_char {
     CString::new(facts.into_iter().map(line).collect::<String>()).unwrap_or_default().into_raw()
 }
 
-fn facts(library: &Library) -> Vec<(&'static str, String)> {
+fn facts() -> Vec<(&'static str, String)> {
     let mut facts = vec![
-        ("mpi", library.version.clone()),
-        ("mpi_file", library.file().unwrap_or_default().display().to_string()),
+        ("mpi", library().version.clone()),
+        ("mpi_file", library().file.display().to_string()),
         ("vectors", osc_rdma::reduce::vector_level().into()),
     ];
     facts.extend(settings().btls.iter().map(|&name| ("btl", name.into())));
     facts.extend(settings().faults.iter().map(|fault| ("bad_setting", fault.clone())));
     if !settings().sm_cma {
-        facts.push(("no_cma", "osc_rsrdma_sm_cma is off".into()));
+        facts.push(("no_cma", "RSRDMA_SM_CMA is off".into()));
     } else if let Err(why) = btl_sm::probe_cma() {
         facts.push(("no_cma", why.to_string()));
     }
@@ -47,7 +41,7 @@ fn facts(library: &Library) -> Vec<(&'static str, String)> {
             Err(why) => facts.push(("no_gpu", why.to_string())),
         }
     }
-    match btl_ofi::survey(&process::ofi_config(settings())) {
+    match btl_ofi::survey(&engine::ofi_config(settings())) {
         Ok(found) => {
             facts.push(("libfabric", found.version));
             facts.push(("libfabric_file", found.library.display().to_string()));

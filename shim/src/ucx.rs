@@ -1,6 +1,6 @@
 //! UCX's memory hooks, as `ucm/api/ucm.h` declares them.
 //!
-//! An Open MPI that is linked to UCX has them from the start, even if it uses UCX for nothing.
+//! An MPI library that is linked to UCX has them from the start, even if it uses UCX for nothing.
 
 use std::{
     ffi::{c_int, c_void},

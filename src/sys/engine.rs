@@ -81,10 +81,9 @@ impl Engine {
         let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
         // SAFETY: `RTLD_NOLOAD` runs no code, and each field has the type of its symbol.
         unsafe {
-            let library = libc::dlopen(c"mca_osc_rsrdma.so".as_ptr(), flags);
-            if library.is_null() {
-                return None;
-            }
+            let loaded = [c"librsrdma.so", c"mca_osc_rsrdma.so"]
+                .map(|name| libc::dlopen(name.as_ptr(), flags));
+            let library = loaded.into_iter().find(|library| !library.is_null())?;
             Some(Self {
                 win_path: function(library, c"rsrdma_win_path")?,
                 notified: function(library, c"rsrdma_notified")?,

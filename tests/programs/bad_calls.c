@@ -236,14 +236,14 @@ static void attaching_to_another_flavor(enum flavor flavor) {
     check_unharmed_and_close(&w);
 }
 
-/* MPI_Win_allocate turns every failure into MPI_ERR_WIN, whatever class the component gives. */
+/* Open MPI's MPI_Win_allocate turns every failure into MPI_ERR_WIN, whatever class the component gives. */
 static void one_rank_cannot_allocate(void) {
     void *base;
     MPI_Win win;
     MPI_Comm_set_errhandler(host_comm, MPI_ERRORS_RETURN);
     for (int greedy = 0; greedy < world_size; greedy++) {
         MPI_Aint bytes = world_rank == greedy ? (MPI_Aint)1 << 50 : 64;
-        CHECK_CLASS(MPI_Win_allocate(bytes, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &base, &win), MPI_ERR_WIN);
+        CHECK_CLASS(MPI_Win_allocate(bytes, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &base, &win), is_preloaded() ? MPI_ERR_NO_MEM : MPI_ERR_WIN);
         if (host_of[greedy] == host_of[world_rank])
             CHECK_CLASS(MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, host_comm, &base, &win), MPI_ERR_NO_MEM);
     }

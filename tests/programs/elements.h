@@ -155,8 +155,10 @@ static inline void list_elements(void) {
         E(MPI_COMPLEX8, c32, COMPLEX), E(MPI_COMPLEX16, c64, COMPLEX), E(MPI_COMPLEX32, c128, COMPLEX),
 
         E(MPI_C_BOOL, truth8, LOGICAL), E(MPI_CXX_BOOL, truth8, LOGICAL), E(MPI_LOGICAL, truth32, LOGICAL),
+#ifdef MPI_LOGICAL1
         E(MPI_LOGICAL1, truth8, LOGICAL), E(MPI_LOGICAL2, truth16, LOGICAL),
         E(MPI_LOGICAL4, truth32, LOGICAL), E(MPI_LOGICAL8, truth64, LOGICAL),
+#endif
 
         E(MPI_SHORT_INT, short_int, PAIR), E(MPI_2INT, int_int, PAIR), E(MPI_LONG_INT, long_int, PAIR),
         E(MPI_FLOAT_INT, float_int, PAIR), E(MPI_DOUBLE_INT, double_int, PAIR),
@@ -169,9 +171,9 @@ static inline void list_elements(void) {
     _Static_assert(sizeof all <= sizeof elements, "make room");
     element_count = 0;
     for (int i = 0; i < LENGTH(all); i++) {
-        /* An optional type that this build lacks has no bytes, as MPI_COMPLEX32 on conda-forge. */
-        int size;
-        MPI_Type_size(all[i].type, &size);
+        /* An optional type that this build lacks is null or has no bytes, as MPI_COMPLEX32 on conda-forge. */
+        int size = 0;
+        if (all[i].type != MPI_DATATYPE_NULL) MPI_Type_size(all[i].type, &size);
         if (size > 0) elements[element_count++] = all[i];
     }
 }

@@ -14,6 +14,7 @@ program fortran
   previous = modulo(rank - 1, ranks)
   call complex_sums_into_a_subarray()
   call locations_and_logicals()
+  call predefined_attributes()
   call MPI_Finalize()
 
 contains
@@ -28,7 +29,7 @@ contains
     integer :: i, peer
 
     call MPI_Win_allocate(30_MPI_ADDRESS_KIND * 16, 16, MPI_INFO_NULL, MPI_COMM_WORLD, base, win)
-    call check_served(win)
+    call check_served(win%MPI_VAL)
     call c_f_pointer(base, grid, [5, 6])
     grid = 0
     patch = reshape([(cmplx(i, -i, kind(1d0)), i = 1, 6)], [2, 3])
@@ -60,8 +61,8 @@ contains
     yes = .true.
     call MPI_Win_create(best, 8_MPI_ADDRESS_KIND, 8, MPI_INFO_NULL, MPI_COMM_WORLD, pairs)
     call MPI_Win_create(flag, 4_MPI_ADDRESS_KIND, 4, MPI_INFO_NULL, MPI_COMM_WORLD, flags)
-    call check_served(pairs)
-    call check_served(flags)
+    call check_served(pairs%MPI_VAL)
+    call check_served(flags%MPI_VAL)
 
     call MPI_Win_lock_all(0, pairs)
     call MPI_Accumulate(mine, 1, MPI_2REAL, 0, origin, 1, MPI_2REAL, MPI_MAXLOC, pairs)
@@ -84,39 +85,33 @@ contains
     if (flag .eqv. modulo(rank, 2) == 0) error stop "wrong logical"
   end subroutine
 
-  ! What RSRDMA_Win_path does in C.
-  subroutine check_served(win)
-    type(MPI_Win), intent(in) :: win
-    integer(c_int), parameter :: lazy_if_loaded = 5
-    interface
-      type(c_ptr) function dlopen(name, flags) bind(c)
-        import
-        character(kind=c_char) :: name(*)
-        integer(c_int), value :: flags
-      end function
-      type(c_funptr) function dlsym(library, name) bind(c)
-        import
-        type(c_ptr), value :: library
-        character(kind=c_char) :: name(*)
-      end function
-      type(c_ptr) function c_handle(win) bind(c, name="MPI_Win_f2c")
-        import
-        integer(c_int), value :: win
-      end function
-    end interface
-    abstract interface
-      type(c_ptr) function path_to(win, peer) bind(c)
-        import
-        type(c_ptr), value :: win
-        integer(c_int), value :: peer
-      end function
-    end interface
-    procedure(path_to), pointer :: path
-    type(c_ptr) :: component
+  subroutine predefined_attributes()
+    type(c_ptr) :: base
+    type(MPI_Win) :: win
+    integer(MPI_ADDRESS_KIND) :: values(4)
+    integer :: i, keys(4)
+    logical :: found
 
-    component = dlopen("mca_osc_rsrdma.so" // c_null_char, lazy_if_loaded)
-    if (.not. c_associated(component)) error stop "rsrdma is not loaded"
-    call c_f_procpointer(dlsym(component, "rsrdma_win_path" // c_null_char), path)
-    if (.not. c_associated(path(c_handle(win%MPI_VAL), previous))) error stop "rsrdma does not serve this window"
+    call MPI_Alloc_mem(96_MPI_ADDRESS_KIND, MPI_INFO_NULL, base)
+    call create_on(base, win)
+    call check_served(win%MPI_VAL)
+    keys = [MPI_WIN_BASE, MPI_WIN_SIZE, MPI_WIN_DISP_UNIT, MPI_WIN_CREATE_FLAVOR]
+    do i = 1, 4
+      call MPI_Win_get_attr(win, keys(i), values(i), found)
+      if (.not. found) error stop "an attribute is missing"
+    end do
+    if (values(1) /= transfer(base, origin) .or. any(values(2:) /= [96, 12, MPI_WIN_FLAVOR_CREATE])) error stop "wrong attributes"
+    call MPI_Win_free(win)
   end subroutine
+
+  subroutine create_on(base, win)
+    type(c_ptr), intent(in) :: base
+    type(MPI_Win), intent(out) :: win
+    integer, pointer, contiguous :: memory(:)
+
+    call c_f_pointer(base, memory, [24])
+    call MPI_Win_create(memory, 96_MPI_ADDRESS_KIND, 12, MPI_INFO_NULL, MPI_COMM_WORLD, win)
+  end subroutine
+
+  include "served_f90.h"
 end program

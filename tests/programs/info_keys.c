@@ -55,7 +55,7 @@ static void check_reported(MPI_Win win, const struct hint *hints, int count) {
     for (int i = 0; i < count; i++) {
         char value[100] = "absent";
         int found;
-#if OMPI_MAJOR_VERSION >= 5
+#if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
         MPI_Info_get_string(info, hints[i].key, &(int){sizeof value}, value, &found);
 #else
         MPI_Info_get(info, hints[i].key, sizeof value - 1, value, &found);
@@ -96,7 +96,7 @@ static void nonsense_gives_the_defaults(enum flavor flavor) {
     MPI_Win_set_info(w.win, info);
     MPI_Info_free(&info);
     /* Open MPI 4.1 echoes the user's value, whatever a component makes of it. */
-    if (OMPI_MAJOR_VERSION >= 5) check_reported(w.win, defaults, LENGTH(defaults));
+    if (!is_component_of(4)) check_reported(w.win, defaults, LENGTH(defaults));
     count_ranks_and_close(&w);
 }
 

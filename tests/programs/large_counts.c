@@ -1,6 +1,5 @@
-/* Open MPI 6.0: counts and units beyond an int. It builds on Open MPI's own ABI and on the standard one,
- * where rsrdma.h has no effect, so the test tells from the component's report that it served. */
-#include <mpi.h>
+/* MPI 4.0: counts and units beyond an int, and rsrdma.h with the values of the program's ABI. */
+#include <rsrdma.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -33,7 +32,14 @@ int main(void) {
         MPI_Wait(&request, MPI_STATUS_IGNORE);
         CHECK(before == 20 && found[0] == 10 && found[1] == 21);
     }
+    CHECK(RSRDMA_Win_path(win, 1) != NULL && RSRDMA_Win_path(MPI_WIN_NULL, 1) == NULL);
+    MPI_Win_set_errhandler(win, MPI_ERRORS_RETURN);
+#define NOTIFY(type, rank, op) RSRDMA_Accumulate_notify(&one, 0, type, rank, 0, 0, type, op, 0, win)
+    CHECK(NOTIFY(MPI_SIGNED_CHAR, 1, MPI_SUM) == MPI_SUCCESS && NOTIFY(MPI_DOUBLE, MPI_PROC_NULL, MPI_MAX) == MPI_SUCCESS);
+    CHECK(NOTIFY(MPI_DATATYPE_NULL, 1, MPI_SUM) == MPI_ERR_TYPE && NOTIFY(MPI_INT, 1, MPI_NO_OP) == MPI_ERR_OP);
+    CHECK(RSRDMA_Notify_wait(win, 0, rank == 1 ? 2 : 0, NULL) == MPI_SUCCESS);
     MPI_Win_unlock_all(win);
+    CHECK(NOTIFY(MPI_INT, 1, MPI_SUM) == MPI_ERR_RMA_SYNC);
 
     MPI_Aint size, unit;
     MPI_Win_shared_query_c(win, rank, &size, &unit, &base);

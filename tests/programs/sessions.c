@@ -1,4 +1,4 @@
-/* Open MPI 5.0 and later: windows without MPI_Init, and one of them left open at the end. */
+/* MPI 4.0 sessions: windows without MPI_Init, and one of them left open at the end. */
 #include <pthread.h>
 
 #include "support.h"
@@ -49,7 +49,7 @@ static void *lock_and_add(void *argument) {
     return NULL;
 }
 
-/* 5.0 gives a later session the level that it asks for. 6.0 may give it only MPI_THREAD_SERIALIZED. */
+/* Open MPI 5.0 gives a later session the level that it asks for. Others may give it less. */
 static bool lets_threads_overlap(MPI_Session session) {
     MPI_Info info;
     char level[64] = "";
@@ -58,7 +58,7 @@ static bool lets_threads_overlap(MPI_Session session) {
     MPI_Info_get_string(info, "thread_level", &length, level, &found);
     MPI_Info_free(&info);
     bool is_multiple = strcmp(level, "MPI_THREAD_MULTIPLE") == 0;
-    CHECK(is_multiple || (OMPI_MAJOR_VERSION > 5 && strcmp(level, "MPI_THREAD_SERIALIZED") == 0));
+    CHECK(is_multiple || !is_component_of(5));
     return is_multiple;
 }
 

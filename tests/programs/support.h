@@ -119,6 +119,14 @@ static inline bool parameter_is(const char *variable, const char *value) {
     return setting && strcmp(setting, value) == 0;
 }
 
+/* Whether rsrdma is the preloaded library, and not Open MPI's component. */
+static inline bool is_preloaded(void) { return dlopen("librsrdma.so", RTLD_LAZY | RTLD_NOLOAD) != NULL; }
+
+#ifndef OMPI_MAJOR_VERSION
+#define OMPI_MAJOR_VERSION 0
+#endif
+static inline bool is_component_of(int series) { return OMPI_MAJOR_VERSION == series && !is_preloaded(); }
+
 static inline const char *expected_path(enum flavor flavor, int world_peer) {
     if (parameter_is("OMPI_MCA_osc_rsrdma_btls", "ofi")) return "ofi";
     if (host_of[world_peer] != host_of[world_rank]) return "ofi";

@@ -8,7 +8,7 @@
 
 use std::{
     cell::Cell,
-    ffi::{c_int, c_uint, c_void},
+    ffi::{CStr, c_int, c_uint, c_void},
     io,
     os::unix::ffi::OsStrExt,
     sync::{
@@ -66,8 +66,10 @@ pub fn keep_descriptors_from_children(library: &Library) -> io::Result<()> {
     let is_libfabric = |object: &&SharedObject| {
         object.path == library.path || object.path.as_os_str().as_bytes().ends_with(b"-fi.so")
     };
+    let replacement =
+        |name: &CStr| replacements.iter().find(|entry| entry.0 == name).map(|entry| entry.1);
     // SAFETY: libfabric keeps its providers until the process ends. Each replacement has its original's type.
-    let redirect = |object: &SharedObject| unsafe { object.redirect(&replacements) };
+    let redirect = |object: &SharedObject| unsafe { object.redirect(replacement) };
     SharedObject::all().iter().filter(is_libfabric).try_for_each(redirect)
 }
 

@@ -38,6 +38,7 @@ struct Relocation {
 
 /// A shared object of this process.
 pub struct SharedObject {
+    /// Its file. The executable has none.
     pub path: PathBuf,
     base: usize,
     segments: Vec<Elf64_Phdr>,
@@ -68,11 +69,14 @@ impl SharedObject {
         all
     }
 
-    /// Makes it call each replacement instead of the function of that name.
+    /// Makes it call the replacement of each function whose name has one.
     ///
     /// # Safety
     /// It must still be loaded. Each replacement must keep its original's contract, and stay loaded.
-    pub unsafe fn redirect(&self, replacements: &[(&CStr, *const ())]) -> io::Result<()> {
+    pub unsafe fn redirect(
+        &self,
+        replacement: impl Fn(&CStr) -> Option<*const ()>,
+    ) -> io::Result<()> {
         // SAFETY: the loader has used the same tables, and has stored each function's address at the offset.
         unsafe {
             let (symbols, names) = (self.table::<Elf64_Sym>(DT_SYMTAB), self.table(DT_STRTAB));
@@ -87,7 +91,7 @@ impl SharedObject {
             for relocation in relocations.flatten().filter(|relocation| relocation.addend == 0) {
                 let symbol = &*symbols.add(relocation.symbol_and_type >> 32);
                 let name = CStr::from_ptr(names.add(symbol.st_name as usize));
-                if let Some(&(_, function)) = replacements.iter().find(|entry| entry.0 == name) {
+                if let Some(function) = replacement(name) {
                     self.store(self.base + relocation.offset, function)?;
                 }
             }

@@ -12,6 +12,7 @@ mod signals;
 
 pub use bindings::*;
 pub use descriptors::{keep_descriptors_from_children, on_our_behalf};
+pub use imports::SharedObject;
 pub use library::{Library, Version, keep_psm_loaded};
 pub use signals::keeping_signal_handlers;
 

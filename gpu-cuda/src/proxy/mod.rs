@@ -5,12 +5,14 @@
 //! | `ring`, `service`, `consumer` | Descriptors from kernels, the thread, and turning those into operations |
 //! | `direct` | What kernels need to reach mapped peers by themselves |
 //! | `on_stream`, `stream_call` | Operations and waits in the application's streams |
+//! | `layer` | The window's calls that wait for all those |
 //!
 //! A proxy is stopped or running. It runs from a handle's or stream's first use until its epoch ends, or
 //! for good once a graph has captured a call.
 
 mod consumer;
 mod direct;
+mod layer;
 mod on_stream;
 mod ring;
 mod service;
@@ -28,8 +30,8 @@ use std::{
 
 use osc_rdma::{MAX_COUNTERS, Result, Window, memory::DeviceError};
 
-pub use self::on_stream::Threshold;
 use self::{direct::Direct, service::Service};
+pub use self::{layer::Proxied, on_stream::Threshold};
 use crate::{blocking_copies, cuda::Cuda, gpu::Gpu, gpus::Gpus, sync::lock};
 
 const SLOTS: usize = 4096;

@@ -9,6 +9,7 @@ mod device;
 mod distribution;
 mod epoch;
 mod indexed;
+mod layer;
 mod observe;
 mod options;
 mod passive;
@@ -28,6 +29,7 @@ use self::{
 };
 pub use self::{
     indexed::{IndexedCall, Indices, RowObserver, RowOperation},
+    layer::{Invocation, Rma, Synchronisation},
     observe::Route,
     options::{Hints, Memory, Preference},
     passive::LockKind,

@@ -37,8 +37,10 @@ const SHORT_PER_SAMPLE: u64 = 16;
 /// What a short operation takes beyond this is a stop of its thread, and says nothing of the untimed ones.
 const LONGEST_SHORT: u64 = 100_000;
 
-/// What the recorder asks about the window that a call is on. It asks seldom, on the calling thread.
+/// What the profile asks about the window that a call is on. It asks on the calling thread, and but for the time seldom.
 pub trait Program {
+    /// Nanoseconds since the start.
+    fn now(&self) -> u64;
     /// The window's name, or an empty one.
     fn window_name(&self) -> String;
     /// The rank in the job of a rank of the window.

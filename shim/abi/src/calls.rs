@@ -5,6 +5,7 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use crate::{
+    abi::SUCCESS,
     functions,
     handles::{Aint, Comm, Count, Datatype, Errhandler, Group, Info, Op, Request, Status, Win},
 };
@@ -15,6 +16,23 @@ type Word = *mut c_void;
 pub type CopyAttr = unsafe extern "C" fn(usize, c_int, Word, Word, Word, *mut c_int) -> c_int;
 /// Takes the object, the key, the attribute's value and the key's state.
 pub type DeleteAttr = unsafe extern "C" fn(usize, c_int, Word, Word) -> c_int;
+
+/// The [`CopyAttr`] of an attribute that a duplicate does not get.
+///
+/// # Safety
+/// The last argument must be a place for the answer.
+pub unsafe extern "C" fn do_not_copy(
+    _: usize,
+    _: c_int,
+    _: Word,
+    _: Word,
+    _: Word,
+    copies: *mut c_int,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { copies.write(0) };
+    SUCCESS
+}
 
 type GrequestQuery = unsafe extern "C" fn(Word, *mut Status) -> c_int;
 type GrequestFree = unsafe extern "C" fn(Word) -> c_int;

@@ -4,6 +4,9 @@
 
 use std::{env, fs, iter, os::unix::process::parent_id};
 
+/// How the variable starts in which `mpirun --mca osc_rsrdma_NAME` passes a setting on.
+pub const MCA_PREFIX: &str = "OMPI_MCA_osc_rsrdma_";
+
 fn first_of(variables: &[&str]) -> Option<String> {
     variables.iter().find_map(|variable| env::var(variable).ok())
 }

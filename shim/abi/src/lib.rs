@@ -18,7 +18,7 @@ mod symbols;
 
 pub use self::{
     abi::{Abi, Constants, SUCCESS},
-    calls::{Calls, CopyAttr, DeleteAttr, LargeCountCalls},
+    calls::{Calls, CopyAttr, DeleteAttr, LargeCountCalls, do_not_copy},
     handles::{Aint, Comm, Count, Datatype, Errhandler, Group, Info, Op, Request, Status, Win},
     library::{Handles, Library, Unsupported, is_part_of_mpi},
     mpich::MPICH,

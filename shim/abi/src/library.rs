@@ -1,7 +1,7 @@
 //! One MPI library: which it is, its predefined handles and its calls.
 
 use std::{
-    ffi::{CStr, CString, OsString, c_int},
+    ffi::{CStr, OsString, c_int},
     os::unix::ffi::{OsStrExt, OsStringExt},
     path::{Path, PathBuf},
 };
@@ -79,13 +79,8 @@ pub struct Library {
 impl Library {
     /// The first that this process has loaded, whatever its file is called, and in whichever scope.
     pub fn find() -> Result<Self, Unsupported> {
-        let mut loaded = Vec::new();
-        loader::find_map::<()>(|object| {
-            loaded.push(object.path().to_owned());
-            None
-        });
-        let defining = |path: &CString| loader::file_at(Symbols::probe(path, MARK)?.addr().get());
-        let file = loaded.iter().filter(|path| !path.is_empty()).find_map(defining);
+        let file =
+            loader::find_definition(MARK).and_then(|mark| loader::file_at(mark.addr().get()));
         Self::new(file.and_then(|file| Symbols::of_loaded(&file)).ok_or(Unsupported::NoLibrary)?)
     }
 

@@ -3,7 +3,8 @@
 use std::{
     ffi::{CStr, CString, c_int, c_void},
     ops::Range,
-    ptr, slice,
+    ptr::{self, NonNull},
+    slice,
     sync::atomic::AtomicUsize,
 };
 
@@ -115,4 +116,24 @@ pub fn find_map<T>(mut visit: impl FnMut(Object<'_>) -> Option<T>) -> Option<T> 
 /// The file that the code or data at an address was loaded from. The executable's is empty.
 pub fn file_at(address: usize) -> Option<CString> {
     find_map(|object| object.segment_at(address).map(|_| object.path().to_owned()))
+}
+
+/// The first definition of a symbol in any library but the one that this code is in, in whichever scope.
+pub fn find_definition(name: &str) -> Option<NonNull<c_void>> {
+    let (own, name, mut paths) =
+        (file_at((find_definition as *const ()).addr()), CString::new(name).ok()?, Vec::new());
+    find_map::<()>(|object| {
+        paths.push(object.path().to_owned());
+        None
+    });
+    // The executable's handle would search the global scope.
+    let mut others = paths.iter().filter(|&path| !path.is_empty() && Some(path) != own.as_ref());
+    // SAFETY: this loads nothing, and gives back each reference that it takes.
+    others.find_map(|path| unsafe {
+        let library =
+            NonNull::new(libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD))?;
+        let found = libc::dlsym(library.as_ptr(), name.as_ptr());
+        libc::dlclose(library.as_ptr());
+        NonNull::new(found)
+    })
 }

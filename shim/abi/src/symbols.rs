@@ -35,15 +35,6 @@ impl Symbols {
         NonNull::new(unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | flags) }).map(Self)
     }
 
-    /// Where a library that is loaded already, or one that it needs, has a symbol. Neither is kept loaded.
-    pub(crate) fn probe(library: &CStr, name: &str) -> Option<NonNull<c_void>> {
-        let symbols = Self::of_loaded(library)?;
-        let found = symbols.address(name);
-        // SAFETY: this gives back the reference that was just taken.
-        unsafe { libc::dlclose(symbols.0.as_ptr()) };
-        found
-    }
-
     /// Looks in the library alone. The global scope may have another function of that name: a tool's, ours,
     /// or that of another ABI.
     pub fn address(self, name: &str) -> Option<NonNull<c_void>> {

@@ -7,7 +7,7 @@ use std::ffi::c_int;
 use osc_rdma::layout::{Join, Layout, LayoutError};
 use smallvec::SmallVec;
 
-use crate::ompi::mpi;
+use crate::face::constants;
 
 /// The indices taken of a dimension's `size`: `len` from `start`, and again every `period`.
 struct Selection {
@@ -38,7 +38,7 @@ fn select(
     order: isize,
     item: &Layout,
 ) -> Result<Layout, LayoutError> {
-    if order == mpi::ORDER_C as isize {
+    if order == constants().order_c as isize {
         dimensions.reverse();
     }
     dimensions.iter().try_fold(item.clone(), |inner, dimension| dimension.of(&inner))
@@ -57,7 +57,7 @@ fn per_dimension<const N: usize>(
 pub(super) fn subarray(numbers: &[isize], item: &Layout) -> Option<Result<Layout, LayoutError>> {
     let [dimensions, arrays @ .., order] = numbers else { return None };
     let mut dimensions = per_dimension(arrays, *dimensions)?;
-    if *order == mpi::ORDER_C as isize {
+    if *order == constants().order_c as isize {
         dimensions.reverse();
     }
     let (mut loops, mut offset, mut stride) = (SmallVec::<[_; 4]>::new(), 0, item.extent());
@@ -83,24 +83,20 @@ pub(super) fn darray(numbers: &[isize], item: &Layout) -> Option<Result<Layout, 
         processes = processes.checked_div(width)?;
         let coordinate = rank.checked_div(processes)?;
         rank %= processes;
-        let default = argument == mpi::DISTRIBUTE_DFLT_DARG as isize;
-        let len = match distribution as c_int {
-            mpi::DISTRIBUTE_CYCLIC if default => 1,
-            mpi::DISTRIBUTE_CYCLIC | mpi::DISTRIBUTE_BLOCK if !default => argument,
+        let (mpi, distribution) = (constants(), distribution as c_int);
+        let (default, is_cyclic) =
+            (argument == mpi.distribute_dflt_darg as isize, distribution == mpi.distribute_cyclic);
+        let len = match default {
+            true if is_cyclic => 1,
+            false if is_cyclic || distribution == mpi.distribute_block => argument,
             _ => (size + width - 1) / width,
         };
-        let period = match distribution as c_int {
-            mpi::DISTRIBUTE_CYCLIC => len.checked_mul(width)?,
-            _ => size.max(len),
-        };
-        selections.push(match distribution as c_int {
-            // Open MPI spreads such a dimension in blocks in C order, if it has several processes.
-            mpi::DISTRIBUTE_NONE if order != mpi::ORDER_C as isize => {
-                Selection { size, start: 0, len: size, period: period.max(1) }
-            }
-            _ => {
-                Selection { size, start: len.checked_mul(coordinate)?, len, period: period.max(1) }
-            }
+        let period = if is_cyclic { len.checked_mul(width)? } else { size.max(len) }.max(1);
+        // Only one library lets such a dimension have several processes. In C order it then spreads it in blocks.
+        let is_whole = distribution == mpi.distribute_none && order != mpi.order_c as isize;
+        selections.push(match is_whole {
+            true => Selection { size, start: 0, len: size, period },
+            false => Selection { size, start: len.checked_mul(coordinate)?, len, period },
         });
     }
     Some(select(selections, order, item))

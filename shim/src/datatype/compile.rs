@@ -5,18 +5,16 @@
 use std::collections::hash_map::Entry;
 
 use osc_rdma::layout::{Join, Layout, LayoutError};
+use rsrdma_abi::Datatype;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{
-    DatatypeError, LAYOUTS, array,
-    contents::{self, Contents},
-    predefined,
+    array,
+    contents::{self, Combiner, Contents},
+    error::{DatatypeError, MAX_NESTING},
+    predefined::{self, LAYOUTS},
 };
-use crate::ompi::mpi::{self, Datatype};
-
-/// Bounds the recursion, which has to fit the stack of any application thread.
-pub(super) const MAX_NESTING: usize = 256;
 
 /// The layout of a derived type, and how many arguments its constructors had.
 ///
@@ -43,18 +41,18 @@ unsafe fn compile_nested(
     // SAFETY: the caller's promise.
     let (size, extent) = unsafe {
         contents.ask(handle)?;
-        (contents::size(handle)?, contents::extent(handle)?)
+        (predefined::size(handle)?, contents::extent(handle)?)
     };
     *arguments += contents.numbers.len() + contents.types.len();
 
     // SAFETY: `contents` keeps its types alive, and so their remembered layouts.
     let known = |member: &Datatype| unsafe {
         let cached = LAYOUTS.get(member.0).map(|layout| layout.as_ref());
-        cached.or_else(|| predefined::layouts().get(member))
+        cached.or_else(|| predefined::layout(*member))
     };
     let construct = |members: &[&Layout]| {
         construct(contents.combiner, &contents.numbers, members, (size, extent))
-            .ok_or(DatatypeError::Constructor(contents.combiner))
+            .ok_or(DatatypeError::Constructor)
     };
     let layout = if let [only] = contents.types[..]
         && let Some(only) = known(&only)
@@ -81,7 +79,7 @@ unsafe fn compile_nested(
 
 /// The layout, perhaps with another extent; `None` if the arguments do not fit the constructor.
 fn construct(
-    combiner: std::ffi::c_int,
+    combiner: Combiner,
     numbers: &[isize],
     types: &[&Layout],
     (size, extent): (usize, isize),
@@ -92,18 +90,18 @@ fn construct(
         old.strided(0, &loops, extent)
     };
     Some(match (combiner, numbers, types) {
-        (mpi::COMBINER_DUP | mpi::COMBINER_RESIZED, _, &[old]) => Ok(old.clone()),
-        (mpi::COMBINER_CONTIGUOUS, &[count], &[old]) => old.array(count as usize),
-        (mpi::COMBINER_VECTOR, &[count, len, stride], &[old]) => {
+        (Combiner::Dup, _, &[old]) => Ok(old.clone()),
+        (Combiner::Contiguous, &[count], &[old]) => old.array(count as usize),
+        (Combiner::Vector, &[count, len, stride], &[old]) => {
             vector(old, count, len, stride.checked_mul(old.extent()))
         }
-        (mpi::COMBINER_HVECTOR, &[count, len, stride], &[old]) => {
+        (Combiner::Hvector, &[count, len, stride], &[old]) => {
             let tagged = predefined::tagged(old, stride).filter(|_| (count, len) == (1, 1));
             tagged.map_or_else(|| vector(old, count, len, Some(stride)), Ok)
         }
-        (mpi::COMBINER_INDEXED | mpi::COMBINER_HINDEXED, [count, rest @ ..], &[old]) => {
+        (Combiner::Indexed { in_bytes }, [count, rest @ ..], &[old]) => {
             let (lens, offsets) = rest.split_at_checked(*count as usize)?;
-            let unit = if combiner == mpi::COMBINER_INDEXED { old.extent() } else { 1 };
+            let unit = if in_bytes { 1 } else { old.extent() };
             match lens {
                 &[len, ref rest @ ..] if rest.iter().all(|&other| other == len) => {
                     old.array(len as usize).and_then(|block| block.indexed(offsets, unit))
@@ -111,26 +109,22 @@ fn construct(
                 _ => join(offsets, unit, lens.iter().map(|&len| (len, old))),
             }
         }
-        (
-            mpi::COMBINER_INDEXED_BLOCK | mpi::COMBINER_HINDEXED_BLOCK,
-            [_, len, offsets @ ..],
-            &[old],
-        ) => {
-            let unit = if combiner == mpi::COMBINER_INDEXED_BLOCK { old.extent() } else { 1 };
+        (Combiner::IndexedBlock { in_bytes }, [_, len, offsets @ ..], &[old]) => {
+            let unit = if in_bytes { 1 } else { old.extent() };
             old.array(*len as usize).and_then(|block| block.indexed(offsets, unit))
         }
-        (mpi::COMBINER_STRUCT, [count, rest @ ..], _) => {
+        (Combiner::Struct, [count, rest @ ..], _) => {
             let (lens, offsets) = rest.split_at_checked(*count as usize)?;
             join(offsets, 1, lens.iter().copied().zip(types.iter().copied()))
         }
-        (mpi::COMBINER_SUBARRAY, _, &[old]) => array::subarray(numbers, old)?,
-        (mpi::COMBINER_DARRAY, _, &[old]) => array::darray(numbers, old)?,
-        // Open MPI makes these from C's types.
-        (mpi::COMBINER_F90_INTEGER, ..) => Ok(predefined::member(predefined::SIGNED, size)?),
-        (mpi::COMBINER_F90_REAL, ..) => Ok(predefined::member(predefined::C_REAL, size)?),
-        (mpi::COMBINER_F90_COMPLEX, ..) => Ok(predefined::member(predefined::C_COMPLEX, size)?),
+        (Combiner::Subarray, _, &[old]) => array::subarray(numbers, old)?,
+        (Combiner::Darray, _, &[old]) => array::darray(numbers, old)?,
+        // The libraries make these from C's types.
+        (Combiner::F90Integer, ..) => Ok(predefined::member(predefined::SIGNED, size)?),
+        (Combiner::F90Real, ..) => Ok(predefined::member(predefined::C_REAL, size)?),
+        (Combiner::F90Complex, ..) => Ok(predefined::member(predefined::C_COMPLEX, size)?),
         // MPI_LB and MPI_UB.
-        (mpi::COMBINER_NAMED, ..) if size == 0 => Join::default().finish(0),
+        (Combiner::Named, ..) if size == 0 => Join::default().finish(0),
         _ => return None,
     })
 }

@@ -2,30 +2,86 @@
 
 use std::ffi::c_int;
 
+use rsrdma_abi::{self as mpi, Datatype};
 use smallvec::SmallVec;
 
-use super::{DatatypeError, check, predefined};
-use crate::ompi::{
-    library,
-    mpi::{self, Datatype},
+use super::{
+    error::{DatatypeError, check},
+    predefined,
 };
+use crate::face::{constants, face, library};
 
 type Few<T> = SmallVec<[T; 16]>;
+
+/// A datatype's constructor.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Combiner {
+    #[default]
+    Named,
+    /// Also `MPI_Type_create_resized`, since extents come from MPI.
+    Dup,
+    Contiguous,
+    Vector,
+    Hvector,
+    Indexed {
+        in_bytes: bool,
+    },
+    IndexedBlock {
+        in_bytes: bool,
+    },
+    Struct,
+    Subarray,
+    Darray,
+    F90Integer,
+    F90Real,
+    F90Complex,
+}
+
+impl Combiner {
+    fn of(code: c_int) -> Result<Self, DatatypeError> {
+        let mpi = constants();
+        let known = [
+            (mpi.combiner_vector, Self::Vector),
+            (mpi.combiner_subarray, Self::Subarray),
+            (mpi.combiner_contiguous, Self::Contiguous),
+            (mpi.combiner_hvector, Self::Hvector),
+            (mpi.combiner_indexed, Self::Indexed { in_bytes: false }),
+            (mpi.combiner_hindexed, Self::Indexed { in_bytes: true }),
+            (mpi.combiner_indexed_block, Self::IndexedBlock { in_bytes: false }),
+            (mpi.combiner_hindexed_block, Self::IndexedBlock { in_bytes: true }),
+            (mpi.combiner_struct, Self::Struct),
+            (mpi.combiner_dup, Self::Dup),
+            (mpi.combiner_resized, Self::Dup),
+            (mpi.combiner_darray, Self::Darray),
+            (mpi.combiner_named, Self::Named),
+            (mpi.combiner_f90_integer, Self::F90Integer),
+            (mpi.combiner_f90_real, Self::F90Real),
+            (mpi.combiner_f90_complex, Self::F90Complex),
+        ];
+        let found = known.into_iter().find(|&(known, _)| known == code);
+        found.map(|(_, combiner)| combiner).ok_or(DatatypeError::Constructor)
+    }
+
+    fn is_predefined(self) -> bool {
+        matches!(self, Self::Named | Self::F90Integer | Self::F90Real | Self::F90Complex)
+    }
+}
 
 /// A constructor and its arguments.
 #[derive(Default)]
 pub(super) struct Contents {
-    pub combiner: c_int,
+    pub combiner: Combiner,
     /// All numbers, in the order of the constructor's parameters, whichever width they were given in.
     pub numbers: Few<isize>,
     /// Handles that live as long as this value does.
     pub types: Few<Datatype>,
+    /// Whether the derived ones among those are ours to free.
+    owns_types: bool,
 }
 
 /// How many arguments a constructor had of each C type.
-#[derive(Default)]
 struct Envelope {
-    combiner: c_int,
+    combiner: Combiner,
     ints: usize,
     addresses: usize,
     counts: usize,
@@ -34,13 +90,6 @@ struct Envelope {
 
 /// # Safety
 /// Here and below, `handle` must be a live datatype.
-pub(super) unsafe fn size(handle: Datatype) -> Result<usize, DatatypeError> {
-    let mut size = 0;
-    // SAFETY: the caller's promise.
-    check(unsafe { (library().calls.type_size_x)(handle, &mut size) })?;
-    usize::try_from(size).map_err(|_| osc_rdma::layout::LayoutError::Overflow.into())
-}
-
 pub(super) unsafe fn extent(handle: Datatype) -> Result<isize, DatatypeError> {
     let mut extent = 0;
     // SAFETY: the caller's promise.
@@ -75,7 +124,7 @@ unsafe fn envelope(handle: Datatype) -> Result<Envelope, DatatypeError> {
             [i, a, 0, t].map(|len| len as usize)
         }
     };
-    Ok(Envelope { combiner, ints, addresses, counts, types })
+    Ok(Envelope { combiner: Combiner::of(combiner)?, ints, addresses, counts, types })
 }
 
 impl Contents {
@@ -84,10 +133,10 @@ impl Contents {
         // SAFETY: the caller's promise.
         let lens = unsafe { envelope(handle) }?;
         self.combiner = lens.combiner;
-        if self.combiner == mpi::COMBINER_NAMED {
+        if self.combiner == Combiner::Named {
             return Ok(());
         }
-        let Self { combiner, numbers, types } = self;
+        let Self { combiner, numbers, types, owns_types } = self;
         let (mut ints, mut addresses, mut counts) =
             (Few::<c_int>::new(), Few::<mpi::Aint>::new(), Few::<mpi::Count>::new());
         ints.resize(lens.ints, 0);
@@ -95,21 +144,43 @@ impl Contents {
         counts.resize(lens.counts, 0);
         types.resize(lens.types, Datatype::UNSET);
         // SAFETY: the caller's promise; each array is as long as the envelope says.
-        check(unsafe {
-            if let Some(calls) = &library().large_count_calls {
+        unsafe {
+            let (library, is_plain) = (library(), library().large_count_calls.is_none());
+            let lent =
+                is_plain.then(|| face().lend_contents(handle, &mut ints, &mut addresses, types));
+            if let Some(code) = lent.flatten() {
+                check(code)?;
+            } else {
+                let (i, a, t) = (ints.as_mut_ptr(), addresses.as_mut_ptr(), types.as_mut_ptr());
                 let [ni, na, nc, nt] = [lens.ints, lens.addresses, lens.counts, lens.types]
                     .map(|len| len as mpi::Count);
-                let (i, a, t) = (ints.as_mut_ptr(), addresses.as_mut_ptr(), types.as_mut_ptr());
-                (calls.type_get_contents)(handle, ni, na, nc, nt, i, a, counts.as_mut_ptr(), t)
-            } else {
-                library().type_arguments(handle, &mut ints, &mut addresses, types)
+                check(match &library.large_count_calls {
+                    Some(calls) => (calls.type_get_contents)(
+                        handle,
+                        ni,
+                        na,
+                        nc,
+                        nt,
+                        i,
+                        a,
+                        counts.as_mut_ptr(),
+                        t,
+                    ),
+                    None => (library.calls.type_get_contents)(
+                        handle, ni as _, na as _, nt as _, i, a, t,
+                    ),
+                })?;
+                // Narrow handles fill the first half, so they are widened from the end.
+                (0..lens.types).rev().for_each(|index| {
+                    t.add(index).write(Datatype(library.abi.read_handle(t, index)))
+                });
+                *owns_types = true;
             }
-        })
-        .inspect_err(|_| types.clear())?;
+        }
         // A large-count constructor has no addresses, and only the array ones have any integers.
         let ints_before_counts = match *combiner {
-            mpi::COMBINER_SUBARRAY => 1,
-            mpi::COMBINER_DARRAY => 3,
+            Combiner::Subarray => 1,
+            Combiner::Darray => 3,
             _ => 0,
         };
         let (before, after) = ints.split_at(ints_before_counts.min(ints.len()));
@@ -124,19 +195,11 @@ impl Contents {
 impl Drop for Contents {
     /// MPI's own call hands out new handles for derived types, and the old ones for predefined types.
     fn drop(&mut self) {
-        if library().large_count_calls.is_none() {
-            return;
-        }
-        const PREDEFINED: [c_int; 4] = [
-            mpi::COMBINER_NAMED,
-            mpi::COMBINER_F90_REAL,
-            mpi::COMBINER_F90_COMPLEX,
-            mpi::COMBINER_F90_INTEGER,
-        ];
-        for handle in self.types.iter_mut().filter(|h| !predefined::layouts().contains_key(h)) {
+        let owned = if self.owns_types { &mut self.types[..] } else { &mut [] };
+        for handle in owned.iter_mut().filter(|handle| !predefined::is_predefined(**handle)) {
             // SAFETY: the handle is alive, and ours to free if it is derived.
             unsafe {
-                if envelope(*handle).is_ok_and(|made| !PREDEFINED.contains(&made.combiner)) {
+                if envelope(*handle).is_ok_and(|made| !made.combiner.is_predefined()) {
                     (library().calls.type_free)(handle);
                 }
             }

@@ -1,85 +1,106 @@
-//! The predefined datatypes and operations, by the names of Open MPI's objects.
+//! The predefined datatypes and operations.
 
 use std::{
-    ffi::{CStr, c_char},
+    ffi::c_char,
     ptr,
-    sync::LazyLock,
+    sync::{LazyLock, OnceLock},
 };
 
 use osc_rdma::{
-    layout::Layout,
+    layout::{Layout, LayoutError},
     reduce::{
         Element::{self, *},
         Op,
     },
 };
+use rsrdma_abi::{self as mpi, Datatype};
 use rustc_hash::FxHashMap;
 
-use super::{LAYOUTS, contents};
-use crate::ompi::{
-    library,
-    mpi::{self, Datatype},
+use super::error::{DatatypeError, check};
+use crate::{
+    face::{face, library},
+    handle_cache::HandleCache,
 };
 
-/// Elements of one meaning. A type is the one of its size, which depends on how Open MPI was built.
+/// The layouts of the predefined types that have been used, and of those that are remembered.
+pub(super) static LAYOUTS: HandleCache<Layout> = HandleCache::new();
+
+/// Elements of one meaning. A type is the one of its size, which depends on how the library was built.
 pub(super) type Family = &'static [Element];
 
 pub(super) const SIGNED: Family = &[I8, I16, I32, I64, I128];
 const UNSIGNED: Family = &[U8, U16, U32, U64, U128];
 pub(super) const C_REAL: Family = &[F16, F32, F64, LongDouble];
 pub(super) const C_COMPLEX: Family = &[ComplexF16, ComplexF32, ComplexF64, ComplexLongDouble];
+const LOGICAL: Family = &[Logical8, Logical16, Logical32, Logical64, Logical128];
 const FORTRAN_COMPLEX: Family = &[ComplexF16, ComplexF32, ComplexF64, ComplexF128];
 
-/// MPI has no arithmetic on characters, but programs count on the one that Open MPI and MPICH give them.
+/// The types of each family, by their names after `MPI`.
+///
+/// MPI has no arithmetic on characters, but programs count on the one that the libraries give them.
+#[rustfmt::skip]
 const FAMILIES: &[(Family, &str)] = &[
-    (
-        SIGNED,
-        "signed_char short int long long_long_int int8_t int16_t int32_t int64_t aint offset count",
-    ),
-    (SIGNED, "integer integer1 integer2 integer4 integer8 integer16"),
-    (UNSIGNED, "unsigned_char unsigned_short unsigned unsigned_long unsigned_long_long character"),
-    (UNSIGNED, "uint8_t uint16_t uint32_t uint64_t"),
-    (if c_char::MIN == 0 { UNSIGNED } else { SIGNED }, "char"),
-    (if libc::wchar_t::MIN == 0 { UNSIGNED } else { SIGNED }, "wchar"),
-    (C_REAL, "short_float float double long_double"),
-    (&[F16, F32, F64, F128], "real dblprec real2 real4 real8 real16"),
-    (
-        C_COMPLEX,
-        "c_short_float_complex c_complex c_float_complex c_double_complex c_long_double_complex",
-    ),
-    (C_COMPLEX, "cxx_sfltcplex cxx_cplex cxx_dblcplex cxx_ldblcplex ldblcplex"),
-    (FORTRAN_COMPLEX, "cplex dblcplex complex4 complex8 complex16 complex32"),
-    (
-        &[Logical8, Logical16, Logical32, Logical64, Logical128],
-        "c_bool cxx_bool logical logical1 logical2 logical4 logical8 logical16",
-    ),
-    (&[Byte], "byte packed"),
-    (&[PairI16I32, PairI32I32, PairI64I32], "short_int 2int long_int"),
-    (&[PairF32I32, PairF64I32, PairLongDoubleI32], "float_int double_int longdbl_int"),
-    (&[PairI32I32, PairI64I64], "2integer"),
-    (&[PairF32F32, PairF64F64], "2real 2dblprec"),
+    (SIGNED, "_SIGNED_CHAR _SHORT _INT _LONG _LONG_LONG_INT _INT8_T _INT16_T _INT32_T _INT64_T _AINT _OFFSET _COUNT"),
+    (SIGNED, "_INTEGER _INTEGER1 _INTEGER2 _INTEGER4 _INTEGER8 _INTEGER16"),
+    (UNSIGNED, "_UNSIGNED_CHAR _UNSIGNED_SHORT _UNSIGNED _UNSIGNED_LONG _UNSIGNED_LONG_LONG _CHARACTER"),
+    (UNSIGNED, "_UINT8_T _UINT16_T _UINT32_T _UINT64_T"),
+    (if c_char::MIN == 0 { UNSIGNED } else { SIGNED }, "_CHAR"),
+    (if libc::wchar_t::MIN == 0 { UNSIGNED } else { SIGNED }, "_WCHAR"),
+    (C_REAL, "X_C_FLOAT16 _FLOAT _DOUBLE _LONG_DOUBLE"),
+    (&[BF16], "X_BFLOAT16"),
+    (&[F16, F32, F64, F128], "_REAL _DOUBLE_PRECISION _REAL2 _REAL4 _REAL8 _REAL16"),
+    (C_COMPLEX, "X_C_SHORT_FLOAT_COMPLEX _C_COMPLEX _C_FLOAT_COMPLEX _C_DOUBLE_COMPLEX _C_LONG_DOUBLE_COMPLEX"),
+    (C_COMPLEX, "X_CXX_SHORT_FLOAT_COMPLEX _CXX_FLOAT_COMPLEX _CXX_DOUBLE_COMPLEX _CXX_LONG_DOUBLE_COMPLEX _LDBLCPLEX"),
+    (FORTRAN_COMPLEX, "_COMPLEX _DOUBLE_COMPLEX _COMPLEX4 _COMPLEX8 _COMPLEX16 _COMPLEX32"),
+    (LOGICAL, "_C_BOOL _CXX_BOOL _LOGICAL _LOGICAL1 _LOGICAL2 _LOGICAL4 _LOGICAL8 _LOGICAL16"),
+    (&[Byte], "_BYTE _PACKED"),
+    (&[PairI16I32, PairI32I32, PairI64I32], "_SHORT_INT _2INT _LONG_INT"),
+    (&[PairF32I32, PairF64I32, PairLongDoubleI32], "_FLOAT_INT _DOUBLE_INT _LONG_DOUBLE_INT"),
+    (&[PairI32I32, PairI64I64], "_2INTEGER"),
+    (&[PairF32F32, PairF64F64], "_2REAL _2DOUBLE_PRECISION"),
 ];
+
+/// Complex numbers have no order, so these are not pairs for MINLOC, but arrays of two.
+const TWO_COMPLEX: &str = "_2COMPLEX _2DOUBLE_COMPLEX";
+
+/// These take their slots in the cache before any derived type can.
+const COMMON: &str = "_BYTE _CHAR _INT _LONG _FLOAT _DOUBLE _INT64_T _UINT64_T";
 
 const OPS: [(Op, &str); Op::ALL.len()] = [
-    (Op::Sum, "sum"),
-    (Op::Prod, "prod"),
-    (Op::Min, "min"),
-    (Op::Max, "max"),
-    (Op::LogicalAnd, "land"),
-    (Op::LogicalOr, "lor"),
-    (Op::LogicalXor, "lxor"),
-    (Op::BitAnd, "band"),
-    (Op::BitOr, "bor"),
-    (Op::BitXor, "bxor"),
-    (Op::MinLoc, "minloc"),
-    (Op::MaxLoc, "maxloc"),
-    (Op::Replace, "replace"),
-    (Op::NoOp, "no_op"),
+    (Op::Sum, "_SUM"),
+    (Op::Prod, "_PROD"),
+    (Op::Min, "_MIN"),
+    (Op::Max, "_MAX"),
+    (Op::LogicalAnd, "_LAND"),
+    (Op::LogicalOr, "_LOR"),
+    (Op::LogicalXor, "_LXOR"),
+    (Op::BitAnd, "_BAND"),
+    (Op::BitOr, "_BOR"),
+    (Op::BitXor, "_BXOR"),
+    (Op::MinLoc, "_MINLOC"),
+    (Op::MaxLoc, "_MAXLOC"),
+    (Op::Replace, "_REPLACE"),
+    (Op::NoOp, "_NO_OP"),
 ];
 
-/// The handle of a predefined datatype, if this Open MPI has it.
+/// The handles that the program may know a predefined object by: the library's own comes first.
+fn handles(name: &str) -> impl Iterator<Item = usize> {
+    let (name, translated) = (format!("MPI{name}"), face().translated_abi());
+    let own = library().handle(&name);
+    own.into_iter().chain(own.and(translated).and_then(|abi| abi.constant_handle(&name)))
+}
+
 pub(super) fn named(name: &str) -> Option<Datatype> {
-    library().object(&format!("ompi_mpi_{name}")).map(Datatype)
+    handles(name).next().map(Datatype)
+}
+
+/// # Safety
+/// `handle` must be a live datatype.
+pub(super) unsafe fn size(handle: Datatype) -> Result<usize, DatatypeError> {
+    let mut size = 0;
+    // SAFETY: the caller's promise.
+    check(unsafe { (library().calls.type_size_x)(handle, &mut size) })?;
+    usize::try_from(size).map_err(|_| LayoutError::Overflow.into())
 }
 
 /// The layout of the member of `family` that has `size` bytes.
@@ -97,51 +118,67 @@ pub(super) fn tagged(old: &Layout, stride: isize) -> Option<Layout> {
         b"bf16" => BF16,
         _ => return None,
     };
-    ptr::eq(old, layouts().get(&named("uint16_t")?)?).then(|| Layout::of(element).clone())
+    ptr::eq(old, layout(named("_UINT16_T")?)?).then(|| Layout::of(element).clone())
 }
 
-/// Every predefined datatype that has data in this build of Open MPI.
-pub(super) fn layouts() -> &'static FxHashMap<Datatype, Layout> {
-    static PREDEFINED: LazyLock<FxHashMap<Datatype, Layout>> = LazyLock::new(|| {
-        let find = |family, name, members| {
-            let handle = named(name)?;
+pub(super) struct Predefined {
+    /// The library's own handle.
+    handle: Datatype,
+    family: Family,
+    members: usize,
+    /// It is found at first use, since asking the size of a type that the library lacks ends the job.
+    layout: OnceLock<Option<Layout>>,
+}
+
+impl Predefined {
+    fn layout(&self, known_as: Datatype) -> Option<&Layout> {
+        let find = || {
             // SAFETY: the handle is that of a predefined datatype.
-            let layout = member(family, unsafe { contents::size(handle) }.ok()? / members)?;
-            Some((handle, if members == 1 { layout } else { layout.array(members).ok()? }))
+            let one = member(self.family, unsafe { size(self.handle) }.ok()? / self.members)?;
+            if self.members == 1 { Some(one) } else { one.array(self.members).ok() }
         };
-        let single = FAMILIES
-            .iter()
-            .flat_map(|&(family, names)| names.split(' ').map(move |name| find(family, name, 1)));
-        // Complex numbers have no order, so these two are not pairs for MINLOC, but arrays.
-        let double = ["2cplex", "2dblcplex"].map(|name| find(FORTRAN_COMPLEX, name, 2));
-        let layouts: FxHashMap<_, _> = single.chain(double).flatten().collect();
-        // They take their slots before any derived type can. Moving the map does not move its values.
-        layouts.iter().for_each(|(handle, layout)| LAYOUTS.offer(handle.0, layout));
-        layouts
-    });
-    &PREDEFINED
+        self.layout.get_or_init(find).as_ref().inspect(|layout| LAYOUTS.offer(known_as.0, layout))
+    }
 }
 
-/// The predefined datatype for which `MPI_Type_get_name` gives `name`.
-pub fn by_name(name: &CStr) -> Option<Datatype> {
-    layouts().keys().copied().find(|&handle| {
-        let mut found = [0u8; 256];
-        // SAFETY: the handle is a datatype, and the buffer is longer than any `MPI_MAX_OBJECT_NAME`.
-        unsafe { (library().calls.type_get_name)(handle, found.as_mut_ptr().cast(), &mut 0) };
-        CStr::from_bytes_until_nul(&found) == Ok(name)
-    })
+pub(super) fn all() -> &'static FxHashMap<Datatype, Predefined> {
+    static ALL: LazyLock<FxHashMap<Datatype, Predefined>> = LazyLock::new(|| {
+        let single = FAMILIES.iter().map(|&(family, names)| (family, names, 1));
+        let mut all = FxHashMap::default();
+        for (family, names, members) in single.chain([(FORTRAN_COMPLEX, TWO_COMPLEX, 2)]) {
+            for (name, handle) in names.split(' ').filter_map(|name| Some((name, named(name)?))) {
+                let entry = || Predefined { handle, family, members, layout: OnceLock::new() };
+                all.extend(handles(name).map(|known_as| (Datatype(known_as), entry())));
+            }
+        }
+        // Moving the map does not move its values.
+        for handle in COMMON.split(' ').flat_map(handles).map(Datatype) {
+            all[&handle].layout(handle);
+        }
+        all
+    });
+    &ALL
+}
+
+pub(super) fn is_predefined(handle: Datatype) -> bool {
+    all().contains_key(&handle)
+}
+
+/// The layout of a predefined datatype that has data in this library.
+pub(super) fn layout(handle: Datatype) -> Option<&'static Layout> {
+    all().get(&handle)?.layout(handle)
 }
 
 /// Whether `handle` names no datatype.
 pub(super) fn is_null(handle: Datatype) -> bool {
-    static NULL: LazyLock<Option<Datatype>> = LazyLock::new(|| named("datatype_null"));
-    handle.0.is_null() || Some(handle) == *NULL
+    static NULLS: LazyLock<Vec<usize>> = LazyLock::new(|| handles("_DATATYPE_NULL").collect());
+    handle == Datatype::UNSET || NULLS.contains(&handle.0)
 }
 
 pub(super) fn ops() -> &'static FxHashMap<mpi::Op, Op> {
     static HANDLES: LazyLock<FxHashMap<mpi::Op, Op>> = LazyLock::new(|| {
-        let handle = |name| library().object(&format!("ompi_mpi_op_{name}")).map(mpi::Op);
-        OPS.iter().filter_map(|&(op, name)| Some((handle(name)?, op))).collect()
+        let known_as = |&(op, name)| handles(name).map(move |handle| (mpi::Op(handle), op));
+        OPS.iter().flat_map(known_as).collect()
     });
     &HANDLES
 }

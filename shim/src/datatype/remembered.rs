@@ -1,9 +1,7 @@
 //! The layouts of derived types that are used again and again.
 //!
-//! An attribute on a type tells us when it is destroyed, before its address can name another type. The
-//! attributes share one key, since Open MPI slows down with the number of keys. That key is freed at
-//! once, because from 5.0 on one that is still held keeps `MPI_Finalize` from finishing. Open MPI goes on
-//! accepting it for as long as an attribute has it.
+//! An attribute on a type tells us when it is destroyed, before its handle can name another type. The
+//! attributes share one key, since a library may slow down with the number of keys.
 
 use std::{
     ffi::{c_int, c_void},
@@ -15,16 +13,14 @@ use std::{
 };
 
 use osc_rdma::layout::Layout;
+use rsrdma_abi::{Datatype, SUCCESS, do_not_copy};
 use rustc_hash::FxHashMap;
 
-use super::{DatatypeError, LAYOUTS, check, handle_cache};
-use crate::{
-    ompi::{
-        library,
-        mpi::{self, Datatype},
-    },
-    process::lock,
+use super::{
+    error::{DatatypeError, check},
+    predefined::LAYOUTS,
 };
+use crate::{face::library, handle_cache, mutex::lock};
 
 /// The work after which a handle is remembered, counted in arguments of constructors.
 const WORTHWHILE: usize = 250;
@@ -32,11 +28,11 @@ const WORTHWHILE: usize = 250;
 #[derive(Default)]
 struct Remembered {
     layouts: FxHashMap<Datatype, Arc<Layout>>,
-    /// The key of their attributes, unless there are none.
-    key: c_int,
+    /// The key of their attributes. Where keys delay the end of MPI it is freed at once, and lasts as long as they do.
+    key: Option<c_int>,
 }
 
-/// Open MPI drops its own lock before it calls `forget`, so this one may be held while an attribute is set.
+/// The library drops its own lock before it calls `forget`, so this one may be held while an attribute is set.
 fn remembered() -> MutexGuard<'static, Remembered> {
     static REMEMBERED: LazyLock<Mutex<Remembered>> = LazyLock::new(Mutex::default);
     lock(&REMEMBERED)
@@ -72,10 +68,10 @@ pub(super) unsafe fn insert<'a>(
         // SAFETY: the caller vouches for the handle. A remembered type's attribute keeps the key alive,
         // since its `forget` cannot return before we unlock.
         unsafe {
-            if remembered.layouts.is_empty() {
-                remembered.key = watch_with_new_key(handle)?;
-            } else {
-                check((library().calls.type_set_attr)(handle, remembered.key, ptr::null_mut()))?;
+            let has_lapsed = remembered.layouts.is_empty() && library().abi.keys_delay_finalize;
+            match remembered.key.filter(|_| !has_lapsed) {
+                Some(key) => check(set_attribute(handle, key))?,
+                None => remembered.key = Some(watch_with_new_key(handle)?),
             }
         }
     }
@@ -87,35 +83,33 @@ pub(super) unsafe fn insert<'a>(
 
 /// Forgets every type, since their key ends with this instance of MPI. No other thread may be in MPI.
 pub fn forget_all() {
-    remembered().layouts.drain().for_each(|(handle, _)| LAYOUTS.remove(handle.0));
+    let Remembered { layouts, .. } = std::mem::take(&mut *remembered());
+    layouts.keys().for_each(|handle| LAYOUTS.remove(handle.0));
+}
+
+/// The attribute's value is the handle, which `forget` may be given in another form.
+unsafe fn set_attribute(handle: Datatype, key: c_int) -> c_int {
+    // SAFETY: the caller vouches for the handle and the key.
+    unsafe { (library().calls.type_set_attr)(handle, key, ptr::without_provenance_mut(handle.0)) }
 }
 
 unsafe fn watch_with_new_key(handle: Datatype) -> Result<c_int, DatatypeError> {
-    unsafe extern "C" fn do_not_copy(
-        _: Datatype,
-        _: c_int,
-        _: *mut c_void,
-        _: *mut c_void,
-        _: *mut c_void,
-        copied: *mut c_int,
-    ) -> c_int {
-        // SAFETY: MPI passes a place for the flag.
-        unsafe { copied.write(0) };
-        mpi::SUCCESS
-    }
-
-    extern "C" fn forget(handle: Datatype, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
+    extern "C" fn forget(_: usize, _: c_int, value: *mut c_void, _: *mut c_void) -> c_int {
+        let handle = Datatype(value.addr());
         LAYOUTS.remove(handle.0);
         remembered().layouts.remove(&handle);
-        mpi::SUCCESS
+        SUCCESS
     }
 
     let (calls, mut key) = (&library().calls, 0);
     // SAFETY: the caller vouches for the handle.
     unsafe {
         check((calls.type_create_keyval)(do_not_copy, forget, &mut key, ptr::null_mut()))?;
-        let set = (calls.type_set_attr)(handle, key, ptr::null_mut());
-        check((calls.type_free_keyval)(&mut { key })).and(check(set)).map(|()| key)
+        let set = set_attribute(handle, key);
+        if library().abi.keys_delay_finalize {
+            check((calls.type_free_keyval)(&mut { key }))?;
+        }
+        check(set).map(|()| key)
     }
 }
 

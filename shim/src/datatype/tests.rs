@@ -1,16 +1,40 @@
-//! Checks compiled layouts against the system's Open MPI, which this process loads as a singleton.
+//! Checks compiled layouts against the system's MPI, which this process loads as a singleton.
 
 use std::{
     ffi::{c_int, c_void},
     sync::{Mutex, MutexGuard, Once, PoisonError},
 };
 
-use osc_rdma::reduce::Element;
+use osc_rdma::{
+    layout::Layout,
+    reduce::{Element, Op},
+};
 use osc_testkit::Watchdog;
 use proptest::{collection::vec, prelude::*};
 
-use super::{predefined::named, *};
-use crate::ompi::library;
+use rsrdma_abi::{self as mpi, Datatype, Library};
+
+use super::{contents, error::DatatypeError, predefined, remembered, *};
+use crate::face::{self, Face, constants, library};
+
+/// The type with this name after `MPI_`.
+fn named(name: &str) -> Option<Datatype> {
+    predefined::named(&format!("_{}", name.to_uppercase()))
+}
+
+/// A face with no shortcut.
+struct Plain;
+
+#[rustfmt::skip]
+impl Face for Plain {
+    fn progress(&self) {}
+    fn start_polling(&self) -> bool { false }
+    fn stop_polling(&self) {}
+    fn polls_in_every_wait(&self) -> bool { false }
+    fn is_threaded(&self) -> bool { true }
+    fn is_finalizing(&self) -> bool { false }
+    fn watch_pages(&self) -> bool { false }
+}
 
 /// Calls an MPI function that takes integers and pointers, and expects success.
 macro_rules! call {
@@ -18,7 +42,7 @@ macro_rules! call {
         // SAFETY: each use passes what the function's C declaration asks for.
         let code: c_int = unsafe {
             let function: unsafe extern "C" fn($(call!(@type $argument)),*) -> c_int =
-                library().function(stringify!($name)).unwrap();
+                library().symbols.function(stringify!($name)).unwrap();
             function($($argument),*)
         };
         assert_eq!(code, mpi::SUCCESS, stringify!($name));
@@ -47,7 +71,7 @@ fn start() -> (MutexGuard<'static, ()>, Watchdog) {
             libc::setenv(c"OMPI_MCA_btl".as_ptr(), c"self".as_ptr(), 1);
             libc::dlopen(c"libmpi.so.40".as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
         }
-        crate::ompi::load().unwrap();
+        face::set(Box::leak(Box::new(Library::find().unwrap())), &Plain);
         let (none, multiple, mut provided) = (std::ptr::null_mut::<c_void>(), 3, 0);
         call!(PMPI_Init_thread(none, none, multiple, &raw mut provided));
     });
@@ -83,8 +107,8 @@ fn assert_packs_as_mpi_does(mut handle: Datatype, count: usize) {
 
     let (mut theirs, mut position) = (vec![0u8; all.len + 1], 0 as c_int);
     let (to, room) = (theirs.as_mut_ptr(), theirs.len() as c_int);
-    let comm = library().object("ompi_mpi_comm_self").unwrap();
-    // One instance at a time: Open MPI's own handling of arrays of padded records is not reliable.
+    let comm = library().handles.comm_self;
+    // One instance at a time: the library's own handling of arrays of padded records is not reliable.
     for instance in 0..count as isize {
         let from = memory.as_ptr().wrapping_offset(instance * layout.extent() - all.low);
         call!(PMPI_Pack(from, 1 as c_int, handle, to, room, &raw mut position, comm));
@@ -111,7 +135,7 @@ enum Recipe {
 }
 
 fn recipes() -> impl Strategy<Value = Recipe> {
-    // No long double: Open MPI 6 does not always pack its six unused bytes.
+    // No long double: the library does not always pack its six unused bytes.
     let names = ["char", "int", "double", "short_int", "double_int", "c_double_complex"];
     proptest::sample::select(names.to_vec()).prop_map(Recipe::Named).prop_recursive(
         3,
@@ -120,7 +144,7 @@ fn recipes() -> impl Strategy<Value = Recipe> {
         |inner| {
             let old = || inner.clone().prop_map(Box::new);
             let bytes = any::<bool>;
-            // Open MPI takes a stride of -1 bytes for "the extent".
+            // The library takes a stride of -1 bytes for "the extent".
             let strides = (-9..9).prop_map(|stride| 2 * stride);
             prop_oneof![
                 old().prop_map(Recipe::Dup),
@@ -215,8 +239,10 @@ impl Recipe {
             Self::Darray(rank, rows, order, old) => {
                 let arguments =
                     column(rows, |&[size, distribution, argument, width]| match argument {
-                        0 => mpi::DISTRIBUTE_DFLT_DARG,
-                        _ if distribution == mpi::DISTRIBUTE_BLOCK => size / width + argument,
+                        0 => constants().distribute_dflt_darg,
+                        _ if distribution == constants().distribute_block => {
+                            size / width + argument
+                        }
                         _ => argument,
                     });
                 let widths = column(rows, |row| row[3]);
@@ -225,7 +251,7 @@ impl Recipe {
                     (rows.len() as c_int, widths.iter().product::<c_int>(), old.build(made));
                 let [s, k, a, w] =
                     [&sizes, &kinds, &arguments, &widths].map(|array| array.as_ptr());
-                // Open MPI refuses to distribute a type without data.
+                // The library refuses to distribute a type without data.
                 let old = if compiled(old).size() == 0 { named("int").unwrap() } else { old };
                 construct!(PMPI_Type_create_darray(all, rank % all, n, s, k, a, w, *order, old))
             }
@@ -249,7 +275,8 @@ proptest! {
 #[test]
 fn predefined_types_have_their_elements_and_extents() {
     let _turn = start();
-    for (&handle, layout) in predefined::layouts() {
+    let with_layout = |&handle| Some((handle, predefined::layout(handle)?));
+    for (handle, layout) in predefined::all().keys().filter_map(with_layout) {
         // SAFETY: a predefined type.
         assert_eq!(unsafe { contents::extent(handle) }, Ok(layout.extent()), "{layout:?}");
         assert_packs_as_mpi_does(handle, 3);
@@ -258,7 +285,7 @@ fn predefined_types_have_their_elements_and_extents() {
     assert_eq!(element(named("unsigned_long").unwrap()), Element::U64);
     assert_eq!(element(named("long_double").unwrap()), Element::LongDouble);
     assert_eq!(element(named("logical").unwrap()), Element::Logical32);
-    assert_eq!(element(named("2dblprec").unwrap()), Element::PairF64F64);
+    assert_eq!(element(named("2double_precision").unwrap()), Element::PairF64F64);
     assert_eq!(element(construct!(PMPI_Type_create_f90_integer(12))), Element::I64);
     assert_eq!(element(construct!(PMPI_Type_create_f90_complex(6, 30))), Element::ComplexF32);
     let real = construct!(PMPI_Type_create_f90_real(12, 100));
@@ -271,12 +298,12 @@ fn predefined_types_have_their_elements_and_extents() {
 #[test]
 fn operations_are_known_by_their_handles() {
     let _turn = start();
-    let handle = |name| mpi::Op(library().object(name).unwrap());
+    let handle = |name| mpi::Op(library().handle(name).unwrap());
     assert_eq!(predefined::ops().len(), Op::ALL.len());
     for _cold_then_cached in 0..2 {
-        assert_eq!(op(handle("ompi_mpi_op_band")), Some(Op::BitAnd));
-        assert_eq!(op(handle("ompi_mpi_op_no_op")), Some(Op::NoOp));
-        assert_eq!(op(handle("ompi_mpi_op_null")), None);
+        assert_eq!(op(handle("MPI_BAND")), Some(Op::BitAnd));
+        assert_eq!(op(handle("MPI_NO_OP")), Some(Op::NoOp));
+        assert_eq!(op(handle("MPI_OP_NULL")), None);
     }
 }
 
@@ -325,13 +352,13 @@ fn types_are_still_forgotten_after_all_others_were() {
 }
 
 #[test]
-#[ignore = "needs Open MPI 6"]
+#[ignore = "needs large counts"]
 fn large_count_constructors_give_the_type_map_that_mpi_has() {
     let _turn = start();
     let (old, char) = (named("double_int").unwrap(), named("char").unwrap());
     let (lens, items, bytes) = ([2i64, 1], [7i64, -3], [100i64, -40]);
-    let (sizes, kinds) = ([9i64, 5], [mpi::DISTRIBUTE_CYCLIC, mpi::DISTRIBUTE_BLOCK]);
-    let (arguments, widths, types) = ([2, mpi::DISTRIBUTE_DFLT_DARG], [2, 2], [old, char]);
+    let (sizes, kinds) = ([9i64, 5], [constants().distribute_cyclic, constants().distribute_block]);
+    let (arguments, widths, types) = ([2, constants().distribute_dflt_darg], [2, 2], [old, char]);
     let [lens, items, bytes, sizes] = [&lens, &items, &bytes, &sizes].map(|array| array.as_ptr());
     let [kinds, arguments, widths] = [&kinds, &arguments, &widths].map(|array| array.as_ptr());
     let made = [
@@ -344,7 +371,7 @@ fn large_count_constructors_give_the_type_map_that_mpi_has() {
         construct!(PMPI_Type_create_hindexed_block_c(2i64, 3i64, bytes, old)),
         construct!(PMPI_Type_create_struct_c(2i64, lens, bytes, types.as_ptr())),
         construct!(PMPI_Type_create_resized_c(old, -8i64, 40i64)),
-        construct!(PMPI_Type_create_subarray_c(2, sizes, lens, lens, mpi::ORDER_C, old)),
+        construct!(PMPI_Type_create_subarray_c(2, sizes, lens, lens, constants().order_c, old)),
         construct!(PMPI_Type_create_darray_c(4, 1, 2, sizes, kinds, arguments, widths, 1, old)),
     ];
     made.into_iter().for_each(|handle| assert_packs_as_mpi_does(handle, 2));

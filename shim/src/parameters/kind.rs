@@ -1,4 +1,4 @@
-//! The kinds of value that a parameter can take, spelt as Open MPI spells them.
+//! The kinds of value that a parameter can take, spelt as those of MCA parameters are.
 
 use std::ops::RangeInclusive;
 
@@ -6,6 +6,7 @@ use osc_rdma::Sizes;
 
 /// A way to read a parameter's text.
 pub trait Kind {
+    /// What the text stands for.
     type Value;
 
     /// What is accepted, as the end of "it takes ...".
@@ -165,7 +166,7 @@ impl Kind for Names {
     }
 }
 
-/// Network interfaces. Nothing is refused, since Open MPI only warns of an item that it cannot read.
+/// Network interfaces. Nothing is refused, since the settings that these follow only warn of an item that it cannot read.
 pub struct Interfaces;
 
 impl Kind for Interfaces {
@@ -208,7 +209,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn flags_take_open_mpis_spellings() {
+    fn flags_take_many_spellings() {
         for text in ["1", "-3", "true", "t", "yes", "y", "enabled", "TRUE"] {
             assert_eq!(Flag.parse(text), Some(true), "{text}");
         }

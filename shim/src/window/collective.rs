@@ -3,13 +3,11 @@
 use std::{cell::Cell, ffi::c_int};
 
 use osc_rdma::{Collective, Error, ErrorClass};
+use rsrdma_abi::{Comm, Group, SUCCESS};
 
 use crate::{
+    face::library,
     fault::{Fault, check},
-    ompi::{
-        library,
-        mpi::{self, Comm, Group},
-    },
 };
 
 /// Why one rank refuses a window before the engine has seen it.
@@ -17,6 +15,7 @@ use crate::{
 pub enum Objection {
     BadSetting = 1,
     GpuMemory,
+    Argument,
 }
 
 /// The first collective also carries every rank's [`Objection`], so that all ranks fail and none hangs.
@@ -64,7 +63,7 @@ impl Communicator {
     }
 
     fn check(&self, call: &'static str, code: c_int) -> Result<(), Error> {
-        self.has_failed.set(self.has_failed.get() || code != mpi::SUCCESS);
+        self.has_failed.set(self.has_failed.get() || code != SUCCESS);
         check(call, code)
             .map_err(|fault| Error::Setup { class: ErrorClass::Other, cause: fault.to_string() })
     }
@@ -105,7 +104,10 @@ impl Communicator {
             None if mark == Objection::GpuMemory as u8 => {
                 format!("its rank {rank} cannot have the GPU memory that it asks for")
             }
-            None => format!("its rank {rank} has a bad MCA setting"),
+            None if mark == Objection::Argument as u8 => {
+                format!("its rank {rank} has a bad argument")
+            }
+            None => format!("its rank {rank} has a bad setting"),
         };
         Err(Error::Setup { class: ErrorClass::Arg, cause })
     }

@@ -1,17 +1,16 @@
 //! Turns the groups of `MPI_Win_post` and `MPI_Win_start` into ranks of the window.
 //!
-//! Open MPI searches the whole window for each member, and programs use the same few groups again and
-//! again. So translations are kept, by the group's address. That is sound because a group never changes,
-//! and because a kept group is retained: no other can get its address.
+//! A library may search the whole window for each member, and programs use the same few groups again and
+//! again. So translations are kept, by the group's handle. That is sound because a group never changes,
+//! and because a kept group is retained: no other can get its handle.
 
 use std::{collections::VecDeque, ffi::c_int, sync::Mutex};
 
+use rsrdma_abi::{Comm, Group, SUCCESS};
+
 use crate::{
+    face::{constants, face, library},
     fault::{Fault, check},
-    ompi::{
-        library,
-        mpi::{self, Group, Win},
-    },
 };
 
 /// Enough for an exchange that takes the six directions of a grid in turn.
@@ -22,54 +21,71 @@ const KEPT: usize = 8;
 pub struct Translations(Mutex<VecDeque<Kept>>);
 
 struct Kept {
-    group: Group,
+    group: OwnedGroup,
     ranks: Vec<usize>,
 }
 
-impl Drop for Kept {
+/// A reference to a group.
+pub struct OwnedGroup(pub Group);
+
+impl OwnedGroup {
+    /// # Safety
+    /// `comm` must be a communicator.
+    pub unsafe fn of(comm: Comm) -> Result<Self, Fault> {
+        let mut group = Group::UNSET;
+        // SAFETY: the caller's promise.
+        check("MPI_Comm_group", unsafe { (library().calls.comm_group)(comm, &mut group) })
+            .map(|()| Self(group))
+    }
+}
+
+impl Drop for OwnedGroup {
     fn drop(&mut self) {
-        if !library().is_finalizing() {
-            // SAFETY: the group was retained for this value.
-            unsafe { (library().calls.group_free)(&mut self.group) };
+        if !face().is_finalizing() {
+            // SAFETY: the reference is ours.
+            unsafe { (library().calls.group_free)(&mut self.0) };
         }
     }
 }
 
 impl Translations {
-    /// Calls `epoch` with the ranks that the members of `group` have in `win`.
+    /// Calls `epoch` with the ranks that the members of `group` have in the `whole` of the window.
     ///
     /// # Safety
-    /// `group` must be a group, and `win` the window that this value belongs to.
+    /// `group` must be a group or null, and `whole` that of the window that this value belongs to.
     #[inline]
     pub unsafe fn with_ranks(
         &self,
         group: Group,
-        win: Win,
-        epoch: impl FnOnce(&[usize]) -> Result<(), osc_rdma::Error>,
-    ) -> Result<(), Fault> {
+        whole: Group,
+        epoch: impl FnOnce(&[usize]) -> Result<bool, osc_rdma::Error>,
+    ) -> Result<bool, Fault> {
         // The lock is held while the epoch opens, but only ever tried, so nobody can wait for it.
         let mut kept = self.0.try_lock().ok();
         if let Some(found) =
-            kept.iter().flat_map(|kept| kept.iter()).find(|kept| kept.group == group)
+            kept.iter().flat_map(|kept| kept.iter()).find(|kept| kept.group.0 == group)
         {
             return Ok(epoch(&found.ranks)?);
         }
         // SAFETY: the caller's promise.
-        let ranks = unsafe { translate(group, win) }?;
+        let ranks = unsafe { translate(group, whole) }?;
         let opened = epoch(&ranks);
         if let Some(kept) = &mut kept
             && !ranks.is_empty()
             // SAFETY: the predefined groups are all empty.
-            && unsafe { library().retain_group(group) }
+            && unsafe { face().retain_group(group) }
         {
             kept.truncate(KEPT - 1);
-            kept.push_front(Kept { group, ranks });
+            kept.push_front(Kept { group: OwnedGroup(group), ranks });
         }
         Ok(opened?)
     }
 }
 
-unsafe fn translate(group: Group, win: Win) -> Result<Vec<usize>, Fault> {
+unsafe fn translate(group: Group, whole: Group) -> Result<Vec<usize>, Fault> {
+    if group == library().handles.group_null || group == Group::UNSET {
+        return Err(Fault::new(|mpi| mpi.err_group, "the group is null"));
+    }
     let calls = &library().calls;
     let mut size = 0;
     // SAFETY: `group` is a group.
@@ -78,16 +94,15 @@ unsafe fn translate(group: Group, win: Win) -> Result<Vec<usize>, Fault> {
         return Ok(Vec::new());
     }
     let members: Vec<c_int> = (0..size).collect();
-    let mut ranks = vec![mpi::UNDEFINED; members.len()];
-    // SAFETY: both lists have `size` items, and the window has been seen to keep its group there.
+    let mut ranks = vec![constants().undefined; members.len()];
+    // SAFETY: both lists have `size` items.
     let code = unsafe {
-        let whole = library().window_group(win);
         (calls.group_translate_ranks)(group, size, members.as_ptr(), whole, ranks.as_mut_ptr())
     };
     check("MPI_Group_translate_ranks", code)?;
     let stranger = |member| {
         Fault::new(
-            mpi::ERR_GROUP,
+            |mpi| mpi.err_group,
             format_args!("member {member} of the group is not in the window"),
         )
     };
@@ -98,23 +113,21 @@ unsafe fn translate(group: Group, win: Win) -> Result<Vec<usize>, Fault> {
         .collect()
 }
 
-/// The rank in `MPI_COMM_WORLD` of a rank of `win`, if there is such a world and it has that rank.
+/// The rank in `MPI_COMM_WORLD` of a member of a group, if there is such a world and it has that member.
 ///
 /// # Safety
-/// `win` must be a window of ours.
-pub unsafe fn rank_in_world(win: Win, rank: usize) -> Option<u32> {
-    let (library, mut world, mut size, mut found) = (library(), Group::UNSET, 0, mpi::UNDEFINED);
-    let (calls, rank) = (&library.calls, c_int::try_from(rank).ok()?);
-    // SAFETY: the window has been seen to keep its group there, and the reference to the world's is given back.
+/// `group` must be a group.
+pub unsafe fn rank_in_world(group: Group, rank: usize) -> Option<u32> {
+    let (library, rank, mut size, mut found) =
+        (library(), c_int::try_from(rank).ok()?, 0, constants().undefined);
+    // SAFETY: the caller's promise.
     unsafe {
-        let whole = library.window_group(win);
-        (calls.group_size)(whole, &mut size);
-        if rank < size
+        if (library.calls.group_size)(group, &mut size) == SUCCESS
+            && rank < size
             && library.has_world()
-            && (calls.comm_group)(library.handles.comm_world, &mut world) == mpi::SUCCESS
         {
-            (calls.group_translate_ranks)(whole, 1, &rank, world, &mut found);
-            (calls.group_free)(&mut world);
+            let world = OwnedGroup::of(library.handles.comm_world).ok()?;
+            (library.calls.group_translate_ranks)(group, 1, &rank, world.0, &mut found);
         }
     }
     found.try_into().ok()

@@ -1,26 +1,76 @@
-//! A window's info keys. Open MPI offers us each value, and reports back the one that we answer.
+//! A window's info keys. A face offers each value, and reports back the one that we answer.
 
-use std::{
-    ffi::{CStr, CString, c_char, c_int},
-    ptr,
-};
+use std::ffi::{CStr, c_int};
 
-use osc_rdma::Preference;
+use osc_rdma::{Error, Preference};
+use rsrdma_abi::Constants;
 
-use super::{Module, our_head, slot};
+use super::state::Window;
 use crate::{
-    fault::contain,
     gpu::MemoryKinds,
-    ompi::{
-        Series, abi, library,
-        mpi::{self, Win},
-    },
     parameters::{
         Settings,
         kind::{Alignment, Flag, Kind, Number, OneOf, SomeOf},
     },
-    process::lock,
 };
+
+/// Which constructor has made a window.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs, reason = "these are MPI's names")]
+pub enum Flavor {
+    Create,
+    Allocate,
+    Shared,
+    Dynamic,
+}
+
+impl Flavor {
+    /// The name of that function.
+    pub fn constructor(self) -> &'static str {
+        match self {
+            Self::Create => "MPI_Win_create",
+            Self::Allocate => "MPI_Win_allocate",
+            Self::Shared => "MPI_Win_allocate_shared",
+            Self::Dynamic => "MPI_Win_create_dynamic",
+        }
+    }
+
+    /// Its `MPI_WIN_FLAVOR_` constant.
+    pub fn constant(self, mpi: &Constants) -> c_int {
+        match self {
+            Self::Create => mpi.win_flavor_create,
+            Self::Allocate => mpi.win_flavor_allocate,
+            Self::Shared => mpi.win_flavor_shared,
+            Self::Dynamic => mpi.win_flavor_dynamic,
+        }
+    }
+
+    /// Whether the window has memory of its own.
+    pub fn allocates(self) -> bool {
+        matches!(self, Self::Allocate | Self::Shared)
+    }
+
+    /// The keys that such a window takes, in the order in which to offer them.
+    pub fn keys(self) -> impl Iterator<Item = &'static CStr> {
+        [
+            c"no_locks",
+            c"same_size",
+            c"same_disp_unit",
+            c"accumulate_ops",
+            c"accumulate_order",
+            c"accumulate_ordering",
+            c"mpi_accumulate_granularity",
+            c"acc_single_intrinsic",
+            c"rsrdma_protocol",
+        ]
+        .into_iter()
+        .chain((self == Self::Shared).then_some(c"alloc_shared_noncontig"))
+        .chain(self.allocates().then_some(c"mpi_minimum_memory_alignment"))
+        .chain((self == Self::Allocate).then_some(c"rsrdma_alloc_kind"))
+        // The answer to the last depends on the two before it.
+        .chain([c"mpi_assert_memory_alloc_kinds", c"mpi_memory_alloc_kinds"])
+    }
+}
 
 const ORDERINGS: &[&str] = &["rar", "raw", "war", "waw"];
 
@@ -38,25 +88,22 @@ pub struct Info {
     protocol: &'static str,
     granularity: usize,
     asserted_kinds: Option<String>,
-    /// The latest answer, which Open MPI copies before it asks again.
-    answer: CString,
-    /// The keys whose values at creation were not taken as they were given, each with its answer.
-    overruled: Vec<(CString, CString)>,
 }
 
 /// The hints that shape the window.
 #[derive(Clone, Copy)]
 pub struct Chosen {
-    pub no_locks: bool,
-    pub single_intrinsic: bool,
-    pub orders_accumulates: bool,
-    pub preference: Option<Preference>,
-    pub noncontiguous: bool,
-    pub alignment: usize,
-    pub kinds: MemoryKinds,
+    pub(super) no_locks: bool,
+    pub(super) single_intrinsic: bool,
+    pub(super) orders_accumulates: bool,
+    pub(super) preference: Option<Preference>,
+    pub(super) noncontiguous: bool,
+    pub(super) alignment: usize,
+    pub(super) kinds: MemoryKinds,
 }
 
 impl Info {
+    /// The defaults.
     pub fn new(settings: &Settings) -> Self {
         Self {
             chosen: Chosen {
@@ -77,8 +124,6 @@ impl Info {
             protocol: "auto",
             granularity: 0,
             asserted_kinds: None,
-            answer: CString::default(),
-            overruled: Vec::new(),
         }
     }
 
@@ -95,8 +140,9 @@ impl Info {
         self.chosen
     }
 
-    /// Takes a value if it is valid and can still take effect, and gives the key's value either way.
-    fn offer(&mut self, key: &str, text: &str) -> Option<String> {
+    /// Takes a value if it is valid and can still take effect, and gives the key's value either way. An empty
+    /// one only asks.
+    pub fn offer(&mut self, key: &str, text: &str) -> Option<String> {
         fn take<K: Kind<Value: ToString>>(kind: K, text: &str, value: &mut K::Value) -> String {
             if let Some(offered) = kind.parse(text) {
                 *value = offered;
@@ -137,6 +183,16 @@ impl Info {
         })
     }
 
+    /// Whether [`fix`](Self::fix) has been called.
+    pub fn is_fixed(&self) -> bool {
+        self.is_fixed
+    }
+
+    /// Passes on to the window what has been offered since it was made.
+    pub fn update(&self, window: &Window) -> Result<(), Error> {
+        window.engine.order_accumulates(!self.orderings.is_empty())
+    }
+
     fn offer_orderings(&mut self, text: &str) -> String {
         if text == "none" {
             self.orderings.clear();
@@ -145,84 +201,6 @@ impl Info {
         }
         if self.orderings.is_empty() { "none".into() } else { self.orderings.join(",") }
     }
-}
-
-/// Has Open MPI offer us the keys of this flavor of window, now and in each `MPI_Win_set_info`.
-///
-/// # Safety
-/// `win` must be a window that is being made with `hints`, and have our head as its module.
-pub unsafe fn subscribe(win: Win, hints: abi::Hints, flavor: c_int) {
-    let is_shared = flavor == mpi::WIN_FLAVOR_SHARED;
-    let is_allocated = is_shared || flavor == mpi::WIN_FLAVOR_ALLOCATE;
-    let keys = [
-        c"no_locks",
-        c"same_size",
-        c"same_disp_unit",
-        c"accumulate_ops",
-        c"accumulate_order",
-        c"accumulate_ordering",
-        c"mpi_accumulate_granularity",
-        c"acc_single_intrinsic",
-        c"rsrdma_protocol",
-    ]
-    .into_iter()
-    .chain(is_shared.then_some(c"alloc_shared_noncontig"))
-    .chain(is_allocated.then_some(c"mpi_minimum_memory_alignment"))
-    .chain((is_allocated && !is_shared).then_some(c"rsrdma_alloc_kind"))
-    // The answer to the last depends on the two before it.
-    .chain([c"mpi_assert_memory_alloc_kinds", c"mpi_memory_alloc_kinds"]);
-    for key in keys {
-        // SAFETY: the caller's promise.
-        unsafe { library().subscribe(win, hints, key, subscriber) };
-    }
-    if library().series == Series::V4_1 {
-        // SAFETY: the caller's promise.
-        unsafe { correct(win) };
-    }
-}
-
-/// 4.1 reports the latest value that was set, whatever we answered. So we set the one in effect.
-unsafe fn correct(win: Win) {
-    let (calls, mut corrections) = (&library().calls, mpi::Info::UNSET);
-    // SAFETY: `win` has our head as its module, and the new info object is freed again.
-    unsafe {
-        let overruled = std::mem::take(&mut lock(&(*slot(win).read()).info).overruled);
-        if !overruled.is_empty() && (calls.info_create)(&mut corrections) == mpi::SUCCESS {
-            for (key, value) in overruled {
-                (calls.info_set)(corrections, key.as_ptr(), value.as_ptr());
-            }
-            (calls.win_set_info)(win, corrections);
-            (calls.info_free)(&mut corrections);
-        }
-    }
-}
-
-unsafe extern "C" fn subscriber(
-    win: Win,
-    key: *const c_char,
-    text: *const c_char,
-) -> *const c_char {
-    // A subscription cannot be withdrawn, so it outlives the hand-over of a window to another component.
-    // SAFETY: Open MPI passes a live window.
-    let Some(head) = (unsafe { our_head(win) }) else { return text };
-    let answer = || {
-        // SAFETY: Open MPI passes two strings.
-        let (key, text) = unsafe { (CStr::from_ptr(key), CStr::from_ptr(text)) };
-        let mut info = lock(&head.info);
-        info.answer =
-            CString::new(info.offer(key.to_str().ok()?, text.to_string_lossy().trim())?).ok()?;
-        if !info.is_fixed && !text.is_empty() && text != info.answer.as_c_str() {
-            let correction = (key.into(), info.answer.clone());
-            info.overruled.push(correction);
-        }
-        if info.is_fixed && key.to_bytes().starts_with(b"accumulate_order") {
-            // SAFETY: a window whose hints are fixed, and that is still ours, has its whole module.
-            let module = unsafe { &*slot(win).read().cast::<Module>() };
-            module.window.order_accumulates(!info.orderings.is_empty()).ok()?;
-        }
-        Some(info.answer.as_ptr())
-    };
-    contain(|| Ok(answer())).ok().flatten().unwrap_or(ptr::null())
 }
 
 #[cfg(test)]

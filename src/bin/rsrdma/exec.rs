@@ -69,13 +69,7 @@ fn restore_ignored_signals() -> io::Result<()> {
 
 /// Becomes the program, so that its signals and its exit status are its own.
 pub fn run(Arguments { profile, share_heap, command }: Arguments) -> Outcome {
-    if Launcher::of_this_process() == Some(Launcher::Hydra) {
-        return Err(
-            "this job was started by the launcher of MPICH or Intel MPI, which cannot load \
-                    rsrdma; use Open MPI's mpirun, and a program built with Open MPI"
-                .into(),
-        );
-    }
+    let is_component = Launcher::of_this_process() != Some(Launcher::Hydra);
     let mut program = Command::new(&command[0]);
     if let Some(directory) = profile {
         let made = std::fs::create_dir_all(&directory).and_then(|()| directory.canonicalize());
@@ -84,8 +78,8 @@ pub fn run(Arguments { profile, share_heap, command }: Arguments) -> Outcome {
         })?;
         program.env("OMPI_MCA_osc_rsrdma_profile", made);
     }
-    if share_heap {
-        program.env("LD_PRELOAD", component::share_heap_preload()?);
+    if share_heap || !is_component {
+        program.env("LD_PRELOAD", component::preload(is_component, share_heap)?);
     }
     // SAFETY: `exec` does not fork, so anything may run before it.
     unsafe { program.pre_exec(restore_ignored_signals) };

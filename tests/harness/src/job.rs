@@ -113,7 +113,7 @@ impl Job {
         self.mca(&format!("osc_rsrdma_{name}"), value)
     }
 
-    /// Sets any MCA parameter. Other MPIs than Open MPI never see it.
+    /// Sets any MCA parameter. Under another MPI than Open MPI, only rsrdma sees it.
     pub fn mca(mut self, name: &str, value: impl ToString) -> Self {
         self.mca.insert(name.into(), value.to_string());
         self
@@ -192,6 +192,7 @@ impl Job {
 
     fn command(&self) -> Command {
         let mut command = Command::new(self.mpi.tool("mpirun"));
+        command.envs(self.mpi.environment());
         let slots = self.ranks.div_ceil(self.hosts.count);
         let hosts: Vec<_> = (0..self.hosts.count).map(|host| format!("h{host}:{slots}")).collect();
         command.args(["-n", &self.ranks.to_string()]);
@@ -210,6 +211,7 @@ impl Job {
             command.args(mca.into_iter().flat_map(|(name, value)| ["--mca", name, value]));
         } else {
             command.args(["-hosts", &hosts.join(",")]);
+            command.envs(self.mca.iter().map(|(name, value)| (format!("OMPI_MCA_{name}"), value)));
         }
         if self.hosts.count > 1 {
             // UCX would find shared memory between the hosts.

@@ -75,9 +75,11 @@ impl Mpi {
 
     /// The command of a compiler wrapper, such as `mpicc`.
     pub fn compiler(&self, wrapper: &str) -> Command {
-        let wrapper =
-            if self.has_standard_abi && wrapper == "mpicc" { "mpicc_abi" } else { wrapper };
-        let mut command = Command::new(self.tool(wrapper));
+        let mut command =
+            Command::new(self.tool(if wrapper == "mpifort" { "mpif90" } else { wrapper }));
+        if self.has_standard_abi {
+            command.arg(if self.is_intels() { "-mpi_abi" } else { "-mpi-abi" });
+        }
         // conda-forge's wrappers would otherwise look for conda's own compilers.
         command.envs([
             ("OMPI_CC", "gcc"),
@@ -85,7 +87,18 @@ impl Mpi {
             ("OMPI_FC", "gfortran"),
             ("MPICH_FC", "gfortran"),
         ]);
+        command.envs(self.environment());
         command
+    }
+
+    /// What its commands need in the environment: Intel MPI's do not find their own prefix.
+    pub fn environment(&self) -> Option<(&'static str, &Path)> {
+        self.prefix().filter(|_| self.is_intels()).map(|prefix| ("I_MPI_ROOT", prefix))
+    }
+
+    /// Whether it is Intel MPI.
+    pub fn is_intels(&self) -> bool {
+        self.prefix.is_some() && self.tool("impi_info").exists()
     }
 
     /// One of this MPI's commands, such as `ompi_info`.
@@ -115,11 +128,16 @@ impl Mpi {
         let [fortran, cpp, c] =
             ["f90", "cc", "c"].map(|kind| programs.join(format!("{name}.{kind}")));
         let (source, compiler, flags) = if fortran.exists() {
-            (fortran, "mpifort", "-std=f2018 -Wno-unused-parameter -Wno-compare-reals")
+            let flags = match name.ends_with("_legacy") {
+                true => "-std=legacy -Wno-unused-parameter -Wno-unused-variable -Wno-align-commons",
+                false => "-std=f2018 -Wno-unused-parameter -Wno-compare-reals",
+            };
+            (fortran, "mpifort", flags)
         } else if cpp.exists() {
             (cpp, "mpicc", KERNEL_FLAGS)
         } else {
-            (c, "mpicc", "-std=gnu11 -pthread -D_GNU_SOURCE")
+            // GCC takes MPICH's `MPI_STATUSES_IGNORE` for an array without room.
+            (c, "mpicc", "-std=gnu11 -pthread -D_GNU_SOURCE -Wno-stringop-overflow")
         };
         assert!(source.exists(), "there is no {}", source.display());
 

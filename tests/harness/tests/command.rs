@@ -321,7 +321,7 @@ mod info {
         let job = info().on(2, 1).mca("btl_ofi_provider_include", "nonesuch").param("sm_cma", 0);
         let outcome = job.fails();
         for words in
-            ["On h0, h1:", "no libfabric provider will do", "osc_rsrdma_sm_cma is off", "FAILED"]
+            ["On h0, h1:", "no libfabric provider will do", "RSRDMA_SM_CMA is off", "FAILED"]
         {
             assert!(outcome.stdout.contains(words), "{words:?} is missing: {outcome}");
         }

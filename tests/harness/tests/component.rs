@@ -40,8 +40,10 @@ fn ompi_info_lists_the_parameters_of_the_manual() {
     ompi_info.arg("exec").arg(Mpi::selected().tool("ompi_info"));
     let listing = output_of(ompi_info.args(["--param", "osc", "rsrdma"]));
     let manual = fs::read_to_string(source_root().join("docs/parameters.md")).unwrap();
-    let table = manual.split("\n\n").find(|block| block.starts_with("| `osc_rsrdma_`")).unwrap();
-    for name in table.lines().skip(2).map(|row| row.split('`').nth(1).unwrap()) {
+    let tables = manual.split("\n\n").filter(|block| block.starts_with("| Name | Default"));
+    let rows: Vec<_> = tables.flat_map(|table| table.lines().skip(2)).collect();
+    assert!(rows.len() > 40, "{rows:?}");
+    for name in rows.iter().map(|row| row.split('`').nth(1).unwrap()) {
         assert!(listing.contains(&format!("parameter \"osc_rsrdma_{name}\"")), "{name}: {listing}");
     }
 }
@@ -74,8 +76,8 @@ fn one_ranks_bad_or_different_setting_fails_every_rank() {
         &bad,
         r#"rank 1: cannot create the window: osc_rsrdma_max_attach is "lots", but it takes a number"#,
     );
-    says(&bad, "rank 0: cannot create the window: its rank 1 has a bad MCA setting");
-    says(&with_rank_1_setting("osc_rsrdma_btls=ofi"), "osc_rsrdma_btls");
+    says(&bad, "rank 0: cannot create the window: its rank 1 has a bad setting");
+    says(&with_rank_1_setting("osc_rsrdma_btls=ofi"), "RSRDMA_BTLS");
 }
 
 #[test]
@@ -182,6 +184,7 @@ fn since_6_0_applications_may_use_the_standard_abi() {
     let program = build_directory().join("large_counts_on_the_standard_abi");
     let mut compile = Command::new("gcc");
     compile.arg(source_root().join("tests/programs/large_counts.c")).arg("-o").arg(&program);
+    compile.arg("-I").arg(source_root().join("include"));
     output_of(compile.args(["-Wall", "-Wextra", "-Werror"]).args(flags.split_whitespace()));
     assert!(!output_of(Command::new("ldd").arg(&program)).contains("libmpi.so"));
     check_large_counts(Job::executable(program));

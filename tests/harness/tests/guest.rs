@@ -89,7 +89,8 @@ fn assert_tidy(hosts: usize, wrapper: impl Fn(&str) -> Vec<String>) {
     for log in logs {
         let log = fs::read_to_string(log).unwrap();
         assert!(log.contains("leak_on_purpose"), "{log}");
-        for ours in ["_rsrdma.so", "mca_osc_rsrdma::", "osc_rdma::", "check_bytes"] {
+        for ours in ["_rsrdma.so", "mca_osc_rsrdma::", "rsrdma_shim::", "osc_rdma::", "check_bytes"]
+        {
             assert!(!log.contains(ours), "{ours} is in {log}");
         }
     }

@@ -34,6 +34,7 @@ over_every_route!(
     datatypes,
     dynamic,
     fortran,
+    fortran_legacy,
     info_keys,
     notified_access,
     operations,
@@ -100,7 +101,7 @@ fn strict_by_default() {
             "Win_fence",
             "Win_free",
         ] {
-            outcome.assert_says(&[&format!("MPI_{call}: "), "osc_rsrdma_lenient"]);
+            outcome.assert_says(&[&format!("MPI_{call}: "), "RSRDMA_LENIENT"]);
         }
     }
 }
