@@ -148,7 +148,7 @@ parameters! {
         ofi_rdma_get: Option<Sizes> = "auto", SizeRanges;
         /// The same for puts on dynamic windows, which only a NIC carries by RDMA.
         ofi_rdma_dynamic_put: Option<Sizes> = "auto", SizeRanges;
-        /// The same for gets on dynamic windows, which only a NIC carries by RDMA.
+        /// The same for gets on dynamic windows.
         ofi_rdma_dynamic_get: Option<Sizes> = "auto", SizeRanges;
         /// The noncontiguous puts and gets that go by a NIC's RDMA, by the mean length of their blocks at the target.
         ofi_rdma_blocks: Option<Sizes> = "auto", SizeRanges;
@@ -265,6 +265,8 @@ mod tests {
                 )
                 .unwrap();
             }
+            // The ranges of sizes are explained once.
+            let accepts = if accepts.starts_with("auto, none, all") { "sizes" } else { accepts };
             let default = if default.is_empty() { "none".into() } else { format!("`{default}`") };
             writeln!(tables, "| `{name}` | {default} | {accepts} | {help} |").unwrap();
             None
