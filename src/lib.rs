@@ -24,6 +24,7 @@
 //! | start MPI, with this project's engine under Open MPI | [`initialize`] |
 //! | make a window of any [`flavor`], with hints | [`WindowBuilder`] |
 //! | open an epoch | [`Window::fence`], [`Window::pscw`], [`Window::lock`], [`Window::lock_all`] |
+//! | keep passive epochs open on several windows | [`Window::into_locked`] |
 //! | move data | [`Epoch`], [`op`], [`Layout`] |
 //! | move many single elements | [`Epoch::scatter_add`], [`Epoch::gather`] |
 //! | complete some operations early | [`Epoch::with_flush`], [`Request`] |
@@ -54,6 +55,7 @@ mod data;
 mod dynamic;
 mod epoch;
 mod error;
+mod rank;
 mod region_id;
 mod sys;
 mod universe;
@@ -68,8 +70,9 @@ pub use mpi::{self, Rank, Threading};
 pub use crate::{
     data::{Layout, Placed, Selection, SharedCell, Sink, Source, View, op},
     dynamic::Region,
-    epoch::{Active, Epoch, Lock, Passive, Request, Target, Threads},
+    epoch::{Active, Epoch, Lock, Locked, Passive, Request, Target, Threads},
     error::{Error, ErrorKind, Rejected, Result},
+    rank::ToRank,
     region_id::RegionId,
     universe::{Universe, initialize, initialize_with_threading},
     window::{AccumulateOrdering, Window, WindowBuilder, flavor},

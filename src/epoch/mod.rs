@@ -2,6 +2,7 @@
 
 mod indexed;
 mod issue;
+mod locked;
 mod notify;
 mod operands;
 mod passive;
@@ -13,9 +14,9 @@ use std::{cell::Cell, marker::PhantomData};
 use bytemuck::Pod;
 
 use self::{issue::Form, operands::Operands, passive::Touched};
-pub use self::{passive::Threads, request::Request, scopes::Lock};
+pub use self::{locked::Locked, passive::Threads, request::Request, scopes::Lock};
 use crate::{
-    ErrorKind, Rank, Result, Selection, Sink, Source, Window,
+    ErrorKind, Rank, Result, Selection, Sink, Source, ToRank, Window,
     flavor::{Allocated, Flavor, sealed::ByRank},
     op::{FetchOperation, Integer, Operation},
     window::{Extent, Handle},
@@ -97,7 +98,7 @@ impl Reach<'_> {
     }
 }
 
-/// Whose memory an operation touches: a [`Rank`] or a `usize`, or in a dynamic window a reference to a [`Region`](crate::Region).
+/// Whose memory an operation touches: a [rank](ToRank), or in a dynamic window a reference to a [`Region`](crate::Region).
 pub trait Target<F>: Locate<F> {}
 impl<F, L: Locate<F>> Target<F> for L {}
 
@@ -106,18 +107,11 @@ pub trait Locate<F>: Copy {
     fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)>;
 }
 
-impl<F: ByRank> Locate<F> for Rank {
+impl<F: ByRank, R: ToRank> Locate<F> for R {
     #[inline(always)]
     fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)> {
-        Ok((self, handle.extent(self)?))
-    }
-}
-
-impl<F: ByRank> Locate<F> for usize {
-    #[inline(always)]
-    fn locate(self, handle: &Handle<'_>) -> Result<(Rank, Extent)> {
-        let rank = Rank::try_from(self).map_err(|_| ErrorKind::RankTooLarge(self))?;
-        Locate::<F>::locate(rank, handle)
+        let rank = self.to_rank()?;
+        Ok((rank, handle.extent(rank)?))
     }
 }
 

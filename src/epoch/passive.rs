@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use super::{Epoch, Passive, Reach, Target};
 use crate::{
-    Rank, Result, SharedCell, Window,
+    Rank, Result, SharedCell, ToRank, Window,
     flavor::{Allocated, Fixed, Flavor},
     op::{FetchOperation, Integer},
     sys::{self, call},
@@ -33,7 +33,7 @@ impl Touched {
 
 /// How far a flush completes operations.
 #[derive(Clone, Copy)]
-enum Completion {
+pub(super) enum Completion {
     /// Their buffers are free, and what they fetch has arrived.
     Local,
     /// They have also been applied at their targets.
@@ -60,7 +60,7 @@ impl Completion {
     ///
     /// `on_close` is told the targets.
     #[inline(always)]
-    fn scope<'env, T: Pod, F: Flavor, R>(
+    pub(super) fn scope<'env, T: Pod, F: Flavor, R>(
         self,
         window: &'env Window<'env, T, F>,
         reach: Reach<'env>,
@@ -154,7 +154,8 @@ impl<T: Pod, F: Flavor> Epoch<'_, T, Passive, F> {
     /// # }
     /// ```
     #[inline(always)]
-    pub fn flush(&self, rank: Rank) -> Result<()> {
+    pub fn flush(&self, rank: impl ToRank) -> Result<()> {
+        let rank = rank.to_rank()?;
         self.window.handle.extent(rank)?;
         self.reach.check(rank)?;
         Completion::Remote.flush(&self.window.handle, Touched(rank))
@@ -263,7 +264,8 @@ impl<T: Pod, F: Fixed> Epoch<'_, T, Passive, F> {
     /// })?;
     /// # Ok(()) }
     /// ```
-    pub fn part(&self, rank: Rank) -> Result<&[SharedCell<T>]> {
+    pub fn part(&self, rank: impl ToRank) -> Result<&[SharedCell<T>]> {
+        let rank = rank.to_rank()?;
         let part = self.window.mapping(rank)?;
         self.reach.check(rank)?;
         if !part.is_empty() {

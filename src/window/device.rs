@@ -6,12 +6,12 @@ use bytemuck::Pod;
 use cudarc::driver::{CudaViewMut, DevicePtrMut};
 
 use super::{Window, flavor::Device};
-use crate::{Rank, Result, data::gpu::gpu_error};
+use crate::{Result, ToRank, data::gpu::gpu_error};
 
 impl<T: Pod> Window<'_, T, Device> {
     /// The number of elements in `rank`'s part. This does not communicate.
-    pub fn len_of(&self, rank: Rank) -> Result<usize> {
-        Ok(self.handle.extent(rank)?.len)
+    pub fn len_of(&self, rank: impl ToRank) -> Result<usize> {
+        Ok(self.handle.extent(rank.to_rank()?)?.len)
     }
 
     /// Lends this rank's part to `body`, for copies and kernels, and then waits for those to end.

@@ -41,7 +41,7 @@ pub(crate) use self::{
     counters::{Counter, Keeper},
     handle::{Extent, Handle, Running},
 };
-use crate::{ErrorKind, Rank, Result, unwind::abort_on_panic};
+use crate::{ErrorKind, Rank, Result, ToRank, unwind::abort_on_panic};
 
 /// An array of `T` with one part at each rank of a communicator, which all of them can access.
 ///
@@ -80,7 +80,7 @@ impl<'mpi, T: Pod, F: Flavor> Window<'mpi, T, F> {
         self.handle.size()
     }
 
-    /// [`rank`](Self::rank), for index arithmetic. Operations take a `usize` as their target too.
+    /// [`rank`](Self::rank), for index arithmetic. Calls [take](ToRank) either.
     pub fn rank_usize(&self) -> usize {
         self.rank() as usize
     }
@@ -98,8 +98,8 @@ impl<'mpi, T: Pod, F: Flavor> Window<'mpi, T, F> {
     /// println!("to rank 0: {}", window.path(0).unwrap_or("not the engine"));
     /// # }
     /// ```
-    pub fn path(&self, rank: Rank) -> Option<&'static str> {
-        self.handle.path(rank)
+    pub fn path(&self, rank: impl ToRank) -> Option<&'static str> {
+        self.handle.path(rank.to_rank().ok()?)
     }
 
     /// How many notification [`counters`](WindowBuilder::counters) each rank has.
@@ -137,8 +137,8 @@ impl<'mpi, T: Pod, F: Flavor> Window<'mpi, T, F> {
 
 impl<T: Pod, F: Fixed> Window<'_, T, F> {
     /// The number of elements in `rank`'s part. This does not communicate.
-    pub fn len_of(&self, rank: Rank) -> Result<usize> {
-        Ok(self.handle.extent(rank)?.len)
+    pub fn len_of(&self, rank: impl ToRank) -> Result<usize> {
+        Ok(self.handle.extent(rank.to_rank()?)?.len)
     }
 
     /// Lends this rank's part to `body` as a plain slice. Nothing is copied.

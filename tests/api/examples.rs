@@ -31,4 +31,4 @@ macro_rules! examples {
         }
     )*};
 }
-examples!(heat, histogram, pipeline, search, work_queue);
+examples!(hash_table, heat, histogram, pipeline, search, work_queue);

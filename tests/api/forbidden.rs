@@ -20,6 +20,17 @@ fn a_buffer_dies_before_its_batch_ends(epoch: &Epoch<u64, Passive>) {
     });
 }
 
+fn a_buffer_dies_before_a_locked_window_s_batch_ends(window: &Locked<u64>) {
+    window.with_flush_local(|batch| {
+        let mut inside = 0;
+        batch.get(&mut inside, 0, 0) //~ E0597
+    });
+}
+
+fn a_locked_window_lends_its_part(window: &mut Locked<u64>) {
+    window.window().local(|part| part.fill(0)); //~ E0596
+}
+
 fn an_epoch_s_lifetime_is_shortened<'long: 'short, 'short, 'a>(
     epoch: &'a Epoch<'long, u64, Active>,
 ) -> &'a Epoch<'short, u64, Active> {

@@ -9,6 +9,7 @@ pub const ALL: Scenarios = scenarios![
     every_call_takes_values,
     batches_may_repeat_elements_and_mix_ranks,
     a_bad_batch_touches_nothing,
+    a_locked_window_completes_its_writes_and_comes_back,
 ];
 
 /// The puts send more than a passive epoch keeps, and are so long that an MPI may read them late.
@@ -70,6 +71,22 @@ fn batches_may_repeat_elements_and_mix_ranks(ranks: &Ranks) -> Result<()> {
     let found = window.lock_all(|epoch| epoch.gather_now(places()))?;
     assert!(found.into_iter().eq(places().map(|(rank, index)| expected[rank][index])));
     assert_eq!(window.lock_all(|epoch| epoch.gather_now(places().take(0)))?, []);
+    Ok(())
+}
+
+fn a_locked_window_completes_its_writes_and_comes_back(ranks: &Ranks) -> Result<()> {
+    let [first, second] =
+        [ranks.allocate::<i32>(1)?.into_locked()?, ranks.allocate(1)?.into_locked()?];
+    let right = ranks.right as usize;
+    first.with_flush(|batch| batch.put(ranks.me, right, 0).and_then(|()| batch.flush(right)))?;
+    let copied = first.with_flush(|batch| batch.fetch_and_op_now(0, right, 0, NoOp))?;
+    second.with_flush_local(|batch| batch.put(copied, right, 0))?;
+    assert_eq!((second.window().len_of(right)?, second.window().path(usize::MAX)), (1, None));
+    let mut second = second.unlock();
+    ranks.world.barrier();
+    second.local(|part| assert_eq!(part, [ranks.left]))?;
+    let refused = ranks.builder().no_locks().allocate::<u8>(1)?.into_locked();
+    assert_eq!(refused.unwrap_err().kind(), &ErrorKind::NoLocks);
     Ok(())
 }
 
