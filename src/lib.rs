@@ -21,7 +21,7 @@
 //!
 //! | To | See |
 //! |---|---|
-//! | start MPI, with this project's engine under Open MPI | [`initialize`] |
+//! | start MPI, with this project's engine | [`initialize`] |
 //! | make a window of any [`flavor`], with hints | [`WindowBuilder`] |
 //! | open an epoch | [`Window::fence`], [`Window::pscw`], [`Window::lock`], [`Window::lock_all`] |
 //! | keep passive epochs open on several windows | [`Window::into_locked`] |
@@ -44,7 +44,7 @@
 //!
 //! | Feature | Default | Gives |
 //! |---|---|---|
-//! | `engine` | yes | the Open MPI component, carried in the program; needs libfabric's headers |
+//! | `engine` | yes | the engine, carried in the program; needs libfabric's headers |
 //! | `cli` | yes | the `rsrdma` command |
 //! | `ndarray` | no | array views of any strides as buffers |
 //! | `complex` | no | sums and products of `num_complex::Complex` |

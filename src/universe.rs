@@ -19,7 +19,7 @@ pub struct Universe {
 
 /// Initialises MPI for one thread.
 ///
-/// Under Open MPI, with the feature `engine`, this project's engine then serves every window, unless
+/// With the feature `engine`, this project's engine then serves every window, unless Open MPI's
 /// `mpirun --mca osc` or `OMPI_MCA_osc` rules it out. [`mpi::initialize`] always gives the MPI library's own.
 /// The rest of this crate works with either.
 ///
@@ -62,28 +62,40 @@ pub fn initialize_with_threading(level: Threading) -> Result<(Universe, Threadin
     Ok((Universe { inner, _thread: PhantomData }, level))
 }
 
-/// Calls `initialize` with the engine selected, unless the MPI cannot load it or the user has ruled it out.
+/// Calls `initialize` with the engine in place, unless the user has ruled it out or it does not know this MPI.
 #[cfg(feature = "engine")]
 fn with_engine<R>(initialize: impl FnOnce() -> R) -> Result<R> {
-    use crate::component;
+    use rsrdma_launch::{Route, component};
 
-    let is_open_mpi =
-        mpi::environment::library_version().is_ok_and(|name| name.starts_with("Open MPI"));
-    let (true, Ok(selection)) = (is_open_mpi, component::selection()) else {
-        return Ok(initialize());
-    };
-    let failure = |error: component::Error| ErrorKind::Engine(error.to_string());
-    // The environment is the better way, since only it can put our component before an installed one.
-    if std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
-        for (name, value) in component::environment().map_err(failure)? {
-            // SAFETY: there is no other thread.
-            unsafe { std::env::set_var(name, value) };
-        }
+    let Ok(library) = rsrdma_abi::Library::find() else { return Ok(initialize()) };
+    let selection = component::selection();
+    if library.is_open_mpi() && selection.is_err() {
         return Ok(initialize());
     }
-    let folder = component::unpack().map_err(failure)?;
-    // SAFETY: this is Open MPI, which is not yet initialised, and our caller holds the lock on starting it.
-    unsafe { sys::mca::with_components(&folder, &selection, initialize) }
+    let failure = |error: rsrdma_launch::Error| ErrorKind::Engine(error.to_string());
+    let route = Route::of(&library);
+    // For the component the environment is the better way, since only it can put ours before an installed one.
+    let is_alone = std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1);
+    let variables = match route {
+        _ if !is_alone => Vec::new(),
+        Route::Component => route.environment().map_err(failure)?,
+        Route::Preload => Route::fabric_defaults(),
+    };
+    for (name, value) in variables {
+        // SAFETY: there is no other thread.
+        unsafe { std::env::set_var(name, value) };
+    }
+    // SAFETY: MPI is not yet initialised, and our caller holds the lock on starting it. Only Open MPI has a component.
+    unsafe {
+        match route {
+            Route::Component if is_alone => Ok(initialize()),
+            Route::Component => {
+                let folder = component::folder().map_err(failure)?;
+                sys::mca::with_components(&folder, &selection.map_err(failure)?, initialize)
+            }
+            Route::Preload => sys::preload::interpose().map(|()| initialize()),
+        }
+    }
 }
 
 impl Deref for Universe {

@@ -72,8 +72,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                     placement.1,
                     case.program()
                 );
-                let verdict =
-                    case.judge(library, &setup.prefixes[&library], &setup.commands[&Abi::OpenMpi])?;
+                let verdict = case.judge(library, &setup.prefixes[&library], &setup.command)?;
                 eprintln!("{}", verdict.outcome);
                 verdicts.push(verdict);
             }

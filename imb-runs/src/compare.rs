@@ -7,7 +7,7 @@ use clap::builder::PossibleValuesParser;
 
 use crate::bench::{self, Selection};
 use crate::launch::Launcher;
-use crate::peers::{Abi, OURS, PEERS, Peer, STOCK};
+use crate::peers::{Abi, OURS, PEERS, PRELOADED, Peer, STOCK, is_ours};
 use crate::results::{Memory, Results};
 use crate::schedule::{self, Schedule};
 use crate::setup::{self, Locations};
@@ -117,7 +117,9 @@ pub fn run(Arguments { rounds, budget, patience, filters, locations }: &Argument
         let launcher = launcher((hosts, peer));
         let was_busy = machine::is_busy();
         let (began, distance) = (Instant::now(), schedule::distance(cores)?);
-        if !cases.is_empty() {
+        // Unasked, the preloaded library runs only IMB.
+        let is_spared = filters.cases.is_empty() && PRELOADED.contains(&peer.name);
+        if !cases.is_empty() && !is_spared {
             bench::run(&launcher, &selection(cases.clone(), hosts), &mut results)?;
         }
         let binary = if peer.library.abi() == Abi::OpenMpi { &imb_openmpi } else { &imb_mpich };
@@ -172,6 +174,7 @@ pub fn run(Arguments { rounds, budget, patience, filters, locations }: &Argument
         plots::draw_all(&results, &directory)?
     }
     eprintln!("Figures and plots: {}\nLogs: {}", directory.display(), scratch.display());
-    ensure!(results.of(OURS).all(|row| !row.status.is_failure()), "rsrdma failed some cases");
+    let mut ours = results.rows.iter().filter(|row| is_ours(&row.peer));
+    ensure!(ours.all(|row| !row.status.is_failure()), "rsrdma failed some cases");
     if is_full { programs::run(programs::ROUNDS, locations) } else { Ok(()) }
 }

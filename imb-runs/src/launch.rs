@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rsrdma_harness::{Hosts, Outcome};
 
-use crate::peers::{Abi, Library, OURS, Peer};
+use crate::peers::{Abi, Library, Peer, is_ours};
 use crate::setup::Setup;
 
 /// Test hosts would inherit the machine's TCP congestion control. Every kernel has this one, and it does not
@@ -24,18 +24,18 @@ pub struct Launcher<'a> {
     pub hosts: usize,
     pub cores: [usize; 2],
     pub scratch: &'a Path,
-    /// The command whose component serves our jobs, if it is not the one that `setup` has.
+    /// The command whose engine serves our jobs, if it is not the one that `setup` has.
     pub exec: Option<&'a Path>,
 }
 
 impl Launcher<'_> {
     pub fn is_ours(&self) -> bool {
-        self.peer.name == OURS
+        is_ours(self.peer.name)
     }
 
-    /// The `rsrdma` command that runs on this peer's library.
+    /// The `rsrdma` command.
     pub fn rsrdma(&self) -> &Path {
-        &self.setup.commands[&self.peer.library.abi()]
+        &self.setup.command
     }
 
     /// The file that collects the output of this launcher's jobs.

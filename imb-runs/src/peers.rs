@@ -49,6 +49,14 @@ pub struct Peer {
 /// The name of the peer that runs our component.
 pub const OURS: &str = "rsrdma";
 
+/// The names of the peers that run our preloaded library.
+pub const PRELOADED: [&str; 2] = ["rsrdma-mpich", "rsrdma-intel-mpi"];
+
+/// Whether the peer of this name runs under plain `rsrdma exec`.
+pub fn is_ours(name: &str) -> bool {
+    name == OURS || PRELOADED.contains(&name)
+}
+
 /// The name of the peer that runs our component under `rsrdma exec --share-heap`.
 pub const SHARE_HEAP: &str = "share-heap";
 
@@ -69,8 +77,12 @@ const UCX: &[(&str, &str)] = &[
     ("opal_common_ucx_devices", "any"),
 ];
 
+const INTEL_TCP: &[(&str, &str)] = &[("FI_PROVIDER", "tcp"), ("I_MPI_PIN", "off")];
+
 pub const PEERS: &[Peer] = &[
     Peer { mca: &[OB1, SM_AND_TCP], ..peer(OURS, Library::OpenMpi5) },
+    peer(PRELOADED[0], Library::Mpich),
+    Peer { environment: INTEL_TCP, ..peer(PRELOADED[1], Library::IntelMpi) },
     Peer { mca: &[OB1, SM_AND_TCP, ("osc", "^ucx")], ..peer(STOCK, Library::OpenMpi5) },
     Peer {
         mca: &[
@@ -91,10 +103,7 @@ pub const PEERS: &[Peer] = &[
         environment: &[("MPIR_CVAR_CH4_NETMOD", "ofi"), ("FI_PROVIDER", "tcp")],
         ..peer("mpich-ofi", Library::Mpich)
     },
-    Peer {
-        environment: &[("FI_PROVIDER", "tcp"), ("I_MPI_PIN", "off")],
-        ..peer("intel-mpi", Library::IntelMpi)
-    },
+    Peer { environment: INTEL_TCP, ..peer("intel-mpi", Library::IntelMpi) },
 ];
 
 /// Those that run whole programs, on Debian's libraries.

@@ -8,7 +8,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 
 use crate::imb;
-use crate::peers::{Library, OURS, PEERS, STOCK};
+use crate::peers::{Library, OURS, PEERS, STOCK, is_ours};
 use crate::results::{Memory, Results, Row, Setting, size};
 
 const SWEPT: [&str; 3] = ["accumulate", "put", "get"];
@@ -49,7 +49,7 @@ fn lines() -> Vec<Line> {
         line("Stock Open MPI 5.0", vec![STOCK], RGBColor(40, 40, 40), 2),
     ];
     for (library, colour) in Library::ALL.into_iter().zip(LIBRARY_COLOURS) {
-        let peers = PEERS.iter().filter(|peer| peer.library == library && peer.name != OURS);
+        let peers = PEERS.iter().filter(|peer| peer.library == library && !is_ours(peer.name));
         let peers: Vec<_> = peers.map(|peer| peer.name).collect();
         let title = format!("{}{}", library.title(), if peers.len() > 1 { ", best" } else { "" });
         lines.push(line(&title, peers, colour, 2));

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rsrdma_harness::source_root;
 
-use crate::peers::{ENTRANTS, OURS, STOCK};
+use crate::peers::{ENTRANTS, OURS, PEERS, PRELOADED, STOCK, is_ours};
 use crate::results::{Results, Row, Setting, size};
 use crate::{groups, plots, setup};
 
@@ -33,7 +33,7 @@ pub fn publish(results: &Results) -> Result<()> {
         &setup::results_directory().join("README.md"),
         &[
             ("machine", table(&["", ""], facts)),
-            ("imb", imb(results)),
+            ("imb", imb(results) + &preloaded(results, is_headline)),
             (
                 "compared",
                 by_setting(results, |row| row.memory.is_some() && groups::is_compared(row)),
@@ -52,7 +52,7 @@ pub fn publish(results: &Results) -> Result<()> {
         &source_root().join("docs/performance.md"),
         &[
             ("memory", by_case(results, |row| SHOWN.contains(&&*row.label()))),
-            ("imb", imb(results)),
+            ("imb", imb(results) + &preloaded(results, is_headline)),
         ],
     )
 }
@@ -91,9 +91,18 @@ fn fill_in(path: &Path, sections: &[(&str, String)]) -> Result<()> {
 
 /// Every figure of ours against the best peer's.
 pub fn summary(results: &Results) -> String {
-    let sections =
-        [by_setting(results, |_| true), imb(results), limits(results), failures(results)];
-    sections.into_iter().filter(|text| text != NOTHING).collect::<Vec<_>>().join("\n")
+    let sections = [
+        by_setting(results, |_| true),
+        imb(results),
+        preloaded(results, |row| !row.is_imb() || is_headline(row)),
+        limits(results),
+        failures(results),
+    ];
+    sections
+        .into_iter()
+        .filter(|text| text != NOTHING && !text.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 fn replace_section(page: &str, name: &str, text: &str) -> Option<String> {
@@ -199,10 +208,39 @@ fn mean(results: &Results, name: &str, includes: fn(&Row) -> bool, rows: &[&Row]
     format!("\nGeometric mean of the speed-ups in the {count} {name}: {mean}x.\n")
 }
 
+fn is_headline(row: &Row) -> bool {
+    row.case == "IMB Accumulate" && groups::IMB_SIZES.contains(&row.bytes)
+}
+
+/// The preloaded library against its MPI's own best and against the component, if it has run a `wanted` case.
+fn preloaded(results: &Results, wanted: impl Fn(&Row) -> bool) -> String {
+    let library = |name: &str| PEERS.iter().find(|peer| peer.name == name).map(|peer| peer.library);
+    let line = |ours: &Row| {
+        let alike = || results.rows.iter().filter(|row| row.is_same_case(ours));
+        let own =
+            alike().filter(|row| !is_ours(&row.peer) && library(&row.peer) == library(&ours.peer));
+        let own = own.filter_map(Row::time).reduce(f64::min);
+        let component = alike().find(|row| row.peer == OURS).and_then(Row::time);
+        vec![
+            library(&ours.peer).map_or("", |library| library.title()).into(),
+            ours.setting().to_string(),
+            ours.label(),
+            ours.time().map_or_else(|| status(ours), figure),
+            own.map(figure).unwrap_or_default(),
+            ratio(own, ours.time()),
+            ratio(ours.time(), component),
+        ]
+    };
+    let rows = PRELOADED.into_iter().flat_map(|peer| results.of(peer)).filter(|row| wanted(row));
+    let headings =
+        ["Under", "Setting", "Case", "rsrdma", "Its own", "Speed-up", "Over rsrdma under Open MPI"];
+    Some(table(&headings, rows.map(line)))
+        .filter(|text| text != NOTHING)
+        .map_or(String::new(), |text| format!("\n{text}"))
+}
+
 fn imb(results: &Results) -> String {
-    let rows = results
-        .of(OURS)
-        .filter(|row| row.case == "IMB Accumulate" && groups::IMB_SIZES.contains(&row.bytes));
+    let rows = results.of(OURS).filter(|row| is_headline(row));
     let line = |ours: &Row| {
         let stock = results.of(STOCK).find(|row| row.is_same_case(ours)).and_then(Row::time);
         let against_stock = vec![stock.map(figure).unwrap_or_default(), ratio(stock, ours.time())];
@@ -322,6 +360,23 @@ mod tests {
         let rows = times.map(|(peer, case, time)| Row::new(peer, setting, case, 8, Ok(time)));
         let text = by_setting(&Results { rows: rows.into(), facts: Vec::new() }, |_| true);
         assert!(text.contains("2 application patterns: 4.00x."), "{text}");
+    }
+
+    #[test]
+    fn the_preloaded_library_is_held_against_its_own_mpi_and_the_component() {
+        let times = [
+            (OURS, 1.0),
+            (PRELOADED[0], 2.0),
+            ("mpich-ucx", 8.0),
+            ("mpich-ofi", 6.0),
+            ("intel-mpi", 3.0),
+        ];
+        let rows = times.map(|(peer, time)| {
+            Row::new(peer, Setting { hosts: 1, memory: None }, "put", 8, Ok(time))
+        });
+        let text =
+            preloaded(&Results { rows: rows.into(), facts: Vec::new() }, |_| true).replace(' ', "");
+        assert!(text.contains("|MPICH|onehost|put8B|2.00|6.00|3.00x|2.00x|"), "{text}");
     }
 
     #[test]

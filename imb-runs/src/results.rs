@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::peers::{OURS, SHARE_HEAP};
+use crate::peers::{SHARE_HEAP, is_ours};
 
 /// Where a window's memory comes from, as `rsrdma bench` names it.
 #[derive(
@@ -193,7 +193,7 @@ impl Results {
         let makes_types =
             ["indexed-get", "indexed-accumulate", "subarray-get"].contains(&&*ours.case);
         let counts = |peer: &str| {
-            ![OURS, SHARE_HEAP].contains(&peer) && (!makes_types || peer.starts_with("openmpi"))
+            !is_ours(peer) && peer != SHARE_HEAP && (!makes_types || peer.starts_with("openmpi"))
         };
         let rivals = self.rows.iter().filter(|row| row.is_same_case(ours) && counts(&row.peer));
         rivals.filter_map(|row| Some((&*row.peer, row.time()?))).min_by(|a, b| a.1.total_cmp(&b.1))
@@ -235,6 +235,7 @@ pub fn write_csv(path: &Path, rows: &[impl Serialize]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::peers::{OURS, PRELOADED};
 
     #[test]
     fn the_best_rival_is_the_fastest_that_never_failed() {
@@ -248,6 +249,7 @@ mod tests {
             ("b", Ok(3.0)),
             ("a", Err(Status::Wrong)),
             ("b", Ok(2.0)),
+            (PRELOADED[0], Ok(0.6)),
         ];
         rounds.into_iter().for_each(|(peer, time)| results.add(row(peer, time)));
         assert_eq!(results.best_rival(&results.rows[0]), Some(("b", 2.0)));

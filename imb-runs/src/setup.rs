@@ -1,6 +1,6 @@
-//! Finds or installs each MPI, and builds the `rsrdma` command for each binary interface.
+//! Finds or installs each MPI, and builds the `rsrdma` command.
 
-use std::collections::btree_map::{BTreeMap, Entry};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
@@ -36,22 +36,19 @@ pub struct Locations {
     /// The rsrdma command [default: a release build of this checkout]
     #[arg(long, value_name = "FILE")]
     rsrdma: Option<PathBuf>,
-    /// The rsrdma command built with MPICH [default: likewise]
-    #[arg(long, value_name = "FILE")]
-    rsrdma_mpich: Option<PathBuf>,
 }
 
 /// Everything that the jobs of some libraries need.
 pub struct Setup {
     pub prefixes: BTreeMap<Library, PathBuf>,
-    pub commands: BTreeMap<Abi, PathBuf>,
+    pub command: PathBuf,
 }
 
 impl Setup {
     /// Has the benchmark explain a misspelt case, which would otherwise look like a peer that does not start.
     pub fn check_cases(&self, cases: &[String]) -> Result<()> {
         let listed = cases.iter().map(|case| format!("--cases={case}"));
-        let mut list = Command::new(&self.commands[&Abi::OpenMpi]);
+        let mut list = Command::new(&self.command);
         output(list.args(["bench", "--list"]).args(listed)).map(drop).context("bad --cases")
     }
 }
@@ -59,14 +56,8 @@ impl Setup {
 impl Locations {
     pub fn prepare(&self, libraries: impl IntoIterator<Item = Library>) -> Result<Setup> {
         output(Command::new("make").args(["--silent", "test-packages"]))?;
-        let mut setup = Setup { prefixes: BTreeMap::new(), commands: BTreeMap::new() };
-        for library in libraries {
-            setup.prefixes.insert(library, self.prefix(library)?);
-            if let Entry::Vacant(entry) = setup.commands.entry(library.abi()) {
-                entry.insert(self.command(library.abi())?);
-            }
-        }
-        Ok(setup)
+        let prefixes = libraries.into_iter().map(|library| Ok((library, self.prefix(library)?)));
+        Ok(Setup { prefixes: prefixes.collect::<Result<_>>()?, command: self.command()? })
     }
 
     /// The user's IMB binaries for `abi`.
@@ -111,20 +102,13 @@ impl Locations {
         Ok(prefix)
     }
 
-    fn command(&self, abi: Abi) -> Result<PathBuf> {
-        if let Some(given) = if abi == Abi::OpenMpi { &self.rsrdma } else { &self.rsrdma_mpich } {
+    fn command(&self) -> Result<PathBuf> {
+        if let Some(given) = &self.rsrdma {
             return existing(given);
         }
-        let mut target = target_directory();
+        let target = target_directory();
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
         cargo.args(["build", "--release", "--bin", "rsrdma"]);
-        if abi == Abi::Mpich {
-            target.push("mpich");
-            cargo.args(["--no-default-features", "--features", "cli"]);
-            cargo
-                .env("MPICC", self.prefix(Library::Mpich)?.join("bin/mpicc"))
-                .env("MPICH_CC", "gcc");
-        }
         // `cargo run` describes this package to us. Build scripts watch those variables, and would run again.
         for (name, _) in env::vars_os() {
             if name.to_str().is_some_and(|name| {

@@ -1,4 +1,4 @@
-//! The heap behind `rsrdma exec --share-heap`, from which `src/share_heap.c` of the command takes the program's large blocks.
+//! The heap behind `rsrdma exec --share-heap`, from which `launch/src/share_heap.c` takes the program's large blocks.
 //!
 //! It is apart from the other heaps, since those call `malloc` under their locks, and since it is used
 //! before there are any settings.

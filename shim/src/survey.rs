@@ -1,8 +1,15 @@
 //! What rsrdma finds in its process, for `rsrdma info`.
 
-use std::ffi::{CString, c_char};
+use std::ffi::{CStr, CString, c_char};
 
-use crate::{engine, face::library, fault::contain, gpu::CUDA, parameters::settings, process};
+use crate::{
+    engine,
+    face::library,
+    fault::contain,
+    gpu::CUDA,
+    parameters::{self, settings},
+    process,
+};
 
 /// The body of a face's `rsrdma_survey`: lines of a key, a tab and a value, which are never freed. Keys may repeat.
 ///
@@ -18,6 +25,22 @@ pub fn survey(load: impl FnOnce() -> Result<(), String>) -> *const c_char {
         contain(|| Ok(survey())).unwrap_or_else(|fault| vec![("unsupported", fault.to_string())]);
     let line = |(key, value): (_, String)| format!("{key}\t{}\n", value.replace(['\n', '\0'], " "));
     CString::new(facts.into_iter().map(line).collect::<String>()).unwrap_or_default().into_raw()
+}
+
+/// For `rsrdma exec --set`, which calls it without any MPI: null, or a text that is never freed.
+///
+/// # Safety
+/// Both must be strings.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rsrdma_setting_fault(
+    name: *const c_char,
+    text: *const c_char,
+) -> *const c_char {
+    // SAFETY: the caller's promise.
+    let [name, text] =
+        [name, text].map(|string| unsafe { CStr::from_ptr(string) }.to_string_lossy());
+    let fault = parameters::fault(&name, &text).and_then(|fault| CString::new(fault).ok());
+    fault.map_or(std::ptr::null(), |fault| fault.into_raw())
 }
 
 fn facts() -> Vec<(&'static str, String)> {

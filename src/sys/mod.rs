@@ -3,12 +3,15 @@
 pub mod engine;
 #[cfg(feature = "engine")]
 pub mod mca;
+#[cfg(feature = "engine")]
+pub mod preload;
 
 use std::{
     ffi::{CString, c_int},
     fmt::Display,
     io::Write,
     mem::MaybeUninit,
+    os::unix::fs::FileTypeExt,
 };
 
 use mpi::{topology::SimpleCommunicator, traits::Communicator};
@@ -69,7 +72,23 @@ pub fn or_abort(result: Result<()>) {
 #[cold]
 pub fn abort(reason: impl Display) -> ! {
     warn(format_args!("{reason}; aborting the job"));
+    await_stderr();
     SimpleCommunicator::world().abort(101)
+}
+
+/// Gives the launcher up to a second to read our last words. MPICH's drops what it has not read by the abort.
+fn await_stderr() {
+    let is_pipe = std::fs::metadata("/proc/self/fd/2").is_ok_and(|file| file.file_type().is_fifo());
+    for _ in (0..1000).take_while(|_| is_pipe) {
+        let mut unread: c_int = 0;
+        // SAFETY: the call writes only the count.
+        if unsafe { libc::ioctl(libc::STDERR_FILENO, libc::FIONREAD, &mut unread) } != 0
+            || unread == 0
+        {
+            return;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
 }
 
 pub fn warn(message: impl Display) {

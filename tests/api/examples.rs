@@ -2,16 +2,13 @@
 
 use rsrdma_harness::{Job, build_directory};
 
-use crate::has_engine;
+use crate::{has_engine, is_open_mpi};
 
 fn runs(name: &str, hosts: usize) {
     let program = build_directory().join("examples").join(name);
     assert!(program.exists(), "run `cargo build --examples` first");
-    let (ranks_per_host, path) = match (has_engine(), hosts) {
-        (true, 1) => (3, "mapped"),
-        (true, _) => (2, "ofi"),
-        (false, _) => (2 / hosts, "MPI"),
-    };
+    let path = if has_engine() { ["mapped", "ofi"][hosts - 1] } else { "MPI" };
+    let ranks_per_host = if has_engine() && is_open_mpi() { 4 - hosts } else { 2 / hosts };
     let outcome = Job::executable(program).without_exec().on(hosts, ranks_per_host).succeeds();
     assert!(outcome.stdout.contains(&format!("(via {path})")), "{outcome}");
 }

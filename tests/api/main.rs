@@ -31,7 +31,11 @@ const FINISHED: &str = "this rank has finished";
 
 /// Whether `rsrdma::initialize` must bring the engine.
 fn has_engine() -> bool {
-    cfg!(feature = "engine") && Mpi::selected().open_mpi_major().is_some()
+    cfg!(feature = "engine")
+}
+
+fn is_open_mpi() -> bool {
+    Mpi::selected().open_mpi_major().is_some()
 }
 
 /// One rank's view of a job.
@@ -134,9 +138,9 @@ fn every_scenario(route: Route, level: Threading) {
     let job = job(|on_engine| run(&Ranks::new(&*start(level)?, on_engine), &all));
     // Other MPIs' ranks never yield, so they crawl when there are more of them than cores.
     finishes(match route {
-        _ if has_engine() => job.over(route),
+        _ if has_engine() && is_open_mpi() => job.over(route),
         Route::Mixed => job.on(2, 1),
-        _ => job,
+        _ => job.over(route).on(1, 2),
     });
 }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, env, ffi::OsString, sync::mpsc, thread};
 
 use rsrdma::Threading;
 
-use crate::{Ranks, finishes, irregular, job, run, start};
+use crate::{Ranks, finishes, irregular, is_open_mpi, job, run, start};
 
 fn variables() -> BTreeMap<OsString, OsString> {
     env::vars_os().collect()
@@ -29,10 +29,11 @@ fn the_environment_stays_as_it_is_once_there_are_threads() {
     }));
 }
 
-/// The scenarios are those that take another way off the engine.
+/// The scenarios are those that take another way off the engine. Other MPIs have no components to choose.
 #[test]
 fn a_choice_of_another_component_wins() {
-    let job = job(|_| run(&Ranks::new(&*start(Threading::Single)?, false), &[irregular::ALL]));
+    let job =
+        job(|_| run(&Ranks::new(&*start(Threading::Single)?, !is_open_mpi()), &[irregular::ALL]));
     finishes(job.mca("osc", "sm"));
 }
 

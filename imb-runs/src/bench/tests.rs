@@ -3,7 +3,7 @@ use std::process::Command;
 use rsrdma_harness::{Job, rsrdma_binary};
 
 use super::*;
-use crate::peers::{Abi, Library, Peer};
+use crate::peers::{Library, Peer};
 use crate::setup::{self, Setup};
 
 #[test]
@@ -24,10 +24,8 @@ fn a_faulty_peer_loses_only_the_cases_that_it_fails() -> Result<()> {
     let mca = &[("pml", "ob1"), ("mpi_yield_when_idle", "1"), ("odls_base_sigkill_timeout", "0")];
     let peer =
         Peer { name: "faulty", library: Library::OpenMpi4, mca, environment, crosses_hosts: false };
-    let setup = Setup {
-        prefixes: [(Library::OpenMpi4, "/usr".into())].into(),
-        commands: [(Abi::OpenMpi, rsrdma_binary())].into(),
-    };
+    let setup =
+        Setup { prefixes: [(Library::OpenMpi4, "/usr".into())].into(), command: rsrdma_binary() };
     // Nothing is timed here, so one core will do.
     let cores = crate::machine::two_cores().unwrap_or_default();
     let launcher =

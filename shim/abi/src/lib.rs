@@ -13,6 +13,7 @@ mod library;
 pub mod loader;
 mod mpich;
 mod open_mpi;
+mod series;
 mod standard;
 mod symbols;
 
@@ -23,6 +24,7 @@ pub use self::{
     library::{Handles, Library, Unsupported, is_part_of_mpi},
     mpich::MPICH,
     open_mpi::OPEN_MPI,
+    series::Series,
     standard::STANDARD,
     symbols::{MissingSymbol, Symbols},
 };

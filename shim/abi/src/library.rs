@@ -125,6 +125,11 @@ impl Library {
         find_handle(self.abi, self.symbols, name)
     }
 
+    /// Whether it is Open MPI, by either of its ABIs.
+    pub fn is_open_mpi(&self) -> bool {
+        self.symbols.address("opal_progress").is_some()
+    }
+
     /// Whether `MPI_COMM_WORLD` exists now. A program that uses only sessions has none.
     pub fn has_world(&self) -> bool {
         let mut initialized = 0;

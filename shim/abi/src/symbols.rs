@@ -20,6 +20,13 @@ unsafe impl Send for Symbols {}
 unsafe impl Sync for Symbols {}
 
 impl Symbols {
+    /// Those that the program itself would be bound to: its own, a preloaded library's, and then the others'.
+    pub fn global() -> Self {
+        // SAFETY: this loads nothing.
+        let program = unsafe { libc::dlopen(std::ptr::null(), libc::RTLD_LAZY) };
+        Self(NonNull::new(program).expect("the program is loaded"))
+    }
+
     /// Those of a library that is loaded already.
     pub fn of_loaded(name: &CStr) -> Option<Self> {
         // SAFETY: this loads nothing.

@@ -8,5 +8,5 @@ mod table;
 
 pub use self::{
     settings::{configure, settings},
-    table::{Parameter, Setting, Settings},
+    table::{Parameter, Setting, Settings, fault},
 };

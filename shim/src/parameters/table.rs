@@ -211,6 +211,15 @@ impl Settings {
     }
 }
 
+/// What is wrong with a parameter's name or with the text for it, if anything is.
+pub fn fault(name: &str, text: &str) -> Option<String> {
+    if !NAMES.contains(&name) {
+        return Some(format!("there is no parameter {name}; did you mean {}?", nearest(name).0));
+    }
+    let setting = || Setting { name: name.into(), text: text.into() };
+    Settings::read(|parameter| (parameter.name == name).then(setting)).faults.pop()
+}
+
 /// The parameter whose name is nearest to `typed`, and how alike the two are, from 0 to 1.
 pub(super) fn nearest(typed: &str) -> (&'static str, f64) {
     let typed = typed.to_lowercase();

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
-use rsrdma_harness::{Hosts, InTime, Job, Mpi, rsrdma_binary, wait_in_time};
+use rsrdma_harness::{Hosts, InTime, Job, Mpi, rsrdma_binary, source_root, wait_in_time};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -126,7 +126,6 @@ mod exec {
             1,
             "rules rsrdma out",
         );
-        fails(rsrdma(&home).env("MPI_LOCALNRANKS", "2").args(["exec", "true"]), 1, "MPICH");
 
         let lose_it = format!("unset {PATH}; exec \"$0\"");
         let job = Job::program("component").env("ONLY", "who_serves").on(1, 1);
@@ -185,6 +184,156 @@ mod exec {
     }
 }
 
+mod routes {
+    use super::*;
+
+    /// The path, and the names of the preloaded files.
+    fn seen(job: Job) -> String {
+        let stdout = job.succeeds().stdout;
+        let line = stdout.lines().find_map(|line| line.strip_prefix("path ")).expect(&stdout);
+        let (path, files) = line.trim_end_matches(']').split_once(", preloaded [").unwrap();
+        let names = files.split_terminator(':').filter_map(|file| file.rsplit('/').next());
+        [path].into_iter().chain(names).collect::<Vec<_>>().join(" ")
+    }
+
+    fn mpich() -> Job {
+        Job::program("one_window").mpi(&Mpi::debians_mpich())
+    }
+
+    fn compile(home: &TempDir, options: &str) {
+        let mut compiler = Mpi::debians_mpich().compiler("mpicc");
+        compiler.args(options.split(' ')).arg("-I").arg(source_root().join("include"));
+        succeeds(
+            compiler
+                .arg(source_root().join("tests/programs/one_window.c"))
+                .current_dir(home.path()),
+        );
+    }
+
+    #[test]
+    fn the_command_links_no_mpi() {
+        let libraries = succeeds(Command::new("ldd").arg(rsrdma_binary()));
+        assert!(libraries.contains("libc.so") && !libraries.contains("libmpi"), "{libraries}");
+    }
+
+    #[test]
+    fn only_other_mpis_get_the_preload_and_after_the_users() {
+        assert_eq!(seen(Job::program("one_window")), "sm");
+        assert_eq!(seen(mpich().env("LD_PRELOAD", "libm.so.6")), "sm libm.so.6 librsrdma.so");
+        assert_eq!(seen(mpich().wrapper(["sh", "-c", r#"exec "$0""#])), "sm librsrdma.so");
+        assert_eq!(seen(mpich().share_heap()), "mapped share_heap.so librsrdma.so");
+    }
+
+    #[test]
+    fn a_profile_is_recorded_under_another_mpi() {
+        let home = TempDir::new().unwrap();
+        mpich().profile(home.path().join("run")).succeeds();
+        let report = succeeds(rsrdma(&home).args(["report", "run"]));
+        assert!(report.starts_with("one_window, 2 ranks"), "{report}");
+    }
+
+    #[test]
+    fn an_indirect_dependency_counts_also_behind_a_wrapper() {
+        let home = TempDir::new().unwrap();
+        compile(&home, "-shared -fPIC -o libmain.so");
+        succeeds(Command::new("gcc").args(["./libmain.so", "-o", "app"]).current_dir(home.path()));
+        for words in [&["./app"][..], &["nice", "-n", "1", "./app"]] {
+            let stdout = succeeds(rsrdma(&home).arg("exec").args(words));
+            assert!(stdout.contains("librsrdma.so]"), "{stdout}");
+        }
+    }
+
+    #[test]
+    fn the_launcher_of_another_kind_of_mpi_is_refused() {
+        let (open_mpi, mpich) = (Mpi::selected(), &Mpi::debians_mpich());
+        for (program, launcher) in [(open_mpi, mpich), (mpich, open_mpi)] {
+            let outcome = Job::executable(program.compile("one_window")).mpi(launcher).fails();
+            assert!(outcome.stderr.contains("start it with that library's mpiexec"), "{outcome}");
+        }
+    }
+
+    #[test]
+    fn a_static_mpi_is_refused_even_if_stripped() {
+        let home = TempDir::new().unwrap();
+        compile(&home, "-c");
+        // It never runs, so it may lack what MPICH needs.
+        let words = "one_window.o -l:libmpich.a -s -Wl,--unresolved-symbols=ignore-all -o app";
+        succeeds(Command::new("gcc").args(words.split(' ')).current_dir(home.path()));
+        fails(rsrdma(&home).args(["exec", "./app"]), 1, "linked statically");
+    }
+
+    #[test]
+    fn bench_is_served_by_what_exec_says() {
+        let cases = [
+            "bench",
+            "--json",
+            "--budget",
+            "1",
+            "--memory",
+            "alloc-mem",
+            "--cases",
+            "accumulate:4,random-rget:4k,pscw",
+        ];
+        let job = Job::executable(rsrdma_binary()).args(cases).mpi(Mpi::other());
+        for (job, server) in [(job.clone(), "rsrdma/mapped"), (job.without_exec(), "stock")] {
+            let outcome = job.succeeds();
+            assert_eq!(
+                outcome.stdout.matches(&format!(r#""served_by":"{server}"#)).count(),
+                3,
+                "{outcome}"
+            );
+        }
+    }
+}
+
+mod settings {
+    use super::*;
+
+    #[test]
+    fn set_names_a_parameter_or_gets_the_nearest() {
+        let home = TempDir::new().unwrap();
+        let words = "exec --set verbose=1 --set OFI_RAILS=2 printenv RSRDMA_VERBOSE RSRDMA_OFI_RAILS RSRDMA_WARN_UNUSED";
+        assert_eq!(succeeds(rsrdma(&home).args(words.split(' '))), "1\n2\n1\n");
+        for (setting, status, words) in [
+            ("verbos=1", 1, "did you mean verbose?"),
+            ("verbose=loud", 1, "but it takes"),
+            ("verbose", 2, "NAME=VALUE"),
+        ] {
+            fails(rsrdma(&home).args(["exec", "--set", setting, "true"]), status, words);
+        }
+    }
+
+    #[test]
+    fn a_file_is_read_as_typed_and_yields_to_the_environment() {
+        let home = TempDir::new().unwrap();
+        let text = "\u{feff}# ours\r\nosc_rsrdma_workers = 2\r\n\r\nreport=1\nRSRDMA_VERBOSE = 3\nbtl = self,tcp";
+        fs::write(home.path().join("site.conf"), text).unwrap();
+        let mut command = rsrdma(&home);
+        command.env("OMPI_MCA_osc_rsrdma_verbose", "1").args([
+            "exec",
+            "--settings",
+            "site.conf",
+            "printenv",
+        ]);
+        command.args(
+            ["workers", "report", "verbose"].map(|name| format!("OMPI_MCA_osc_rsrdma_{name}")),
+        );
+        assert_eq!(succeeds(command.arg("OMPI_MCA_btl")), "2\n1\n1\nself,tcp\n");
+        for (text, words) in [
+            ("\nosc_rsrdma_worker = 2", "line 2: there is no parameter"),
+            ("workers: 2", "line 1: write"),
+        ] {
+            fs::write(home.path().join("site.conf"), text).unwrap();
+            fails(rsrdma(&home).args(["exec", "--settings", "site.conf", "true"]), 1, words);
+        }
+    }
+
+    #[test]
+    fn a_program_in_place_of_a_subcommand_gets_a_hint() {
+        fails(rsrdma(&TempDir::new().unwrap()).arg("./app"), 2, "rsrdma exec ./app");
+    }
+}
+
 mod install {
     use super::*;
 
@@ -202,6 +351,16 @@ mod install {
             let prefix = home.path().join(prefix);
             let link = fs::read_link(prefix.join("lib/openmpi/mca_mpool_rsrdma.so")).unwrap();
             assert_eq!(link, Path::new("mca_osc_rsrdma.so"));
+            for (file, words) in [
+                ("man/man1/rsrdma-exec.1", r"\-\-share\-heap"),
+                ("bash-completion/completions/rsrdma", "--share-heap"),
+            ] {
+                assert!(
+                    fs::read_to_string(prefix.join("share").join(file)).unwrap().contains(words),
+                    "{file}"
+                );
+            }
+            assert!(prefix.join("lib/librsrdma.so").is_file());
             succeeds(
                 Command::new(prefix.join("bin/rsrdma"))
                     .args(["uninstall", "--prefix"])
@@ -344,9 +503,13 @@ mod info {
     }
 
     #[test]
-    fn refuses_the_launcher_of_another_kind_of_mpi() {
-        let home = TempDir::new().unwrap();
-        fails(rsrdma(&home).env("MPI_LOCALNRANKS", "2").arg("info"), 1, "another kind of MPI");
+    fn works_under_another_mpi_alone_and_under_exec() {
+        let exec = Job::executable(rsrdma_binary()).args(["info"]).on(1, 2);
+        // Across hosts, Debian's MPICH often hangs in `MPI_Finalize`, with or without rsrdma.
+        for job in [info().on(1, 1), exec] {
+            let outcome = job.mpi(Mpi::other()).succeeds();
+            assert!(outcome.stdout.contains("h0 -> h0  private   memory  sm      ok"), "{outcome}");
+        }
     }
 }
 
@@ -386,6 +549,21 @@ mod tune {
         assert!(outcome.stdout.contains("from 777 B"), "{outcome}");
         let program = Job::program("operations").on(2, 2);
         program.mca("mca_base_envar_file_prefix", file.display()).succeeds();
+    }
+
+    #[test]
+    fn its_file_serves_under_another_mpi() {
+        let folder = TempDir::new().unwrap();
+        let file = folder.path().join("site.conf");
+        fs::write(&file, "osc_rsrdma_sm_rdma_bypass = 777").unwrap();
+        let outcome = tune(&file).mpi(Mpi::other()).succeeds();
+        assert!(outcome.stderr.contains("rsrdma exec --settings"), "{outcome}");
+        assert!(fs::read_to_string(&file).unwrap().contains("\nosc_rsrdma_sm_rdma_put = "));
+
+        let exec = Job::executable(rsrdma_binary()).without_exec().args(["exec", "--settings"]);
+        let outcome =
+            exec.args([file, rsrdma_binary()]).args(["info"]).mpi(Mpi::other()).succeeds();
+        assert!(outcome.stdout.contains("from 777 B"), "{outcome}");
     }
 
     #[test]
