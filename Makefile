@@ -40,12 +40,14 @@ test-loom: test-engine-loom
 test-engine-loom:
 	RUSTFLAGS='--cfg loom' $(CARGO) test --target-dir $(TARGET)/loom -p osc-rdma --lib $(TIME_LIMIT) loom
 
-# The Rust API alone, without the engine or libfabric. MPICH=prefix names one that is installed already.
+# The Rust API on MPICH's own windows, without libfabric, and then on the engine. MPICH=prefix names one that is installed already.
+TEST_API := $(CARGO) test --target-dir $(TARGET)/mpich --package rsrdma --no-default-features $(API_FEATURES)
+
 .PHONY: test-mpich
 test-mpich: test-packages
 	mpich=$(or $(MPICH),$$($(NEED_CONDA) mpich 'mpich=5.0')) && \
-	MPICC=$$mpich/bin/mpicc MPICH_CC=gcc RSRDMA_TEST_MPI=$$mpich RUSTFLAGS="-Clink-arg=-Wl,-rpath,$$mpich/lib" \
-		$(CARGO) test --target-dir $(TARGET)/mpich --package rsrdma --no-default-features $(API_FEATURES)
+	export MPICC=$$mpich/bin/mpicc MPICH_CC=gcc RSRDMA_TEST_MPI=$$mpich RUSTFLAGS="-Clink-arg=-Wl,-rpath,$$mpich/lib" && \
+	$(TEST_API) && $(TEST_API) --features engine
 
 # The folder can be copied to a machine with a GPU. Without one, each test is a skip.
 .PHONY: test-gpu
@@ -132,7 +134,7 @@ lint: build-packages
 	git grep -lE '^#!/(usr/)?bin/(env )?(ba)?sh' -- ':!*.rs' ':!*.md' | xargs shellcheck
 	[ -x $(TARGET)/python/bin/mypy ] || { /usr/bin/python3 -m venv $(TARGET)/python && $(TARGET)/python/bin/pip install --quiet ruff mypy mpi4py; }
 	git ls-files '*.py' | xargs $(TARGET)/python/bin/ruff check --no-cache
-	$(TARGET)/python/bin/mypy --cache-dir $(TARGET)/python/cache --strict --ignore-missing-imports examples/gpu imb-runs/programs
+	$(TARGET)/python/bin/mypy --cache-dir $(TARGET)/python/cache --strict --ignore-missing-imports examples/gpu imb-runs/programs packaging
 
 # Two ranks on this host: as root too, and on one core if there is no second.
 RUN_PAIR := mpirun -n 2 --allow-run-as-root --oversubscribe
@@ -148,6 +150,14 @@ run: build
 package: build
 	@$(NEED_DEBIAN) dpkg-dev
 	scripts/package $(RSRDMA) $(TARGET)
+
+.PHONY: wheel test-wheel
+wheel:
+	@$(NEED_DEBIAN) build-essential pkg-config libclang-dev libfabric-dev
+	CARGO=$(CARGO) scripts/wheel $(TARGET)/wheel
+
+test-wheel: wheel
+	tests/wheel $(TARGET)/wheel/dist/*.whl
 
 # One build of the component on each series of Open MPI. ONLY=text runs the tests whose names contain it.
 unexport ONLY # The test programs would take it for the name of a case.

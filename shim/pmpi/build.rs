@@ -5,7 +5,7 @@ fn main() {
     // The header finds the loaded library by this name, wherever its file is.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,librsrdma.so");
     // Loaded after MPI, it must still get its own functions where it takes their addresses.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic-functions");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic");
     // MPI holds our callbacks, and the application our memory.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
 }

@@ -14,10 +14,7 @@ use std::{
 use nix::{
     errno::Errno,
     fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl},
-    sys::{
-        memfd::{MFdFlags, memfd_create},
-        resource::{Resource, getrlimit},
-    },
+    sys::resource::{Resource, getrlimit},
     unistd::{Whence, lseek},
 };
 use osc_rdma::btl::BtlError;
@@ -171,7 +168,15 @@ fn create_in_memory(purpose: Purpose) -> io::Result<File> {
         Purpose::Windows => c"rsrdma-windows",
         Purpose::Malloc => c"rsrdma-blocks",
     };
-    let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+    // SAFETY: the call reads the name, and returns a new descriptor. glibc has a function for it only since 2.27.
+    let file = unsafe {
+        let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
+        File::from_raw_fd(Errno::result(libc::syscall(
+            libc::SYS_memfd_create,
+            name.as_ptr(),
+            flags,
+        ))? as _)
+    };
     file.set_permissions(Permissions::from_mode(OWNER_ONLY))?;
     fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_SEAL))?;
     Ok(file)
