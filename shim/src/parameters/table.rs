@@ -66,107 +66,99 @@ macro_rules! parameters {
 
 parameters! {
     "Users" {
-        /// Logs to stderr: 1 for each window's paths and the reasons, 2 for details, 3 for everything.
+        /// Logs to stderr: 1 for paths and errors, 2 for details, 3 for everything.
         verbose: usize = "0", Number(0..=100);
-        /// Makes each rank print its operations, bytes and waits at the end, with advice.
+        /// Prints each rank's counts at the end, with advice.
         report: bool = "false", Flag;
-        /// Records a profile in this directory, as `rsrdma exec --profile` does.
+        /// Records a profile there.
         profile: Option<PathBuf> = "", Directory;
-        /// Makes rank 0 say so if it ends without having made a window. `rsrdma exec` turns it on.
+        /// Says if rank 0 made no window. `rsrdma exec` turns it on.
         warn_unused: bool = "false", Flag;
-        /// Carries out erroneous calls that stock MPI libraries accept. It relaxes no range check, and changes the
-        /// result of no call that would pass without it.
+        /// Carries out erroneous calls that stock MPIs accept. It relaxes no range check, and changes no other call.
         lenient: bool = "false", Flag;
-        /// A wait that lasts this long says once what it waits for.
+        /// A wait this long says what it waits for.
         stall_seconds: usize = "60", Number(1..=1 << 30);
         /// Makes such a wait fail instead.
         stall_is_error: bool = "false", Flag;
-        /// The default of the info key no_locks: a promise to use no passive target epoch.
+        /// The default of that info key.
         no_locks: bool = "false", Flag;
-        /// The default of the info key acc_single_intrinsic: a promise that every accumulate is of one
-        /// predefined element, which lets the network apply it.
+        /// The default of that info key.
         acc_single_intrinsic: bool = "false", Flag;
-        /// The most regions that one dynamic window may have attached. 0 is no limit.
+        /// The most regions in a dynamic window. 0 is no limit.
         max_attach: usize = "0", Number(0..=1 << 32);
-        /// The default of the info key mpi_minimum_memory_alignment, for allocated and shared windows.
+        /// The default of the info key mpi_minimum_memory_alignment.
         minimum_memory_alignment: usize = "64", Alignment;
     }
 
     "Sites" {
-        /// The rank among the osc components, of which the stock ones reach 101. At 0, rsrdma serves only
-        /// jobs whose parameter osc names it, and then comes first.
+        /// The rank among osc components; stock ones reach 101. At 0, rsrdma serves only jobs whose osc names it, and
+        /// then comes first.
         priority: usize = "0", Number(0..=1000);
-        /// Keeps shared memory in unnamed files of this directory, and not in anonymous memory.
+        /// Keeps shared memory in unnamed files there.
         backing_directory: Option<PathBuf> = "", Directory;
-        /// The only libfabric providers to use, best first.
+        /// The only providers to use, best first.
         ofi_provider_include: Vec<String> = "", Names;
-        /// Libfabric providers never to use.
+        /// Providers never to use.
         ofi_provider_exclude: Vec<String> = "", Names;
-        /// The only network interfaces to use, best first, by libfabric's domain names or by subnet.
+        /// The only libfabric domains or subnets to use, best first.
         ofi_interface: Vec<String> = "", Names;
-        /// The only interfaces for providers that run over IP, by name or subnet, if ofi_interface is not set.
+        /// Without that, the only interfaces for providers over IP.
         ofi_tcp_if_include: Vec<String> = "", Interfaces;
-        /// The interfaces that such providers must not use, if neither of those is set.
+        /// Without either, the interfaces that they must not use.
         ofi_tcp_if_exclude: Vec<String> = "", Interfaces;
         /// The most interfaces to stripe large transfers over.
         ofi_rails: usize = "1", Number(1..=4);
-        /// The most operations to hand to one interface at a time. 0 is the provider's own limit.
+        /// The most operations under way on an interface. 0 is the provider's limit.
         ofi_queue_size: usize = "0", Number(0..=1 << 20);
     }
 
     "Tuning" {
-        /// Serves peers from a thread that sleeps, while the application computes outside MPI. The preloaded
-        /// library always has it.
+        /// Serves peers while the application computes. The preloaded library always does.
         helper_thread: bool = "true", Flag;
-        /// The most workers that a threaded program's windows are spread over, so that threads on different
-        /// windows share no lock. Each has its own endpoints, context of the NIC and progress threads.
+        /// The most workers for a threaded program's windows. Each has its own lock, NIC context and progress threads.
         workers: usize = "4", Number(1..=64);
-        /// Serves MPI_Alloc_mem from memory that the ranks of a host can map, which makes windows on it as
-        /// fast as allocated ones.
+        /// Serves MPI_Alloc_mem from memory that neighbours can map.
         shareable_alloc: bool = "true", Flag;
-        /// Copies bulk data to and from private memory by cross-memory attach, where that is allowed.
+        /// Copies bulk data by cross-memory attach.
         sm_cma: bool = "true", Flag;
-        /// Serves GPU memory. Off saves a process that uses CUDA a look-up for each buffer.
+        /// Serves GPU memory, at a look-up for each buffer once CUDA runs.
         cuda: bool = "true", Flag;
-        /// Copies between GPU and host without kernels, which is faster where ranks share a GPU without MPS. It has no effect once kernels or streams start operations.
+        /// Copies between GPU and host without kernels, until kernels or streams start operations.
         cuda_copy_engines: bool = "false", Flag;
-        /// Allows the network's atomic operations in windows with that promise.
+        /// Allows the network's atomics under acc_single_intrinsic.
         acc_use_amo: bool = "true", Flag;
-        /// The puts to a neighbour's private memory that go by cross-memory attach, and not as messages.
+        /// The puts that go by cross-memory attach.
         sm_rdma_put: Option<Sizes> = "auto", SizeRanges;
         /// The same for gets.
         sm_rdma_get: Option<Sizes> = "auto", SizeRanges;
-        /// The same for puts on dynamic windows.
+        /// The same for dynamic windows' puts.
         sm_rdma_dynamic_put: Option<Sizes> = "auto", SizeRanges;
-        /// The same for gets on dynamic windows.
+        /// The same for their gets.
         sm_rdma_dynamic_get: Option<Sizes> = "auto", SizeRanges;
-        /// The puts and gets that go so to a neighbour that computes, even beyond the first 8 since a flush.
+        /// The same for a computing neighbour, beyond the first 8 since a flush.
         sm_rdma_bypass: Option<Sizes> = "auto", SizeRanges;
-        /// The contiguous puts through libfabric that go by RDMA, and not as messages.
+        /// The contiguous puts that go by libfabric's RDMA.
         ofi_rdma_put: Option<Sizes> = "auto", SizeRanges;
         /// The same for gets.
         ofi_rdma_get: Option<Sizes> = "auto", SizeRanges;
-        /// The same for puts on dynamic windows, which only a NIC carries by RDMA.
+        /// The same for dynamic windows' puts, on a NIC.
         ofi_rdma_dynamic_put: Option<Sizes> = "auto", SizeRanges;
-        /// The same for gets on dynamic windows.
+        /// The same for their gets.
         ofi_rdma_dynamic_get: Option<Sizes> = "auto", SizeRanges;
-        /// The noncontiguous puts and gets that go by a NIC's RDMA, by the mean length of their blocks at the target.
+        /// The same for noncontiguous ones on a NIC, by their mean block at the target.
         ofi_rdma_blocks: Option<Sizes> = "auto", SizeRanges;
     }
 
     "Testing" {
-        /// The transports to use. With ofi alone, peers on the same host go through libfabric too.
-        /// All ranks must agree.
+        /// The transports. With ofi alone, neighbours use libfabric too. All ranks must agree.
         btls: Vec<&'static str> = "sm,ofi", SomeOf(&["sm", "ofi"]);
-        /// Lets the ranks of a host map each other's GPU memory.
+        /// Lets neighbours map each other's GPU memory.
         cuda_ipc: bool = "true", Flag;
-        /// How kernels reach their targets: by loads and stores where they can, only so, or only through a host thread.
+        /// Whether kernels reach targets by loads and stores, or through a host thread.
         gpu_backend: &'static str = "auto", OneOf(&["auto", "direct", "proxy"]);
-        /// How memory is registered: as the provider asks, or with virtual addresses and the provider's
-        /// own keys. All ranks must agree.
+        /// With basic, registration follows a NIC's rules on any provider. All ranks must agree.
         ofi_mr_mode: &'static str = "auto", OneOf(&["auto", "basic"]);
-        /// Whether puts and gets go by RDMA as if the NIC needed no CPU at the target. With auto, only where
-        /// that is so. All ranks must agree.
+        /// Whether the provider counts as a NIC that needs no CPU at the target. All ranks must agree.
         ofi_offload: &'static str = "auto", OneOf(&["auto", "on", "off"]);
     }
 }
