@@ -5,8 +5,10 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 
 # $(NEED_DEBIAN) PACKAGE...         installs Debian packages
 # $$($(NEED_CONDA) NAME SPEC...)    installs conda-forge packages under target/, and gives their prefix
+# $$($(NEED_PYTHON) NAME SPEC...)   the same for PyPI's
 NEED_DEBIAN := scripts/need-debian
 NEED_CONDA := scripts/need-conda
+NEED_PYTHON := scripts/need-python
 
 API_FEATURES := --features rsrdma/complex,rsrdma/cuda,rsrdma/ndarray
 
@@ -107,18 +109,19 @@ fuzz:
 
 .PHONY: test-long
 test-long: build-tests
-	$(CARGO) test --workspace --test mpi --test api -- --ignored
-	$(CARGO) test --workspace --test faults -- --ignored --test-threads 1 --nocapture scale::
-	$(CARGO) test --workspace --test transport -- --ignored 4_gib
-	$(CARGO) test --workspace --test heap -- --ignored huge_pages
+	$(CARGO) test --workspace $(API_FEATURES) --test mpi --test api -- --ignored
+	$(CARGO) test --workspace $(API_FEATURES) --test faults -- --ignored --test-threads 1 --nocapture scale::
+	$(CARGO) test --workspace $(API_FEATURES) --test transport -- --ignored 4_gib
+	$(CARGO) test --workspace $(API_FEATURES) --test heap -- --ignored huge_pages
 
 # ONLY=text runs the cases whose names contain it.
-.PHONY: test-outside
-test-outside: build-tests
-	@$(NEED_DEBIAN) autoconf automake libtool debian-archive-keyring python3-venv \
-		nwchem-openmpi nwchem-data libcoarrays-openmpi-dev
-	tests/outside/prepare $(TARGET)/outside
-	$(CARGO) test --workspace --test outside -- $(ONLY)
+.PHONY: test-outside test-outside-openmpi test-outside-mpich
+test-outside: test-outside-openmpi test-outside-mpich
+
+test-outside-openmpi test-outside-mpich: test-outside-%: build-tests
+	@$(NEED_DEBIAN) autoconf automake libtool debian-archive-keyring python3-venv nwchem-$* nwchem-data libcoarrays-$*-dev
+	MPI=$* tests/outside/prepare $(TARGET)/outside-$*
+	MPI=$* $(CARGO) test --workspace $(API_FEATURES) --test outside -- $(ONLY)
 
 .PHONY: test-slurm
 test-slurm: build-tests
@@ -161,15 +164,15 @@ test-wheel: wheel
 
 # One build of the component on each series of Open MPI. ONLY=text runs the tests whose names contain it.
 unexport ONLY # The test programs would take it for the name of a case.
-TEST_SERIES := $(CARGO) test --workspace --no-fail-fast --test mpi --test component --test command --test faults --test memory --test stock
-TEST_NEWER := $(CARGO) test --workspace --test component --test stock
+TEST_SERIES := $(CARGO) test --workspace $(API_FEATURES) --no-fail-fast --test mpi --test component --test command --test faults --test memory --test stock
+TEST_NEWER := $(CARGO) test --workspace $(API_FEATURES) --test component --test stock
 IN_DEBIAN_SID := --config 'target."cfg(all())".runner = "$(CURDIR)/scripts/in-debian-sid"'
 
 .PHONY: test-versions test-4.1 test-5.0 test-6.0 build-tests
-test-versions: test-4.1 test-5.0 test-6.0
+test-versions: test-4.1 test-5.0 test-6.0 test-preloaded
 
 build-tests: test-packages
-	$(CARGO) build --workspace --all-targets
+	$(CARGO) build --workspace --all-targets $(API_FEATURES)
 
 test-4.1: build-tests
 	ompi_info --version | grep 'Open MPI v4\.1\.'
@@ -184,6 +187,19 @@ test-6.0: build-tests
 	$(TEST_SERIES) $(IN_DEBIAN_SID) -- $(ONLY)
 	$(TEST_NEWER) $(IN_DEBIAN_SID) -- --ignored since_
 	$(CARGO) test -p rsrdma-shim --lib $(IN_DEBIAN_SID) -- --include-ignored datatype::
+
+# The preloaded library on the MPIs that `make test` lacks. gfortran has no mpi_f08 for Intel MPI, and none at all on the
+# standard ABI or for PyPI's Open MPI, which also lacks large counts.
+TEST_PRELOADED := $(CARGO) test --workspace $(API_FEATURES) --no-fail-fast --test preloaded --test headers -- $(ONLY)
+
+.PHONY: test-preloaded
+test-preloaded: build-tests
+	mpi=$$($(NEED_CONDA) mpich 'mpich=5.0') && export RSRDMA_TEST_OTHER_MPI=$$mpi && \
+		$(TEST_PRELOADED) && RSRDMA_TEST_STANDARD_ABI=1 $(TEST_PRELOADED) --skip fortran
+	mpi=$$($(NEED_CONDA) mvapich 'mvapich=4.1') && RSRDMA_TEST_OTHER_MPI=$$mpi $(TEST_PRELOADED)
+	mpi=$$($(NEED_PYTHON) intel-mpi impi-rt impi-devel mpi4py) && export RSRDMA_TEST_OTHER_MPI=$$mpi && \
+		$(TEST_PRELOADED) --skip fortran:: && RSRDMA_TEST_STANDARD_ABI=1 $(TEST_PRELOADED) --skip fortran
+	mpi=$$($(NEED_PYTHON) openmpi openmpi mpi4py) && RSRDMA_TEST_OTHER_MPI=$$mpi $(TEST_PRELOADED) --skip fortran --skip counts_are_large
 
 # Every provider that needs no hardware, in both registration modes, on Debian's libfabric and on conda-forge's.
 # psm3 comes with Intel MPI's.

@@ -1,7 +1,7 @@
 //! MPI's one-sided calls on the engine, for any MPI library.
 //!
 //! This crate only translates: MPI's handles into the engine's values, and the engine's errors into MPI's. It
-//! makes no decision about protocols. A face, `ompi/` or `pmpi/`, brings the program's calls here. It
+//! makes no decision about protocols. A face, which is a crate beside this one, brings the program's calls here. It
 //! [installs](install) itself as a [`Face`], and instantiates the [`calls`] with its [`Binding`].
 //!
 //! | Modules | Job |

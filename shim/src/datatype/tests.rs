@@ -17,6 +17,9 @@ use rsrdma_abi::{self as mpi, Datatype, Library};
 use super::{contents, error::DatatypeError, predefined, remembered, *};
 use crate::face::{self, Face, constants, library};
 
+#[path = "../../tests/singleton/mod.rs"]
+mod singleton;
+
 /// The type with this name after `MPI_`.
 fn named(name: &str) -> Option<Datatype> {
     predefined::named(&format!("_{}", name.to_uppercase()))
@@ -64,13 +67,7 @@ fn start() -> (MutexGuard<'static, ()>, Watchdog) {
     static TURN: Mutex<()> = Mutex::new(());
     let turn = (TURN.lock().unwrap_or_else(PoisonError::into_inner), Watchdog::start());
     STARTED.call_once(|| {
-        // SAFETY: loads a library, and sets variables that only it reads, before it reads them.
-        unsafe {
-            libc::setenv(c"OMPI_MCA_ess_singleton_isolated".as_ptr(), c"1".as_ptr(), 1);
-            libc::setenv(c"OMPI_MCA_pml".as_ptr(), c"ob1".as_ptr(), 1);
-            libc::setenv(c"OMPI_MCA_btl".as_ptr(), c"self".as_ptr(), 1);
-            libc::dlopen(c"libmpi.so.40".as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
-        }
+        singleton::load();
         face::set(Box::leak(Box::new(Library::find().unwrap())), &Plain);
         let (none, multiple, mut provided) = (std::ptr::null_mut::<c_void>(), 3, 0);
         call!(PMPI_Init_thread(none, none, multiple, &raw mut provided));

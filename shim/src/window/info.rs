@@ -81,6 +81,7 @@ pub struct Info {
     is_fixed: bool,
     // Of later changes to these, only those to `orderings` reach the engine. All show in `MPI_Win_get_info`.
     no_locks: bool,
+    noncontiguous: bool,
     same_size: bool,
     same_disp_unit: bool,
     operations: &'static str,
@@ -117,6 +118,7 @@ impl Info {
             },
             is_fixed: false,
             no_locks: settings.no_locks,
+            noncontiguous: false,
             same_size: false,
             same_disp_unit: false,
             operations: "same_op_no_op",
@@ -130,7 +132,7 @@ impl Info {
     /// Returns the hints to create the window with. Later values cannot change them.
     pub fn fix(&mut self) -> Chosen {
         self.is_fixed = true;
-        self.chosen.no_locks = self.no_locks;
+        (self.chosen.no_locks, self.chosen.noncontiguous) = (self.no_locks, self.noncontiguous);
         self.chosen.orders_accumulates = !self.orderings.is_empty();
         self.chosen.preference = match self.protocol {
             "message" => Some(Preference::Message),
@@ -163,7 +165,7 @@ impl Info {
                 take(Number(0..=usize::MAX), text, &mut self.granularity)
             }
             "acc_single_intrinsic" => take(Flag, early_text, &mut self.chosen.single_intrinsic),
-            "alloc_shared_noncontig" => take(Flag, early_text, &mut self.chosen.noncontiguous),
+            "alloc_shared_noncontig" => take(Flag, text, &mut self.noncontiguous),
             "mpi_minimum_memory_alignment" => {
                 take(Alignment, early_text, &mut self.chosen.alignment)
             }

@@ -33,6 +33,7 @@ pub struct Job {
     mca: BTreeMap<String, String>,
     environment: BTreeMap<OsString, OsString>,
     directory: Option<PathBuf>,
+    is_round_robin: bool,
     through_exec: bool,
     exec_options: Vec<OsString>,
 }
@@ -60,6 +61,7 @@ impl Job {
             mca: BTreeMap::new(),
             environment: BTreeMap::new(),
             directory: None,
+            is_round_robin: false,
             through_exec: true,
             exec_options: Vec::new(),
         }
@@ -76,6 +78,12 @@ impl Job {
         self.hosts.count = hosts;
         self.ranks = ranks;
         self
+    }
+
+    /// Deals the ranks out to the hosts in turn.
+    pub fn round_robin(mut self) -> Self {
+        self.is_round_robin = true;
+        self.mca("rmaps_base_mapping_policy", "node")
     }
 
     /// Joins the hosts by several networks: `eth0`, `eth1`, ...
@@ -210,7 +218,9 @@ impl Job {
             mca.extend(self.mca.iter().map(|(name, value)| (name.as_str(), value.as_str())));
             command.args(mca.into_iter().flat_map(|(name, value)| ["--mca", name, value]));
         } else {
-            command.args(["-hosts", &hosts.join(",")]);
+            let names: Vec<_> = (0..self.hosts.count).map(|host| format!("h{host}")).collect();
+            let in_a_row = if self.is_round_robin { 1 } else { slots };
+            command.args(["-hosts", &names.join(","), "-ppn", &in_a_row.to_string()]);
             command.envs(self.mca.iter().map(|(name, value)| (format!("OMPI_MCA_{name}"), value)));
         }
         if self.hosts.count > 1 {
@@ -221,11 +231,15 @@ impl Job {
             command.current_dir(directory);
         }
 
+        let mut environment = self.environment.clone();
+        if self.mpi.open_mpi_major().is_none() {
+            let preloads = environment.entry("LD_PRELOAD".into()).or_default();
+            preloads.push(if preloads.is_empty() { "" } else { ":" });
+            preloads.push(self.mpi.compile_library("mpich_on_test_hosts", "libtest_hosts.so"));
+        }
         command.arg("env");
         command.args(
-            self.environment
-                .iter()
-                .map(|(name, value)| [name.as_os_str(), value].join(OsStr::new("="))),
+            environment.iter().map(|(name, value)| [name.as_os_str(), value].join(OsStr::new("="))),
         );
         if self.through_exec {
             command.arg(rsrdma_binary()).arg("exec").args(&self.exec_options);

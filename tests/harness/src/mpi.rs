@@ -87,6 +87,8 @@ impl Mpi {
             ("OMPI_FC", "gfortran"),
             ("MPICH_FC", "gfortran"),
         ]);
+        // And MPICH's leaves the library's folder out of the program.
+        command.args(self.prefix().map(|prefix| format!("-Wl,-rpath,{}/lib", prefix.display())));
         command.envs(self.environment());
         command
     }
@@ -129,7 +131,7 @@ impl Mpi {
             ["f90", "cc", "c"].map(|kind| programs.join(format!("{name}.{kind}")));
         let (source, compiler, flags) = if fortran.exists() {
             let flags = match name.ends_with("_legacy") {
-                true => "-std=legacy -Wno-unused-parameter -Wno-unused-variable -Wno-align-commons",
+                true => "-std=legacy -w",
                 false => "-std=f2018 -Wno-unused-parameter -Wno-compare-reals",
             };
             (fortran, "mpifort", flags)

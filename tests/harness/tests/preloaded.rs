@@ -2,13 +2,13 @@
 
 use std::process::Command;
 
-use rsrdma_harness::{InTime, Job, Mpi, build_directory, rsrdma_binary};
+use rsrdma_harness::{InTime, Job, Mpi, build_directory, rsrdma_binary, strict_providers};
 
 fn job(program: &str) -> Job {
     Job::program(program).mpi(Mpi::other())
 }
 
-/// Makes a module that runs a job on one host, and on two. MPICH's own waits never yield, so each has only two ranks.
+/// Makes a module that runs a job on one host, and on two. Most MPIs' own waits never yield, so it has only two ranks.
 macro_rules! on_one_host_and_two {
     ($($program:ident),* $(,)?) => {
         $(on_one_host_and_two!($program: job(stringify!($program)));)*
@@ -59,6 +59,17 @@ on_one_host_and_two!(gpu_windows: job("gpu_windows").mock_cuda());
 #[test]
 fn every_path_in_one_window() {
     job("accumulate_to_all").spread(3, 2).succeeds();
+}
+
+/// Where the MPI has UCX, its hooks tell the cache. Otherwise there is none.
+#[test]
+fn freed_memory_leaves_no_stale_registration() {
+    let job = job("registration_cache").args([strict_providers().join("libefa-fi.so")]);
+    let cases =
+        ["a_freed_buffer_is_registered_anew", "a_new_window_at_an_old_address_gets_the_new_pages"];
+    for case in cases {
+        job.clone().on(2, 1).strict("efa").env("ONLY", case).succeeds();
+    }
 }
 
 #[test]

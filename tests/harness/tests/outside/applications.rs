@@ -5,7 +5,7 @@ use std::process::Command;
 use libtest_mimic::Failed;
 use rsrdma_harness::{InTime, Job, Outcome, build_directory, rsrdma_binary, source_root};
 
-use crate::{Case, ensure, prepared};
+use crate::{Case, MPI, ensure, prepared};
 
 const ENERGIES: [&str; 4] =
     ["Total SCF energy", "Total MP2 energy", "Total CCSD(T) energy", "Total DFT energy"];
@@ -16,7 +16,7 @@ pub fn cases() -> Vec<Case> {
         verify: |outcome| {
             ensure(outcome.stdout.contains("coarrays are right"), "unfinished", outcome)
         },
-        ..Case::new("opencoarrays".into(), Job::executable(prepared("coarrays")), 4)
+        ..Case::new("opencoarrays".into(), crate::job(prepared("coarrays")), 4)
     };
     vec![coarrays, Case { verify: verify_energies, ..Case::new("nwchem".into(), nwchem(), 4) }]
 }
@@ -51,12 +51,12 @@ pub fn profile_agrees_with_a_timer() -> Result<(), Failed> {
 
 /// NWChem writes into its working directory, so it gets its host's own.
 fn nwchem() -> Job {
-    Job::executable("sh")
-        .args(["-c", r#"cd "$TMPDIR" && exec nwchem.openmpi "$0""#])
+    crate::job("sh")
+        .args(["-c", r#"cd "$TMPDIR" && exec "nwchem.$0" "$1""#, &MPI])
         .args([source_root().join("tests/outside/water.nw")])
 }
 
-/// The reference is one rank on Open MPI's own component.
+/// The reference is one rank on the MPI's own code.
 fn verify_energies(outcome: &Outcome) -> Result<(), Failed> {
     let reference = nwchem().on(1, 1).without_exec().mca("osc", "^rsrdma,ucx").succeeds();
     for label in ENERGIES {

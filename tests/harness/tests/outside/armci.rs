@@ -2,8 +2,6 @@
 
 use std::fs;
 
-use rsrdma_harness::Job;
-
 use crate::{Case, prepared};
 
 const WINDOWLESS: [&str; 2] = ["test_groups", "test_group_split"];
@@ -15,7 +13,7 @@ pub fn cases() -> Vec<Case> {
     for program in list.split_whitespace().filter(|program| !program.contains("ctree")) {
         let name = program.rsplit('/').next().unwrap();
         let ranks = if name == "ping-pong" { 2 } else { 4 };
-        let job = Job::executable(prepared(&format!("armci-mpi/{program}")));
+        let job = crate::job(prepared(&format!("armci-mpi/{program}")));
         let direct =
             job.clone().env("ARMCI_STRIDED_METHOD", "DIRECT").env("ARMCI_IOV_METHOD", "DIRECT");
         let uses_armci = !program.starts_with("tests/mpi/");

@@ -1,17 +1,21 @@
 //! Suites and applications that others wrote, each on one host, on two, and with a shared heap. `tests/outside/prepare` fetches them.
+//! They run on Debian's Open MPI, or with `MPI=mpich` on its MPICH.
 
 mod applications;
 mod armci;
 mod mpi4py;
 mod mpich;
 
+use std::env;
+use std::ffi::OsStr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use libtest_mimic::{Arguments, Failed, Trial};
-use rsrdma_harness::{Job, Outcome, build_directory};
+use rsrdma_harness::{Job, Mpi, Outcome, build_directory};
 
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 
@@ -23,8 +27,10 @@ const PLACEMENTS: [Placement; 3] =
 fn main() -> ExitCode {
     let cases = [mpich::cases(), armci::cases(), mpi4py::cases(), applications::cases()];
     let cases: Vec<_> = cases.into_iter().flatten().collect();
+    // The heap is the same under every MPI.
+    let placements = PLACEMENTS.iter().filter(|(.., shares_heap)| !(*shares_heap && is_on_mpich()));
     let trials =
-        PLACEMENTS.iter().flat_map(|&place| cases.iter().filter_map(move |case| case.trial(place)));
+        placements.flat_map(|&place| cases.iter().filter_map(move |case| case.trial(place)));
 
     let profile = Trial::test("nwchem_profile", applications::profile_agrees_with_a_timer);
     let arguments = Arguments::from_args();
@@ -40,9 +46,22 @@ fn main() -> ExitCode {
     conclusion.exit_code()
 }
 
+/// The MPI, as Debian's commands end in it.
+static MPI: LazyLock<String> =
+    LazyLock::new(|| env::var("MPI").unwrap_or_else(|_| "openmpi".into()));
+
+fn is_on_mpich() -> bool {
+    *MPI == "mpich"
+}
+
+fn job(executable: impl AsRef<OsStr>) -> Job {
+    static MPICH: LazyLock<Mpi> = LazyLock::new(Mpi::debians_mpich);
+    Job::executable(executable).mpi(if is_on_mpich() { &MPICH } else { Mpi::selected() })
+}
+
 /// A file or directory that `prepare` made.
 fn prepared(path: &str) -> PathBuf {
-    let path = build_directory().with_file_name("outside").join(path);
+    let path = build_directory().with_file_name(format!("outside-{}", *MPI)).join(path);
     assert!(path.exists(), "there is no {}; run `make test-outside`", path.display());
     path
 }

@@ -1,13 +1,15 @@
 //! mpi4py's window tests.
 
 use libtest_mimic::Failed;
-use rsrdma_harness::{Job, Outcome};
+use rsrdma_harness::Outcome;
 
 use crate::{Case, ensure, prepared};
 
 pub fn cases() -> Vec<Case> {
     let case = |module| {
-        let job = Job::executable(prepared("mpi4py/bin/python")).directory(prepared("mpi4py/test"));
+        let job = crate::job(prepared("mpi4py/bin/python")).directory(prepared("mpi4py/test"));
+        // `prepare` has put MPICH there. Otherwise the wheel takes the default MPI.
+        let job = job.env("LD_LIBRARY_PATH", prepared("mpi4py/lib"));
         Case {
             verify,
             ..Case::new(format!("mpi4py::{module}"), job.args(["main.py", "-v", module]), 2)

@@ -2,9 +2,7 @@
 
 use std::fs;
 
-use rsrdma_harness::Job;
-
-use crate::{Case, ensure, prepared};
+use crate::{Case, ensure, is_on_mpich, prepared};
 
 const LISTS: [(&str, &str); 4] = [
     ("rma", "testlist"),
@@ -13,9 +11,8 @@ const LISTS: [(&str, &str); 4] = [
     ("rma", "testlist.dtp"),
 ];
 
-/// Programs that cannot pass on Open MPI with any component, or that test nothing, and why.
-const SKIPS: [(&str, &str); 3] = [
-    ("accfence2_am", "its own guard against overflow ends it before it makes a window"),
+/// Programs that cannot pass on Open MPI with any component, and why.
+const SKIPS: [(&str, &str); 2] = [
     ("rmanull", "Open MPI's MPI_Win_lock refuses MPI_PROC_NULL before it asks a component"),
     (
         "badrma",
@@ -43,8 +40,13 @@ fn skip(program: &str, entry: &str) -> Option<&'static str> {
         Some("it accumulates, and so returns at once when given a struct type")
     } else if has_struct && entry.contains("arg=-count=16000000") {
         Some("it returns at once when the data exceeds the suite's own limit of 1 GiB")
+    } else if program == "accfence2_am" {
+        Some("its own guard against overflow ends it before it makes a window")
     } else {
-        SKIPS.iter().find(|(skipped, _)| *skipped == program).map(|(_, cause)| *cause)
+        SKIPS
+            .iter()
+            .find(|(skipped, _)| *skipped == program && !is_on_mpich())
+            .map(|(_, cause)| *cause)
     }
 }
 
@@ -56,11 +58,11 @@ fn case(directory: &str, group: &str, entry: &str) -> Case {
     let arguments: Vec<_> = words.filter_map(|word| word.strip_prefix("arg=")).collect();
 
     let name = format!("mpich::{group}::{program}::{ranks}{}", arguments.concat());
-    let job = Job::executable(prepared(&format!("mpich/test/mpi/{directory}")).join(program))
-        .args(arguments);
+    let job =
+        crate::job(prepared(&format!("mpich/test/mpi/{directory}")).join(program)).args(arguments);
     let (job, hosts) = match program {
         // This does nothing unless ranks 0 and 2 share one host, and ranks 1 and 3 another.
-        "win_shared_put_flush_get" => (job.mca("rmaps_base_mapping_policy", "node"), 2..=2),
+        "win_shared_put_flush_get" => (job.round_robin(), 2..=2),
         // And this unless its two ranks share a host.
         "fence_shm" => (job, 1..=1),
         _ => (job, 1..=ranks),
