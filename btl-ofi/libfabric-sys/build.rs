@@ -7,8 +7,8 @@ use bindgen::callbacks::{IntKind, ParseCallbacks};
 /// These only go through the tables of an open object, so they need no symbol of the library.
 const INLINE_CALLS: &str = "fi_(atomicmsg|av_insert|av_open|close|compare_atomicmsg|control|cq_open\
     |cq_read|cq_readerr|cq_strerror|domain|enable|endpoint|ep_bind|fetch_atomicmsg|getname|getopt\
-    |inject|import_fid|mr_bind|mr_desc|mr_enable|mr_key|mr_reg|query_atomic|readmsg|recv|send\
-    |set_manual_progress|trywait|wait|wait_open|writemsg)";
+    |inject|import_fid|mr_bind|mr_desc|mr_enable|mr_key|mr_reg|mr_reg_cuda|query_atomic|readmsg|recv|send\
+    |set_manual_progress|setopt|trywait|wait|wait_open|writemsg)";
 
 /// Gives each macro the type of the fields that it is used with.
 #[derive(Debug)]
@@ -29,7 +29,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     bindgen::builder()
         .header("wrapper.h")
         .allowlist_function(INLINE_CALLS)
-        .allowlist_type("fi_(cq_msg_entry|context2|info)|fid_mem_monitor")
+        .allowlist_type("fi_(cq_msg_entry|cq_err_entry_1_20|context2|dmabuf|info)|fid_mem_monitor")
         .allowlist_var("FI_.*")
         .prepend_enum_name(false)
         .derive_default(true)

@@ -14,6 +14,18 @@ pub enum MrMode {
     Basic,
 }
 
+/// Whether the NIC is given GPU memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum GpuDirect {
+    /// If the provider can take it without calling CUDA.
+    #[default]
+    Auto,
+    /// Even if the provider calls CUDA, which may wait for a kernel that waits for the transfer.
+    Force,
+    /// Never.
+    Off,
+}
+
 /// The MPI library's hooks on `munmap` and its relatives, which keep registration caches right.
 pub trait MemoryHooks: Debug + Sync {
     /// Has `release` called before any range of pages is unmapped or replaced. False if it cannot.
@@ -44,6 +56,10 @@ pub struct Config {
     pub queue_size: Option<usize>,
     /// Whether writes and reads count as needing no CPU at the target. `None` goes by the provider.
     pub offload: Option<bool>,
+    /// Whether the NIC is given GPU memory.
+    pub gpu_direct: GpuDirect,
+    /// Gives the PCI address of the process's GPU, if it uses one.
+    pub gpu: fn() -> Option<String>,
     /// Where the MPI library is. A libfabric there is preferred to the system's.
     pub library_directory: Option<PathBuf>,
     /// Without them, no registration is cached on our account.
@@ -64,6 +80,8 @@ impl Default for Config {
             mr_mode: MrMode::Auto,
             queue_size: None,
             offload: None,
+            gpu_direct: GpuDirect::Auto,
+            gpu: || None,
             library_directory: None,
             memory_hooks: None,
             lockable: (getrlimit(Resource::RLIMIT_MEMLOCK).ok())

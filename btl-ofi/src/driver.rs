@@ -58,9 +58,32 @@ impl Driver for OfiDriver {
     fn open(&mut self, choice: &str) -> Result<Box<dyn Btl>, BtlError> {
         let transport = with_asynchronous_signals_blocked(|| {
             let library = fabric::library(self.config.library_directory.as_deref())?;
-            let plan = select::plan(library, &self.config, choice);
-            Transport::open(plan.map_err(BtlError::Unsupported)?)
+            let open = |hmem| {
+                let plan = select::plan(library, &self.config, choice, hmem);
+                Transport::open(plan.map_err(BtlError::Unsupported)?)
+            };
+            match select::wants_hmem(&self.config, choice) {
+                Ok(()) => {
+                    open(Ok(())).or_else(|why| open(Err(BtlError::Unregistered(why.to_string()))))
+                }
+                why_not => open(why_not),
+            }
         })?;
         Ok(Box::new(transport))
     }
+}
+
+/// Opens a provider on each of its interfaces in turn, if it would be given device memory there.
+pub fn open_each_interface(
+    config: &Config,
+    provider: &str,
+    mut each: impl FnMut(&str, Result<Box<dyn Btl>, BtlError>),
+) -> Result<(), BtlError> {
+    let library = fabric::library(config.library_directory.as_deref())?;
+    for name in with_asynchronous_signals_blocked(|| select::interfaces(library, config, provider))
+    {
+        let mut driver = OfiDriver::new(Config { interface: Some(name.clone()), ..config.clone() });
+        each(&name, select::wants_hmem(config, provider).and_then(|()| driver.open(provider)));
+    }
+    Ok(())
 }

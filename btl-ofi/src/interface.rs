@@ -3,14 +3,14 @@
 //! Rail `i` of a process talks to rail `i` of its peers, so all must put their networks in the same
 //! order. Nearness therefore decides only among the interfaces of one network.
 
-use std::{fmt, fs, net::IpAddr, path::PathBuf, process};
+use std::{cmp::Reverse, fmt, fs, net::IpAddr, path::PathBuf, process};
 
 use ipnet::IpNet;
 use nix::{
     ifaddrs::getifaddrs, sched::sched_getaffinity, sys::socket::SockaddrStorage, unistd::Pid,
 };
 
-use crate::{Config, quirks::Networks};
+use crate::{Config, pci, quirks::Networks};
 
 /// One of libfabric's domains, with one of its addresses.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,9 +54,11 @@ enum Segment {
     Nic(usize),
 }
 
-/// Where an interface is attached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Where an interface is attached, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Attachment {
+    /// A device with this nearness to the process's GPU.
+    ByGpu(Reverse<usize>),
     /// A device that is local to all the CPUs that this process may use.
     Near,
     /// Another device.
@@ -106,10 +108,11 @@ impl Interface {
         }
     }
 
-    /// Asks the kernel where it is attached.
-    pub fn attachment(&self) -> Attachment {
+    /// Asks the kernel where it is attached, in a process whose GPU has this PCI address.
+    pub fn attachment(&self, gpu: Option<&str>) -> Attachment {
+        let on_bus = |pci: &str| PathBuf::from(format!("/sys/bus/pci/devices/{pci}"));
         let device = match &self.pci {
-            Some(pci) => Some(PathBuf::from(format!("/sys/bus/pci/devices/{pci}"))),
+            Some(pci) => Some(on_bus(pci)),
             None => ["net", "infiniband"]
                 .iter()
                 .map(|class| PathBuf::from(format!("/sys/class/{class}/{}/device", self.name)))
@@ -119,6 +122,9 @@ impl Interface {
             // A bond or a VLAN has no device of its own, but stands on some.
             return if self.stands_on_a_device() { Attachment::Far } else { Attachment::Virtual };
         };
+        if let Some(nearness) = gpu.and_then(|gpu| pci::nearness(&on_bus(gpu), &device)) {
+            return Attachment::ByGpu(Reverse(nearness));
+        }
         let local = fs::read_to_string(device.join("local_cpulist")).unwrap_or_default();
         let near = sched_getaffinity(Pid::from_raw(0)).is_ok_and(|allowed| {
             (0..nix::sched::CpuSet::count())
@@ -219,8 +225,14 @@ impl fmt::Display for Filter<'_> {
 }
 
 /// The indices of the interfaces to use, best first.
-pub fn choose(interfaces: &[Interface], networks: Networks, filter: &Filter<'_>) -> Vec<usize> {
-    let attachments: Vec<_> = interfaces.iter().map(Interface::attachment).collect();
+pub fn choose(
+    interfaces: &[Interface],
+    networks: Networks,
+    filter: &Filter<'_>,
+    gpu: Option<String>,
+) -> Vec<usize> {
+    let attachments: Vec<_> =
+        interfaces.iter().map(|each| each.attachment(gpu.as_deref())).collect();
     let subnets = if networks == Networks::BySubnet { subnets() } else { Vec::new() };
     rank(interfaces, &attachments, (networks, &subnets), filter, process::id() as usize)
 }
@@ -238,9 +250,8 @@ fn rank(
         .filter_map(|(index, (interface, &attachment))| {
             let network = interface.network_among(interfaces, networks, subnets);
             let is_virtual = attachment == Attachment::Virtual;
-            let is_far = attachment != Attachment::Near;
             let scope = interface.scope();
-            let merit = (scope >= Scope::LinkLocal, is_virtual, scope, network, is_far);
+            let merit = (scope >= Scope::LinkLocal, is_virtual, scope, network, attachment);
             Some(((filter.place(interface, interfaces)?, merit), index))
         })
         .collect();
@@ -359,6 +370,13 @@ mod tests {
     fn processes_share_out_the_near_interfaces_of_a_network() {
         let host = [("cxi0", "cxi", Far), ("cxi1", "cxi", Near), ("cxi2", "cxi", Near)];
         assert_eq!(names(&host, None, 40), ["cxi1", "cxi2", "cxi0"]);
+        assert_eq!(names(&host, None, 41), ["cxi2", "cxi1", "cxi0"]);
+    }
+
+    #[test]
+    fn the_nic_nearest_to_the_gpu_comes_before_those_near_the_cpu() {
+        let by_gpu = |nearness| ByGpu(Reverse(nearness));
+        let host = [("cxi0", "cxi", Near), ("cxi1", "cxi", by_gpu(1)), ("cxi2", "cxi", by_gpu(3))];
         assert_eq!(names(&host, None, 41), ["cxi2", "cxi1", "cxi0"]);
     }
 

@@ -14,6 +14,7 @@ mod address;
 mod bulk;
 mod cache;
 mod config;
+mod device_buffers;
 mod driver;
 #[allow(unsafe_code)]
 mod fabric;
@@ -21,6 +22,7 @@ mod interface;
 mod keys;
 #[allow(unsafe_code)]
 mod messages;
+mod pci;
 #[allow(unsafe_code)]
 mod pool;
 #[allow(unsafe_code)]
@@ -37,7 +39,7 @@ mod transfers;
 mod transport;
 mod wait;
 
-pub use config::{Config, MemoryHooks, MrMode};
-pub use driver::{OfiDriver, Survey, survey};
+pub use config::{Config, GpuDirect, MemoryHooks, MrMode};
+pub use driver::{OfiDriver, Survey, open_each_interface, survey};
 pub use libfabric_sys::keep_psm_loaded;
 pub use signals::with_asynchronous_signals_blocked;

@@ -86,6 +86,8 @@ pub struct Quirks {
     pub delivery: Delivery,
     /// What carries out writes and reads.
     pub rdma: Rdma,
+    /// Its writes and reads never call CUDA, though it refuses to promise that, for the sake of its messages.
+    pub passes_device_operands: bool,
     /// Its atomics, if it claims any, work.
     pub atomics: bool,
     /// Its atomics pass each other, whatever order it states.
@@ -118,6 +120,7 @@ const UNKNOWN: Quirks = Quirks {
     needs_hybrid_matching: false,
     delivery: Delivery::LaterRead,
     rdma: Rdma::Software,
+    passes_device_operands: false,
     atomics: true,
     reorders_atomics: false,
     injects: false,
@@ -164,6 +167,7 @@ const VERBS_RXM: Quirks = Quirks {
     networks: Networks::BySubnet,
     delivery: Delivery::OrderedRead,
     rdma: Rdma::Hardware,
+    passes_device_operands: true,
     locks_late: true,
     atomics: false,
     injects: true,

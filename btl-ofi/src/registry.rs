@@ -5,10 +5,10 @@
 //! pages remains. Once those have left, some pages may be unmapped and mapped anew, and it would still
 //! lead to the old ones.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, ops::Range, os::fd::BorrowedFd, time::Instant};
 
 use osc_rdma::{
-    btl::{BtlError, Key, Registration},
+    btl::{BtlError, DeviceKey, DevicePages, Key, Registration},
     memory::Span,
 };
 use slab::Slab;
@@ -16,10 +16,14 @@ use smallvec::SmallVec;
 
 use crate::{
     cache::Cache,
-    fabric::{Access, Descriptor, Local, MemoryRegion, Modes, Rail},
+    device_buffers::DeviceBuffers,
+    fabric::{Access, Descriptor, Local, MemoryRegion, Modes, Rail, Remote},
     keys::KeyLayout,
     releases::Releases,
 };
+
+/// Set in the published address of device memory, whose writes an origin has to flush.
+pub const ON_DEVICE: u64 = 1 << 63;
 
 /// Local memory that operations may name.
 #[derive(Clone, Copy, Debug)]
@@ -53,6 +57,8 @@ pub struct Registry {
     shareable: BTreeMap<(usize, usize), usize>,
     /// It counts as a user of each of its regions, and stays empty without `releases`.
     cache: Cache,
+    /// It counts as a user too.
+    device_buffers: DeviceBuffers,
     releases: Option<Releases>,
     modes: Modes,
     page: usize,
@@ -63,8 +69,8 @@ impl Registry {
     pub fn new(modes: Modes, releases: Option<Releases>) -> Self {
         // SAFETY: the call has no preconditions.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        let (regions, shareable, cache) = Default::default();
-        Self { regions, shareable, cache, releases, modes, page }
+        let (regions, shareable, cache, device_buffers) = Default::default();
+        Self { regions, shareable, cache, device_buffers, releases, modes, page }
     }
 
     /// Whether local operands have to be registered.
@@ -101,14 +107,84 @@ impl Registry {
             region.spanning_users += 1;
             self.shareable.insert((pages.start, pages.end), id);
         }
-        let origin = if self.modes.virtual_addresses { 0 } else { region.addresses.start };
-        let (base, len) = ((start - origin) as u64, memory.len() as u64);
-        Ok(Registration { id: id as u64, base, len, key: region.key })
+        Ok(self.registration(id, memory))
     }
 
-    /// Undoes [`register`](Self::register).
+    fn registration(&self, id: usize, memory: Span) -> Registration {
+        let region = &self.regions[id];
+        let origin = if self.modes.virtual_addresses { 0 } else { region.addresses.start };
+        let (base, len) = ((memory.start().addr() - origin) as u64, memory.len() as u64);
+        Registration { id: id as u64, base, len, key: region.key }
+    }
+
+    /// As [`register`](Self::register), for device memory within `pages`. It shares no region.
+    ///
+    /// # Safety
+    /// The same.
+    pub unsafe fn register_device(
+        &mut self,
+        rails: &[Rail],
+        memory: Span,
+        pages: DevicePages,
+        dma_buf: Option<BorrowedFd<'_>>,
+    ) -> Result<Registration, BtlError> {
+        // SAFETY: the caller's promise, and peers name only the bytes that we publish.
+        let id = unsafe { self.new_device_region(rails, pages, dma_buf, Access::Window) }?;
+        let registration = self.registration(id, memory);
+        Ok(Registration { base: registration.base | ON_DEVICE, ..registration })
+    }
+
+    /// Registers an origin buffer in device memory, unless another thread just has.
+    pub fn register_device_buffer(
+        &mut self,
+        rails: &[Rail],
+        pages: DevicePages,
+        dma_buf: Option<BorrowedFd<'_>>,
+    ) -> Result<DeviceKey, BtlError> {
+        if let Some(Ok(key)) = self.device_buffers.find(pages) {
+            return Ok(key);
+        }
+        // SAFETY: no peer learns its key, and each local operation vouches for its own bytes.
+        let region = unsafe { self.new_device_region(rails, pages, dma_buf, Access::DeviceOrigin) };
+        self.device_buffers.insert(pages, region)
+    }
+
+    /// What that has given, if it is still kept.
+    pub fn find_device_buffer(
+        &mut self,
+        pages: DevicePages,
+    ) -> Option<Result<DeviceKey, BtlError>> {
+        self.device_buffers.find(pages)
+    }
+
+    /// Closes the device buffers that are out of use, and returns whether others remain.
+    #[inline]
+    pub fn expire_device_buffers(&mut self) -> bool {
+        if !self.device_buffers.is_empty() {
+            self.device_buffers.expire(Instant::now()).into_iter().for_each(|id| self.leave(id));
+        }
+        !self.device_buffers.is_empty()
+    }
+
+    /// Makes an operand of device memory that `key` covers.
+    pub fn acquire_device(&mut self, span: Span, key: &DeviceKey) -> Operand {
+        self.regions[key.id as usize].users += 1;
+        Operand { span, region: Some(key.id as usize) }
+    }
+
+    /// How this process's own reads name the last byte of a part of such an operand.
+    pub fn last_byte(&self, operand: Operand, part: Span, rail: usize) -> Remote {
+        let id = operand.region.expect("device memory is registered");
+        let Registration { base, len, key, .. } = self.registration(id, part);
+        Remote { address: base + len - 1, key: self.keys().unpack(key, rail) }
+    }
+
+    /// Undoes either way of registering a window.
     pub fn deregister(&mut self, registration: Registration) {
         let id = registration.id as usize;
+        if registration.base & ON_DEVICE != 0 {
+            return self.leave(id);
+        }
         let pages = self.pages(registration.base as usize, registration.len as usize);
         let region = &mut self.regions[id];
         if region.addresses.len() == pages.len() {
@@ -188,7 +264,7 @@ impl Registry {
         !evicted.is_empty()
     }
 
-    /// Undoes either way of acquiring.
+    /// Undoes any way of acquiring.
     pub fn release(&mut self, operand: Operand) {
         operand.region.into_iter().for_each(|id| self.leave(id));
     }
@@ -236,8 +312,34 @@ impl Registry {
                 span.len()
             )),
         })?;
+        self.add(rails, span, access)
+    }
+
+    /// # Safety
+    /// As for [`Rail::register`].
+    unsafe fn new_device_region(
+        &mut self,
+        rails: &[Rail],
+        pages: DevicePages,
+        dma_buf: Option<BorrowedFd<'_>>,
+        access: Access,
+    ) -> Result<usize, BtlError> {
+        let key = if self.modes.provider_keys { 0 } else { self.keys().random()? };
+        // SAFETY: the caller vouches for the memory.
+        let register = |rail: &Rail| unsafe { rail.register_device(pages, dma_buf, access, key) };
+        self.add(rails.iter().map(register).collect::<Result<_, _>>()?, pages.span, access)
+    }
+
+    fn add(
+        &mut self,
+        rails: SmallVec<[MemoryRegion; 1]>,
+        span: Span,
+        access: Access,
+    ) -> Result<usize, BtlError> {
         let key = match access {
-            Access::Window => keys.pack(rails.iter().map(MemoryRegion::key))?,
+            Access::Window | Access::DeviceOrigin => {
+                self.keys().pack(rails.iter().map(MemoryRegion::key))?
+            }
             _ => Key::default(),
         };
         let addresses = span.start().addr()..span.start().addr() + span.len();

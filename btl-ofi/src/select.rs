@@ -3,10 +3,10 @@
 use std::env;
 
 use libfabric_sys::Library;
-use osc_rdma::btl::{Capabilities, Offers};
+use osc_rdma::btl::{BtlError, Capabilities, Offers};
 
 use crate::{
-    Config, MrMode,
+    Config, GpuDirect, MrMode,
     fabric::{self, Atomics, Demands, Info},
     interface::{self, Filter},
     quirks::{self, Rdma},
@@ -57,8 +57,35 @@ pub fn offers(library: &'static Library, config: &Config) -> Offers {
     offers
 }
 
-/// How to open a provider.
-pub fn plan(library: &'static Library, config: &Config, provider: &str) -> Result<Plan, String> {
+/// Whether to ask a provider for `FI_HMEM`. It would call CUDA as it opens, and so give a process a context.
+pub fn wants_hmem(config: &Config, provider: &str) -> Result<(), BtlError> {
+    let has_nic = config.offload.unwrap_or(quirks::of(provider).rdma != Rdma::Software);
+    match config.gpu_direct {
+        GpuDirect::Off => Err(BtlError::Unsupported("gpu_direct is off".into())),
+        _ if !has_nic => Err(BtlError::Unsupported(format!("{provider} has no RDMA by a NIC"))),
+        _ if (config.gpu)().is_none() => Err(BtlError::Unregistered(
+            "the first window across hosts was made before any CUDA context".into(),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// The names of the interfaces that a provider could be opened on.
+pub fn interfaces(library: &'static Library, config: &Config, provider: &str) -> Vec<String> {
+    let found = Info::query(library, Some(provider), demands(config.mr_mode));
+    let all = rails(&found, provider, &Config { rails: usize::MAX, ..config.clone() });
+    let mut names: Vec<_> = all.iter().flatten().map(|info| info.interface().name).collect();
+    names.sort();
+    names
+}
+
+/// How to open a provider: with `FI_HMEM`, unless `hmem` says why not.
+pub fn plan(
+    library: &'static Library,
+    config: &Config,
+    provider: &str,
+    hmem: Result<(), BtlError>,
+) -> Result<Plan, String> {
     let mut quirks = *quirks::of(provider);
     if let Some(lockable) = config.lockable.filter(|_| quirks.rdma != Rdma::Software) {
         let fitting = lockable / RECEIVE_SHARE / quirks.capabilities.max_message;
@@ -66,10 +93,14 @@ pub fn plan(library: &'static Library, config: &Config, provider: &str) -> Resul
     }
     let query = |atomics| {
         let (mr_mode, remote_only) = (config.mr_mode, quirks.has_own_shm);
-        let demands = Demands::Transport { mr_mode, atomics, remote_only };
+        let demands = Demands::Transport { mr_mode, atomics, remote_only, hmem: hmem.is_ok() };
         rails(&Info::query(library, Some(provider), demands), provider, config)
     };
-    let plain = query(Atomics::None)?;
+    let plain = match query(Atomics::None) {
+        Ok(rails) if hmem.is_err() || rails.iter().all(Info::has_hmem) => rails,
+        Err(why) if hmem.is_err() => return Err(why),
+        _ => return Err(format!("{provider} offers no FI_HMEM")),
+    };
     // Atomics are asked for only if that changes nothing else about the endpoint.
     let outline = |info: &Info| (info.interface(), info.modes(), info.max_operation());
     let with_atomics = ([Atomics::Ordered, Atomics::Unordered].into_iter())
@@ -89,6 +120,10 @@ pub fn plan(library: &'static Library, config: &Config, provider: &str) -> Resul
         rails: with_atomics.unwrap_or(plain),
         quirks,
         offload: config.offload,
+        bars_cuda: hmem.is_ok()
+            && config.gpu_direct != GpuDirect::Force
+            && !quirks.passes_device_operands,
+        hmem,
         queue_size: config.queue_size.unwrap_or(usize::MAX).max(1),
         memory_hooks: config.memory_hooks,
         warms_up: quirks.locks_late && config.lockable.is_some(),
@@ -105,7 +140,7 @@ fn allows_cache(config: &Config) -> bool {
 }
 
 fn demands(mr_mode: MrMode) -> Demands {
-    Demands::Transport { mr_mode, atomics: Atomics::None, remote_only: false }
+    Demands::Transport { mr_mode, atomics: Atomics::None, remote_only: false, hmem: false }
 }
 
 /// The entries of `found` that `provider` would be opened on: at least one.
@@ -122,7 +157,7 @@ fn rails(found: &[Info], provider: &str, config: &Config) -> Result<Vec<Info>, S
         return Err("has no interface with reliable messages and RDMA".into());
     }
     let filter = Filter::new(config, quirks.over_ip, &interfaces);
-    let chosen = interface::choose(&interfaces, quirks.networks, &filter);
+    let chosen = interface::choose(&interfaces, quirks.networks, &filter, (config.gpu)());
     if chosen.is_empty() {
         let mut known: Vec<_> = interfaces.into_iter().map(|interface| interface.name).collect();
         known.sort();

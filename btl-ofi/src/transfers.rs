@@ -3,12 +3,15 @@
 //! A transfer is cut into pieces, one operation each, and is over when the last piece is. Short operands
 //! and vectors go through a bounce buffer, and longer ones are registered. Where delivery-complete cannot
 //! be trusted, the last byte of a write is read back over the same rail, and every atomic fetches.
+//!
+//! A NIC's writes to device memory cross PCIe, and a completion or a message may pass them. A read of that
+//! memory cannot. So they are always read back: at the target after a write, and here after a read.
 
 use std::ops::Range;
 
 use memmap2::MmapMut;
 use osc_rdma::{
-    btl::{Atomic, AtomicKind, BtlError, Event, Offload, RemoteSlice, Token},
+    btl::{Atomic, AtomicKind, BtlError, DeviceKey, Event, Offload, PeerId, RemoteSlice, Token},
     memory::Span,
     reduce::Element,
 };
@@ -20,7 +23,7 @@ use crate::{
     pool::Pool,
     queue::{Operation, Owner, Queue, Route},
     quirks::Delivery,
-    registry::{Operand, Registry},
+    registry::{ON_DEVICE, Operand, Registry},
 };
 
 /// Up to this size, copying an operand is cheaper than registering it.
@@ -57,6 +60,8 @@ pub enum Shape {
 enum Holding {
     /// The caller's own memory.
     Memory(Operand),
+    /// The same on a device, with this process as the peer from which a read is read back.
+    Device(Operand, PeerId),
     /// A copy of it, which is unmapped after its release.
     Copy(Operand, MmapMut),
     /// A bounce buffer, whose bytes from `offset` go to `results` in the end.
@@ -67,6 +72,7 @@ struct Transfer {
     token: Token,
     what: &'static str,
     holding: Holding,
+    delivery: Delivery,
     pieces: usize,
     failure: Option<Fault>,
 }
@@ -136,10 +142,8 @@ impl Transfers {
             let cause = format!("{len} local bytes do not match {remote_len} remote");
             return Err(BtlError::Failed(cause));
         }
-        let (what, access) = match direction {
-            Direction::Write => ("write", Access::Source),
-            Direction::Read => ("read", Access::Destination),
-        };
+        let access =
+            if direction == Direction::Write { Access::Source } else { Access::Destination };
         let is_short = len <= SCRATCH && (registry.registers_operands() || self.is_offloaded());
         let (operand, holding) = if shape == Shape::Vector || is_short {
             let too_long = || BtlError::Unsupported(format!("a vector cannot have {len} bytes"));
@@ -159,7 +163,49 @@ impl Transfers {
             // SAFETY: the caller vouches for `memory`.
             unsafe { hold(queue, registry, memory[0], access) }?
         };
-        let index = self.active.insert(Transfer { token, what, holding, pieces: 0, failure: None });
+        // SAFETY: the caller vouches for `memory`.
+        unsafe { self.start(queue, registry, direction, (operand, holding), targets, token) };
+        Ok(())
+    }
+
+    /// As [`copy`](Self::copy), for device memory that `key` covers. This process is the peer `itself`.
+    ///
+    /// # Safety
+    /// The same.
+    pub unsafe fn copy_device(
+        &mut self,
+        queue: &mut Queue,
+        registry: &mut Registry,
+        (direction, itself): (Direction, PeerId),
+        (memory, key): (Span, &DeviceKey),
+        target: RemoteSlice,
+        token: Token,
+    ) {
+        assert_eq!(memory.len(), target.len());
+        let operand = registry.acquire_device(memory, key);
+        let held = (operand, Holding::Device(operand, itself));
+        // SAFETY: the caller vouches for `memory`.
+        unsafe { self.start(queue, registry, direction, held, &[target], token) };
+    }
+
+    /// # Safety
+    /// The operand must have the targets' bytes for as long as it is held.
+    unsafe fn start(
+        &mut self,
+        queue: &mut Queue,
+        registry: &Registry,
+        direction: Direction,
+        (operand, holding): (Operand, Holding),
+        targets: &[RemoteSlice],
+        token: Token,
+    ) {
+        let what = if direction == Direction::Write { "write" } else { "read" };
+        let delivery = match self.delivery {
+            Delivery::Complete if targets[0].address() & ON_DEVICE != 0 => Delivery::LaterRead,
+            delivery => delivery,
+        };
+        let transfer = Transfer { token, what, holding, delivery, pieces: 0, failure: None };
+        let index = self.active.insert(transfer);
         let (owner, mut position) = (Owner::Transfer(index), 0);
         let mut last_pieces = SmallVec::<[Operation; 1]>::new();
         for &target in targets {
@@ -176,7 +222,7 @@ impl Transfers {
                 self.active[index].pieces += 1;
                 // SAFETY: the transfer holds the operand until its last piece has ended.
                 unsafe { queue.submit(piece) };
-                if self.delivery == Delivery::OrderedRead {
+                if delivery == Delivery::OrderedRead {
                     last_pieces.retain(|earlier| earlier.route != route);
                     last_pieces.push(piece);
                 }
@@ -186,17 +232,39 @@ impl Transfers {
         for piece in last_pieces {
             self.active[index].pieces += usize::from(self.read_back(queue, registry, piece));
         }
-        Ok(())
     }
 
     /// Reads the last byte of a piece, if that is a write.
     fn read_back(&self, queue: &mut Queue, registry: &Registry, piece: Operation) -> bool {
         let Request::Write(start) = piece.request else { return false };
         let last = Remote { address: start.address + piece.local.span.len() as u64 - 1, ..start };
+        self.read_to_sink(queue, registry, last, piece);
+        true
+    }
+
+    /// Reads the last byte of a piece of the transfer `index`, if that has just filled device memory.
+    fn read_back_here(
+        &self,
+        queue: &mut Queue,
+        registry: &Registry,
+        index: usize,
+        piece: Operation,
+    ) -> bool {
+        let (Holding::Device(operand, itself), Request::Read(_), false) =
+            (&self.active[index].holding, piece.request, piece.local.span == self.sink.span)
+        else {
+            return false;
+        };
+        let route = Route { peer: Some(*itself), ..piece.route };
+        let last = registry.last_byte(*operand, piece.local.span, route.rail);
+        self.read_to_sink(queue, registry, last, Operation { route, ..piece });
+        true
+    }
+
+    fn read_to_sink(&self, queue: &mut Queue, registry: &Registry, byte: Remote, piece: Operation) {
         let local = registry.on_rail(self.sink, piece.route.rail);
         // SAFETY: the sink is never given back, and never read.
-        unsafe { queue.submit(Operation { request: Request::Read(last), local, ..piece }) };
-        true
+        unsafe { queue.submit(Operation { request: Request::Read(byte), local, ..piece }) };
     }
 
     fn atomic_call(&self, kind: AtomicKind, element: Element) -> Option<AtomicCall> {
@@ -250,7 +318,8 @@ impl Transfers {
         }
         let results = SmallVec::from_iter(Some(result).filter(|result| !result.is_empty()));
         let holding = Holding::Bounce { buffer, offset: 2 * len, results };
-        let transfer = Transfer { token, what: "atomic", holding, pieces: 1, failure: None };
+        let (what, delivery) = ("atomic", self.delivery);
+        let transfer = Transfer { token, what, holding, delivery, pieces: 1, failure: None };
         let owner = Owner::Transfer(self.active.insert(transfer));
         let (route, remote) = locate(registry, target, 0, 0);
         let local = registry.on_rail(buffer.part(0, 3 * len), 0);
@@ -270,8 +339,11 @@ impl Transfers {
         piece: Operation,
         outcome: Result<usize, Fault>,
     ) -> Option<Event> {
-        let is_read_later = self.delivery == Delivery::LaterRead && outcome.is_ok();
-        if is_read_later && self.read_back(queue, registry, piece) {
+        let is_read_later = self.active[index].delivery == Delivery::LaterRead;
+        if outcome.is_ok()
+            && (is_read_later && self.read_back(queue, registry, piece)
+                || self.read_back_here(queue, registry, index, piece))
+        {
             return None;
         }
         let transfer = &mut self.active[index];
@@ -282,7 +354,7 @@ impl Transfers {
         }
         let Transfer { token, what, holding, failure, .. } = self.active.remove(index);
         match holding {
-            Holding::Memory(operand) => registry.release(operand),
+            Holding::Memory(operand) | Holding::Device(operand, _) => registry.release(operand),
             Holding::Copy(operand, _copy) => registry.release(operand),
             Holding::Bounce { buffer, offset, results } => {
                 for (result, fetched) in packed(&results, buffer, offset) {
@@ -339,7 +411,7 @@ fn locate(registry: &Registry, target: RemoteSlice, rail: usize, offset: usize) 
     let key = registry.keys().unpack(target.key(), rail);
     (
         Route { peer: Some(target.peer()), rail },
-        Remote { address: target.address() + offset as u64, key },
+        Remote { address: (target.address() & !ON_DEVICE) + offset as u64, key },
     )
 }
 

@@ -1,11 +1,11 @@
 //! The open transport: the [`Btl`] that the engine drives.
 
-use std::sync::Arc;
+use std::{os::fd::BorrowedFd, sync::Arc};
 
 use osc_rdma::{
     btl::{
-        Armed, Atomic, AtomicKind, Btl, BtlError, Capabilities, Event, Offload, PeerId, Posted,
-        Registration, RemoteSlice, Token, WaitObject, Wakeup,
+        Armed, Atomic, AtomicKind, Btl, BtlError, Capabilities, DeviceKey, DevicePages, DeviceRdma,
+        Event, Offload, PeerId, Posted, Registration, RemoteSlice, Token, WaitObject, Wakeup,
     },
     memory::Span,
     reduce::Element,
@@ -39,6 +39,10 @@ pub struct Plan {
     pub atomics: bool,
     /// Whether writes and reads count as needing no CPU at the target, if the user has said.
     pub offload: Option<bool>,
+    /// Whether the rails were asked for `FI_HMEM`, or why not.
+    pub hmem: Result<(), BtlError>,
+    /// The provider has to promise that no transfer calls CUDA.
+    pub bars_cuda: bool,
     /// The most operations to hand to a rail at a time.
     pub queue_size: usize,
     /// What keeps registration caches right.
@@ -66,6 +70,10 @@ pub struct Transport {
     capabilities: Capabilities,
     atomics: bool,
     orders_atomics: bool,
+    /// Why the NIC does not reach device memory.
+    no_device: Option<BtlError>,
+    /// This process, once it is a peer.
+    itself: Option<PeerId>,
     last_polls: usize,
     /// Whether the last poll found an event.
     had_event: bool,
@@ -79,6 +87,8 @@ impl Transport {
             quirks,
             atomics,
             offload,
+            hmem,
+            bars_cuda,
             queue_size,
             memory_hooks,
             warms_up,
@@ -95,7 +105,7 @@ impl Transport {
         let receives = quirks.receives.min(first.receive_depth()).min(queue_size).max(1);
         let monitor = Monitor::import(first.library(), memory_hooks);
         let rails = infos.iter().map(|info| {
-            let rail = Rail::open(info, &quirks, receives)?;
+            let rail = Rail::open(info, &quirks, receives, bars_cuda)?;
             if warms_up { rail.warmed_up() } else { Ok(rail) }
         });
         let mut queue = Queue::new(rails.collect::<Result<_, _>>()?, queue_size);
@@ -113,6 +123,10 @@ impl Transport {
             Rdma::Efa => queue.rails().iter().all(Rail::has_efa_rdma),
         };
         let is_offloaded = offload.unwrap_or(has_nic_rdma);
+        let no_device = match hmem {
+            _ if is_offloaded => hmem.err(),
+            _ => Some(BtlError::Unsupported(format!("{} has no RDMA by a NIC", first.provider()))),
+        };
         let descriptors = (quirks.wait != Wait::Never)
             .then(|| queue.rails().iter().map(Rail::wait_descriptor).collect::<Option<_>>());
         let wait_object = Arc::new(FdWait::new(descriptors.flatten().unwrap_or_default())?);
@@ -169,6 +183,8 @@ impl Transport {
             capabilities,
             atomics,
             orders_atomics,
+            no_device,
+            itself: None,
             last_polls: quirks.last_polls,
             had_event: false,
         })
@@ -238,6 +254,7 @@ unsafe impl Btl for Transport {
                 in_context(format_args!("{} cannot reach a peer", self.description), error)
             })?;
         self.outbox.add_peer();
+        self.itself = self.itself.or((address == self.published).then_some(peer));
         Ok(peer)
     }
 
@@ -302,6 +319,10 @@ unsafe impl Btl for Transport {
         unsafe { self.copy((Direction::Read, Shape::Vector), to, from, token) }
     }
 
+    fn device_rdma(&mut self) -> Result<&mut dyn DeviceRdma, BtlError> {
+        self.no_device.clone().map_or(Ok(self), Err)
+    }
+
     fn atomic_limit(&self, kind: AtomicKind, element: Element) -> usize {
         if self.atomics { self.transfers.atomic_limit(&self.queue, kind, element) } else { 0 }
     }
@@ -321,6 +342,7 @@ unsafe impl Btl for Transport {
 
     fn poll(&mut self) -> Option<Event> {
         let event = self.next_event().or_else(|| {
+            self.registry.expire_device_buffers();
             self.queue.progress();
             self.next_event()
         });
@@ -352,7 +374,7 @@ unsafe impl Btl for Transport {
         if lacks_descriptors {
             return Armed::Briefly;
         }
-        let mut needs_polling = self.queue.has_backlog();
+        let mut needs_polling = self.registry.expire_device_buffers() || self.queue.has_backlog();
         if self.wait_object.wakeup() == Wakeup::Traffic {
             for rail in self.queue.rails_mut() {
                 match rail.try_wait() {
@@ -367,6 +389,48 @@ unsafe impl Btl for Transport {
 
     fn wait_object(&self) -> Arc<dyn WaitObject> {
         self.wait_object.clone()
+    }
+}
+
+impl DeviceRdma for Transport {
+    unsafe fn register_window(
+        &mut self,
+        memory: Span,
+        pages: DevicePages,
+        dma_buf: Option<BorrowedFd<'_>>,
+    ) -> Result<Registration, BtlError> {
+        // SAFETY: the contracts are the same.
+        unsafe { self.registry.register_device(self.queue.rails(), memory, pages, dma_buf) }
+    }
+
+    fn register_buffer(
+        &mut self,
+        pages: DevicePages,
+        dma_buf: Option<BorrowedFd<'_>>,
+    ) -> Result<DeviceKey, BtlError> {
+        self.registry.register_device_buffer(self.queue.rails(), pages, dma_buf)
+    }
+
+    fn find_buffer(&mut self, pages: DevicePages) -> Option<Result<DeviceKey, BtlError>> {
+        self.registry.find_device_buffer(pages)
+    }
+
+    unsafe fn transfer(
+        &mut self,
+        is_write: bool,
+        local: (Span, &DeviceKey),
+        remote: RemoteSlice,
+        token: Token,
+    ) -> Result<Posted, BtlError> {
+        let Self { transfers, queue, registry, itself, .. } = self;
+        let itself =
+            itself.ok_or_else(|| BtlError::Unsupported("it is not its own peer".into()))?;
+        let direction = if is_write { Direction::Write } else { Direction::Read };
+        // SAFETY: the contracts are the same.
+        unsafe {
+            transfers.copy_device(queue, registry, (direction, itself), local, remote, token)
+        };
+        Ok(Posted::Pending)
     }
 }
 

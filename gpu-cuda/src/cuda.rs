@@ -2,15 +2,19 @@
 
 use std::{
     ffi::{OsStr, c_int},
+    os::fd::OwnedFd,
     sync::{
         Arc, Mutex, RwLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
-use osc_rdma::memory::{
-    Action, Allocation, Device, DeviceError, DeviceShare, KnownHost, MemoryKind, Operand, Span,
-    Stream,
+use osc_rdma::{
+    btl::DevicePages,
+    memory::{
+        Action, Allocation, Device, DeviceError, DeviceShare, KnownHost, MemoryKind, Operand, Span,
+        Stream,
+    },
 };
 
 use crate::{
@@ -24,7 +28,7 @@ use crate::{
     lookup::Lookup,
     memory,
     options::Options,
-    piece,
+    pages, piece,
     stream::CudaStream,
     sync::{lock, read, write},
 };
@@ -73,6 +77,21 @@ impl Cuda {
     pub fn survey(&self) -> Result<Vec<(String, usize)>> {
         let driver = self.driver()?;
         driver.devices()?.into_iter().map(|device| driver.describe(device)).collect()
+    }
+
+    /// The PCI address of the GPU that the process uses, if it has a context.
+    pub fn pci_address(&self) -> Option<String> {
+        let driver = self.lookup.find_driver()?;
+        driver.pci_address(driver.device_in_use()?).ok()
+    }
+
+    /// `len` bytes on the GPU with this place in the survey.
+    pub fn allocate_on(&self, device: usize, len: usize) -> Result<Allocation> {
+        self.allocate_in(self.gpu(device as c_int, |_| Handle::NULL)?, len, 1)
+    }
+
+    fn allocate_in(&self, (gpus, gpu): Found, len: usize, align: usize) -> Result<Allocation> {
+        memory::allocate(&gpu, len, align).inspect(|made| gpus.note(|| made.span(), &gpu))
     }
 
     fn driver(&self) -> Result<&Arc<Driver>> {
@@ -189,14 +208,14 @@ impl Device for Cuda {
 
     fn allocate(&self, len: usize, align: usize) -> Result<Allocation> {
         // As in CUDA's runtime, a thread that has chosen no GPU gets the first.
-        let (_, gpu) = match (current(self.driver()?), self.alive()) {
+        let found = match (current(self.driver()?), self.alive()) {
             (None, None) => match self.driver()?.devices()?.first() {
                 Some(&device) => self.open(device, Handle::NULL)?,
                 None => return Err(DeviceError("there is no GPU".into())),
             },
             _ => self.gpu_for(None)?,
         };
-        memory::allocate(&gpu, len, align)
+        self.allocate_in(found, len, align)
     }
 
     fn export(&self, span: Span) -> Result<DeviceShare> {
@@ -208,6 +227,14 @@ impl Device for Cuda {
         // It may wait for kernels, as loading ours does, which no later operation should.
         blocking_copies::enforce_in_context(&gpu)?;
         ipc::attach(&gpu, share, len).inspect(|mapping| gpus.note(|| mapping.span(), &gpu))
+    }
+
+    fn pages(&self, memory: Span, granule: usize) -> Result<DevicePages> {
+        pages::around(&self.opened()?.owner(memory.start()), memory, granule)
+    }
+
+    fn dma_buf(&self, pages: DevicePages) -> Option<OwnedFd> {
+        pages::dma_buf(&*self.opened().ok()?.find(pages.device)?, pages.span)
     }
 
     fn is_atomic(&self, action: Action, target: Operand<'_>, len: usize) -> bool {

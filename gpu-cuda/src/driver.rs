@@ -118,6 +118,7 @@ functions! {
     cuDeviceGetAttribute(&mut c_int, c_int, c_int);
     cuDeviceGetName(*mut u8, c_int, c_int);
     cuDeviceGetUuid(&mut Uuid, c_int);
+    cuDeviceGetPCIBusId(*mut u8, c_int, c_int);
     cuDeviceGetP2PAttribute(&mut c_int, c_int, c_int, c_int);
     cuDeviceTotalMem_v2(&mut usize, c_int);
     cuDevicePrimaryCtxGetState(c_int, &mut c_uint, &mut c_int);
@@ -168,6 +169,7 @@ functions! {
     [newer]
     cuCtxGetId(Handle, &mut u64);
     cuCtxSetFlags(c_uint);
+    cuMemGetHandleForAddressRange(&mut c_int, *mut u8, usize, c_int, u64);
     cuLaunchKernelEx(&LaunchConfig<'_>, Handle, *const *const c_void, *const *const c_void);
 }
 
@@ -246,7 +248,15 @@ impl Driver {
         self.attributes(address, [BUFFER_ID]).map_or(0, |[id]| id)
     }
 
-    /// The allocation at `address`, or all the addresses that were reserved with it.
+    /// The allocation that holds `address`. It needs a current context.
+    pub(crate) fn allocation_at(&self, address: *mut u8) -> Result<Span> {
+        let (mut base, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: it only writes its answers.
+        unsafe { call!(self, cuMemGetAddressRange_v2(&mut base, &mut len, address)) }?;
+        Ok(Span::new(base, len))
+    }
+
+    /// The same, or all the addresses that were reserved with it.
     pub(crate) fn range_around(&self, address: *const u8) -> Span {
         const RANGE: [c_int; 2] = [11, 12];
         let [start, len] = self.attributes(address, RANGE).unwrap_or_default();
@@ -287,13 +297,24 @@ impl Driver {
         is_active != 0
     }
 
-    /// Whether the process is known to use some GPU. It does not initialise the driver.
-    pub(crate) fn has_any_context(&self) -> bool {
+    /// The GPU of the thread's context, or else one that the process is known to use. It does not initialise
+    /// the driver.
+    pub(crate) fn device_in_use(&self) -> Option<c_int> {
         let mut count = 0;
         // SAFETY: it only writes the answer.
         unsafe { (self.cuDeviceGetCount)(&mut count) };
-        self.current_context() != Handle::NULL
-            || (0..count).any(|device| self.has_primary_context(device))
+        self.current_device()
+            .or_else(|| (0..count).find(|&device| self.has_primary_context(device)))
+    }
+
+    /// As Linux writes it.
+    pub(crate) fn pci_address(&self, device: c_int) -> Result<String> {
+        let mut text = [0; 32];
+        // SAFETY: it only writes the answer, for which there is room.
+        unsafe {
+            call!(self, cuDeviceGetPCIBusId(text.as_mut_ptr(), text.len() as c_int, device))
+        }?;
+        Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().to_lowercase())
     }
 
     /// `None` if the driver is older than that attribute.

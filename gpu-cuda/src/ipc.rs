@@ -59,21 +59,13 @@ fn refusal(why: &str) -> DeviceError {
     DeviceError(why.into())
 }
 
-/// The allocation that holds `address`.
-fn allocation_at(gpu: &Gpu, address: *mut u8) -> Result<Span> {
-    let (mut base, mut len) = (ptr::null_mut(), 0);
-    // SAFETY: it only writes its answers.
-    unsafe { call!(gpu.driver, cuMemGetAddressRange_v2(&mut base, &mut len, address)) }?;
-    Ok(Span::new(base, len))
-}
-
 /// It fails for managed memory and for that of pools.
 pub(crate) fn export(gpu: &Gpu, span: Span) -> Result<DeviceShare> {
     if !gpu.options.shares_memory {
         return Err(refusal("CUDA IPC is turned off"));
     }
     let (driver, _entered) = (&gpu.driver, gpu.enter()?);
-    let (first, mut handle) = (allocation_at(gpu, span.start())?, IpcHandle::zeroed());
+    let (first, mut handle) = (driver.allocation_at(span.start())?, IpcHandle::zeroed());
     let offset = span.start().addr() - first.start().addr();
     let head = Head { gpu: driver.uuid(gpu.device())?, offset, process: 0, namespace: 0 };
     // SAFETY: it only writes its answer.
@@ -100,7 +92,7 @@ fn export_pieces(gpu: &Gpu, head: Head, span: Span) -> Result<DeviceShare> {
         }
         let start = span.start().wrapping_add(done);
         let (len, mut handle, mut descriptor) =
-            (allocation_at(gpu, start)?.len(), Handle::NULL, -1);
+            (driver.allocation_at(start)?.len(), Handle::NULL, -1);
         // SAFETY: the calls write their answers, and the descriptor is new.
         unsafe {
             call!(driver, cuMemRetainAllocationHandle(&mut handle, start))?;

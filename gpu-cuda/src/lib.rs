@@ -10,6 +10,7 @@
 //! | `lookup` | Tells host memory from a GPU's |
 //! | `blocking_copies` | Makes the application's blocking copies wait for their data |
 //! | `ipc`, `nvml` | Maps the memory of other processes |
+//! | `pages` | Describes device memory for a NIC |
 //! | `memory` | Allocates, reads and writes our own device memory |
 //! | `stream`, `batch` | Gathers a window's operations into batches, and sees them end |
 //! | `launcher`, `second_context`, `copy_engine` | Gets batches applied while kernels wait for them |
@@ -35,6 +36,7 @@ mod mailbox;
 mod memory;
 mod nvml;
 mod options;
+mod pages;
 mod piece;
 mod pinned;
 pub mod proxy;

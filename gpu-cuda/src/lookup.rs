@@ -81,7 +81,7 @@ impl Lookup {
         };
         let memory = driver.look_up(address);
         let is_dormant =
-            memory.is_none() && !self.asks_always.load(Acquire) && !driver.has_any_context();
+            memory.is_none() && !self.asks_always.load(Acquire) && driver.device_in_use().is_none();
         if is_dormant && self.process.watch_unmaps() {
             self.known_host.add(address);
         } else {

@@ -350,8 +350,8 @@ impl CudaStream {
     fn watch_running(&mut self) {
         let Some((ticket, Closed { gpu, .. })) = self.running.front() else { return };
         let is_posted = matches!(ticket, Ticket::Posted(_));
-        if is_posted {
-            // The launcher may have only this core.
+        if is_posted && *gpu.leases() == 0 {
+            // Only the launcher can serve it, which may have only this core.
             thread::yield_now();
         }
         let now = Instant::now();

@@ -13,6 +13,7 @@
 //! | `engine`, `drivers` | what the windows of a process share |
 //! | `protocol` | the ways to carry an operation out, and the table that chooses one |
 //! | `peers`, `completion` | what set-up has found out about each rank; the accounts of what is under way |
+//! | `device_rdma` | registering device memory with a NIC |
 //! | `worker`, `platform`, `warnings` | endpoints, order, credit and progress |
 //! | [`memory`] | regions and their kinds; applying an operation, now or later |
 //! | `wire`, `operation` | records, and the operations that they carry |
@@ -24,6 +25,7 @@ pub mod btl;
 mod completion;
 mod control;
 pub mod cpu;
+mod device_rdma;
 mod drivers;
 mod engine;
 mod error;
@@ -49,6 +51,7 @@ mod worker;
 
 pub use completion::RequestId;
 pub use control::{DEFAULT_COUNTERS, MAX_COUNTERS, PUBLISHED_WORDS};
+pub use device_rdma::{Pinning, try_device_rdma};
 pub use engine::Engine;
 pub use error::{Error, ErrorClass, Result};
 pub use platform::{Collective, Config, Platform, Runtime};

@@ -44,6 +44,11 @@ impl Span {
         start..start + self.len as u64
     }
 
+    /// Whether all of `other` lies inside.
+    pub fn contains(self, other: Self) -> bool {
+        self.slice(other.start.addr().wrapping_sub(self.start.addr()), other.len).is_some()
+    }
+
     /// The `len` bytes from `offset`, if all of them lie inside.
     pub fn slice(self, offset: usize, len: usize) -> Option<Self> {
         (offset.checked_add(len)? <= self.len)

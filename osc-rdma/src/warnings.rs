@@ -1,17 +1,31 @@
 //! The warnings that a process gives once, however often their cause recurs.
 
-use std::sync::{Arc, Once};
+use std::{
+    fmt::Display,
+    sync::{Arc, Once},
+};
 
 use crate::platform::Runtime;
 
 pub(crate) struct Warnings {
     runtime: Arc<dyn Runtime>,
     unregistered: Once,
+    device_unregistered: Once,
 }
 
 impl Warnings {
     pub(crate) fn new(runtime: Arc<dyn Runtime>) -> Self {
-        Self { runtime, unregistered: Once::new() }
+        Self { runtime, unregistered: Once::new(), device_unregistered: Once::new() }
+    }
+
+    #[cold]
+    pub(crate) fn device_unregistered(&self, cause: &dyn Display) {
+        self.device_unregistered.call_once(|| {
+            self.runtime.warn(&format!(
+                "the NIC cannot reach GPU memory, so its data is staged through the host's. \
+                 `rsrdma info` tries each GPU and NIC. The cause: {cause}"
+            ))
+        });
     }
 
     #[cold]

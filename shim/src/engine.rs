@@ -125,6 +125,8 @@ pub fn ofi_config(settings: &Settings) -> btl_ofi::Config {
         mr_mode: if settings.ofi_mr_mode == "basic" { MrMode::Basic } else { MrMode::Auto },
         queue_size: Some(settings.ofi_queue_size).filter(|&size| size > 0),
         offload: (settings.ofi_offload != "auto").then_some(settings.ofi_offload == "on"),
+        gpu_direct: gpu::gpu_direct(settings),
+        gpu: || gpu::CUDA.pci_address(),
         library_directory: library().file.parent().map(Into::into),
         memory_hooks: Some(&ProcessHooks::<FABRIC>),
         ..Default::default()

@@ -17,7 +17,7 @@ use std::{
     time::Duration,
 };
 
-use btl_ofi::MemoryHooks;
+use btl_ofi::{GpuDirect, MemoryHooks};
 use gpu_cuda::Cuda;
 use osc_rdma::memory::{Device, Span};
 use rsrdma_abi::loader;
@@ -46,6 +46,15 @@ pub fn stop() {
     if std::mem::take(&mut *lock(&WATCHES_UNMAPS)) {
         CUDA.known_host().clear();
         ProcessHooks::<GPU>.stop();
+    }
+}
+
+pub fn gpu_direct(settings: &Settings) -> GpuDirect {
+    match settings.gpu_direct {
+        _ if !settings.cuda => GpuDirect::Off,
+        "auto" => GpuDirect::Auto,
+        "force" => GpuDirect::Force,
+        _ => GpuDirect::Off,
     }
 }
 

@@ -2,6 +2,12 @@
 
 use std::ffi::{CStr, CString, c_char};
 
+use osc_rdma::{
+    Pinning,
+    btl::{Btl, BtlError},
+    try_device_rdma,
+};
+
 use crate::{
     engine,
     face::library,
@@ -66,6 +72,10 @@ fn facts() -> Vec<(&'static str, String)> {
     }
     match btl_ofi::survey(&engine::ofi_config(settings())) {
         Ok(found) => {
+            let gpus = facts.iter().filter(|(key, _)| *key == "gpu").count();
+            if let Some(provider) = found.offers.usable.first().filter(|_| gpus > 0) {
+                facts.extend(try_gpus(provider, gpus).into_iter().map(|line| ("gpu_direct", line)));
+            }
             facts.push(("libfabric", found.version));
             facts.push(("libfabric_file", found.library.display().to_string()));
             facts.extend(found.offers.usable.into_iter().map(|name| ("provider", name)));
@@ -74,4 +84,27 @@ fn facts() -> Vec<(&'static str, String)> {
         Err(why) => facts.push(("no_libfabric", why.to_string())),
     }
     facts
+}
+
+/// Whether each of a provider's interfaces can register the memory of each GPU.
+fn try_gpus(provider: &str, gpus: usize) -> Vec<String> {
+    let try_gpu = |btl: &mut dyn Btl, gpu| {
+        let memory = CUDA.allocate_on(gpu, 4096).map_err(|cause| BtlError::Failed(cause.0))?;
+        try_device_rdma(btl, &**CUDA, memory.span())
+    };
+    // As if the process had a context already.
+    let config = btl_ofi::Config { gpu: || Some(String::new()), ..engine::ofi_config(settings()) };
+    let mut lines = Vec::new();
+    // The survey has loaded libfabric, and nothing else can fail.
+    _ = btl_ofi::open_each_interface(&config, provider, |nic, btl| {
+        match btl.and_then(|mut btl| btl.device_rdma().map(drop).map(|()| btl)) {
+            Err(why) => lines.push(format!("{nic}: off, since {why}")),
+            Ok(mut btl) => lines.extend((0..gpus).map(|gpu| match try_gpu(&mut *btl, gpu) {
+                Ok(Pinning::DmaBuf) => format!("GPU {gpu} with {nic}: on, by dma-buf"),
+                Ok(Pinning::PeerMemory) => format!("GPU {gpu} with {nic}: on, by peer memory"),
+                Err(why) => format!("GPU {gpu} with {nic}: off: {why}"),
+            })),
+        }
+    });
+    lines
 }

@@ -42,7 +42,7 @@ static void run(enum place place, enum kernel kernel, enum host host, bool accum
     struct epoch e = is_neighbours ? open_with_handle(place, bytes) : open_epoch_in(place, CREATE_MALLOC, bytes), waiter = e;
     struct window flags = open_window_in(PINNED, MPI_COMM_WORLD, CREATE_MALLOC, sizeof *flag);
     void *spare = allocate_in(DEVICE, GRANULE), *pinned = lend(PINNED, &origin, sizeof origin, 0);
-    void *wait = kernel_named("wait_for_flag"), *compute = kernel_named("compute");
+    void *wait = kernel_named(is_neighbours ? "wait_inside" : "wait_outside"), *compute = kernel_named("compute");
     flag = flags.base, waiter.arguments.buffer = flags.base;
     OK(MPI_Win_lock_all(0, flags.win));
     /* The first use of a buffer may wait for running kernels. */
@@ -50,7 +50,7 @@ static void run(enum place place, enum kernel kernel, enum host host, bool accum
     settle(&e.w);
 
     pthread_t timer;
-    if (world_rank == holder) launch_on(NULL, wait, kernel == ONE_BLOCK ? 1 : 4 * multiprocessors(), is_mock() ? 32 : 1024, &waiter, is_neighbours);
+    if (world_rank == holder) launch_on(NULL, wait, kernel == ONE_BLOCK ? 1 : 4 * multiprocessors(), is_mock() ? 32 : 1024, &waiter, 0);
     if (is_mock() && is_neighbours) MOCK(is_full) = world_rank == TARGET;
     usleep(20 * 1000);
     MPI_Barrier(MPI_COMM_WORLD);
@@ -58,7 +58,10 @@ static void run(enum place place, enum kernel kernel, enum host host, bool accum
     if (world_rank == TARGET) {
         if (is_neighbours && host != IS_IN_MPI) launch_on(NULL, compute, 1, 1, &e, 0);
         if (host >= PUTS) OK(MPI_Put(e.arguments.buffer, 4, MPI_BYTE, 0, 4 * N, 4, MPI_BYTE, e.w.win));
-        if (host == PUTS) OK(MPI_Win_flush(0, e.w.win));
+        if (host == PUTS) {
+            OK(MPI_Win_flush(0, e.w.win));
+            *flag = 1;
+        }
         if (host == COPIES || host == PUTS_AND_COPIES) CU(cuMemcpy, P(&copied), P(spare), sizeof copied);
         if (host == FREES) free_in(DEVICE, spare, GRANULE), spare = NULL;
         if (host == QUEUES_A_COPY) CU(cuMemcpyAsync, P(pinned), P(spare), sizeof origin, 0);

@@ -177,10 +177,15 @@ KERNEL(exchange_and_wait) {
     else if (threadIdx.x == 0) while (read_counter(a.handle, DATA) == 0) {}
 }
 
-/* Waits for a flag in the host's memory, as NCCL's kernels do. In round 1 it looks at a counter meanwhile. */
-KERNEL(wait_for_flag) {
+/* Waits for a flag in the host's memory, as NCCL's kernels do. It has so few registers that it can take every thread's place. */
+KERNEL(wait_outside) {
+    while (threadIdx.x == 0 && !*(volatile int *)given->buffer) __nanosleep(1000);
+    __syncthreads();
+}
+
+KERNEL(wait_inside) {
     const arguments a = *given;
-    while (threadIdx.x == 0 && !*(volatile int *)a.buffer) a.round ? (void)read_counter(a.handle, DATA) : __nanosleep(1000);
+    while (threadIdx.x == 0 && !*(volatile int *)a.buffer) read_counter(a.handle, DATA), __nanosleep(1000);
     __syncthreads();
 }
 

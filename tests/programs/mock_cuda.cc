@@ -45,9 +45,9 @@
 
 #define API extern "C" int
 
-/* For the tests: counts of our launches, of look-ups and of contexts that cuCtxCreate has made, whether another process fills
- * the GPU, and where cuMemAlloc's next allocation goes. */
-std::atomic_long mock_launches, mock_lookups, mock_contexts, mock_is_full, mock_next_address;
+/* For the tests: counts of our launches and of look-ups, whether another process fills the GPU, and where cuMemAlloc's next
+ * allocation goes. */
+std::atomic_long mock_launches, mock_lookups, mock_is_full, mock_next_address;
 
 /* For the strict provider, which hears of all device memory that goes. */
 void (*mock_on_free)(unsigned long long start, unsigned long long len);
@@ -394,7 +394,7 @@ API cuDevicePrimaryCtxSetFlags_v2(int device, unsigned flags) { return primaries
 API cuDevicePrimaryCtxReset_v2(int device) { return destroy(&primaries[device]); }
 API cuCtxCreate_v2(Context **context, unsigned flags, int device) {
     await([&] { return !is_full(device, &primaries[device]); });
-    return mock_contexts++, contexts[++depth] = *context = activate(new Context{device, 0, flags}), SUCCESS;
+    return contexts[++depth] = *context = activate(new Context{device, 0, flags}), SUCCESS;
 }
 API cuCtxDestroy_v2(Context *context) { return depth -= contexts[depth] == context, destroy(context); }
 

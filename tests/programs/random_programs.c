@@ -1,5 +1,5 @@
-/* random_programs FIRST_SEED COUNT [gpu]: seeded random programs against a sequential model. With `gpu`, each rank's window
- * and each buffer may be in GPU memory.
+/* random_programs FIRST_SEED COUNT [gpu|gpu-direct]: seeded random programs against a sequential model. With `gpu`, each rank's window
+ * and each buffer may be in GPU memory. `gpu-direct` also keeps to what a NIC can do alone, and on the mock driver no kernel may run.
  *
  * Every rank draws the same program and plays all of it on a model of everybody's memory, but issues only its
  * own calls. A window is cut into slots, and in each epoch a slot is used in one way that has a defined outcome. */
@@ -41,7 +41,7 @@ static struct step steps[MAX_RANKS * SLOTS * 8];
 static int step_count;
 
 /* Each rank places its memory by its own dice. */
-static bool uses_gpu;
+static bool uses_gpu, is_direct;
 static uint64_t placing;
 
 static char *place_anywhere(char *bytes, size_t length) {
@@ -81,18 +81,22 @@ static void discard(struct step *s) {
     free(s->source), free(s->sink), free(s->expected_sink);
 }
 
+static struct operand draw_operand(const struct element *element, int n, bool single) {
+    return single || is_direct ? operand(n, basic(element->type)) : random_operand(element->type, n, &random_state);
+}
+
 /* Completes `s` with operands that fit in `room` bytes from `s.offset`, and plays it. */
 static void add_step(struct step s, const struct element *element, size_t room) {
     size_t size = element->is->extent;
     bool single = s.call >= FETCH_AND_OP;
     int n = single ? 1 : draw_size(room / size);
     for (;; n = (n + 1) / 2) {
-        s.to = single ? operand(1, basic(element->type)) : random_operand(element->type, n, &random_state);
+        s.to = draw_operand(element, n, single);
         if (span_of(&s.to) <= room && s.to.low <= s.offset) break;
         free_shape(&s.to.shape);
     }
-    s.from = single ? operand(1, basic(element->type)) : random_operand(element->type, n, &random_state);
-    s.into = single ? operand(1, basic(element->type)) : random_operand(element->type, n, &random_state);
+    s.from = draw_operand(element, n, single);
+    s.into = draw_operand(element, n, single);
     s.offset += (draw_size((room - span_of(&s.to)) / size + 1) - 1) * size;
     s.source = new_pattern(span_of(&s.from), next_random(&random_state));
     s.sink = new_pattern(span_of(&s.into), 0);
@@ -106,7 +110,7 @@ static void add_step(struct step s, const struct element *element, size_t room) 
 /* Returns the origins that it chose. */
 static uint64_t plan_slot(enum epoch epoch, int target, int slot) {
     const struct element *element = &elements[draw(C_INTEGERS)];
-    enum use use = draw(USES);
+    enum use use = is_direct ? (draw(3) ? OWNER : READERS) : draw(USES);
     enum op common_op = draw_op(true);
     int owner = draw(w.size), misalignment = draw(4) ? 0 : draw(8);
     bool passive = epoch == LOCK || epoch == LOCK_ALL;
@@ -114,6 +118,7 @@ static uint64_t plan_slot(enum epoch epoch, int target, int slot) {
     for (int left = draw(use == OWNER && !passive ? 2 : 8); left > 0; left--) {
         struct step s = {.origin = use <= REDUCERS ? draw(w.size) : owner, .target = target};
         s.call = use == READERS ? GET : use == REDUCERS ? ACCUMULATE : use == CHAIN ? ACCUMULATE + draw(4) : draw(CALLS);
+        if (is_direct && s.call != GET) s.call = draw(3) ? PUT : GET;
         s.op = s.call == PUT ? REPLACE : s.call == GET ? NO_OP : use == REDUCERS ? common_op : draw_op(false);
         if (s.call == ACCUMULATE && s.op == NO_OP) s.op = SUM;
         s.with_request = passive && draw(3) == 0;
@@ -202,13 +207,16 @@ static void run_on(MPI_Comm comm, enum flavor flavor) {
         slot_bytes[peer] = draw(8) ? 16 + 8 * draw_size(1 << 15) : 0;
         model[peer] = new_pattern(SLOTS * slot_bytes[peer], peer);
     }
-    enum place place = (enum place[]){HOST, POOL, DEVICE, DEVICE, DEVICE}[below(5, &placing)];
+    enum place place = (enum place[]){HOST, is_direct ? DEVICE : POOL, DEVICE, DEVICE, DEVICE}[below(5, &placing)];
     bool is_placed = uses_gpu && flavor != SHARED;
     w = is_placed ? open_window_in(place, comm, flavor, SLOTS * slot_bytes[rank])
                   : open_window_on(comm, flavor, SLOTS * slot_bytes[rank], MPI_INFO_NULL);
     copy_any(w.base, model[rank], w.bytes);
+    bool is_counted = is_direct && is_mock();
+    long launches = is_counted ? MOCK(launches) : 0;
     MPI_Barrier(comm);
     for (int epoch = 0; epoch < EPOCHS; epoch++) run_epoch();
+    if (is_counted) CHECK_EQUAL(MOCK(launches), launches);
     is_placed ? close_window_in(place, &w) : close_window(&w);
     for (int peer = 0; peer < size; peer++) free(model[peer]);
 }
@@ -216,7 +224,7 @@ static void run_on(MPI_Comm comm, enum flavor flavor) {
 static void run_program(uint64_t seed) {
     random_state = seed;
     placing = seed * MAX_RANKS + world_rank;
-    enum flavor flavor = draw(FLAVORS);
+    enum flavor flavor = draw(is_direct ? SHARED : FLAVORS);
     snprintf(current_case, sizeof current_case, "seed %llu (%s)", (unsigned long long)seed, flavor_name(flavor));
 
     /* The ranks are shuffled, and sometimes form two communicators. */
@@ -229,9 +237,15 @@ static void run_program(uint64_t seed) {
 
 int main(int argc, char **argv) {
     start();
-    uses_gpu = argc == 4 && strcmp(argv[3], "gpu") == 0;
+    is_direct = argc == 4 && strcmp(argv[3], "gpu-direct") == 0;
+    uses_gpu = is_direct || (argc == 4 && strcmp(argv[3], "gpu") == 0);
     CHECK(argc == 3 + uses_gpu && world_size <= MAX_RANKS);
     if (uses_gpu) open_gpu();
+    if (is_direct) {
+        /* A process's first use of its GPU takes a launch. */
+        w = open_window_in(DEVICE, MPI_COMM_WORLD, ALLOCATE, 8);
+        close_window_in(DEVICE, &w);
+    }
     list_elements();
     uint64_t first = strtoull(argv[1], NULL, 10), count = strtoull(argv[2], NULL, 10);
     for (uint64_t seed = first; seed < first + count; seed++) {

@@ -163,6 +163,7 @@ int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_doma
     nic->name = (struct name){getpid(), file, nic->bell[1], network_of(info->domain_attr->name)};
     nic->matches_in_software = allows_software(getenv("FI_CXI_RX_MATCH_MODE"));
     nic->caps = info->caps;
+    nic->api_version = info->fabric_attr->api_version;
     nic->mr_mode = info->domain_attr->mr_mode;
     nic->random = getpid() + file;
     *(*domain = &nic->domain) = (struct fid_domain){

@@ -16,11 +16,15 @@ static ssize_t post(struct fid_ep *ep, fi_addr_t address, struct operation opera
     if (operation.bytes > (operation.kind == SEND ? RING_BYTES / 2 : profile->max_msg_size)) return refuse(FI_EMSGSIZE, "a long operation");
     if (!is_registered(nic, operation.descriptor, operation.buffer, operation.bytes, local_access(operation.kind)))
         return refuse(FI_EINVAL, "a local operand that is not registered for this");
+    const struct region *region = operation.descriptor;
+    if (region && region->on_gpu && (operation.kind <= SEND || (!nic->shuns_cuda && profile->hmem != REFUSES_BUT_CALLS_NONE)))
+        return refuse(FI_EINVAL, "an operand on the GPU that it may copy by CUDA, behind a running kernel");
     if (profile->unwritable_operand && operation.kind == WRITE && !operation.descriptor && !is_writable(operation.buffer, operation.bytes))
         return profile->unwritable_operand == FI_EAGAIN ? -FI_EAGAIN : refuse(profile->unwritable_operand, "a read-only operand");
     if (profile->mode & FI_CONTEXT2 && !operation.context) return refuse(FI_EINVAL, "an operation without a context");
     if (list->count == MAX_POSTED || list->count == (is_receive ? profile->receive_size : profile->transmit_size)) return -FI_EAGAIN;
 
+    if (region && region->on_gpu) strict_gpu_bytes += operation.bytes;
     operation.posted_at = ++nic->clock;
     if (profile->mode & FI_CONTEXT2)
         for (int i = 0; i < 8; i++) ((struct fi_context2 *)operation.context)->internal[i] = (void *)operation.posted_at;
@@ -107,6 +111,15 @@ static int get_option(fid_t ep, int level, int name, void *value, size_t *bytes)
     return 0;
 }
 
+static int set_option(fid_t ep, int level, int name, const void *value, size_t bytes) {
+    enum { CUDA_API_PERMITTED = 10 }; /* from 1.18 on */
+    struct nic *nic = NIC_OF(ep, ep);
+    if (level != FI_OPT_ENDPOINT || name != CUDA_API_PERMITTED || bytes != sizeof(bool)) return -FI_ENOPROTOOPT;
+    if (nic->is_enabled) return refuse(FI_EOPBADSTATE, "an option after the endpoint is enabled");
+    if (profile->hmem == REFUSES_BUT_CALLS_NONE || (profile->hmem == AGREES_WITH_GDRCOPY && setting("STRICT_NO_GDRCOPY", 0))) return -FI_EOPNOTSUPP;
+    return nic->shuns_cuda = !*(const bool *)value, 0;
+}
+
 static int bind_endpoint(struct fid *ep, struct fid *object, uint64_t flags) {
     NIC_OF(ep, ep)->bound_objects++;
     return 0;
@@ -133,7 +146,7 @@ static int close_endpoint(struct fid *ep) {
 
 int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct fid_ep **ep, void *context) {
     static struct fi_ops base = {.size = sizeof base, .close = close_endpoint, .bind = bind_endpoint, .control = enable_endpoint};
-    static struct fi_ops_ep options = {.size = sizeof options, .getopt = get_option};
+    static struct fi_ops_ep options = {.size = sizeof options, .getopt = get_option, .setopt = set_option};
     static struct fi_ops_cm names = {.size = sizeof names, .getname = get_name};
     static struct fi_ops_msg messages = {.size = sizeof messages, .recv = post_receive, .send = post_send, .inject = inject};
     static struct fi_ops_rma copies = {.size = sizeof copies, .writemsg = post_write, .readmsg = post_read};

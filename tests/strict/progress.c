@@ -62,13 +62,28 @@ static bool copy_across(const struct operation *operation, void *local, void *re
     return true;
 }
 
+/* The region of the operation's local operand, if that is a GPU's memory and has not been copied to the wire. */
+static const struct region *local_gpu(const struct operation *operation) {
+    const struct region *region = operation->descriptor;
+    return region && !operation->completed_at && region->on_gpu ? region : NULL;
+}
+
+/* Where the NIC reads or writes the local operand. */
+static char *local_bytes(const struct operation *operation) {
+    const struct region *gpu = local_gpu(operation);
+    return !gpu ? operation->buffer : (operation->kind == READ ? gpu->on_bus : gpu->on_gpu) + ((char *)operation->buffer - gpu->start);
+}
+
 /* The peer's lock makes atomics atomic against each other, and as on a NIC, not against its CPU. */
-static int transfer(const struct operation *operation) {
+static int transfer(struct nic *nic, const struct operation *operation) {
     bool reads = operation->kind == READ || operation->result;
     bool writes = operation->kind == WRITE || (operation->kind == ATOMIC && operation->op != FI_ATOMIC_READ);
+    size_t offset;
     pthread_mutex_lock(&operation->peer->shared->regions_lock);
-    char *remote = locate(operation, (reads ? FI_REMOTE_READ : 0) | (writes ? FI_REMOTE_WRITE : 0));
-    bool is_done = remote && operation->kind != ATOMIC && copy_across(operation, operation->buffer, remote, writes);
+    const struct region *region = locate(operation, (reads ? FI_REMOTE_READ : 0) | (writes ? FI_REMOTE_WRITE : 0), &offset);
+    char *remote = region ? (!region->on_gpu ? region->start : reads ? region->on_gpu : region->on_bus) + offset : NULL;
+    if (region && region->on_gpu) reads ? flush_to_gpu(operation->peer) : post_to_gpu(operation->peer, region, offset, operation->bytes);
+    bool is_done = remote && operation->kind != ATOMIC && copy_across(operation, local_bytes(operation), remote, writes);
     _Alignas(8) char values[MAX_ATOMIC_BYTES];
     if (remote && operation->kind == ATOMIC && copy_across(operation, values, remote, false)) {
         if (operation->result) memcpy(operation->result, values, operation->bytes);
@@ -76,18 +91,24 @@ static int transfer(const struct operation *operation) {
         is_done = !writes || copy_across(operation, values, remote, true);
     }
     pthread_mutex_unlock(&operation->peer->shared->regions_lock);
+    const struct region *gpu = local_gpu(operation);
+    if (is_done && gpu && operation->kind == READ) {
+        pthread_mutex_lock(&nic->shared->regions_lock);
+        post_to_gpu(&(struct peer){getpid(), -1, nic->shared}, gpu, (char *)operation->buffer - gpu->start, operation->bytes);
+        pthread_mutex_unlock(&nic->shared->regions_lock);
+    }
     if (!remote) return -refuse(FI_EACCES, "a key, range or access that the target has not enabled");
     return is_done ? 0 : FI_EFAULT;
 }
 
 /* Moves as much of a write in software as the target's polls allow so far. */
-static void land_part(struct operation *operation, unsigned long polls_left) {
+static void land_part(struct nic *nic, struct operation *operation, unsigned long polls_left) {
     if (polls_left * BYTES_PER_POLL + operation->landed >= operation->bytes) return;
     struct operation part = *operation;
     part.buffer = (char *)operation->buffer + operation->landed;
     part.address += operation->landed;
     part.bytes -= polls_left * BYTES_PER_POLL + operation->landed;
-    if (transfer(&part) == 0) operation->landed += part.bytes;
+    if (transfer(nic, &part) == 0) operation->landed += part.bytes;
 }
 
 static bool must_precede(const struct nic *nic, const struct operation *earlier, const struct operation *later) {
@@ -145,17 +166,17 @@ static int advance(struct nic *nic, size_t index, struct fi_cq_msg_entry *entry)
         (profile->completes_writes_early || !(operation->flags & FI_DELIVERY_COMPLETE))) {
         void *on_the_wire = malloc(operation->bytes);
         if (!on_the_wire) crash("to work without memory");
-        operation->buffer = memcpy(on_the_wire, operation->buffer, operation->bytes);
+        operation->buffer = memcpy(on_the_wire, local_bytes(operation), operation->bytes);
         operation->completed_at = ++nic->clock;
         return complete(nic, operation, 0, entry);
     }
     unsigned long polls = operation->peer->shared->polls;
     if (!error && polls < operation->due) {
-        if (operation->kind == WRITE) land_part(operation, operation->due - polls);
+        if (operation->kind == WRITE) land_part(nic, operation, operation->due - polls);
         return wake(operation->peer), 0;
     }
     if (!error && operation->kind == SEND && !deliver(operation->peer, operation->buffer, operation->bytes)) return 0;
-    if (!error && operation->kind != SEND) error = transfer(operation);
+    if (!error && operation->kind != SEND) error = transfer(nic, operation);
     int filled = has_completed ? (free(operation->buffer), 0) : complete(nic, operation, error, entry);
     take_out(&nic->transmits, index);
     return filled;

@@ -12,7 +12,8 @@ static bool can_meet(const struct fi_info *hints) {
     const char *wanted = hints->fabric_attr ? hints->fabric_attr->prov_name : NULL;
     /* libfabric asks a layer on behalf of every provider. */
     if (profile->core && wanted && !strstr(wanted, profile->core)) return false;
-    return !(hints->caps & ~CAPS) && !(profile->mode & ~hints->mode) &&
+    bool has_hmem = profile->hmem && !setting("STRICT_NO_HMEM", 0) && domain && domain->mr_mode & FI_MR_HMEM;
+    return !(hints->caps & ~(CAPS | (has_hmem ? FI_HMEM : 0))) && !(profile->mode & ~hints->mode) &&
            (!hints->ep_attr || hints->ep_attr->type == FI_EP_UNSPEC || hints->ep_attr->type == FI_EP_RDM) &&
            (!hints->tx_attr || !(hints->tx_attr->msg_order & ~profile->order)) &&
            (!domain || (!(profile->mr_mode & ~domain->mr_mode) && domain->mr_mode != 1 /* FI_MR_BASIC */));
@@ -35,7 +36,7 @@ static struct fi_info *describe(const struct port *port, const struct fi_info *h
     info->domain_attr->threading = FI_THREAD_DOMAIN;
     info->domain_attr->av_type = FI_AV_TABLE;
     info->domain_attr->mr_key_size = profile->key_size;
-    info->domain_attr->mr_mode = profile->mr_mode;
+    info->domain_attr->mr_mode = profile->mr_mode | (info->caps & FI_HMEM ? FI_MR_HMEM : 0);
     if (profile->takes_local_mr && hints && hints->domain_attr) info->domain_attr->mr_mode |= hints->domain_attr->mr_mode & FI_MR_LOCAL;
     info->ep_attr->type = FI_EP_RDM;
     info->ep_attr->max_msg_size = profile->max_msg_size;
@@ -89,7 +90,7 @@ static int open_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **fa
 __attribute__((visibility("default"))) struct fi_provider *fi_prov_ini(void) {
     /* Of two providers with one name, libfabric keeps the newer. */
     static struct fi_provider provider = {
-        .version = FI_VERSION(9999, 0), .fi_version = FI_VERSION(1, 18), .getinfo = get_info, .fabric = open_fabric};
+        .version = FI_VERSION(9999, 0), .fi_version = FI_VERSION(1, 20), .getinfo = get_info, .fabric = open_fabric};
     provider.name = profile->name;
     return &provider;
 }

@@ -15,6 +15,7 @@ struct handle {
 __attribute__((visibility("default"))) void (*strict_on_registration)(const void *start, size_t bytes);
 
 static bool holds(const struct region *region, uint64_t offset, size_t bytes, uint64_t access) {
+    if (region->is_open && region->is_stale) crash("a registration that has outlived its memory");
     return region->is_open && region->is_enabled && !(access & ~region->access) && offset <= region->bytes &&
            bytes <= region->bytes - offset;
 }
@@ -27,15 +28,15 @@ static struct region *find(struct shared *shared, uint64_t key) {
 
 bool is_registered(const struct nic *nic, const void *descriptor, const void *start, size_t bytes, uint64_t access) {
     const struct region *region = descriptor, *own = nic->shared->regions;
-    if (!region) return bytes == 0 || !(nic->mr_mode & FI_MR_LOCAL);
+    if (!region) return bytes == 0 || !(nic->mr_mode & FI_MR_LOCAL || is_on_gpu(start));
     return region >= own && region < own + MAX_REGIONS && holds(region, (const char *)start - region->start, bytes, access);
 }
 
-char *locate(const struct operation *operation, uint64_t access) {
+const struct region *locate(const struct operation *operation, uint64_t access, size_t *offset) {
     const struct region *region = find(operation->peer->shared, operation->key);
     if (!region) return NULL;
-    uint64_t offset = operation->address - (profile->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)region->start : 0);
-    return holds(region, offset, operation->bytes, access) ? region->start + offset : NULL;
+    *offset = operation->address - (profile->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)region->start : 0);
+    return holds(region, *offset, operation->bytes, access) ? region : NULL;
 }
 
 static int bind_region(struct fid *mr, struct fid *endpoint, uint64_t flags) {
@@ -60,9 +61,10 @@ static int close_region(struct fid *mr) {
     struct nic *nic = handle->nic;
     nic->open_regions--;
     nic->bound_regions -= handle->region->is_bound;
-    nic->locked -= handle->region->bytes;
+    nic->locked -= handle->region->on_gpu ? 0 : handle->region->bytes;
     pthread_mutex_lock(&nic->shared->regions_lock);
     handle->region->is_open = false;
+    if (handle->region->on_gpu) flush_to_gpu(&(struct peer){getpid(), -1, nic->shared}), unpin_gpu(handle->region);
     pthread_mutex_unlock(&nic->shared->regions_lock);
     free(handle);
     return 0;
@@ -78,16 +80,23 @@ bool is_writable(const void *start, size_t bytes) {
     return madvise((char *)start - into_page, bytes + into_page, MADV_POPULATE_WRITE) == 0;
 }
 
-static int open_region(struct fid *domain, const void *start, size_t bytes, uint64_t access, uint64_t offset,
-                       uint64_t key, uint64_t flags, struct fid_mr **mr, void *context) {
-    static struct fi_ops base = {.size = sizeof base, .close = close_region, .bind = bind_region, .control = enable_region};
-    struct nic *nic = NIC_OF(domain, domain);
-    struct shared *shared = nic->shared;
+static int pin_host(struct nic *nic, char *start, size_t bytes, struct region *region) {
+    if (is_on_gpu(start)) return refuse(FI_EFAULT, "a GPU's memory as the host's");
     if (bytes == 0) return refuse(FI_EINVAL, "an empty region");
     if (nic->mr_mode & FI_MR_ALLOCATED && !is_mapped(start, bytes)) return refuse(FI_EFAULT, "a region that is not mapped");
     /* No rule is broken by trying. */
     if (profile->unwritable_region && !is_writable(start, bytes)) return -profile->unwritable_region;
     if (nic->locked + bytes > setting("STRICT_LOCKED", SIZE_MAX)) return refuse(FI_ENOMEM, "locking more memory than is allowed");
+    if (strict_on_registration) strict_on_registration(start, bytes);
+    region->start = start, nic->locked += region->bytes = bytes;
+    return 0;
+}
+
+static int open_region(struct fid *domain, const struct fi_mr_attr *attributes, uint64_t flags, struct fid_mr **mr) {
+    static struct fi_ops base = {.size = sizeof base, .close = close_region, .bind = bind_region, .control = enable_region};
+    struct nic *nic = NIC_OF(domain, domain);
+    struct shared *shared = nic->shared;
+    uint64_t key = attributes->requested_key;
     if (nic->mr_mode & FI_MR_PROV_KEY) {
         do key = 0;
         while (getrandom(&key, profile->key_size, 0) < 0 || find(shared, key));
@@ -96,21 +105,29 @@ static int open_region(struct fid *domain, const void *start, size_t bytes, uint
     }
     size_t slot = 0;
     while (slot < shared->regions_used && shared->regions[slot].is_open) slot++;
-    struct handle *handle = slot < MAX_REGIONS ? malloc(sizeof *handle) : NULL;
-    if (!handle) return refuse(FI_ENOMEM, "more regions than the device has");
+    if (slot == MAX_REGIONS) return refuse(FI_ENOMEM, "more regions than the device has");
 
     bool is_ready = !(nic->mr_mode & FI_MR_ENDPOINT);
     struct region *region = &shared->regions[slot];
+    *region = (struct region){key, attributes->access, .is_enabled = is_ready};
+    int error = attributes->iface == FI_HMEM_CUDA ? pin_gpu(nic, attributes, flags, region)
+                                                  : pin_host(nic, attributes->mr_iov->iov_base, attributes->mr_iov->iov_len, region);
+    if (error) return error;
     pthread_mutex_lock(&shared->regions_lock);
-    *region = (struct region){key, access, (char *)start, bytes, .is_open = true, .is_enabled = is_ready};
+    region->is_open = true;
     if (slot == shared->regions_used) shared->regions_used++;
     pthread_mutex_unlock(&shared->regions_lock);
-    if (strict_on_registration) strict_on_registration(start, bytes);
     nic->open_regions++;
-    nic->locked += bytes;
-    *handle = (struct handle){{{FI_CLASS_MR, context, &base}, region, is_ready ? key : FI_KEY_NOTAVAIL}, nic, region};
+    struct handle *handle = malloc(sizeof *handle);
+    if (!handle) crash("to work without memory");
+    *handle = (struct handle){{{FI_CLASS_MR, attributes->context, &base}, region, is_ready ? key : FI_KEY_NOTAVAIL}, nic, region};
     *mr = &handle->mr;
     return 0;
 }
 
-struct fi_ops_mr region_operations = {.size = sizeof region_operations, .reg = open_region};
+static int open_host_region(struct fid *domain, const void *start, size_t bytes, uint64_t access, uint64_t offset, uint64_t key,
+                            uint64_t flags, struct fid_mr **mr, void *context) {
+    return open_region(domain, &(struct fi_mr_attr){.mr_iov = &(struct iovec){(void *)start, bytes}, 1, access, offset, key, context}, flags, mr);
+}
+
+struct fi_ops_mr region_operations = {.size = sizeof region_operations, .reg = open_host_region, .regattr = open_region};

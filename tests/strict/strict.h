@@ -9,11 +9,16 @@
  * A broken rule gives the error that the call can return. Where hardware would corrupt memory, it aborts.
  *
  *   STRICT_CONTEXTS=N   the contexts that the host has left for this process (128)
- *   STRICT_LOCKED=N     the bytes that a domain may register (no limit); `limit/` reports it as `ulimit -l`
+ *   STRICT_LOCKED=N     the bytes that a domain may register (no limit); `preload/` reports it as `ulimit -l`
  *   STRICT_NO_RDMA=1    efa's first generation, which does writes and reads in software
  *   STRICT_NO_WAIT=1    no wait descriptor, as efa has none before 2.5
  *   STRICT_NO_MONITOR=1 the memory monitor of efa's cache cannot start
+ *   STRICT_NO_HMEM=1    it offers no FI_HMEM
+ *   STRICT_NO_DMA_BUF=1, STRICT_NO_PEER_MEMORY=1   the kernel lacks that way to pin a GPU's memory
+ *   STRICT_NO_GDRCOPY=1 cxi has no way to the GPU but CUDA's
  *   STRICT_REVERSED=1   this host's NICs are cabled to the networks in the opposite order
+ *
+ * With STRICT_GPUS=1, it knows the memory of the mock CUDA driver.
  *
  * It also obeys FI_OFI_RXM_NUM_MSG_EPS, FI_OFI_RXM_USE_SRX and FI_CXI_RX_MATCH_MODE. */
 #ifndef STRICT_H
@@ -42,6 +47,9 @@ enum { BYTES_PER_POLL = 8 << 10 };
 
 /* ---- profiles.c ---- */
 
+/* What it answers when told not to call CUDA. */
+enum hmem { NO_HMEM, AGREES, AGREES_WITH_GDRCOPY, REFUSES_BUT_CALLS_NONE };
+
 struct profile {
     const char *name;
     const char *core; /* the provider below it, if it is a layer */
@@ -55,6 +63,7 @@ struct profile {
     size_t max_unexpected;       /* it aborts at more messages without a buffer, unless software may match them */
     int unwritable_region;       /* the error for read-only pages, which it tries to pin as writable */
     int unwritable_operand;      /* the same where it pins them by itself, for want of a descriptor */
+    enum hmem hmem;
     bool takes_local_mr;         /* it asks for FI_MR_LOCAL if that is offered */
     bool counts_domains;         /* a domain takes a context, and not an endpoint */
     bool has_own_shm;            /* with FI_LOCAL_COMM it has no wait descriptor */
@@ -98,13 +107,22 @@ struct region {
     uint64_t key, access;
     char *start;
     size_t bytes;
-    bool is_open, is_bound, is_enabled;
+    bool is_open, is_bound, is_enabled, is_stale;
+    char *on_gpu, *on_bus; /* of a GPU's memory: its bytes, and where writes wait for a read to flush them */
+};
+
+/* A write to a GPU that has not reached it. */
+struct posted {
+    char *from, *to;
+    size_t bytes;
 };
 
 struct shared {
     pthread_mutex_t regions_lock, ring_lock;
     size_t regions_used;
     struct region regions[MAX_REGIONS];
+    size_t posted_count;
+    struct posted posted[MAX_POSTED];
     atomic_ulong polls, unread;
     atomic_bool is_armed, is_closed;
     size_t head, tail;
@@ -151,7 +169,8 @@ struct nic {
     struct fid_av av;
     struct fid_cq cq;
     struct fid_ep ep;
-    bool has_av, has_cq, has_ep, has_descriptor, is_enabled, matches_in_software;
+    bool has_av, has_cq, has_ep, has_descriptor, is_enabled, matches_in_software, shuns_cuda;
+    uint32_t api_version;
     uint64_t caps, order;
     int mr_mode, bound_objects, open_regions, bound_regions, bell[2];
     size_t locked, queue_size, peer_count;
@@ -179,8 +198,29 @@ extern struct fi_ops_mr region_operations;
 bool is_writable(const void *start, size_t bytes);
 /* Whether a local operand is registered as the domain's mode demands. */
 bool is_registered(const struct nic *, const void *descriptor, const void *start, size_t bytes, uint64_t access);
-/* Where the operation's bytes lie in its peer, or NULL if it may not touch them. It needs the peer's lock. */
-char *locate(const struct operation *, uint64_t access);
+/* The peer's region and the operation's offset there, or NULL if it may not touch that. It needs the peer's lock. */
+const struct region *locate(const struct operation *, uint64_t access, size_t *offset);
+
+/* ---- gpu.c ---- */
+
+/* As libfabric's, from 1.20 on. */
+#define DMA_BUF (1ULL << 40)
+struct dma_buf {
+    int fd;
+    uint64_t offset;
+    size_t len;
+    char *base_addr;
+};
+
+extern atomic_long strict_gpu_bytes;
+bool is_on_gpu(const void *address);
+/* Fills in a region's memory, or returns an error. */
+int pin_gpu(const struct nic *, const struct fi_mr_attr *, uint64_t flags, struct region *);
+/* Its bytes on the bus have to have been flushed. */
+void unpin_gpu(struct region *);
+/* These two need the lock of the regions of `owner`. */
+void post_to_gpu(struct peer *owner, const struct region *, size_t offset, size_t bytes);
+void flush_to_gpu(struct peer *owner);
 
 /* ---- endpoint.c ---- */
 

@@ -9,6 +9,8 @@ use crate::{MrMode, interface::Interface};
 
 /// The newest interface whose structures are those of 1.17. From 1.18 on, EFA uses its NIC's RDMA.
 const NEWEST_INTERFACE: Version = Version::new(1, 18);
+/// The first with dma-buf. It adds fields to two structures, for which `wrapper.h` leaves room.
+const DMA_BUF_INTERFACE: Version = Version::new(1, 20);
 
 const CAPABILITIES: u64 = sys::FI_MSG
     | sys::FI_RMA
@@ -50,6 +52,8 @@ pub enum Demands {
         atomics: Atomics,
         /// No way of its own to the processes of this host.
         remote_only: bool,
+        /// `FI_HMEM`: operands in device memory.
+        hmem: bool,
     },
 }
 
@@ -91,8 +95,13 @@ struct List<'a> {
 
 impl<'a> List<'a> {
     /// An error counts as an empty answer: `FI_ENODATA` is the only one that well-formed hints get.
-    fn query(library: &'a Library, flags: u64, hints: *const sys::fi_info) -> Self {
-        let version = library.version.min(NEWEST_INTERFACE).0;
+    fn query(
+        library: &'a Library,
+        newest: Version,
+        flags: u64,
+        hints: *const sys::fi_info,
+    ) -> Self {
+        let version = library.version.min(newest).0;
         let mut head = ptr::null_mut();
         // SAFETY: the hints are null or came from `fi_dupinfo`.
         let code = sys::on_our_behalf(|| unsafe {
@@ -117,7 +126,7 @@ impl Drop for List<'_> {
 
 /// The names of the providers in the library, whether or not they have a device here.
 pub fn providers(library: &Library) -> Vec<String> {
-    let list = List::query(library, sys::FI_PROV_ATTR_ONLY, ptr::null());
+    let list = List::query(library, NEWEST_INTERFACE, sys::FI_PROV_ATTR_ONLY, ptr::null());
     // SAFETY: these entries have their fabric attributes filled in.
     list.entries().map(|entry| unsafe { text((*(*entry).fabric_attr).prov_name) }).collect()
 }
@@ -160,7 +169,7 @@ impl Info {
             let domain = (*hints).domain_attr;
             match demands {
                 Demands::Nothing => (*hints).mode = u64::MAX,
-                Demands::Transport { mr_mode, atomics, remote_only } => {
+                Demands::Transport { mr_mode, atomics, remote_only, hmem } => {
                     (*hints).caps = CAPABILITIES
                         | if atomics == Atomics::None { 0 } else { sys::FI_ATOMIC }
                         | if remote_only { sys::FI_REMOTE_COMM } else { 0 };
@@ -174,6 +183,10 @@ impl Info {
                     (*domain).resource_mgmt = sys::FI_RM_ENABLED;
                     sys::fi_set_manual_progress(domain);
                     (*domain).mr_mode = BASIC_MODES | sys::FI_MR_ENDPOINT | sys::FI_MR_LOCAL;
+                    if hmem {
+                        (*hints).caps |= sys::FI_HMEM;
+                        (*domain).mr_mode |= sys::FI_MR_HMEM;
+                    }
                     if mr_mode == MrMode::Basic {
                         (*domain).mr_mode = sys::FI_MR_LEGACY_BASIC;
                         (*hints).mode |= sys::FI_LEGACY_LOCAL_MR;
@@ -181,7 +194,11 @@ impl Info {
                 }
             }
         }
-        let list = Rc::new(List::query(library, 0, hints.head));
+        let newest = match demands {
+            Demands::Transport { hmem: true, .. } => DMA_BUF_INTERFACE,
+            _ => NEWEST_INTERFACE,
+        };
+        let list = Rc::new(List::query(library, newest, 0, hints.head));
         list.entries().map(|raw| Self { list: list.clone(), raw }).collect()
     }
 
@@ -247,6 +264,16 @@ impl Info {
             endpoint: bits & sys::FI_MR_ENDPOINT != 0,
             key_size: if (1..8).contains(&key_size) { key_size } else { 8 },
         }
+    }
+
+    /// Whether it takes operands in device memory.
+    pub fn has_hmem(&self) -> bool {
+        field!(self, caps) & sys::FI_HMEM != 0
+    }
+
+    /// Whether its interface has dma-buf. An older provider would take the descriptor for an address.
+    pub fn has_dma_buf(&self) -> bool {
+        Version(field!(self, fabric_attr.api_version)) >= DMA_BUF_INTERFACE
     }
 
     /// Whether its addresses are C strings, and so differ in length.

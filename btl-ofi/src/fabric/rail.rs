@@ -4,14 +4,17 @@ use std::{
     env,
     ffi::{c_int, c_void},
     mem::MaybeUninit,
-    os::fd::{BorrowedFd, OwnedFd},
+    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
     ptr,
     time::{Duration, Instant},
 };
 
 use libfabric_sys::{self as sys, Library};
 use nix::errno::Errno;
-use osc_rdma::{btl::BtlError, memory::Span};
+use osc_rdma::{
+    btl::{BtlError, DevicePages},
+    memory::Span,
+};
 
 use super::{Context, Info, Modes, Object, check, text};
 use crate::quirks::{Quirks, Wait};
@@ -39,6 +42,8 @@ pub enum Access {
     Buffers,
     /// Any local operand, and the target of peers.
     Window,
+    /// The origin in device memory, which its own process reads through the NIC.
+    DeviceOrigin,
 }
 
 impl Access {
@@ -58,6 +63,7 @@ impl Access {
             Self::Source => sys::FI_WRITE,
             Self::Destination => sys::FI_READ,
             Self::Origin => sys::FI_READ | sys::FI_WRITE,
+            Self::DeviceOrigin => sys::FI_READ | sys::FI_WRITE | sys::FI_REMOTE_READ,
             Self::Buffers => sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE,
             Self::Window => {
                 sys::FI_READ | sys::FI_WRITE | sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE
@@ -122,6 +128,7 @@ pub struct Rail {
     fabric: Object<sys::fid_fabric>,
     pub(super) library: &'static Library,
     modes: Modes,
+    has_dma_buf: bool,
     /// The length of every address, unless they are C strings.
     address_len: Option<usize>,
     /// When the provider last failed to get a file descriptor, if that was recently.
@@ -129,8 +136,14 @@ pub struct Rail {
 }
 
 impl Rail {
-    /// Opens an endpoint that will have up to `receives` buffers posted.
-    pub fn open(info: &Info, quirks: &Quirks, receives: usize) -> Result<Self, BtlError> {
+    /// Opens an endpoint that will have up to `receives` buffers posted. If it `bars_cuda`, the provider has to
+    /// promise that no transfer calls CUDA.
+    pub fn open(
+        info: &Info,
+        quirks: &Quirks,
+        receives: usize,
+        bars_cuda: bool,
+    ) -> Result<Self, BtlError> {
         let (library, wait, none) = (info.library(), quirks.wait, ptr::null_mut());
         // opx has no transmit queue, and states the largest number.
         let depth = info.transmit_depth().min(MAX_DEPTH);
@@ -183,6 +196,12 @@ impl Rail {
             let endpoint = Object::open(library, "fi_endpoint", |out| {
                 sys::fi_endpoint(domain.0, info.raw, out, none)
             })?;
+            if bars_cuda {
+                let (level, name) = (sys::FI_OPT_ENDPOINT, sys::FI_OPTION_CUDA_API_PERMITTED);
+                let no = ptr::from_ref(&false).cast();
+                let code = sys::fi_setopt(endpoint.fid(), level as c_int, name as c_int, no, 1);
+                check(library, "the provider would call CUDA: FI_OPT_CUDA_API_PERMITTED", code)?;
+            }
             let both_ways = sys::FI_TRANSMIT | sys::FI_RECV;
             for (object, flags) in [(addresses.fid(), 0), (completions.fid(), both_ways)] {
                 let code = sys::on_our_behalf(|| sys::fi_ep_bind(endpoint.0, object, flags));
@@ -198,6 +217,7 @@ impl Rail {
                 fabric,
                 library,
                 modes: info.modes(),
+                has_dma_buf: info.has_dma_buf(),
                 address_len: None,
                 shortage: None,
             };
@@ -285,22 +305,57 @@ impl Rail {
                 code = sys::fi_mr_reg(self.domain.0, start, len, bits, 0, key, 0, out, none);
                 code
             });
-            let region = match region {
+            match region {
                 Err(cause) if access.is_declined_by(code) => {
-                    return Err(BtlError::Unsupported(cause.to_string()));
+                    Err(BtlError::Unsupported(cause.to_string()))
                 }
-                outcome => outcome?,
-            };
-            if self.modes.endpoint {
-                check(
-                    self.library,
-                    "fi_mr_bind",
-                    sys::fi_mr_bind(region.0, self.endpoint.fid(), 0),
-                )?;
-                check(self.library, "fi_mr_enable", sys::fi_mr_enable(region.0))?;
+                outcome => self.enable(outcome?),
             }
-            Ok(MemoryRegion(region))
         }
+    }
+
+    /// As [`register`](Self::register), for CUDA's memory.
+    ///
+    /// # Safety
+    /// The same.
+    pub unsafe fn register_device(
+        &self,
+        DevicePages { span, device, .. }: DevicePages,
+        dma_buf: Option<BorrowedFd<'_>>,
+        access: Access,
+        key: u64,
+    ) -> Result<MemoryRegion, BtlError> {
+        let (start, len) = (span.start().cast(), span.len());
+        let by_address = sys::iovec { iov_base: start, iov_len: len };
+        let by_file = dma_buf.map(|file| sys::fi_dmabuf {
+            fd: file.as_raw_fd(),
+            offset: 0,
+            len,
+            base_addr: start,
+        });
+        let (memory, flags) = match &by_file {
+            Some(_) if !self.has_dma_buf => {
+                return Err(BtlError::Unsupported("libfabric is older than 1.20".into()));
+            }
+            Some(file) => (ptr::from_ref(file).cast(), sys::FI_REGISTER_DMABUF),
+            None => (ptr::from_ref(&by_address).cast(), 0),
+        };
+        // SAFETY: the domain is open, and the caller vouches for the memory.
+        self.enable(Object::open(self.library, "fi_mr_regattr", |out| unsafe {
+            sys::fi_mr_reg_cuda(self.domain.0, memory, device, access.bits(), key, flags, out)
+        })?)
+    }
+
+    fn enable(&self, region: Object<sys::fid_mr>) -> Result<MemoryRegion, BtlError> {
+        if self.modes.endpoint {
+            let (library, endpoint) = (self.library, self.endpoint.fid());
+            // SAFETY: the objects are open.
+            unsafe {
+                check(library, "fi_mr_bind", sys::fi_mr_bind(region.0, endpoint, 0))?;
+                check(library, "fi_mr_enable", sys::fi_mr_enable(region.0))?;
+            }
+        }
+        Ok(MemoryRegion(region))
     }
 
     /// Makes progress, and hands over some of the operations that have ended.
@@ -348,14 +403,15 @@ impl Rail {
 
     #[cold]
     fn read_error(&mut self) -> Option<Completion> {
-        let mut entry = sys::fi_cq_err_entry::default();
+        let mut room = sys::fi_cq_err_entry_1_20::default();
         let mut buffer = [0; 256];
         // SAFETY: the entry lends no buffer, so its data is the provider's and lasts until the next read.
         unsafe {
             let queue = self.completions.0;
-            if sys::on_our_behalf(|| sys::fi_cq_readerr(queue, &mut entry, 0)) != 1 {
+            if sys::on_our_behalf(|| sys::fi_cq_readerr(queue, (&raw mut room).cast(), 0)) != 1 {
                 return None;
             }
+            let entry = room.entry;
             let mut fault = self.fault(entry.err);
             // For a cancelled operation, TCP gives whatever `errno` happened to hold.
             if entry.prov_errno != 0 && entry.err != sys::FI_ECANCELED {

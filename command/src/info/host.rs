@@ -27,6 +27,8 @@ pub struct Findings {
     pub cma: bool,
     pub vectors: String,
     pub gpus: Vec<String>,
+    /// Whether each NIC reaches each GPU's memory, or why not.
+    pub gpu_direct: Vec<String>,
     /// The parameter that chooses how kernels reach their peers.
     pub gpu_backend: String,
     /// What to change where something is missing.
@@ -55,6 +57,7 @@ impl Host {
             cma: facts.one("no_cma").is_none(),
             vectors: facts.one("vectors").unwrap_or_default(),
             gpus: facts.all("gpu"),
+            gpu_direct: facts.all("gpu_direct"),
             gpu_backend: facts.one("gpu_backend").unwrap_or_default(),
             advice: facts.advice(),
         };

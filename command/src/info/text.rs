@@ -64,6 +64,7 @@ impl Display for Findings {
         rows(f, "CMA", [if self.cma { "works" } else { "not used" }])?;
         rows(f, "vectors", [&self.vectors])?;
         rows(f, "GPU", &self.gpus)?;
+        rows(f, "GPUDirect", &self.gpu_direct)?;
         let backend = match self.gpu_backend.as_str() {
             "auto" => "direct on the path mapped, and else by the proxy",
             chosen => chosen,

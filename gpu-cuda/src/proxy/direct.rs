@@ -183,7 +183,7 @@ impl Direct {
         let needs_proxy = (0..ranks).find(|rank| window.is_locked(*rank) && !is_direct(rank));
         if let (Backend::Direct, Some(rank)) = (self.backend, needs_proxy) {
             return Err(DeviceError(format!(
-                "osc_rsrdma_gpu_backend is direct, but rank {rank} has no GPU memory that this rank maps"
+                "gpu_backend is direct, but rank {rank} has no GPU memory that this rank maps"
             ))
             .into());
         }

@@ -5,38 +5,20 @@
 //! comes out of [`Btl::poll`]. It promises no order, among messages or among transfers. A transfer is an
 //! RDMA write, an RDMA read or a NIC atomic.
 
+mod device;
 mod region;
+mod terms;
 
 use std::{sync::Arc, thread, time::Duration};
 
+pub use device::{DeviceKey, DevicePages, DeviceRdma};
 pub use region::{Key, Registration, RemoteRegion, RemoteSlice};
+pub use terms::{BtlError, PeerId, Posted, Token};
 
 use crate::{
     reduce::{Element, Op},
     span::Span,
 };
-
-/// Why a transport did not do something, in words that a user can act on.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum BtlError {
-    /// It cannot do this at all, or not for this peer. Asking again is pointless.
-    #[error("{0}")]
-    Unsupported(String),
-    /// Memory could not be registered. Messages can still carry its bytes.
-    #[error("{0}")]
-    Unregistered(String),
-    /// It tried and failed.
-    #[error("{0}")]
-    Failed(String),
-}
-
-/// One BTL's name for a peer, like libfabric's `fi_addr_t`. The peer may be this BTL itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PeerId(pub u32);
-
-/// The engine's name for a transfer, returned in [`Event::Transferred`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Token(pub u64);
 
 /// The processes that a BTL can talk to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,15 +79,6 @@ pub struct Offload {
     pub max_buffered: usize,
     /// The most bytes in one [`Btl::write_vector`] or [`Btl::read_vector`].
     pub max_vector: usize,
-}
-
-/// What became of a transfer that a BTL accepted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Posted {
-    /// It is over already, and no event follows.
-    Done,
-    /// Exactly one [`Event::Transferred`] follows.
-    Pending,
 }
 
 /// What a fabric atomic does to each element.
@@ -233,6 +206,11 @@ pub unsafe trait Btl: Send {
         _token: Token,
     ) -> Result<Posted, BtlError> {
         Err(BtlError::Unsupported("this transport has no vector reads".into()))
+    }
+
+    /// Its way to device memory. The error is [`BtlError::Unregistered`] if the user could expect one.
+    fn device_rdma(&mut self) -> Result<&mut dyn DeviceRdma, BtlError> {
+        Err(BtlError::Unsupported("this transport has no NIC".into()))
     }
 
     /// How many elements one [`atomic`](Self::atomic) of this kind may cover: zero if it has none.

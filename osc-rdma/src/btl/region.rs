@@ -4,7 +4,7 @@
 //! [`RemoteRegion`], which binds endpoint, base and key for good. The only way to an operand is
 //! [`RemoteRegion::slice`], which checks the range.
 
-use super::PeerId;
+use super::terms::PeerId;
 
 /// What a transport needs, beside the address, to reach registered memory. Only it can read it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -1,9 +1,10 @@
 //! Memory that the CPU may not touch, and the queue of operations that its device has yet to finish.
 
-use std::{any::Any, collections::VecDeque, ops::Range, sync::Arc};
+use std::{any::Any, collections::VecDeque, ops::Range, os::fd::OwnedFd, sync::Arc};
 
 use super::KnownHost;
 use crate::{
+    btl::DevicePages,
     error::DeviceError,
     operation::{Action, Operand, Operation},
     span::{Allocation, Span},
@@ -61,6 +62,17 @@ pub trait Device: Send + Sync {
         len: usize,
         own: Option<Span>,
     ) -> Result<Allocation, DeviceError>;
+
+    /// The pages around some device memory, or why no NIC can have them. They reach out to multiples of
+    /// `granule`, as far as its allocations do.
+    fn pages(&self, _memory: Span, _granule: usize) -> Result<DevicePages, DeviceError> {
+        Err(DeviceError("no NIC reaches this device".into()))
+    }
+
+    /// A dma-buf of those pages, if the driver and the kernel can make one.
+    fn dma_buf(&self, _pages: DevicePages) -> Option<OwnedFd> {
+        None
+    }
 
     /// Whether this accumulate would be atomic against the streams of other processes too.
     fn is_atomic(&self, action: Action, target: Operand<'_>, len: usize) -> bool;

@@ -33,6 +33,8 @@ impl PeerKind {
 pub(crate) struct RdmaRules {
     /// Whether a NIC carries it out, without the target's CPU.
     pub(crate) is_offloaded: bool,
+    /// Whether that NIC takes this rank's buffers in device memory.
+    pub(crate) takes_device_buffers: bool,
     pub(crate) put: Sizes,
     pub(crate) get: Sizes,
     pub(crate) blocks: Sizes,

@@ -13,5 +13,5 @@ pub(crate) use self::{
     nic_atomics::NicAtomics,
     peer::Peer,
     store::{PeerArray, PeerRecord, PeerStore, toggle_size},
-    table::{PeerTable, WindowBtl},
+    table::{PeerTable, RegisteredDeviceMemory, WindowBtl},
 };

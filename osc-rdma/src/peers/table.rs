@@ -34,11 +34,21 @@ pub(crate) struct PeerTable {
     pub(crate) nic_atomics: NicAtomics,
     /// By local rank, the device memory that this rank's device can reach. It is empty if no rank has any.
     pub(crate) device_memory: Box<[Option<Span>]>,
+    pub(crate) registered_device_memory: Option<RegisteredDeviceMemory>,
     /// In a dynamic window, the neighbours' regions that this rank has mapped.
     pub(crate) mapped_regions: Option<MappedRegions>,
     /// False only if no peer is busy.
     pub(crate) is_busy: AtomicBool,
     pub(crate) lock_waits: Arc<LockWaits>,
+}
+
+/// This rank's part of the window, if that is device memory which the last BTL has registered.
+#[derive(Clone, Copy)]
+pub(crate) struct RegisteredDeviceMemory {
+    pub(crate) memory: Span,
+    pub(crate) id: u64,
+    /// The device's resets before that.
+    pub(crate) resets: u64,
 }
 
 /// The requests that found a lock taken: this rank's on its own host, and other hosts' for this rank's.

@@ -9,13 +9,12 @@
 //! | `protocols` | One file for each way to carry an operation out, with both its sides |
 //! | `dynamic` | Resolves a target's bytes to a mapping or a key |
 //! | `state` | What a worker keeps for a window and its ranks |
-//! | `select` | Which protocol carries what. `routes` prints its answers |
+//! | `select` | Which protocol carries what |
 
 mod dynamic;
 mod origin;
 mod protocols;
-mod routes;
-mod select;
+pub(crate) mod select;
 mod state;
 mod target;
 

@@ -21,6 +21,7 @@ pub(crate) fn select(peer: &PeerKind, key: Key) -> Protocol {
     use {Buffers::*, Operation::*, Protocol::*};
     match (key.operation, key.buffers) {
         (Put | Get | Accumulate, Host | Device) if peer.is_device_mapped => DeviceMapped,
+        (Put | Get, Device) if takes_device_buffers(peer, key) => Rdma,
         (_, Device) | (OwnersAccumulate, Host) => Staged,
         (NicAccumulate, _) => NicAtomic,
         _ if peer.is_mapped => Mapped,
@@ -34,7 +35,14 @@ pub(crate) fn select(peer: &PeerKind, key: Key) -> Protocol {
     }
 }
 
-/// The protocol for a put or get between host memory, if RDMA pays.
+/// Staging takes a kernel at either end, so here RDMA pays even for a notified operation.
+#[cold]
+fn takes_device_buffers(peer: &PeerKind, key: Key) -> bool {
+    peer.rdma.is_some_and(|rdma| rdma.takes_device_buffers)
+        && by_rdma(peer, key) == Some(Protocol::Rdma)
+}
+
+/// The protocol for a put or get, if RDMA pays.
 #[inline(always)]
 fn by_rdma(peer: &PeerKind, key: Key) -> Option<Protocol> {
     // Without a NIC, revoking a key that another host keeps would need that host's CPU.
@@ -60,7 +68,7 @@ fn by_rdma(peer: &PeerKind, key: Key) -> Option<Protocol> {
 
 /// What carries the rest of an operation that a protocol declines. `Mapped` does so once the target's program has
 /// replaced its pages. RDMA does if there is no key, the BTL refuses, or the operation may be a flag for data that
-/// is under way in messages. `Indexed` does for a row that is longer than a fragment.
+/// is under way in messages. `Indexed` does for a row that is longer than a fragment. Device buffers are staged for it.
 pub(crate) const FALLBACK: Protocol = Protocol::Message;
 
 /// A way to carry an operation out. Each has its file in `protocols/`.

@@ -13,6 +13,7 @@ mod layer;
 mod observe;
 mod options;
 mod passive;
+mod routes;
 mod setup;
 
 use std::{

@@ -123,6 +123,8 @@ parameters! {
         sm_cma: bool = "true", Flag;
         /// Serves GPU memory, at a look-up for each buffer once CUDA runs.
         cuda: bool = "true", Flag;
+        /// Whether a NIC is given GPU memory. With force, even if its provider calls CUDA, which can deadlock.
+        gpu_direct: &'static str = "auto", OneOf(&["auto", "force", "off"]);
         /// Copies between GPU and host without kernels, until kernels or streams start operations.
         cuda_copy_engines: bool = "false", Flag;
         /// Allows the network's atomics under acc_single_intrinsic.

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Condvar, Mutex};
@@ -153,10 +152,8 @@ impl Job {
 
     /// Gives the ranks a mock of the CUDA driver.
     pub fn mock_cuda(self) -> Self {
-        let driver = Mpi::selected().compile_library("mock_cuda", "libcuda.so.1");
-        _ = symlink("libcuda.so.1", driver.with_file_name("libnvidia-ml.so.1"));
         // From 5.0 on, Open MPI would load the driver itself.
-        self.env("LD_LIBRARY_PATH", driver.parent().unwrap()).mca("accelerator", "null")
+        self.env("LD_LIBRARY_PATH", Mpi::selected().mock_cuda()).mca("accelerator", "null")
     }
 
     /// Gives `rsrdma exec` its option `--profile`.

@@ -121,6 +121,13 @@ impl Mpi {
         self.build(name, directory.join(file), &["-shared", "-fPIC"])
     }
 
+    /// The folder that has the mock of NVIDIA's libraries.
+    pub fn mock_cuda(&self) -> PathBuf {
+        let driver = self.compile_library("mock_cuda", "libcuda.so.1");
+        _ = std::os::unix::fs::symlink("libcuda.so.1", driver.with_file_name("libnvidia-ml.so.1"));
+        driver.with_file_name("")
+    }
+
     fn build(&self, name: &str, executable: PathBuf, options: &[&str]) -> PathBuf {
         static COMPILING: Mutex<()> = Mutex::new(());
         let _alone = COMPILING.lock().unwrap_or_else(PoisonError::into_inner);

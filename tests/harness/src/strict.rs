@@ -33,9 +33,9 @@ impl Job {
     ///
     /// As on a cluster, the ranks see no limit on locked memory, unless `STRICT_LOCKED` sets one.
     pub fn strict(self, profile: &str) -> Self {
-        static LIMIT: LazyLock<PathBuf> =
-            LazyLock::new(|| compile("tests/strict/limit", "limit.so", &["-shared", "-fPIC"]));
-        (self.env("FI_PROVIDER_PATH", strict_providers()).env("LD_PRELOAD", &*LIMIT))
+        static PRELOAD: LazyLock<PathBuf> =
+            LazyLock::new(|| compile("tests/strict/preload", "preload.so", &["-shared", "-fPIC"]));
+        (self.env("FI_PROVIDER_PATH", strict_providers()).env("LD_PRELOAD", &*PRELOAD))
             .param("ofi_provider_include", profile)
     }
 }

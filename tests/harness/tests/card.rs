@@ -3,6 +3,7 @@
 mod stalls;
 
 use std::{
+    env,
     process::{Command, ExitCode},
     sync::RwLock,
 };
@@ -32,7 +33,16 @@ fn main() -> ExitCode {
         Job::executable(rsrdma_binary())
             .args("bench --memory cuda --cases core,apps,variety --budget 2".split(' '))
     };
+    // libfabric's shm provider stands in for a NIC. It takes GPU memory only if it was built for CUDA.
+    let libfabric = env::var_os("RSRDMA_TEST_CUDA_LIBFABRIC");
+    let on_shm = |job: Job| {
+        let job = job.env("LD_PRELOAD", libfabric.clone().unwrap_or_default()).param("verbose", 1);
+        let job = job.param("btls", "ofi").param("ofi_provider_include", "shm");
+        job.param("ofi_offload", "on").param("gpu_direct", "force")
+    };
     let jobs = [
+        ("hmem::any_operations", on_shm(random())),
+        ("hmem::copies", on_shm(Job::program("random_programs").args(["1", "20", "gpu-direct"]))),
         ("random_programs::one_host", random().on(1, 4)),
         ("random_programs::two_hosts", random().over(Route::Mixed)),
         (
@@ -69,7 +79,9 @@ fn main() -> ExitCode {
         ("held::stalls", one_queue(with_kernels("gpu_held"))),
     ];
     let trials = jobs.map(|(name, job)| {
-        let can_run = has_gpu && (has_python || !name.starts_with("python"));
+        let can_run = has_gpu
+            && (has_python || !name.starts_with("python"))
+            && (libfabric.is_some() || !name.starts_with("hmem"));
         let run = move || {
             let is_alone = ["waits", "held", "windows"].iter().any(|group| name.starts_with(group));
             let _turn = (is_alone.then(|| GPU.write()), (!is_alone).then(|| GPU.read()));
@@ -77,6 +89,12 @@ fn main() -> ExitCode {
             let job = job.mca("accelerator", "null").mca("rcache", "^gpusm,rgpusm");
             match name {
                 "held::stalls" => assert!(stalls::name_the_gpu(job) > 0),
+                "hmem::any_operations" => job.succeeds().assert_says(&["memory", "by=DmaBuf"]),
+                "hmem::copies" => {
+                    let outcome = job.succeeds();
+                    outcome.assert_says(&["the NIC reaches a window's device memory"]);
+                    assert!(!outcome.stderr.contains("cannot reach GPU memory"), "{outcome}");
+                }
                 _ => drop(job.succeeds()),
             }
             Ok(())

@@ -2,7 +2,9 @@
 
 use std::{os::unix::process::ExitStatusExt, process::Command, time::Duration};
 
-use rsrdma_harness::{FABRIC_PROGRAMS, InTime, Job, Outcome, strict_misuse, strict_providers};
+use rsrdma_harness::{
+    FABRIC_PROGRAMS, InTime, Job, Mpi, Outcome, rsrdma_binary, strict_misuse, strict_providers,
+};
 
 mod rules {
     use super::*;
@@ -14,6 +16,7 @@ mod rules {
     fn misuse(profile: &str, case: &str, words: &str) -> Option<i32> {
         let mut command = Command::new(strict_misuse());
         command.args([profile, case]).env("FI_PROVIDER_PATH", strict_providers());
+        command.env("LD_LIBRARY_PATH", Mpi::selected().mock_cuda()).env("STRICT_GPUS", "1");
         // Debian's libfabric loads a PSM library that would catch the abort.
         let output = command.env("IPATH_NO_BACKTRACE", "1").output_in_time();
         let stderr = String::from_utf8_lossy(&output.stderr);
@@ -51,6 +54,13 @@ mod rules {
     fn some_promises_are_not_kept() {
         assert_eq!(misuse("efa", "expecting_sleep", ""), None);
         assert_eq!(misuse("cxi", "believing_order", ""), None);
+    }
+
+    #[test]
+    fn hmem_takes_a_descriptor_a_flush_and_live_memory() {
+        assert_eq!(misuse("efa", "gpu_operand", "it may copy by CUDA"), None);
+        assert_eq!(misuse("efa", "expecting_visibility", ""), None);
+        assert_eq!(misuse("efa", "stale_region", "has outlived its memory"), Some(SIGABRT));
     }
 
     #[test]
@@ -203,4 +213,98 @@ fn verbs_ranks_meet_on_one_network_however_their_hosts_are_cabled() {
     let outcome = obeys("verbs", job.param("ofi_rails", 2));
     assert_eq!(outcome.stderr.matches("on strict0,strict1 ").count(), 2, "{outcome}");
     assert_eq!(outcome.stderr.matches("on strict1,strict0 ").count(), 2, "{outcome}");
+}
+
+/// The mock driver's memory on the NIC.
+mod hmem {
+    use super::*;
+
+    const WARNING: &str = "the NIC cannot reach GPU memory";
+
+    fn with_gpus(job: Job) -> Job {
+        job.mock_cuda().env("STRICT_GPUS", "1").on(2, 1)
+    }
+
+    /// `gpu_hmem.c` checks by its counts that memory is pinned in this way, or that it is `staged`.
+    fn counted(profile: &str, way: &str) -> Job {
+        let kernels = Mpi::selected().compile_library("mock_kernels", "kernels.so");
+        let provider = strict_providers().join(format!("lib{profile}-fi.so"));
+        let job = with_gpus(Job::program("gpu_hmem")).args([kernels]).env("PROVIDER", provider);
+        job.env("EXPECTED", way)
+    }
+
+    fn warnings(profile: &str, job: Job) -> usize {
+        obeys(profile, job).stderr.matches(WARNING).count()
+    }
+
+    fn is_direct(profile: &str) {
+        assert_eq!(warnings(profile, counted(profile, "dma-buf")), 0);
+        let random = |arguments| with_gpus(Job::program("random_programs")).args(arguments);
+        // A rank would reach its own memory by a kernel.
+        assert_eq!(warnings(profile, random(["1", "12", "gpu-direct"]).param("btls", "ofi")), 0);
+        assert_eq!(warnings(profile, random(["21", "6", "gpu"])), 0);
+    }
+
+    #[test]
+    fn efa_stages_no_contiguous_copy() {
+        is_direct("efa");
+    }
+
+    #[test]
+    fn cxi_stages_no_contiguous_copy() {
+        is_direct("cxi");
+    }
+
+    #[test]
+    fn verbs_stages_no_contiguous_copy() {
+        is_direct("verbs");
+    }
+
+    #[test]
+    fn each_rail_flushes_its_own_writes() {
+        let job = counted("verbs", "dma-buf").links(2).param("ofi_rails", 2);
+        obeys("verbs", job).assert_says(&["on strict0,strict1"]);
+    }
+
+    #[test]
+    fn the_proxy_takes_the_same_path() {
+        let job = counted("efa", "dma-buf").env("MOCK_CUDA_VISIBLE", "1");
+        obeys("efa", job.env("ONLY", "kernels_and_streams_move_their_windows_memory"));
+    }
+
+    #[test]
+    fn peer_memory_serves_where_dma_buf_is_lacking() {
+        for lack in ["STRICT_NO_DMA_BUF", "MOCK_CUDA_NO_DMA_BUF"] {
+            assert_eq!(warnings("efa", counted("efa", "peer memory").env(lack, "1")), 0);
+        }
+        // Which it is depends on the system's libfabric.
+        assert_eq!(warnings("efa", counted("efa", "either").env("STRICT_OWN_INTERFACE", "1")), 0);
+    }
+
+    #[test]
+    fn a_rank_that_cannot_register_stages_after_one_warning() {
+        let job = counted("verbs", "staged").env("STRICT_NO_DMA_BUF", "1");
+        assert_eq!(warnings("verbs", job.env("STRICT_NO_PEER_MEMORY", "1")), 2);
+        assert_eq!(warnings("cxi", counted("cxi", "staged").env("STRICT_NO_GDRCOPY", "1")), 2);
+        let mixed = with_gpus(Job::program("random_programs")).args(["31", "8", "gpu"]);
+        assert_eq!(warnings("efa", on_second_host(mixed, "STRICT_NO_HMEM=1")), 1);
+    }
+
+    #[test]
+    fn a_parameter_turns_it_off() {
+        assert_eq!(warnings("efa", counted("efa", "staged").param("gpu_direct", "off")), 0);
+    }
+
+    #[test]
+    fn info_tries_each_gpu_with_each_nic() {
+        let job = with_gpus(Job::executable(rsrdma_binary())).args(["info"]).links(2);
+        let outcome = on_second_host(job.strict("verbs"), "STRICT_NO_HMEM=1").succeeds();
+        for line in [
+            "GPU 0 with strict0: on, by dma-buf",
+            "GPU 1 with strict1: on, by dma-buf",
+            "strict1: off, since verbs;ofi_rxm offers no FI_HMEM",
+        ] {
+            assert!(outcome.stdout.contains(line), "{outcome}");
+        }
+    }
 }

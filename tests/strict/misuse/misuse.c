@@ -7,6 +7,7 @@
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
+#include <dlfcn.h>
 #include <poll.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -53,7 +54,7 @@ static void open_all(void) {
     hints->caps = wanted.caps;
     hints->tx_attr->msg_order = wanted.order;
     hints->mode = FI_CONTEXT2 | FI_ASYNC_IOV;
-    hints->domain_attr->mr_mode = (wanted.leaves_registering ? 0 : FI_MR_LOCAL) | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+    hints->domain_attr->mr_mode = (wanted.leaves_registering ? 0 : FI_MR_LOCAL) | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT | FI_MR_HMEM;
     OK(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
     CHECK(strcmp(info->domain_attr->name, "strict0") == 0);
     struct fid_av *av;
@@ -227,6 +228,59 @@ static void reused_vector(void) {
     next_ended();
 }
 
+/* ---- On a word of the mock driver's memory ---- */
+
+static void *driver;
+static uint64_t *on_gpu;
+static struct fid_mr *gpu_region;
+
+#define CU(name, ...) OK(((int (*)())dlsym(driver, #name))(__VA_ARGS__))
+
+static void open_with_gpu(void) {
+    void *context;
+    CHECK((driver = dlopen("libcuda.so.1", RTLD_NOW)));
+    CU(cuInit, 0), CU(cuDevicePrimaryCtxRetain, &context, 0), CU(cuCtxSetCurrent, context), CU(cuMemAlloc_v2, &on_gpu, sizeof *on_gpu);
+    wanted.caps = FI_RMA | FI_HMEM, wanted.leaves_registering = true;
+    open_all();
+    struct fi_mr_attr attributes = {.mr_iov = &(struct iovec){on_gpu, 8}, 1, FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE, .iface = FI_HMEM_CUDA};
+    OK(fi_mr_regattr(domain, &attributes, 0, &gpu_region));
+}
+
+static uint64_t word_on_gpu(void) {
+    uint64_t word;
+    CU(cuMemcpy, &word, on_gpu, sizeof word);
+    return word;
+}
+
+static void write_to_gpu(void) {
+    OK(write_as(0, NULL, (uintptr_t)on_gpu, fi_mr_key(gpu_region), DELIVERED));
+    next_ended();
+}
+
+static void gpu_operand(void) {
+    open_with_gpu();
+    struct fi_rma_iov remote = {base(), 8, fi_mr_key(mr)};
+    void *descriptors[] = {NULL, fi_mr_desc(gpu_region)};
+    for (int i = 0; i < 2; i++)
+        CHECK(fi_writemsg(ep, &(struct fi_msg_rma){&(struct iovec){on_gpu, 8}, descriptors + i, 1, self, &remote, 1, contexts, 0}, 0) == -FI_EINVAL);
+}
+
+static void expecting_visibility(void) {
+    open_with_gpu();
+    write_to_gpu();
+    CHECK(word_on_gpu() != memory.sources[0]);
+    struct fi_rma_iov remote = {(uintptr_t)on_gpu, 1, fi_mr_key(gpu_region)};
+    OK(fi_readmsg(ep, &(struct fi_msg_rma){&(struct iovec){&memory.target, 1}, NULL, 1, self, &remote, 1, contexts, 0}, 0));
+    next_ended();
+    CHECK(word_on_gpu() == memory.sources[0]);
+}
+
+static void stale_region(void) {
+    open_with_gpu();
+    CU(cuMemFree_v2, on_gpu);
+    write_to_gpu();
+}
+
 int main(int argc, char **argv) {
     CHECK(argc == 3);
     wanted.provider = argv[1];
@@ -249,5 +303,8 @@ int main(int argc, char **argv) {
     CASE(overflow);
     CASE(reused_context);
     CASE(reused_vector);
+    CASE(gpu_operand);
+    CASE(expecting_visibility);
+    CASE(stale_region);
     return 2;
 }

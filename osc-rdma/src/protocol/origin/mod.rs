@@ -2,6 +2,7 @@
 //!
 //! A mapped operation or control block is worked on directly. All else is a step under the worker's lock.
 
+mod device_buffers;
 mod flush;
 mod locks;
 mod regions;
@@ -81,6 +82,7 @@ pub(crate) struct Origin {
     signal_interfaces: InterfaceSet,
     device: Option<Arc<dyn Device>>,
     known_host: Arc<KnownHost>,
+    warnings: Arc<Warnings>,
     label: usize,
     is_dynamic: bool,
     /// The state of the calling thread is one of `threads` if calls may overlap, and else `serial`.
@@ -119,7 +121,7 @@ impl Origin {
             orders_accumulates: true,
             region_keys: None,
             listed,
-            warnings,
+            warnings: warnings.clone(),
             regions,
             control,
             range_locks,
@@ -148,6 +150,7 @@ impl Origin {
             slot,
             interfaces,
             device,
+            warnings,
             label,
             is_dynamic,
         })

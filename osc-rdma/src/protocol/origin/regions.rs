@@ -5,7 +5,10 @@ use crate::{
     completion::FlushLevel,
     error::{Awaited, Result},
     memory::device::MemoryKind,
-    protocol::{dynamic::region_keys, state::WindowState},
+    protocol::{
+        dynamic::region_keys,
+        state::{WindowState, region_keys::RegionKeys},
+    },
     span::Span,
     worker::Locked,
 };
@@ -30,6 +33,22 @@ impl Origin {
                 // SAFETY: `detach` removes it, and so does the window's end.
                 unsafe { listed.add(btl, memory) };
             }
+            Ok(())
+        })?;
+        if kind == MemoryKind::Device { self.register_attached(memory) } else { Ok(()) }
+    }
+
+    /// Host memory is registered when an origin asks for its key, but then nobody may call the device's driver.
+    fn register_attached(&self, memory: Span) -> Result<()> {
+        // SAFETY: `detach` deregisters it, and so does the window's end.
+        let registration = self.device_registrar().and_then(|nic| unsafe { nic.window(memory) });
+        let (Some(registration), interface) = (registration, self.table.fabric_interface()) else {
+            return Ok(());
+        };
+        self.worker.with(|locked| {
+            let keys = &mut locked.handler.windows[self.slot].region_keys;
+            let exported = &mut keys.get_or_insert_with(|| RegionKeys::new(interface)).exported;
+            exported.entry(memory.addresses().start).or_default().registration = Some(registration);
             Ok(())
         })
     }

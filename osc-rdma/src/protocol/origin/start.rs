@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::{Mode, Origin};
 use crate::{
+    btl::{BtlError, DeviceKey},
     completion::{FlushLevel, Stage},
     error::{Awaited, Error, Result},
     memory::device::OnDevice,
@@ -112,8 +113,14 @@ impl Origin {
     ) -> Result<(), Box<Error>> {
         let key = Key::of(checked, self.table.nic_atomics.serve(checked.operation.action));
         let mut key = Key { is_indexed: mode.is_indexed, ..key };
+        let mut device_key = None;
         if let Some(on_device) = on_device {
             key = self.add_device_to(key, rank, checked, on_device);
+            if key.buffers == Buffers::Device
+                && select(self.table.kind(peer), key) == Protocol::Rdma
+            {
+                device_key = self.device_key(checked, mode).map(Box::new);
+            }
         }
         let mut started = Started { protocol: Protocol::Message, queued: None };
         self.worker.with(
@@ -128,8 +135,8 @@ impl Origin {
                 self.count(&mut context, peer, (protocol, key), checked.operation.len);
                 let task =
                     || Task { on_device: on_device.unwrap_or_default(), ..Task::new(protocol) };
-                if protocol.uses_device() {
-                    started = start_on_device(&mut context, checked, task())?;
+                if protocol.uses_device() || key.buffers == Buffers::Device {
+                    started = start_on_device(&mut context, checked, task(), device_key)?;
                     return Ok(());
                 }
                 self.note_if_done_on_stock(&mut context, peer, checked, mode);
@@ -143,7 +150,7 @@ impl Origin {
             },
         )?;
         self.thread().note_protocol(started.protocol);
-        Ok(self.await_start(rank, peer, checked, mode, started)?)
+        Ok(self.await_start(rank, peer, checked, mode, (started, key.buffers))?)
     }
 
     #[cold]
@@ -231,9 +238,9 @@ impl Origin {
         peer: &Peer,
         checked: &Checked<'_>,
         mode: Mode,
-        Started { protocol, queued }: Started,
+        (Started { protocol, queued }, buffers): (Started, Buffers),
     ) -> Result<()> {
-        let level = match protocol.uses_device() {
+        let level = match protocol.uses_device() || buffers == Buffers::Device {
             _ if mode.is_request => return Ok(()),
             // It must arrive even if the application now waits outside MPI.
             true if checked.notify.is_some() => {
@@ -279,7 +286,14 @@ fn start_on_device(
     context: &mut Context<'_>,
     checked: &Checked<'_>,
     mut task: Task,
+    device_key: Option<Box<DeviceKey>>,
 ) -> Result<Started> {
+    match device_key {
+        Some(key) => task.state = Some(key),
+        None if task.protocol == Protocol::Rdma => task.protocol = Protocol::Staged,
+        None if task.protocol == Protocol::Staged => warn_if_nic_lacks_device(context, &task),
+        None => {}
+    }
     if task.protocol == Protocol::Staged
         && checked.operation.len <= staged::READ_AHEAD_LEN
         && context.peer.queue_len() < staged::MOST_READ_AHEAD
@@ -288,4 +302,14 @@ fn start_on_device(
         return Ok(Started { queued: None, ..protocols::start(context, checked, task)? });
     }
     protocols::start(context, checked, task)
+}
+
+fn warn_if_nic_lacks_device(context: &mut Context<'_>, task: &Task) {
+    let interface = context.endpoint.interface();
+    if task.on_device != OnDevice::NONE
+        && interface.offload.is_some()
+        && let Err(BtlError::Unregistered(cause)) = interface.btl.device_rdma()
+    {
+        context.window.warnings.device_unregistered(&cause);
+    }
 }

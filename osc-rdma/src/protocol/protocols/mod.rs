@@ -17,6 +17,7 @@ use super::{
 };
 use crate::{
     error::Result,
+    memory::OnDevice,
     operation::{Checked, OwnedChecked},
 };
 
@@ -34,7 +35,11 @@ fn advance(context: &mut Context<'_>, checked: &Checked<'_>, task: &mut Task) ->
             Protocol::Message => message::advance,
         };
         match advance(context, checked, task)? {
-            Progress::Declined => (task.protocol, task.state) = (FALLBACK, None),
+            Progress::Declined => {
+                let is_on_host = task.on_device == OnDevice::NONE;
+                task.protocol = if is_on_host { FALLBACK } else { Protocol::Staged };
+                task.state = None;
+            }
             progress => return Ok(progress == Progress::Done),
         }
     }

@@ -1,17 +1,21 @@
 //! The RDMA protocol: the BTL copies between the two buffers, in steps. The target does nothing.
 //!
-//! On shared memory that is a single copy by the kernel.
+//! On shared memory that is a single copy by the kernel. A task for a buffer in device memory has its
+//! [`DeviceKey`] as its state.
 
 use crate::{
-    btl::{BtlError, Posted, RemoteSlice},
+    btl::{BtlError, DeviceKey, Posted, RemoteSlice},
     completion::{Access, Holds},
+    control::Signal,
     error::Result,
+    memory::OnDevice,
     operation::{Action, Checked, Operation},
     protocol::{
         dynamic,
         state::{Context, MAX_STEPS, Progress, Resolved, Task},
     },
     span::Span,
+    wire::Command,
 };
 
 pub(super) fn advance(
@@ -19,7 +23,43 @@ pub(super) fn advance(
     checked: &Checked<'_>,
     task: &mut Task,
 ) -> Result<Progress> {
-    advance_with(context, checked, task, copy)
+    if task.on_device != OnDevice::NONE {
+        return advance_on_device(context, checked, task);
+    }
+    advance_with(context, checked, task, |context, checked, remote, done| {
+        copy(context, checked, None, remote, done)
+    })
+}
+
+#[cold]
+fn advance_on_device(
+    context: &mut Context<'_>,
+    checked: &Checked<'_>,
+    task: &mut Task,
+) -> Result<Progress> {
+    if task.done < checked.operation.len {
+        let key = task.state.as_ref().and_then(|state| state.downcast_ref::<DeviceKey>());
+        // An earlier error would hide whether this data has arrived.
+        let is_in_doubt = checked.notify.is_some() && context.peer.outstanding.has_error();
+        let Some(key) = key.filter(|_| !is_in_doubt).cloned() else {
+            return Ok(Progress::Declined);
+        };
+        match advance_with(context, checked, task, |context, checked, remote, done| {
+            copy(context, checked, Some(&key), remote, done)
+        })? {
+            Progress::Done => {}
+            other => return Ok(other),
+        }
+    }
+    match checked.notify {
+        Some(_) if context.peer.outstanding.has_transfers() => return Ok(Progress::Waits),
+        Some(counter) if !context.peer.outstanding.has_error() => {
+            context.command(Command::Signal(Signal::Notify { counter }), &[]);
+            context.endpoint.push();
+        }
+        _ => {}
+    }
+    Ok(Progress::Done)
 }
 
 /// Has `copy` go on, given all of the target's bytes from the lowest to the highest. It declines if that gives
@@ -53,6 +93,7 @@ pub(crate) fn advance_with(
 fn copy(
     context: &mut Context<'_>,
     checked: &Checked<'_>,
+    key: Option<&DeviceKey>,
     remote: RemoteSlice,
     done: &mut usize,
 ) -> Option<bool> {
@@ -63,11 +104,9 @@ fn copy(
     while *done < total {
         let (len, is_put) = (step.min(total - *done), action == Action::Put);
         let local = (if is_put { origin } else { result }).skip(*done).run(len)?;
+        let remote = remote.slice(*done, len)?;
         // SAFETY: a checked buffer stays valid until the operation is locally complete.
-        let Some(posted) = (unsafe { post(context, is_put, local, remote.slice(*done, len)?) })
-        else {
-            break;
-        };
+        let Some(posted) = (unsafe { post(context, is_put, (local, key), remote) }) else { break };
         let posted = accepted(context, posted)?;
         *done += len;
         // This thread did the copying, so it serves its own peers before the next step.
@@ -85,15 +124,20 @@ fn copy(
 pub(crate) unsafe fn post(
     context: &mut Context<'_>,
     is_put: bool,
-    local: Span,
+    (local, key): (Span, Option<&DeviceKey>),
     remote: RemoteSlice,
 ) -> Option<Result<Posted, BtlError>> {
     let (interface, len) = (context.endpoint.interface(), local.len());
-    let is_copied = is_put && interface.offload.is_some_and(|nic| len <= nic.max_buffered);
+    let is_copied =
+        is_put && key.is_none() && interface.offload.is_some_and(|nic| len <= nic.max_buffered);
     let (interface, holds) = (interface.id, Holds::buffer(!is_copied));
     // SAFETY: the caller's promise.
     context.transfer(interface, len, holds, |btl, token| unsafe {
-        if is_put { btl.write(local, remote, token) } else { btl.read(remote, local, token) }
+        match key {
+            Some(key) => btl.device_rdma()?.transfer(is_put, (local, key), remote, token),
+            None if is_put => btl.write(local, remote, token),
+            None => btl.read(remote, local, token),
+        }
     })
 }
 

@@ -47,7 +47,7 @@ fn copy(
             let local = Span::new(local.skip(*done).address(), run);
             let remote = slice(checked.target.blocks(*done, run).next()?)?;
             // SAFETY: a checked buffer stays valid until the operation is locally complete.
-            (run, unsafe { rdma::post(context, is_put, local, remote) })
+            (run, unsafe { rdma::post(context, is_put, (local, None), remote) })
         } else {
             let len = left.min(most);
             // Listing the blocks is the costly part, and a full queue is polled many times.

@@ -48,12 +48,18 @@ pub(crate) fn read_ahead(
 ) -> Result<()> {
     let (on_device, Operation { action, origin, compare, len: total, .. }) =
         (task.on_device, checked.operation);
+    // RDMA may have carried the first bytes.
+    let done = task.done;
     let staging = task.state(|| {
         let table = &context.window.table;
         let peer = table.peer(context.peer.rank);
         let key = Key::of(checked, table.nic_atomics.serve(action));
         let inner = select(table.kind(peer), Key { buffers: Buffers::Copies, ..key });
-        Staging { chunks: SmallVec::new(), prepared: 0, inner: Task::new(inner) }
+        Staging {
+            chunks: SmallVec::new(),
+            prepared: done,
+            inner: Task { done, ..Task::new(inner) },
+        }
     });
     let most = match staging.inner.protocol == Protocol::NicAtomic {
         true => total,

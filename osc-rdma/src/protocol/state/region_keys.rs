@@ -59,6 +59,7 @@ pub(crate) struct Request {
     pub(crate) answer: [u8; ANSWER_LEN],
 }
 
+#[derive(Default)]
 pub(crate) struct Exported {
     pub(crate) registration: Option<Registration>,
     /// The flag of each origin that has the key, by the slot of its state.

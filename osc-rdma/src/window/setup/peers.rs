@@ -9,11 +9,11 @@ use super::{
     wire_up::{Mappings, WireUp},
 };
 use crate::{
-    btl::Reach,
+    btl::{Reach, Registration},
     control::Control,
     error::Result,
     memory::{MappedRegions, Share, device::MemoryKind},
-    peers::{NicAtomics, Peer, PeerKind, PeerRecord, PeerStore, PeerTable},
+    peers::{NicAtomics, Peer, PeerKind, PeerRecord, PeerStore, PeerTable, RegisteredDeviceMemory},
     range_lock::RangeLocks,
     span::{Allocation, Span},
     statistics::MAPPED,
@@ -89,7 +89,10 @@ impl WireUp<'_> {
                 is_device_mapped: mapped.device_memory.is_some(),
                 is_neighbour: local.is_some(),
                 is_dynamic: flavor == Flavor::Dynamic,
-                rdma: keys[btl].rdma.filter(|_| info.kind == MemoryKind::Host),
+                rdma: keys[btl].rdma.filter(|rdma| {
+                    info.kind == MemoryKind::Host
+                        || rdma.is_offloaded && registration != Registration::NOTHING
+                }),
                 has_nic_atomics: nic_atomics.elements != 0,
                 has_device,
             };
@@ -154,6 +157,13 @@ impl WireUp<'_> {
             fabric_regions: fabric_regions.into(),
             nic_atomics,
             device_memory: device_memory.into(),
+            registered_device_memory: (keys[last].registration.as_ref())
+                .zip(self.engine.device.as_ref().filter(|_| self.own.kind == MemoryKind::Device))
+                .map(|(registration, device)| RegisteredDeviceMemory {
+                    memory: self.storage.memory,
+                    id: registration.id,
+                    resets: device.resets(),
+                }),
             mapped_regions: (self.engine.shared_memory.clone())
                 .filter(|_| flavor == Flavor::Dynamic)
                 .map(|memory| MappedRegions::new(memory, neighbours.len())),

@@ -25,13 +25,15 @@ pub(super) fn choose(
     config: &Config,
     (flavor, hints): (Flavor, Hints),
     driver: &Candidate,
-    interface: &Interface,
+    interface: &mut Interface,
 ) -> Option<RdmaRules> {
     let threshold =
         Some(interface.capabilities.rdma_threshold).filter(|&size| size < usize::MAX)?;
     let is_offloaded = interface.offload.is_some() && driver.reach == Reach::Anywhere;
+    let takes_device_buffers = is_offloaded && interface.btl.device_rdma().is_ok();
     let all_by_rdma = RdmaRules {
         is_offloaded,
+        takes_device_buffers,
         put: Sizes::ALL,
         get: Sizes::ALL,
         blocks: Sizes::ALL,
@@ -51,5 +53,5 @@ pub(super) fn choose(
     let [put, get] = [0, 1].map(|kind| contiguous[kind].unwrap_or_else(|| usual(thresholds[kind])));
     let (blocks, bypass) =
         (wanted.blocks.unwrap_or(LONG_BLOCKS), wanted.bypass.unwrap_or(WORTH_A_CALL));
-    Some(RdmaRules { is_offloaded, put, get, blocks, bypass })
+    Some(RdmaRules { put, get, blocks, bypass, ..all_by_rdma })
 }

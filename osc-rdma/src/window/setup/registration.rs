@@ -28,7 +28,7 @@ pub(super) struct LocalKey {
     pub(super) rdma: Option<RdmaRules>,
     pub(super) atomics: NicAtomics,
     /// Nothing for an empty window, or for one that only messages can reach.
-    registration: Option<Registration>,
+    pub(super) registration: Option<Registration>,
 }
 
 impl LocalKey {
@@ -41,7 +41,7 @@ impl LocalKey {
         (driver, interface): (&Candidate, InterfaceId),
         memory: Span,
         wants_atomics: bool,
-        (choose_rdma, warnings): (impl FnOnce(&Interface) -> Option<RdmaRules>, &Warnings),
+        (choose_rdma, warnings): (impl FnOnce(&mut Interface) -> Option<RdmaRules>, &Warnings),
     ) -> Result<Self> {
         worker.with(|locked| {
             let open = locked.network.interface(interface);

@@ -19,6 +19,7 @@ use super::{
 };
 use crate::{
     btl::{Reach, Registration},
+    device_rdma::DeviceRegistrar,
     drivers::Candidate,
     engine::Engine,
     error::{Error, ErrorClass, Result},
@@ -163,7 +164,7 @@ impl WireUp<'_> {
         let memory = if kind == MemoryKind::Host { self.storage.memory } else { Span::EMPTY };
         let Engine { pool, warnings, .. } = self.engine;
         let register = |(driver, interface)| {
-            let rdma = |open: &_| {
+            let rdma = |open: &mut _| {
                 rdma_rules::choose(&pool.config, (self.flavor, self.hints), driver, open)
             };
             let wants_atomics = self.wants_atomics();
@@ -173,7 +174,15 @@ impl WireUp<'_> {
             }
         };
         let drivers = chosen.iter().map(|&(driver, _)| driver);
-        let keys: PerBtl<_> = drivers.zip(interfaces).map(register).collect::<Result<_>>()?;
+        let mut keys: PerBtl<_> = drivers.zip(interfaces).map(register).collect::<Result<_>>()?;
+        if let (MemoryKind::Device, Some(device), Some(key)) =
+            (kind, self.engine.device.as_deref(), keys.last_mut().filter(|key| key.rdma.is_some()))
+        {
+            let interface = key.btl.interface;
+            let registrar = DeviceRegistrar { worker: &worker, interface, device, warnings };
+            // SAFETY: the caller's promise.
+            key.registration = unsafe { registrar.window(self.storage.memory) };
+        }
         let publish = |reach| {
             let key = keys.iter().find(|key| key.btl.reach == reach);
             key.map_or(Registration::NOTHING, LocalKey::publish)

@@ -1,12 +1,14 @@
-//! Prints every route that [`select`] can choose for a kind of peer.
+//! Prints every route that [`select`] can choose for a kind of peer, as `rsrdma info` shows them.
 
 use std::fmt;
 
-use super::select::{
-    Buffers, CALLS_PER_WAKE_UP, FALLBACK, Key, Operation, Protocol, TargetState, WORTH_SHARING,
-    select,
+use crate::{
+    peers::PeerKind,
+    protocol::select::{
+        Buffers, CALLS_PER_WAKE_UP, FALLBACK, Key, Operation, Protocol, TargetState, WORTH_SHARING,
+        select,
+    },
 };
-use crate::peers::PeerKind;
 
 const PUT: Key = Key {
     operation: Operation::Put,
@@ -66,6 +68,8 @@ impl PeerKind {
         let of = |operation| Key { operation, ..PUT };
         let on_device = |operation| Key { buffers: Buffers::Device, ..of(operation) };
         let indexed = |operation| Key { is_indexed: true, is_contiguous: false, ..of(operation) };
+        let reaches_device =
+            self.has_device && self.rdma.is_some_and(|rdma| rdma.takes_device_buffers);
         let others = [
             (true, "noncontiguous put, get", Key { is_contiguous: false, ..PUT }),
             (true, "notified put, get", Key { is_notified: true, ..PUT }),
@@ -82,7 +86,13 @@ impl PeerKind {
                 "accumulate that the GPU has no atomic for",
                 of(Operation::OwnersAccumulate),
             ),
-            (self.has_device, "any, on device buffers", on_device(Operation::Put)),
+            (reaches_device, "put, get, on device buffers", on_device(Operation::Put)),
+            (reaches_device, "any other, on device buffers", on_device(Operation::Accumulate)),
+            (
+                self.has_device && !reaches_device,
+                "any, on device buffers",
+                on_device(Operation::Put),
+            ),
             (
                 self.has_device && self.has_nic_atomics,
                 "the NIC's elements, on device buffers",
@@ -131,8 +141,14 @@ mod tests {
     use crate::{peers::RdmaRules, sizes::Sizes};
 
     const LARGE: Sizes = Sizes::starting_at(1024);
-    const RULES: RdmaRules =
-        RdmaRules { is_offloaded: false, put: LARGE, get: LARGE, blocks: LARGE, bypass: LARGE };
+    const RULES: RdmaRules = RdmaRules {
+        is_offloaded: false,
+        takes_device_buffers: false,
+        put: LARGE,
+        get: LARGE,
+        blocks: LARGE,
+        bypass: LARGE,
+    };
 
     const REMOTE: PeerKind = PeerKind {
         is_mapped: false,
@@ -215,6 +231,16 @@ mod tests {
             "any, once its pages are replaced: any size: message",
         ];
         assert_eq!(lines(peer, "a"), expected);
+    }
+
+    #[test]
+    fn a_nic_that_takes_device_buffers_leaves_only_the_rest_to_be_staged() {
+        let rdma =
+            RdmaRules { is_offloaded: true, takes_device_buffers: true, put: Sizes::ALL, ..RULES };
+        let peer = PeerKind { has_device: true, rdma: Some(rdma), ..REMOTE };
+        assert_eq!(lines(peer, "put, get, on"), ["put, get, on device buffers: any size: rdma"]);
+        let others = "any other, on device buffers: any size: staged, then message";
+        assert_eq!(lines(peer, "any"), [others]);
     }
 
     #[test]
