@@ -55,6 +55,20 @@ static void one_ranks_bad_argument_fails_every_constructor(void) {
     CHECK_CLASS(MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_NULL, &win), MPI_ERR_COMM);
 }
 
+#ifdef MPIX_BFLOAT16
+/* Its handle differs between MPICH and Intel MPI. */
+static void the_librarys_own_bfloat16_is_summed(void) {
+    if (MPIX_BFLOAT16 == MPI_DATATYPE_NULL) return;
+    const uint16_t one = 0x3f80, two = 0x4000;
+    struct window w = open_window(ALLOCATE, sizeof one);
+    MPI_Win_fence(0, w.win);
+    for (int i = 0; i < 2; i++) MPI_Accumulate(&one, 1, MPIX_BFLOAT16, w.next, 0, 1, MPIX_BFLOAT16, MPI_SUM, w.win);
+    MPI_Win_fence(0, w.win);
+    CHECK_EQUAL(*(uint16_t *)w.base, two);
+    close_window(&w);
+}
+#endif
+
 static int handled;
 static void count_error(MPI_Win *win, int *code, ...) { handled += *win != MPI_WIN_NULL && *code != MPI_SUCCESS; }
 
@@ -175,6 +189,9 @@ int main(void) {
     MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
     RUN_ON_EVERY_FLAVOR(operations_check_their_arguments);
     RUN(one_ranks_bad_argument_fails_every_constructor);
+#ifdef MPIX_BFLOAT16
+    RUN(the_librarys_own_bfloat16_is_summed);
+#endif
     RUN(the_handle_is_a_whole_window);
     RUN(blocking_calls_answer_as_ever);
     RUN(a_freed_communicators_barriers_are_forgotten);

@@ -113,10 +113,10 @@ static void the_communicator_is_only_borrowed(enum flavor flavor) {
 }
 
 static void thousands_alive(void) {
-#ifdef MPICH
-    enum { WINDOWS = 2000 }; /* It has room for 2,048 windows and communicators, with or without rsrdma. */
-#else
+#ifdef OPEN_MPI
     enum { WINDOWS = 2500 };
+#else
+    enum { WINDOWS = 2000 }; /* MPICH has room for 2,048 windows and communicators, with or without rsrdma. */
 #endif
     struct window *all = zeroed(WINDOWS * sizeof *all);
     for (int i = 0; i < WINDOWS; i++) all[i] = open_window(i % FLAVORS, sizeof i);

@@ -78,6 +78,7 @@ functions! {
         type_get_envelope = PMPI_Type_get_envelope(Datatype, *mut c_int, *mut c_int, *mut c_int, *mut c_int);
         type_get_contents = PMPI_Type_get_contents(Datatype, c_int, c_int, c_int, *mut c_int, *mut Aint, *mut Datatype);
         type_get_extent = PMPI_Type_get_extent(Datatype, *mut Aint, *mut Aint);
+        type_get_name = PMPI_Type_get_name(Datatype, *mut c_char, *mut c_int);
         type_size_x = PMPI_Type_size_x(Datatype, *mut Count);
         type_free = PMPI_Type_free(*mut Datatype);
         type_create_keyval = PMPI_Type_create_keyval(CopyAttr, DeleteAttr, *mut c_int, Word);

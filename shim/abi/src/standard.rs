@@ -2,7 +2,8 @@
 
 use crate::abi::{Abi, Constants, handles};
 
-/// A library may lack the optional datatypes.
+/// A library may lack the optional datatypes. `MPI_ERRORS_ABORT` and `MPI_ERRORS_RETURN` are left out, since Intel MPI
+/// has the two the other way round.
 #[rustfmt::skip]
 pub static STANDARD: Abi = Abi {
     name: "the standard ABI",
@@ -29,8 +30,7 @@ pub static STANDARD: Abi = Abi {
     handles: handles! {
         MPI_COMM_WORLD = 0x101, MPI_COMM_SELF = 0x102, MPI_COMM_NULL = 0x100, MPI_GROUP_NULL = 0x108,
         MPI_GROUP_EMPTY = 0x109, MPI_INFO_NULL = 0x130, MPI_WIN_NULL = 0x110, MPI_REQUEST_NULL = 0x180,
-        MPI_OP_NULL = 0x20, MPI_DATATYPE_NULL = 0x200, MPI_ERRORS_ARE_FATAL = 0x141, MPI_ERRORS_ABORT = 0x142,
-        MPI_ERRORS_RETURN = 0x143,
+        MPI_OP_NULL = 0x20, MPI_DATATYPE_NULL = 0x200, MPI_ERRORS_ARE_FATAL = 0x141,
         MPI_SUM = 0x21, MPI_PROD = 0x24, MPI_MIN = 0x22, MPI_MAX = 0x23, MPI_LAND = 0x30, MPI_LOR = 0x31,
         MPI_LXOR = 0x32, MPI_BAND = 0x28, MPI_BOR = 0x29, MPI_BXOR = 0x2a, MPI_MINLOC = 0x38,
         MPI_MAXLOC = 0x39, MPI_REPLACE = 0x3c, MPI_NO_OP = 0x3d,

@@ -43,6 +43,10 @@ unsafe fn compile_nested(
         contents.ask(handle)?;
         (predefined::size(handle)?, contents::extent(handle)?)
     };
+    if contents.combiner == Combiner::Named && size > 0 {
+        // SAFETY: the caller's promise.
+        return unsafe { predefined::by_its_name(handle, size) }.ok_or(DatatypeError::Constructor);
+    }
     *arguments += contents.numbers.len() + contents.types.len();
 
     // SAFETY: `contents` keeps its types alive, and so their remembered layouts.
@@ -124,7 +128,7 @@ fn construct(
         (Combiner::F90Real, ..) => Ok(predefined::member(predefined::C_REAL, size)?),
         (Combiner::F90Complex, ..) => Ok(predefined::member(predefined::C_COMPLEX, size)?),
         // MPI_LB and MPI_UB.
-        (Combiner::Named, ..) if size == 0 => Join::default().finish(0),
+        (Combiner::Named, ..) => Join::default().finish(0),
         _ => return None,
     })
 }

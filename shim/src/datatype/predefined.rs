@@ -1,7 +1,7 @@
 //! The predefined datatypes and operations.
 
 use std::{
-    ffi::c_char,
+    ffi::{CStr, c_char},
     ptr,
     sync::{LazyLock, OnceLock},
 };
@@ -167,6 +167,20 @@ pub(super) fn is_predefined(handle: Datatype) -> bool {
 /// The layout of a predefined datatype that has data in this library.
 pub(super) fn layout(handle: Datatype) -> Option<&'static Layout> {
     all().get(&handle)?.layout(handle)
+}
+
+/// The layout of a named type whose handle differs among the libraries of one ABI, as that of `MPIX_BFLOAT16` does.
+///
+/// # Safety
+/// `handle` must be a datatype, of `size` bytes.
+pub(super) unsafe fn by_its_name(handle: Datatype, size: usize) -> Option<Layout> {
+    let mut name = [0_u8; 256];
+    // SAFETY: the caller's promise, and no ABI has longer names.
+    unsafe { (library().calls.type_get_name)(handle, name.as_mut_ptr().cast(), &mut 0) };
+    let name = CStr::from_bytes_until_nul(&name).ok()?.to_str().ok()?.strip_prefix("MPI")?;
+    let (family, _) =
+        FAMILIES.iter().find(|(_, names)| names.split(' ').any(|known| known == name))?;
+    member(family, size)
 }
 
 /// Whether `handle` names no datatype.

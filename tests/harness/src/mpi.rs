@@ -89,6 +89,10 @@ impl Mpi {
         ]);
         // And MPICH's leaves the library's folder out of the program.
         command.args(self.prefix().map(|prefix| format!("-Wl,-rpath,{}/lib", prefix.display())));
+        if let Some(prefix) = self.prefix().filter(|_| self.is_intels()) {
+            // The wrapper of its wheel looks for these in another folder.
+            command.arg("-I").arg(prefix.join("include/mpi/gfortran/11.1.0"));
+        }
         command.envs(self.environment());
         command
     }
