@@ -1,4 +1,4 @@
-/* rsrdma's extensions to MPI: notified access, operations that a GPU starts, and which path serves a peer.
+/* rsrdma's extensions to MPI: indexed calls, notified access, operations that a GPU starts, and which path serves a peer.
  *
  * There is nothing to link (but -ldl before glibc 2.34): the functions find the rsrdma that the
  * process has loaded. On a window that rsrdma does not serve they return MPI_ERR_UNSUPPORTED_OPERATION, without
@@ -85,6 +85,31 @@ static inline int rsrdma_enqueue_(const struct rsrdma_operation_ *operation, MPI
     RSRDMA_CALL_("rsrdma_notified_on_stream", (const void *, MPI_Win, void *), (operation, win, stream));
 }
 
+struct rsrdma_indexed_ {
+    int kind, flags;
+    const void *origin;
+    void *result;
+    const int *ranks;
+    const MPI_Aint *indices;
+    MPI_Count count, width;
+    MPI_Datatype type;
+    MPI_Op op __attribute__((aligned(8))); /* Some MPIs' handles have four bytes. */
+};
+
+#define RSRDMA_ROWS_ MPI_Count count, const int *ranks, const MPI_Aint *indices, MPI_Count width, MPI_Datatype type
+#define RSRDMA_DESCRIBE_ROWS_(kind, origin, result, op) \
+    const struct rsrdma_indexed_ rows = {kind, 0, origin, result, ranks, indices, count, width, type, op}
+
+static inline int rsrdma_issue_rows_(const struct rsrdma_indexed_ *rows, MPI_Win win)
+{
+    RSRDMA_CALL_("rsrdma_indexed", (const void *, MPI_Win), (rows, win));
+}
+
+static inline int rsrdma_enqueue_rows_(const struct rsrdma_indexed_ *rows, MPI_Win win, void *stream)
+{
+    RSRDMA_CALL_("rsrdma_indexed_on_stream", (const void *, MPI_Win, void *), (rows, win, stream));
+}
+
 /* The stride of a single block means nothing to MPI, so it can tell rsrdma what the bits are. */
 static inline int rsrdma_tagged_type_(MPI_Aint tag, MPI_Datatype *type)
 {
@@ -112,6 +137,39 @@ static inline int RSRDMA_Type_create_float16(MPI_Datatype *type) { return rsrdma
 
 /* The upper half of a float: CUDA's __nv_bfloat16. */
 static inline int RSRDMA_Type_create_bfloat16(MPI_Datatype *type) { return rsrdma_tagged_type_(0x62663136 /* "bf16" */, type); }
+
+/* ---- Indexed calls ----
+ *
+ * Each is for `count` rows, anywhere in a window that is not dynamic. A row is `width` items of `type`, both there and in the
+ * arrays `origin` and `result`. Without `ranks`, `indices` count the whole rows of all ranks' windows, in the order of the
+ * ranks. With them, they are displacements at those ranks.
+ *
+ * A row may occur many times, and its uses then take effect in order. Rows that are written must not overlap in part. If an
+ * index is wrong, the call starts nothing. Indices and ranks are free when it returns, and it completes as MPI_Put does. */
+
+static inline int RSRDMA_Get_indexed(void *result, RSRDMA_ROWS_, MPI_Win win)
+{
+    RSRDMA_DESCRIBE_ROWS_(RSRDMA_GET_, NULL, result, MPI_OP_NULL);
+    return rsrdma_issue_rows_(&rows, win);
+}
+
+static inline int RSRDMA_Put_indexed(const void *origin, RSRDMA_ROWS_, MPI_Win win)
+{
+    RSRDMA_DESCRIBE_ROWS_(RSRDMA_PUT_, origin, NULL, MPI_OP_NULL);
+    return rsrdma_issue_rows_(&rows, win);
+}
+
+static inline int RSRDMA_Accumulate_indexed(const void *origin, RSRDMA_ROWS_, MPI_Op op, MPI_Win win)
+{
+    RSRDMA_DESCRIBE_ROWS_(RSRDMA_ACCUMULATE_, origin, NULL, op);
+    return rsrdma_issue_rows_(&rows, win);
+}
+
+static inline int RSRDMA_Fetch_and_op_indexed(const void *origin, void *result, RSRDMA_ROWS_, MPI_Op op, MPI_Win win)
+{
+    RSRDMA_DESCRIBE_ROWS_(RSRDMA_GET_ACCUMULATE_, origin, result, op);
+    return rsrdma_issue_rows_(&rows, win);
+}
 
 /* ---- Notified operations ----
  *
@@ -245,6 +303,33 @@ static inline int RSRDMA_Get_notify_on_stream(RSRDMA_RESULT_, RSRDMA_TARGET_, in
 {
     RSRDMA_DESCRIBE_(RSRDMA_GET_, result, result, MPI_OP_NULL);
     return rsrdma_enqueue_(&operation, win, stream);
+}
+
+/* Indexed calls, whose indices and ranks are read when the stream gets here. It goes on once the call is complete. The updates
+ * of a row that occurs many times take effect in any order, unless they replace it. */
+static inline int RSRDMA_Get_indexed_on_stream(void *result, RSRDMA_ROWS_, MPI_Win win, void *stream)
+{
+    RSRDMA_DESCRIBE_ROWS_(RSRDMA_GET_, NULL, result, MPI_OP_NULL);
+    return rsrdma_enqueue_rows_(&rows, win, stream);
+}
+
+static inline int RSRDMA_Put_indexed_on_stream(const void *origin, RSRDMA_ROWS_, MPI_Win win, void *stream)
+{
+    RSRDMA_DESCRIBE_ROWS_(RSRDMA_PUT_, origin, NULL, MPI_OP_NULL);
+    return rsrdma_enqueue_rows_(&rows, win, stream);
+}
+
+static inline int RSRDMA_Accumulate_indexed_on_stream(const void *origin, RSRDMA_ROWS_, MPI_Op op, MPI_Win win, void *stream)
+{
+    RSRDMA_DESCRIBE_ROWS_(RSRDMA_ACCUMULATE_, origin, NULL, op);
+    return rsrdma_enqueue_rows_(&rows, win, stream);
+}
+
+static inline int RSRDMA_Fetch_and_op_indexed_on_stream(const void *origin, void *result, RSRDMA_ROWS_, MPI_Op op, MPI_Win win,
+                                                        void *stream)
+{
+    RSRDMA_DESCRIBE_ROWS_(RSRDMA_GET_ACCUMULATE_, origin, result, op);
+    return rsrdma_enqueue_rows_(&rows, win, stream);
 }
 
 /* The stream goes on once its earlier operations, and those of its earlier kernels, are complete at their targets. */

@@ -415,7 +415,7 @@ __device__ __noinline__ inline void serve(u64 address, lanes own) {
 
 constexpr u32 max_counters = 128, slots = 4096, max_inline = 16, slot_payload = 256, max_payload = 64 * 1024;
 
-enum kind : u8 { PUT, GET, ACCUMULATE, FETCH, SWAP, STREAM_CALL, FLUSH_LOCAL, FLUSH, BAD_BUFFER };
+enum kind : u8 { PUT, GET, ACCUMULATE, FETCH, SWAP, STREAM_CALL, FLUSH_LOCAL, FLUSH, BAD_BUFFER, BAD_INDEX };
 
 /* Where the data of the origin is. */
 enum source : u8 { IN_BUFFER, IN_DESCRIPTOR, IN_PAYLOAD };

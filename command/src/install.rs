@@ -123,6 +123,7 @@ fn entries(prefix: &Path, cli: clap::Command) -> Result<Vec<Entry>, Box<dyn Erro
         code(components.join(COMPONENT.name), COMPONENT.bytes),
         (components.join(MPOOL_FILE), Content::Link(COMPONENT.name.into()), 0),
         text("include/rsrdma.h", include_bytes!("../include/rsrdma.h")),
+        text("include/rsrdma.f90", include_bytes!("../include/rsrdma.f90")),
         text("include/rsrdma_device.cuh", include_bytes!("../include/rsrdma_device.cuh")),
         text("share/rsrdma/valgrind.supp", include_bytes!("../share/valgrind.supp")),
         text("share/rsrdma/lsan.supp", include_bytes!("../share/lsan.supp")),

@@ -140,3 +140,71 @@ KERNEL __launch_bounds__(512) stream_wait(handle h, u64 counter, u64 value, u64 
     wait_counter<block>(h, int(counter), value);
     end_call(tally);
 }
+
+/* ---- An indexed call on a stream: the three kernels in this order ---- */
+
+constexpr u32 max_ranks = 32;
+
+struct rows {
+    piece first; /* the operation on the first row, but for its address in the window */
+    handle h;
+    u64 indices;
+    u32 count, number, are_narrow, may_count_back;
+    u64 bases[max_ranks], firsts[max_ranks + 1]; /* each rank's memory and first row, and then the number of all rows */
+};
+
+/* Each is zero, or has a running call's number and the complement of the position of its first wrong index. */
+static __device__ u64 refusals[64];
+
+static __device__ __forceinline__ u64 &refusal_of(const rows &r) { return refusals[r.number % 64]; }
+static __device__ __forceinline__ bool is_refused(const rows &r) { return refusal_of(r) && refusal_of(r) >> 32 == r.number; }
+
+static __device__ __forceinline__ i64 index_at(const rows &r, u32 position) {
+    return r.are_narrow ? int(load(r.indices + u64(4) * position, 4)) : i64(load(r.indices + u64(8) * position, 8));
+}
+
+static __device__ __forceinline__ u64 row_at(const rows &r, u32 position) {
+    i64 index = index_at(r, position);
+    return u64(index) + (index < 0 && r.may_count_back ? r.firsts[r.h.size] : 0);
+}
+
+KERNEL __launch_bounds__(256) stream_check_rows(rows r) {
+    cudaGridDependencySynchronize();
+    cudaTriggerProgrammaticLaunchCompletion();
+    for (u32 position = whole_grid().index; position < r.count; position += whole_grid().size)
+        if (row_at(r, position) >= r.firsts[r.h.size]) atomicMax(&refusal_of(r), u64(r.number) << 32 | ~position);
+}
+
+KERNEL __launch_bounds__(256) stream_apply_rows(rows r) {
+    cudaGridDependencySynchronize();
+    cudaTriggerProgrammaticLaunchCompletion();
+    if (is_refused(r)) return;
+    u32 per_row = units_of(r.first);
+#pragma unroll 1
+    for (u32 unit = whole_grid().index; unit < r.count * per_row; unit += whole_grid().size) {
+        u32 position = unit / per_row, rank = 0;
+        u64 row = row_at(r, position), in_array = u64(position) * r.first.len;
+        /* Another stream's wrong call may have taken the place of this one's refusal. */
+        if (row >= r.firsts[r.h.size]) continue;
+        while (row >= r.firsts[rank + 1]) rank++;
+        u64 in_window = r.bases[rank] + (row - r.firsts[rank]) * r.first.len;
+        piece p = r.first;
+        p.count = 1;
+        if (p.how.op == COPY) p.target += in_array, p.origin = in_window;
+        else p.target = in_window, p.origin += in_array, p.result += p.result ? in_array : 0;
+        apply_unit(p, unit - position * per_row);
+    }
+}
+
+KERNEL __launch_bounds__(32) stream_end_rows(rows r, u64 tally) {
+    cudaGridDependencySynchronize();
+    cudaTriggerProgrammaticLaunchCompletion();
+    if (threadIdx.x != 0) return;
+    if (is_refused(r)) {
+        u32 position = ~u32(refusal_of(r));
+        refusal_of(r) = 0;
+        enqueue<thread>(r.h, {0, BAD_INDEX, 0, 0, IN_DESCRIPTOR, 0, index_at(r, position), position, 0, no_counter, {r.firsts[r.h.size], 0}});
+    }
+    __threadfence_system();
+    end_call(tally);
+}

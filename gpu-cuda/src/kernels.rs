@@ -11,6 +11,9 @@ use crate::driver::{Driver, Handle, LaunchAttribute, LaunchConfig, Result, call}
 const PTX: &str = concat!(include_str!("../kernel/kernels.ptx"), "\0");
 
 pub(crate) const WARP: u32 = 32;
+pub(crate) const THREADS_PER_BLOCK: u32 = 256;
+/// About two for each place on a large GPU. More would only lengthen the count of those that are finished.
+const MAX_BLOCKS: u32 = 2048;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Kernel {
@@ -22,10 +25,13 @@ pub(crate) enum Kernel {
     StreamHandOver,
     StreamFlush,
     StreamWait,
+    StreamCheckRows,
+    StreamApplyRows,
+    StreamEndRows,
 }
 
 impl Kernel {
-    const NAMES: [&CStr; 8] = [
+    const NAMES: [&CStr; 11] = [
         c"apply_pieces",
         c"copy_vectors",
         c"add_reals",
@@ -34,14 +40,14 @@ impl Kernel {
         c"stream_hand_over",
         c"stream_flush",
         c"stream_wait",
+        c"stream_check_rows",
+        c"stream_apply_rows",
+        c"stream_end_rows",
     ];
 
     /// Whether it waits by itself for the kernel before it, and so may start while that runs.
     fn may_start_early(self) -> bool {
-        matches!(
-            self,
-            Self::StreamApply | Self::StreamHandOver | Self::StreamFlush | Self::StreamWait
-        )
+        self as usize >= Self::StreamApply as usize
     }
 }
 
@@ -56,6 +62,12 @@ pub(crate) struct Grid {
 impl Grid {
     pub(crate) fn one_block(threads: u32) -> Self {
         Self { blocks: 1, rows: 1, threads }
+    }
+
+    /// Enough threads for so many units of work, or for a large GPU.
+    pub(crate) fn covering(units: u32) -> Self {
+        let threads = units.next_multiple_of(WARP).min(THREADS_PER_BLOCK);
+        Self { blocks: units.div_ceil(threads).min(MAX_BLOCKS), rows: 1, threads }
     }
 }
 

@@ -9,7 +9,7 @@ use osc_rdma::{
     reduce::{Element, Op, Reduction},
 };
 
-use crate::kernels::{Grid, Kernel, WARP};
+use crate::kernels::{Grid, Kernel, THREADS_PER_BLOCK};
 
 /// The kernels' operations are those of [`Op`], by their codes, and these two.
 const COMPARE_SWAP: u8 = Op::ALL.len() as u8;
@@ -19,9 +19,6 @@ const COPY: u8 = COMPARE_SWAP + 1;
 const VECTOR: usize = 16;
 /// The most bytes in a piece, which keeps the kernels' indices to 32 bits.
 const MAX_LEN: usize = 1 << 30;
-const THREADS_PER_BLOCK: u32 = 256;
-/// About two for each place on a large GPU. More would only lengthen the count of those that are finished.
-const MAX_BLOCKS: u32 = 2048;
 
 /// `family` of `include/rsrdma_device.cuh`.
 #[derive(Clone, Copy, PartialEq)]
@@ -311,9 +308,7 @@ impl Piece {
 
     /// A row of blocks for each piece. Every warp reads its piece from the host's list, so small pieces get few.
     pub(crate) fn grid(pieces: &[Self]) -> Grid {
-        let mean = Self::mean_units(pieces);
-        let threads = mean.next_multiple_of(WARP).min(THREADS_PER_BLOCK);
-        Grid { blocks: mean.div_ceil(threads).min(MAX_BLOCKS), rows: pieces.len() as u32, threads }
+        Grid { rows: pieces.len() as u32, ..Grid::covering(Self::mean_units(pieces)) }
     }
 }
 

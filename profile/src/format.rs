@@ -110,6 +110,8 @@ pub enum Habit {
     RebuiltDatatype,
     /// An operation, or its flush, that shareable memory would have made a load or a store.
     PrivateMemory,
+    /// One of a long run of small operations, which an indexed call could take together.
+    OneByOne,
 }
 
 /// The windows that have one name, or that have none and were made at one place.

@@ -1,6 +1,6 @@
 //! The profile as a layer around a window: it times each call, and tells the recorder what that has done.
 
-#![allow(unsafe_code, reason = "two calls pass their caller's promise on")]
+#![allow(unsafe_code, reason = "three calls pass their caller's promise on")]
 
 use std::{
     hash::BuildHasher,
@@ -8,8 +8,8 @@ use std::{
 };
 
 use osc_rdma::{
-    Call, CallOptions, Invocation, Result, Rma, Route, Synchronisation, Target, Window,
-    memory::Span,
+    Call, CallOptions, IndexedCall, Invocation, Result, Rma, Route, RowObserver, RowOperation,
+    Synchronisation, Target, Window, memory::Span,
 };
 use rustc_hash::FxBuildHasher;
 
@@ -124,10 +124,13 @@ impl<P: Program> Rma for Profiled<'_, P> {
         // SAFETY: the caller's promise.
         let issue = || unsafe { self.inner.issue(invocation, call, target, options) };
         let bytes = layout.size().saturating_mul(count);
-        let operation = |Route { protocol, is_mapped, is_private }| {
-            let fetches = !matches!(call, Call::Put { .. } | Call::Accumulate { .. });
-            Operation { protocol, bytes: bytes as u64, fetches, is_mapped, is_private }
-        };
+        let has_indexed_form = window.has_rows()
+            && options.notify.is_none()
+            && !options.is_request
+            && !matches!(call, Call::CompareSwap { .. });
+        let is_one_of_many = has_indexed_form && recording.window.extend_run(bytes as u64);
+        let fetches = !matches!(call, Call::Put { .. } | Call::Accumulate { .. });
+        let operation = |route| Operation { is_one_of_many, ..operation(route, bytes, fetches) };
         let timing = match (window.is_mapped(rank), bytes, analysis) {
             (false, ..) => Some(Timing::Waiting),
             (true, 1..=record::SHORT, None) => recording.window.short_timing(),
@@ -154,9 +157,36 @@ impl<P: Program> Rma for Profiled<'_, P> {
         })
     }
 
+    unsafe fn issue_indexed(
+        &self,
+        invocation @ Invocation { name, .. }: Invocation,
+        call: IndexedCall<'_>,
+        observe: &mut RowObserver<'_>,
+    ) -> Result<()> {
+        let Recording { window, program, .. } = self.recording;
+        let bytes = call.layout.size().saturating_mul(call.width);
+        let fetches = matches!(call.operation, RowOperation::Get | RowOperation::FetchAndOp(_));
+        self.recording.time(name, None, || {
+            // Most of the time is likely to go to the most rows that are not mapped.
+            let (mut heaviest, mut outcome) = ((false, 0), Outcome::Other);
+            let mut count = |target, rows, route: Route| {
+                let operation = operation(route, bytes, fetches);
+                window.count_rows(name, (operation, rows as u64), target, program);
+                if (!route.is_mapped, rows) > heaviest {
+                    heaviest = (!route.is_mapped, rows);
+                    outcome = Outcome::StartedRows { operation, target };
+                }
+                observe(target, rows, route);
+            };
+            // SAFETY: the caller's promise.
+            (unsafe { self.inner.issue_indexed(invocation, call, &mut count) }, outcome)
+        })
+    }
+
     fn synchronise(&self, call: Synchronisation<'_>) -> Result<bool> {
         use Synchronisation as S;
         const UNLOCKED: Outcome = Outcome::Flushed { is_local: false };
+        self.recording.window.end_run();
         let (name, rank, outcome) = match call {
             S::Flush(rank @ Some(_)) => return self.flush(Flush::One, rank, call),
             S::Flush(None) => return self.flush(Flush::All, None, call),
@@ -190,6 +220,22 @@ impl<P: Program> Rma for Profiled<'_, P> {
     fn other(&self, name: &'static str, awaits_peers: bool, body: &mut dyn FnMut()) {
         let outcome = if awaits_peers { Outcome::Synchronised } else { Outcome::Other };
         self.recording.time(name, None, || (self.inner.other(name, awaits_peers, body), outcome));
+    }
+}
+
+#[inline]
+fn operation(
+    Route { protocol, is_mapped, is_private }: Route,
+    bytes: usize,
+    fetches: bool,
+) -> Operation {
+    Operation {
+        protocol,
+        bytes: bytes as u64,
+        fetches,
+        is_mapped,
+        is_private,
+        is_one_of_many: false,
     }
 }
 

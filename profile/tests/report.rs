@@ -54,6 +54,7 @@ fn record(rank: u32, ranks: u32, windows: u64, name: fn(u64) -> String) -> Profi
                 fetches: false,
                 is_mapped: false,
                 is_private: false,
+                is_one_of_many: false,
             };
             recorder.enter(&window, call, &program);
             now += 50_000;
@@ -103,6 +104,7 @@ fn short_operations_have_exact_counts_and_a_fair_estimate_of_their_time() {
         fetches: false,
         is_mapped: true,
         is_private: false,
+        is_one_of_many: false,
     };
     let (mut now, mut stop) = (0, STOP);
     for number in 0..CALLS {

@@ -1,18 +1,21 @@
 //! Many single elements at once, each named by its rank and index.
 //!
-//! The engine packs small operations into shared messages, so it gets one call for each element. Other
-//! libraries may spend a round trip on each, so they get one call for each target, with an indexed datatype.
+//! The engine gets one indexed call. Other libraries get one call for each target, with an indexed datatype.
 
 use bytemuck::Pod;
 use mpi::traits::AsRaw;
+use mpi_sys::{MPI_Aint, MPI_Count};
 
 use super::{Epoch, Form, Passive, Target};
 use crate::{
     ErrorKind, Layout, Rank, Result,
-    data::{Copied, shape},
+    data::{Copied, Shape, shape},
     flavor::Fixed,
     op::{Number, Sum},
-    sys::call,
+    sys::{
+        self, call,
+        engine::{Aligned, Engine, Indexed, Kind},
+    },
 };
 
 /// The most elements in one datatype.
@@ -55,12 +58,18 @@ impl<'env, T: Pod, M, F: Fixed> Epoch<'env, T, M, F> {
     where
         T: Number,
     {
-        let mut entries = self.entries(updates)?;
-        if self.window.handle.engine.is_some() {
-            return entries.iter().try_for_each(|&Entry { rank, index, value }| {
-                self.accumulate([value], rank, index, Sum)
+        if let Some(engine) = self.window.handle.engine {
+            let mut values = Vec::new();
+            let places = updates.into_iter().map(|(target, index, value)| {
+                values.push(value);
+                (target, index)
             });
+            let places = self.places(places)?;
+            let origin = self.keep(&values)?.cast_mut().cast();
+            // SAFETY: the epoch keeps a value for each place.
+            return unsafe { self.issue_indexed(engine, Kind::Accumulate, origin, &places) };
         }
+        let mut entries = self.entries(updates)?;
         // MPI forbids a datatype to name an element of the target twice.
         entries.sort_by_key(|entry| (entry.rank, entry.index));
         entries.dedup_by(|later, first| {
@@ -94,16 +103,20 @@ impl<'env, T: Pod, M, F: Fixed> Epoch<'env, T, M, F> {
         places: impl IntoIterator<Item = (impl Target<F>, usize)>,
         result: &'env mut [T],
     ) -> Result<()> {
+        let buffer = result.len();
+        let check_len = |selected| match selected == buffer {
+            true => Ok(()),
+            false => Err(ErrorKind::LengthMismatch { buffer, selected }),
+        };
+        if let Some(engine) = self.window.handle.engine {
+            let places = self.places(places)?;
+            check_len(places.0.len())?;
+            // SAFETY: `result` has an element for each place, and is borrowed for `'env`.
+            return unsafe { self.issue_indexed(engine, Kind::Get, result.as_mut_ptr(), &places) };
+        }
         let numbered = places.into_iter().zip(0_usize..);
         let mut entries = self.entries(numbered.map(|((rank, index), at)| (rank, index, at)))?;
-        if entries.len() != result.len() {
-            let (buffer, selected) = (result.len(), entries.len());
-            return Err(ErrorKind::LengthMismatch { buffer, selected }.into());
-        }
-        if self.window.handle.engine.is_some() {
-            let mut pairs = entries.iter().zip(result);
-            return pairs.try_for_each(|(entry, slot)| self.get(slot, entry.rank, entry.index));
-        }
+        check_len(entries.len())?;
         entries.sort_by_key(|entry| entry.rank);
         let (result, handle) = (result.as_mut_ptr().cast(), &self.window.handle);
         batches(&entries).try_for_each(|(rank, indices, positions)| {
@@ -123,6 +136,44 @@ impl<'env, T: Pod, M, F: Fixed> Epoch<'env, T, M, F> {
                 ))
             }
         })
+    }
+
+    /// The ranks and the displacements of some elements, if all exist.
+    fn places(
+        &self,
+        places: impl IntoIterator<Item = (impl Target<F>, usize)>,
+    ) -> Result<(Vec<Rank>, Vec<MPI_Aint>)> {
+        let check = |(target, index)| self.element(target, index, std::ptr::null_mut());
+        places.into_iter().map(check).map(|at| at.map(|at| (at.rank, at.displacement))).collect()
+    }
+
+    /// Gets `elements` from `places`, or adds them there.
+    ///
+    /// # Safety
+    /// There must be one for each place, until the call is complete.
+    unsafe fn issue_indexed(
+        &self,
+        engine: &Engine,
+        kind: Kind,
+        elements: *mut T,
+        (ranks, displacements): &(Vec<Rank>, Vec<MPI_Aint>),
+    ) -> Result<()> {
+        let row = Shape::contiguous::<T>(1);
+        let call = Indexed {
+            kind,
+            flags: 0,
+            origin: elements.cast(),
+            result: elements.cast(),
+            ranks: ranks.as_ptr(),
+            displacements: displacements.as_ptr(),
+            count: ranks.len() as MPI_Count,
+            width: row.count.into(),
+            datatype: row.datatype,
+            // SAFETY: a C constant.
+            op: Aligned(unsafe { mpi_sys::RSMPI_SUM }),
+        };
+        // SAFETY: the caller's promise, and every place has been checked.
+        sys::check("an indexed call", unsafe { (engine.indexed)(&call, self.window.handle.raw) })
     }
 
     /// Checks every element before any is touched.

@@ -40,9 +40,29 @@ pub struct Notified {
     pub op: MPI_Op,
 }
 
+/// An operation on many rows, each at a rank and a displacement.
+#[repr(C)]
+pub struct Indexed {
+    pub kind: Kind,
+    pub flags: c_int,
+    pub origin: *const c_void,
+    pub result: *mut c_void,
+    pub ranks: *const Rank,
+    pub displacements: *const MPI_Aint,
+    pub count: MPI_Count,
+    pub width: MPI_Count,
+    pub datatype: MPI_Datatype,
+    pub op: Aligned<MPI_Op>,
+}
+
+/// Some MPIs' handles have four bytes.
+#[repr(C, align(8))]
+pub struct Aligned<Handle>(pub Handle);
+
 /// The component's entry points.
 pub struct Engine {
     win_path: unsafe extern "C" fn(MPI_Win, Rank) -> *const c_char,
+    pub indexed: unsafe extern "C" fn(&Indexed, MPI_Win) -> c_int,
     pub notified: unsafe extern "C" fn(&Notified, MPI_Win) -> c_int,
     pub notified_with_request: unsafe extern "C" fn(&Notified, MPI_Win, &mut MPI_Request) -> c_int,
     pub set_counters: unsafe extern "C" fn(MPI_Win, c_int) -> c_int,
@@ -86,6 +106,7 @@ impl Engine {
             let library = loaded.into_iter().find(|library| !library.is_null())?;
             Some(Self {
                 win_path: function(library, c"rsrdma_win_path")?,
+                indexed: function(library, c"rsrdma_indexed")?,
                 notified: function(library, c"rsrdma_notified")?,
                 notified_with_request: function(library, c"rsrdma_notified_with_request")?,
                 set_counters: function(library, c"rsrdma_set_counters")?,

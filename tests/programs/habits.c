@@ -31,6 +31,19 @@ static void rebuilt_datatype(struct window *w) {
     MPI_Win_unlock_all(w->win);
 }
 
+static void one_by_one(struct window *w) {
+    static MPI_Aint indices[TIMES];
+    static long ones[TIMES];
+    for (int i = 0; i < TIMES; i++) indices[i] = i % (8 * w->size), ones[i] = 1;
+    MPI_Win_lock_all(0, w->win);
+    for (int round = 0; round < 20; round++) {
+        if (is_cured) OK(RSRDMA_Accumulate_indexed(ones, TIMES, NULL, indices, 1, MPI_LONG, MPI_SUM, w->win));
+        for (int i = 0; i < TIMES && !is_cured; i++) MPI_Accumulate(&one, 1, MPI_LONG, indices[i] / 8, indices[i] % 8 * 8, 1, MPI_LONG, MPI_SUM, w->win);
+        MPI_Win_flush_all(w->win);
+    }
+    MPI_Win_unlock_all(w->win);
+}
+
 static void private_memory(struct window *w) {
     MPI_Win_lock_all(0, w->win);
     for (int i = 0; i < 50 * TIMES; i++) MPI_Accumulate(&one, 1, MPI_LONG, w->next, 0, 1, MPI_LONG, MPI_SUM, w->win);
@@ -101,7 +114,8 @@ static void stuck(struct window *w) {
 int main(int argc, char **argv) {
 #define HABIT(name) {#name, name}
     const struct { const char *name; void (*run)(struct window *); } habits[] = {
-        HABIT(round_trip), HABIT(rebuilt_datatype), HABIT(private_memory), HABIT(hot_lock), HABIT(overloaded_target), HABIT(late_rank), HABIT(stuck)};
+        HABIT(round_trip), HABIT(rebuilt_datatype), HABIT(private_memory), HABIT(hot_lock), HABIT(overloaded_target), HABIT(late_rank), HABIT(stuck),
+        HABIT(one_by_one)};
     start();
     if (strcmp(argv[1], "device_buffer") == 0) return device_buffer(), finish();
     if (strcmp(argv[1], "device_window") == 0) return device_window(), finish();

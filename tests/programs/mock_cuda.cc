@@ -573,6 +573,7 @@ API cuModuleGetFunction(Function **function, void *module, const char *name) {
 #define OURS(kernel) OFFER(#kernel, kernel, true)
     OURS(apply_pieces); OURS(copy_vectors); OURS(add_reals); OURS(serve_mailbox);
     OURS(stream_apply); OURS(stream_hand_over); OURS(stream_flush); OURS(stream_wait);
+    OURS(stream_check_rows); OURS(stream_apply_rows); OURS(stream_end_rows);
     OFFER("wait", wait_for_flag, false); OFFER("fault", cause_fault, false);
     return INVALID_VALUE;
 }

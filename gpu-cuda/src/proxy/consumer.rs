@@ -27,6 +27,7 @@ const SWAP: u8 = 4;
 const STREAM_CALL: u8 = 5;
 const FLUSH_LOCAL: u8 = 6;
 const FLUSH: u8 = 7;
+const BAD_INDEX: u8 = 9;
 
 // `source` of the header.
 const IN_BUFFER: u8 = 0;
@@ -124,6 +125,11 @@ impl Consumer {
                     continue;
                 }
                 STREAM_CALL => self.issue_for_stream(service, descriptor.value[0], payload),
+                BAD_INDEX => Err(Error::NoSuchRow {
+                    position: descriptor.bytes as usize,
+                    index: descriptor.displacement,
+                    rows: descriptor.value[0],
+                }),
                 _ => self.issue(service.window(), descriptor, payload),
             };
             self.note(outcome);
@@ -177,8 +183,8 @@ impl Consumer {
         payload: Option<&[u8]>,
     ) -> Result<()> {
         let (mut calls, key) = (lock(&service.stream_calls), key as usize);
-        let call = calls.get(key).ok_or_else(|| refusal("an unknown call"))?.clone();
-        if !call.is_captured {
+        let (call, is_captured) = calls.get(key).ok_or_else(|| refusal("an unknown call"))?.clone();
+        if !is_captured {
             calls.remove(key);
         }
         drop(calls);

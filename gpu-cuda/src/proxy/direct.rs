@@ -52,7 +52,7 @@ const COUNTERS_LEN: usize = offset_of!(State, awaited);
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Target {
-    base: usize,
+    pub(super) base: usize,
     pub(super) counters: usize,
     bytes: usize,
     unit: u32,

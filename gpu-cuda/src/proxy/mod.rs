@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `ring`, `service`, `consumer` | Descriptors from kernels, the thread, and turning those into operations |
 //! | `direct` | What kernels need to reach mapped peers by themselves |
-//! | `on_stream`, `stream_call` | Operations and waits in the application's streams |
+//! | `on_stream`, `indexed`, `stream_call` | Operations and waits in the application's streams |
 //! | `layer` | The window's calls that wait for all those |
 //!
 //! A proxy is stopped or running. It runs from a handle's or stream's first use until its epoch ends, or
@@ -12,6 +12,7 @@
 
 mod consumer;
 mod direct;
+mod indexed;
 mod layer;
 mod on_stream;
 mod ring;
@@ -53,6 +54,7 @@ pub enum Backend {
 }
 
 /// `RSRDMA_Device_handle`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct DeviceHandle {
     state: *mut u8,

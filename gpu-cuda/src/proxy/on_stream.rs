@@ -19,7 +19,7 @@ use osc_rdma::{
 use super::{
     DeviceHandle, Proxy,
     consumer::MAX_PAYLOAD,
-    stream_call::{Direction, StreamCall},
+    stream_call::{Deferred, Direction, StreamCall},
 };
 use crate::{
     driver::{Entered, Handle, call},
@@ -47,10 +47,10 @@ pub enum Threshold {
 }
 
 /// One call's use of a stream.
-struct Turn<'a> {
+pub(super) struct Turn<'a> {
     proxy: &'a Proxy,
     stream: Handle,
-    handle: DeviceHandle,
+    pub(super) handle: DeviceHandle,
     /// What the call's last kernel adds one to. A graph may run any number of times, and so is not counted.
     tally: Option<usize>,
     other_kernels: Option<Arc<Kernels>>,
@@ -76,7 +76,7 @@ impl Proxy {
             _ => unreachable!("the header has no other call for a stream"),
         };
         let (window, turn) = (self.window(), self.turn(stream)?);
-        let mut kept = StreamCall::new(direction, buffer, target, counter, turn.tally.is_none());
+        let mut kept = StreamCall::new(direction, buffer, target, counter);
         // The proxy finds the same fault, and reports it as it does a kernel's.
         // SAFETY: the caller's promise.
         let Ok((operation, place)) = (unsafe { window.resolve(call, target, counter) }) else {
@@ -84,17 +84,10 @@ impl Proxy {
         };
         let Operation { action, origin, result, len, .. } = operation;
         let data = if action == Action::Get { result } else { origin };
-        let is_on_device = match turn.tally {
-            _ if len == 0 => true,
-            Some(_) => self.cuda.kind(data.address())? == MemoryKind::Device,
-            // Changing how copies block would spoil the capture.
-            None => self.cuda.locate(data.address())?.is_some(),
-        };
+        let is_on_device = len == 0 || turn.is_on_device(data.address())?;
         kept.is_on_device = Some(is_on_device);
 
-        // The stream's kernels can read only their own GPU's memory.
-        let is_within_reach =
-            is_on_device && (len == 0 || Arc::ptr_eq(&self.gpus.owner(data.address()), &self.gpu));
+        let is_within_reach = is_on_device && (len == 0 || self.is_within_reach(data.address()));
         let reach = lock(&self.direct).target(window, target.rank)?;
         let is_atomic = |place| reach.takes_atomics() && piece::is_atomic(action, place, len);
         if let Some(place) = place.filter(|_| is_within_reach && reach.is_direct())
@@ -146,7 +139,12 @@ impl Proxy {
         turn.launch_last(Kernel::StreamWait, grid, &turn.handle, rest)
     }
 
-    fn turn(&self, stream: *mut c_void) -> Result<Turn<'_>> {
+    /// A stream's kernels can read only their own GPU's memory.
+    pub(super) fn is_within_reach(&self, device_memory: *const u8) -> bool {
+        Arc::ptr_eq(&self.gpus.owner(device_memory), &self.gpu)
+    }
+
+    pub(super) fn turn(&self, stream: *mut c_void) -> Result<Turn<'_>> {
         let (gpu, stream, mut capture) = (&*self.gpu, Handle(stream.addr()), 0);
         gpu.check_alive()?;
         // The default stream is that of the thread's context, so that has to stay current.
@@ -192,12 +190,20 @@ fn kernels_in(gpu: &Gpu, context: Handle, loaded: &OtherKernels) -> Result<Arc<K
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Flush {
+pub(super) enum Flush {
     Local,
     Remote,
 }
 
 impl Turn<'_> {
+    pub(super) fn is_on_device(&self, address: *const u8) -> Result<bool> {
+        Ok(match self.tally {
+            Some(_) => self.proxy.cuda.kind(address)? == MemoryKind::Device,
+            // Changing how copies block would spoil the capture.
+            None => self.proxy.cuda.locate(address)?.is_some(),
+        })
+    }
+
     /// Applies pieces, and then raises the counter at this address unless it is zero.
     fn apply(&self, pieces: &[Piece], counter: usize) -> Result<()> {
         let (last, others) = match pieces.split_last() {
@@ -212,14 +218,14 @@ impl Turn<'_> {
     }
 
     /// Has the proxy make a call, perhaps with a copy of its data, and perhaps waits for it.
-    fn hand_over(
+    pub(super) fn hand_over(
         &self,
-        call: StreamCall,
+        call: impl Deferred + 'static,
         payload: Option<(*mut u8, usize)>,
         flush: Option<Flush>,
     ) -> Result<()> {
         let calls = &self.proxy.service.get().expect("a turn starts the service").stream_calls;
-        let key = lock(calls).insert(call.into());
+        let key = lock(calls).insert((Arc::new(call), self.tally.is_none()));
         let (origin, len) = payload.map_or((0, 0), |(start, len)| (start.addr(), len));
         let [key_word, origin, len] = [key, origin, len].map(|word| word as u64);
         let (kernel, grid) = (Kernel::StreamHandOver, Grid::one_block(WARP));
@@ -237,7 +243,7 @@ impl Turn<'_> {
     }
 
     /// Launches the kernel that ends the call. Its last argument is the tally.
-    fn launch_last<T, const N: usize>(
+    pub(super) fn launch_last<T, const N: usize>(
         &self,
         kernel: Kernel,
         grid: Grid,
@@ -251,7 +257,13 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn launch<T>(&self, kernel: Kernel, grid: Grid, first: &T, rest: &[u64]) -> Result<()> {
+    pub(super) fn launch<T>(
+        &self,
+        kernel: Kernel,
+        grid: Grid,
+        first: &T,
+        rest: &[u64],
+    ) -> Result<()> {
         let kernels = self.other_kernels.as_deref().unwrap_or(&self.proxy.gpu.kernels);
         // SAFETY: `turn` has chosen the kernels of the current context. The operation has been checked,
         // the application keeps its buffer, and the window waits for the call before it ends.

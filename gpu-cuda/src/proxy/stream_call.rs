@@ -10,8 +10,19 @@ use osc_rdma::{
 };
 use slab::Slab;
 
-/// By the keys that their kernels give.
-pub(super) type StreamCalls = Mutex<Slab<Arc<StreamCall>>>;
+/// By the keys that their kernels give, and with whether each is part of a graph and so may be made again.
+pub(super) type StreamCalls = Mutex<Slab<(Arc<dyn Deferred>, bool)>>;
+
+pub(super) trait Deferred: Send + Sync {
+    /// The bytes that it moves.
+    fn len(&self) -> usize;
+
+    /// Starts it, on a copy of its data in host memory if there is a `payload`.
+    ///
+    /// # Safety
+    /// That, or else its buffer, must be valid until it is locally complete.
+    unsafe fn issue(&self, window: &Window, payload: Option<*mut u8>) -> Result<()>;
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Direction {
@@ -30,8 +41,6 @@ pub(super) struct StreamCall {
     pub(super) is_on_device: Option<bool>,
     /// How far from the buffer's base the data of a payload starts.
     pub(super) payload_offset: usize,
-    /// Whether it is part of a graph, and so may be made again.
-    pub(super) is_captured: bool,
 }
 
 impl StreamCall {
@@ -40,31 +49,19 @@ impl StreamCall {
         Buffer { base, count, layout }: Buffer<'_>,
         target: Target<'_>,
         counter: Option<usize>,
-        is_captured: bool,
     ) -> Self {
         let buffer = (Span::new(base, 0), count, layout.clone());
         let target = (target.rank, target.displacement, target.count, target.layout.clone());
-        Self {
-            direction,
-            buffer,
-            target,
-            counter,
-            is_on_device: None,
-            payload_offset: 0,
-            is_captured,
-        }
+        Self { direction, buffer, target, counter, is_on_device: None, payload_offset: 0 }
     }
+}
 
-    /// The bytes that it moves.
-    pub(super) fn len(&self) -> usize {
+impl Deferred for StreamCall {
+    fn len(&self) -> usize {
         self.target.2.saturating_mul(self.target.3.size())
     }
 
-    /// Starts it, on a copy of its data in host memory if there is a `payload`.
-    ///
-    /// # Safety
-    /// That, or else its buffer, must be valid until it is locally complete.
-    pub(super) unsafe fn issue(&self, window: &Window, payload: Option<*mut u8>) -> Result<()> {
+    unsafe fn issue(&self, window: &Window, payload: Option<*mut u8>) -> Result<()> {
         let ((base, count, layout), (rank, displacement, instances, target_layout)) =
             (&self.buffer, &self.target);
         let base = payload.map_or(base.start(), |data| data.wrapping_sub(self.payload_offset));

@@ -98,7 +98,7 @@ impl Window {
     /// The check of all but the indices. It gives nothing for a call without data.
     pub fn check_rows<'a>(&self, call: &IndexedCall<'a>) -> Result<Option<CheckedRows<'a>>> {
         let IndexedCall { origin, result, count, width, layout, .. } = *call;
-        if self.origin.is_dynamic() {
+        if !self.has_rows() {
             return Err(Error::IndexedDynamic);
         }
         let (footprint, element) = (footprint(layout, width)?, layout.element());

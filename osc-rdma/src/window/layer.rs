@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::{Call, CallOptions, LockKind, Target, Window};
+use super::{Call, CallOptions, IndexedCall, LockKind, RowObserver, Target, Window};
 use crate::{error::Result, span::Span};
 
 /// How the program has asked for an operation.
@@ -59,6 +59,20 @@ pub trait Rma {
         unsafe { self.inner().issue(invocation, call, target, options) }
     }
 
+    /// [`Window::issue_indexed`].
+    ///
+    /// # Safety
+    /// As for that.
+    unsafe fn issue_indexed(
+        &self,
+        invocation: Invocation,
+        call: IndexedCall<'_>,
+        observe: &mut RowObserver<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner().issue_indexed(invocation, call, observe) }
+    }
+
     /// Makes the call. It returns false only for a `Test` whose epoch is not over.
     fn synchronise(&self, call: Synchronisation<'_>) -> Result<bool> {
         self.inner().synchronise(call)
@@ -107,6 +121,16 @@ impl Rma for Window {
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { Window::issue(self, call, target, options) }
+    }
+
+    unsafe fn issue_indexed(
+        &self,
+        _: Invocation,
+        call: IndexedCall<'_>,
+        observe: &mut RowObserver<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { Window::issue_indexed(self, call, observe) }
     }
 
     #[inline(always)]

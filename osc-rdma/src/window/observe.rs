@@ -39,6 +39,12 @@ impl Window {
             && !self.origin.has_device()
     }
 
+    /// Whether it takes indexed calls.
+    #[inline]
+    pub fn has_rows(&self) -> bool {
+        !self.origin.is_dynamic()
+    }
+
     /// Whether several threads may be in its calls at once.
     pub fn is_threaded(&self) -> bool {
         self.origin.is_threaded()

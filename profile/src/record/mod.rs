@@ -37,6 +37,11 @@ const SHORT_PER_SAMPLE: u64 = 16;
 /// What a short operation takes beyond this is a stop of its thread, and says nothing of the untimed ones.
 const LONGEST_SHORT: u64 = 100_000;
 
+/// An operation of up to this many bytes costs no more than its round trip.
+const SMALL: u64 = 256;
+/// From so many small operations between two synchronisations on, an indexed call is worth its arrays.
+const LONG_RUN: u64 = 64;
+
 /// What the profile asks about the window that a call is on. It asks on the calling thread, and but for the time seldom.
 pub trait Program {
     /// Nanoseconds since the start.
@@ -86,6 +91,8 @@ pub struct Operation {
     pub is_mapped: bool,
     /// Whether it would be, if its target's memory were shareable.
     pub is_private: bool,
+    /// Whether it is one of a long run of small ones.
+    pub is_one_of_many: bool,
 }
 
 /// What a call has done.
@@ -94,6 +101,8 @@ pub struct Operation {
 pub enum Outcome {
     /// If its datatype was equal to an earlier one, `rebuilt_datatype` is the time to analyse it again.
     Started { operation: Operation, target: usize, rebuilt_datatype: Option<u64> },
+    /// It started rows, which have been [counted](Window::count_rows). Its time goes to these.
+    StartedRows { operation: Operation, target: usize },
     /// It completed operations, and waited for nothing else.
     Flushed { is_local: bool },
     /// It completed all operations, and waited for other ranks.
@@ -115,7 +124,7 @@ impl Habits {
     }
 
     fn list(self) -> Vec<Habit> {
-        let all = [Habit::RoundTrip, Habit::RebuiltDatatype, Habit::PrivateMemory];
+        let all = [Habit::RoundTrip, Habit::RebuiltDatatype, Habit::PrivateMemory, Habit::OneByOne];
         all.into_iter().filter(|&habit| self.0 >> habit as u8 & 1 == 1).collect()
     }
 }
@@ -150,6 +159,8 @@ pub struct Window {
     /// These choose the short operations that are timed. A race on them only repeats a choice.
     first_short: AtomicU64,
     random: AtomicU64,
+    /// The small operations since the last synchronisation. A race on it only loses one.
+    run: AtomicU64,
 }
 
 /// The calls that only complete operations.
@@ -209,6 +220,20 @@ impl Window {
         (next <= u64::MAX / SHORT_PER_SAMPLE).then_some(Timing::Sampled)
     }
 
+    /// Notes an operation of so many bytes, and says whether it is one of a long run of small ones.
+    #[inline]
+    pub fn extend_run(&self, bytes: u64) -> bool {
+        let run = self.run.load(Relaxed) + u64::from(bytes <= SMALL);
+        self.run.store(run, Relaxed);
+        bytes <= SMALL && run > LONG_RUN
+    }
+
+    /// Notes a synchronisation.
+    #[inline]
+    pub fn end_run(&self) {
+        self.run.store(0, Relaxed);
+    }
+
     /// Counts a short operation that has not been timed.
     #[inline]
     pub fn count_short(
@@ -219,6 +244,17 @@ impl Window {
         program: &impl Program,
     ) {
         self.state.lock().calls.count_untimed(name, operation, target, program);
+    }
+
+    /// Counts some rows of an indexed call, each as an operation.
+    pub fn count_rows(
+        &self,
+        name: &'static str,
+        (row, rows): (Operation, u64),
+        target: usize,
+        program: &impl Program,
+    ) {
+        self.state.lock().calls.count_rows(name, (row, rows), target, program);
     }
 }
 
@@ -237,7 +273,9 @@ struct Sums {
 
 impl Sums {
     fn add(&mut self, window: &WindowState, own_rank: u32) -> &mut Counts {
-        for target in window.calls.targets.values().filter(|target| target.totals.calls > 0) {
+        for target in
+            window.calls.targets.values().filter(|target| target.totals != Totals::default())
+        {
             if let Some(rank) = target.rank {
                 *self.targets.entry(rank).or_default() += target.totals;
             }
@@ -325,6 +363,7 @@ impl Recorder {
             is_threaded: true,
             first_short: SHORT_PER_SAMPLE.into(),
             random: now.into(),
+            run: 0.into(),
         }
     }
 

@@ -8,11 +8,8 @@ use std::{
 
 use rustc_hash::FxHashMap;
 
-use super::{Call, Habits, Operation, Outcome, Program};
+use super::{Call, Habits, Operation, Outcome, Program, SMALL};
 use crate::format::{Habit, Row, Stack, Totals, Windows};
-
-/// An operation of up to this many bytes costs no more than its round trip.
-const SMALL: u64 = 256;
 
 /// A name that is compared by its address, which is faster. The report joins equal names anyway.
 #[derive(Clone, Copy, Eq)]
@@ -93,11 +90,11 @@ struct Pending {
 
 impl Pending {
     #[inline]
-    fn add(&mut self, operation: Operation, target: usize) {
+    fn add(&mut self, operation: Operation, count: u64, target: usize) {
         if self.slowest.is_none_or(|(slowest, _)| operation.bytes >= slowest.bytes) {
             self.slowest = Some((operation, target));
         }
-        self.count += 1;
+        self.count += count;
     }
 }
 
@@ -150,6 +147,33 @@ impl Calls {
         self.counts.add_call(name, Some(operation), totals);
     }
 
+    /// Counts rows, but not their call.
+    pub fn count_rows(
+        &mut self,
+        name: &'static str,
+        (row, operations): (Operation, u64),
+        target: usize,
+        program: &impl Program,
+    ) {
+        let totals = Totals { operations, bytes: operations * row.bytes, ..Totals::default() };
+        self.start(row, totals, target, program);
+        self.counts.add_call(name, Some(row), totals);
+        if row.is_private {
+            *self.counts.habits.entry(Habit::PrivateMemory).or_default() += totals;
+        }
+    }
+
+    #[inline]
+    fn start(&mut self, operation: Operation, totals: Totals, rank: usize, program: &impl Program) {
+        let target = self.target(rank, program);
+        target.totals += totals;
+        // A mapped operation leaves a flush nothing to wait for.
+        if !operation.is_mapped {
+            target.pending.add(operation, totals.operations, rank);
+            self.pending.add(operation, totals.operations, rank);
+        }
+    }
+
     /// Counts a call that has returned, and says which habits it shows.
     #[inline]
     pub fn count(
@@ -172,13 +196,15 @@ impl Calls {
                 if let Some(nanos) = rebuilt_datatype {
                     note(&mut self.counts, Habit::RebuiltDatatype, Totals { nanos, ..totals });
                 }
-                let counted = self.target(target, program);
-                counted.totals += totals;
-                // A mapped operation leaves a flush nothing to wait for.
-                if !operation.is_mapped {
-                    counted.pending.add(operation, target);
-                    self.pending.add(operation, target);
+                if operation.is_one_of_many {
+                    note(&mut self.counts, Habit::OneByOne, totals);
                 }
+                self.start(operation, totals, target, program);
+                cause = Some(operation);
+            }
+            Outcome::StartedRows { operation, target } => {
+                totals.waiting = 0;
+                self.target(target, program).totals += totals;
                 cause = Some(operation);
             }
             Outcome::Flushed { is_local } => {

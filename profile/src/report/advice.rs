@@ -50,12 +50,19 @@ fn habits(report: &Report) -> impl Iterator<Item = Advice> {
             Habit::RebuiltDatatype => (
                 "rebuilt_datatype",
                 format!("{calls} operations had a new datatype like an earlier one"),
-                "Commit it once and keep it, and move it by the displacement. That saves its constructors' time too.",
+                "Commit it once and keep it, and move it by the displacement. That saves its constructors' time too. \
+                 If it lists other rows each time, give those to RSRDMA_Get_indexed or its kin instead.",
             ),
             Habit::PrivateMemory => (
                 "private_memory",
                 format!("{operations} operations went to private memory on their own host"),
                 "Take it from MPI_Alloc_mem or MPI_Win_allocate, or run with `rsrdma exec --share-heap`.",
+            ),
+            Habit::OneByOne => (
+                "one_by_one",
+                "long runs of small operations were started one by one".into(),
+                "Give their indices to one call of RSRDMA_Get_indexed, RSRDMA_Put_indexed, RSRDMA_Accumulate_indexed or \
+                 RSRDMA_Fetch_and_op_indexed.",
             ),
         };
         let site = report.sites.iter().find(|site| site.habits.contains(&habit));

@@ -130,6 +130,14 @@ impl Library {
         self.symbols.address("opal_progress").is_some()
     }
 
+    /// The function that gives C's handle for one of Fortran's, of a `kind` such as `Win`. MPICH's ABI has none,
+    /// since its handles are Fortran's.
+    pub fn fortran_converter(&self, kind: &str) -> Option<unsafe extern "C" fn(c_int) -> usize> {
+        // SAFETY: each has this declaration.
+        let find = |form| unsafe { self.symbols.function(&format!("PMPI_{kind}_{form}")) }.ok();
+        ["f2c", "fromint"].into_iter().find_map(find)
+    }
+
     /// Whether `MPI_COMM_WORLD` exists now. A program that uses only sessions has none.
     pub fn has_world(&self) -> bool {
         let mut initialized = 0;

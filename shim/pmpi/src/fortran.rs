@@ -25,13 +25,9 @@ fn original(name: &str) -> *mut c_void {
 
 fn window(handle: c_int) -> Win {
     let library = &preloaded().library;
-    // SAFETY: each has this declaration. MPICH's ABI has neither, since its handles are Fortran's.
-    unsafe {
-        let find =
-            |name| library.symbols.function::<unsafe extern "C" fn(c_int) -> usize>(name).ok();
-        let convert = ["PMPI_Win_f2c", "PMPI_Win_fromint"].into_iter().find_map(find);
-        Win(library.abi.handle(convert.map_or(handle as usize, |convert| convert(handle))))
-    }
+    // SAFETY: it takes any number.
+    let converted = library.fortran_converter("Win").map(|convert| unsafe { convert(handle) });
+    Win(library.abi.handle(converted.unwrap_or(handle as usize)))
 }
 
 macro_rules! spellings {

@@ -169,14 +169,14 @@ impl<'a, C: Copy + PartialEq + TryInto<usize>> KnownHandles<'a, C> {
 }
 
 #[inline]
-unsafe fn layout(handle: Datatype, uncached: &Uncached) -> Result<&Layout, Fault> {
+pub unsafe fn layout(handle: Datatype, uncached: &Uncached) -> Result<&Layout, Fault> {
     // SAFETY: the caller's promise.
     unsafe { datatype::layout(handle, uncached) }
         .map_err(|error| Fault::new(|mpi| mpi.err_type, error))
 }
 
 #[inline]
-fn elements(count: impl Copy + Display + TryInto<usize>) -> Result<usize, Fault> {
+pub fn elements(count: impl Copy + Display + TryInto<usize>) -> Result<usize, Fault> {
     #[cold]
     fn negative(count: impl Display) -> Fault {
         Fault::new(|mpi| mpi.err_count, format_args!("the count {count} is negative"))

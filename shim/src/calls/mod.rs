@@ -18,7 +18,7 @@ mod memory;
 mod operations;
 mod synchronisation;
 
-pub(crate) use self::arguments::{AnyHandles, operation, peer};
+pub(crate) use self::arguments::{AnyHandles, elements, layout, operation, peer};
 pub use self::{
     arguments::answer_at,
     binding::{Binding, serve},

@@ -3,6 +3,8 @@
 mod counters;
 mod device;
 mod entry;
+mod fortran;
+mod indexed;
 mod notified;
 mod paths;
 

@@ -203,7 +203,7 @@ const KERNEL_FLAGS: &str = "-std=gnu++17 -pthread -Wno-unknown-pragmas -fno-stri
 fn headers(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries.map(|entry| entry.path()).filter(|path| {
-        ["h", "cuh", "cu"].iter().any(|kind| path.extension() == Some(kind.as_ref()))
+        ["h", "cuh", "cu", "f90"].iter().any(|kind| path.extension() == Some(kind.as_ref()))
     })
 }
 

@@ -35,6 +35,7 @@ pub const FABRIC_PROGRAMS: &[&str] = &[
     "datatypes",
     "dynamic",
     "fabric_bulk",
+    "indexed",
     "notified_access",
     "operations",
     "passive_target",

@@ -61,6 +61,8 @@ fn main() -> ExitCode {
         ("kernels::both_back_ends", kernels().spread(3, 2)),
         ("streams::one_host", with_kernels("gpu_streams")),
         ("streams::both_back_ends", with_kernels("gpu_streams").spread(3, 2)),
+        ("indexed::one_host", Job::program("indexed").args(["gpu"]).on(1, 3)),
+        ("indexed::two_hosts", Job::program("indexed").args(["gpu"]).spread(3, 2)),
         ("jacobi::one_host", jacobi()),
         ("jacobi::two_hosts", jacobi().spread(3, 2)),
         ("python::one_host", table()),

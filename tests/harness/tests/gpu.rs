@@ -116,6 +116,16 @@ fn streams_and_graphs_use_both_back_ends_in_one_window() {
 }
 
 #[test]
+fn indexed_calls_take_each_array_from_either_memory() {
+    for (ranks, hosts) in [(2, 1), (3, 2)] {
+        let job = on_mock("indexed").args(["gpu"]).env("MOCK_CUDA_VISIBLE", "1");
+        job.spread(ranks, hosts)
+            .succeeds()
+            .assert_says(&["MPI_Win_flush_local_all", "position 148"]);
+    }
+}
+
+#[test]
 fn what_a_kernel_waits_for_on_one_host_needs_no_launch() {
     with_kernels("gpu_waits").param("cuda_copy_engines", true).succeeds();
 }

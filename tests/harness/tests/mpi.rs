@@ -35,6 +35,8 @@ over_every_route!(
     dynamic,
     fortran,
     fortran_legacy,
+    fortran_module,
+    indexed,
     info_keys,
     notified_access,
     operations,

@@ -40,6 +40,8 @@ on_one_host_and_two!(
     dynamic,
     fortran,
     fortran_legacy,
+    fortran_module,
+    indexed,
     info_keys,
     no_needless_wait,
     notified_access,

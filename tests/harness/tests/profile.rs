@@ -34,11 +34,29 @@ macro_rules! advice {
 advice! {
     round_trips: "round_trip", 2 on 2, "\"the <table>\", 6000 flushes or unlocks each waited for one small operation. Most such time is in round_trip (habits.c:";
     a_rebuilt_datatype: "rebuilt_datatype", 2 on 1, "had a new datatype like an earlier one";
+    small_operations_one_by_one: "one_by_one", 2 on 1, "Give their indices to one call of RSRDMA_Get_indexed";
     private_memory: "private_memory", 2 on 1, "300000 operations went to private memory";
     a_hot_lock_on_one_host: "hot_lock", 3 on 1, "found the lock of rank 0 taken";
     a_hot_lock_across_hosts: "hot_lock", 3 on 3, "found the lock of rank 0 taken";
     an_overloaded_target: "overloaded_target", 3 on 1, "Rank 0 is the target of 100.0% of all operations, from 2 ranks";
     a_late_rank: "late_rank", 3 on 2, "Rank 1 comes late to fences";
+}
+
+#[test]
+fn each_row_of_an_indexed_call_is_an_operation_on_its_target() {
+    let directory = tempfile::tempdir_in(build_directory()).unwrap();
+    let job = Job::program("habits").args(["one_by_one", "cured"]).spread(2, 2);
+    job.profile(directory.path()).succeeds();
+    let mut command = Command::new(rsrdma_binary());
+    let output = command.args(["report", "--json"]).arg(directory.path()).output_in_time();
+    let json = String::from_utf8(output.stdout).unwrap().split_whitespace().collect::<String>();
+    for counts in [
+        r#""RSRDMA_Accumulate_indexed",{"calls":40,"operations":120000,"bytes":960000,"#,
+        r#""operations":29920,"bytes":239360,"#,
+        r#""operations":30080,"bytes":240640,"#,
+    ] {
+        assert!(json.contains(counts), "{counts} is not in {json}");
+    }
 }
 
 #[test]
