@@ -135,9 +135,9 @@ lint: build-packages
 	$(CARGO) check --workspace
 	$(CARGO) clippy --workspace --all-targets $(API_FEATURES) -- -D warnings
 	git grep -lE '^#!/(usr/)?bin/(env )?(ba)?sh' -- ':!*.rs' ':!*.md' | xargs shellcheck
-	[ -x $(TARGET)/python/bin/mypy ] || { /usr/bin/python3 -m venv $(TARGET)/python && $(TARGET)/python/bin/pip install --quiet ruff mypy mpi4py; }
+	[ -x $(TARGET)/python/bin/numpy-config ] || { /usr/bin/python3 -m venv $(TARGET)/python && $(TARGET)/python/bin/pip install --quiet ruff mypy mpi4py numpy; }
 	git ls-files '*.py' | xargs $(TARGET)/python/bin/ruff check --no-cache
-	$(TARGET)/python/bin/mypy --cache-dir $(TARGET)/python/cache --strict --ignore-missing-imports examples/gpu imb-runs/programs packaging
+	$(TARGET)/python/bin/mypy --cache-dir $(TARGET)/python/cache --strict --ignore-missing-imports benches examples imb-runs/programs packaging python
 
 # Two ranks on this host: as root too, and on one core if there is no second.
 RUN_PAIR := mpirun -n 2 --allow-run-as-root --oversubscribe

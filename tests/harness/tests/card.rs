@@ -28,7 +28,8 @@ fn main() -> ExitCode {
     let one_queue = |job: Job| job.env("CUDA_DEVICE_MAX_CONNECTIONS", "1");
     let jacobi = || Job::executable(build_directory().join("jacobi")).args(["64", "50"]);
     let example = source_root().join("examples/gpu/parameter_table.py");
-    let table = || Job::executable("python3").args([&example]);
+    let package = source_root().join("python");
+    let table = || Job::executable("python3").args([&example]).env("PYTHONPATH", &package);
     let bench = || {
         Job::executable(rsrdma_binary())
             .args("bench --memory cuda --cases core,apps,variety --budget 2".split(' '))
