@@ -77,11 +77,13 @@ const UCX: &[(&str, &str)] = &[
     ("opal_common_ucx_devices", "any"),
 ];
 
+const MPICH_OFI: &[(&str, &str)] = &[("MPIR_CVAR_CH4_NETMOD", "ofi"), ("FI_PROVIDER", "tcp")];
 const INTEL_TCP: &[(&str, &str)] = &[("FI_PROVIDER", "tcp"), ("I_MPI_PIN", "off")];
 
 pub const PEERS: &[Peer] = &[
     Peer { mca: &[OB1, SM_AND_TCP], ..peer(OURS, Library::OpenMpi5) },
-    peer(PRELOADED[0], Library::Mpich),
+    // On UCX over TCP, MPICH's own `MPI_Finalize` sometimes hangs.
+    Peer { environment: MPICH_OFI, ..peer(PRELOADED[0], Library::Mpich) },
     Peer { environment: INTEL_TCP, ..peer(PRELOADED[1], Library::IntelMpi) },
     Peer { mca: &[OB1, SM_AND_TCP, ("osc", "^ucx")], ..peer(STOCK, Library::OpenMpi5) },
     Peer {
@@ -99,10 +101,7 @@ pub const PEERS: &[Peer] = &[
     Peer { mca: &[("osc", "pt2pt")], ..peer("openmpi4-pt2pt", Library::OpenMpi4) },
     Peer { mca: UCX, ..peer("openmpi4-ucx", Library::OpenMpi4) },
     peer("mpich-ucx", Library::Mpich),
-    Peer {
-        environment: &[("MPIR_CVAR_CH4_NETMOD", "ofi"), ("FI_PROVIDER", "tcp")],
-        ..peer("mpich-ofi", Library::Mpich)
-    },
+    Peer { environment: MPICH_OFI, ..peer("mpich-ofi", Library::Mpich) },
     Peer { environment: INTEL_TCP, ..peer("intel-mpi", Library::IntelMpi) },
 ];
 
