@@ -39,6 +39,7 @@ pub(crate) fn select(peer: &PeerKind, key: Key) -> Protocol {
 #[cold]
 fn takes_device_buffers(peer: &PeerKind, key: Key) -> bool {
     peer.rdma.is_some_and(|rdma| rdma.takes_device_buffers)
+        && !key.lacks_device_key
         && by_rdma(peer, key) == Some(Protocol::Rdma)
 }
 
@@ -117,6 +118,8 @@ pub(crate) struct Key {
     pub(crate) is_indexed: bool,
     pub(crate) is_notified: bool,
     pub(crate) buffers: Buffers,
+    /// Whether its buffer on a device is not registered with the BTL.
+    pub(crate) lacks_device_key: bool,
     pub(crate) target: TargetState,
     /// Its bytes if it is contiguous, and else those of the mean block at the target.
     pub(crate) size: usize,
@@ -175,6 +178,7 @@ impl Key {
             is_indexed: false,
             is_notified: notify.is_some(),
             buffers: Buffers::Host,
+            lacks_device_key: false,
             target: TargetState::Idle,
             size: if is_contiguous { operation.len } else { block() },
         }

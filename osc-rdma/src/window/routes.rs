@@ -15,6 +15,7 @@ const PUT: Key = Key {
     is_contiguous: true,
     is_indexed: false,
     is_notified: false,
+    lacks_device_key: false,
     buffers: Buffers::Host,
     target: TargetState::Idle,
     size: 0,

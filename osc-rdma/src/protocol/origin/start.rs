@@ -121,6 +121,7 @@ impl Origin {
             {
                 device_key = self.device_key(checked, mode).map(Box::new);
             }
+            key.lacks_device_key = device_key.is_none();
         }
         let mut started = Started { protocol: Protocol::Message, queued: None };
         self.worker.with(
@@ -290,7 +291,6 @@ fn start_on_device(
 ) -> Result<Started> {
     match device_key {
         Some(key) => task.state = Some(key),
-        None if task.protocol == Protocol::Rdma => task.protocol = Protocol::Staged,
         None if task.protocol == Protocol::Staged => warn_if_nic_lacks_device(context, &task),
         None => {}
     }
