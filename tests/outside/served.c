@@ -30,3 +30,17 @@ int MPI_Win_allocate_shared(MPI_Aint size, int unit, MPI_Info info, MPI_Comm com
 int MPI_Win_create_dynamic(MPI_Info info, MPI_Comm comm, MPI_Win *win) {
     return checked(PMPI_Win_create_dynamic(info, comm, win), win);
 }
+
+#if MPI_VERSION >= 4
+int MPI_Win_create_c(void *base, MPI_Aint size, MPI_Aint unit, MPI_Info info, MPI_Comm comm, MPI_Win *win) {
+    return checked(PMPI_Win_create_c(base, size, unit, info, comm, win), win);
+}
+
+int MPI_Win_allocate_c(MPI_Aint size, MPI_Aint unit, MPI_Info info, MPI_Comm comm, void *base, MPI_Win *win) {
+    return checked(PMPI_Win_allocate_c(size, unit, info, comm, base, win), win);
+}
+
+int MPI_Win_allocate_shared_c(MPI_Aint size, MPI_Aint unit, MPI_Info info, MPI_Comm comm, void *base, MPI_Win *win) {
+    return checked(PMPI_Win_allocate_shared_c(size, unit, info, comm, base, win), win);
+}
+#endif
