@@ -219,6 +219,8 @@ mod routes {
     #[test]
     fn only_other_mpis_get_the_preload_and_after_the_users() {
         assert_eq!(seen(Job::program("one_window")), "sm");
+        // The harness gives MPICH a preload of its own.
+        let seen = |job| seen(job).replace(" libtest_hosts.so", "");
         assert_eq!(seen(mpich().env("LD_PRELOAD", "libm.so.6")), "sm libm.so.6 librsrdma.so");
         assert_eq!(seen(mpich().wrapper(["sh", "-c", r#"exec "$0""#])), "sm librsrdma.so");
         assert_eq!(seen(mpich().share_heap()), "mapped share_heap.so librsrdma.so");
