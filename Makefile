@@ -25,7 +25,7 @@ build-packages:
 
 .PHONY: test-packages
 test-packages: build-packages
-	@$(NEED_DEBIAN) gfortran mpich libmpich-dev iproute2 util-linux mount hostname environment-modules valgrind
+	@$(NEED_DEBIAN) gfortran mpich libmpich-dev iproute2 util-linux mount hostname environment-modules valgrind python3-dev
 
 .PHONY: test
 test: test-packages

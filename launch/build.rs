@@ -14,8 +14,17 @@ use std::{
 };
 
 /// What the libraries are built from, in the checkout.
-const SOURCES: [&str; 8] =
-    ["Cargo.toml", "Cargo.lock", "shim", "osc-rdma", "btl-sm", "btl-ofi", "gpu-cuda", "profile"];
+const SOURCES: [&str; 9] = [
+    "Cargo.toml",
+    "Cargo.lock",
+    "shim",
+    "osc-rdma",
+    "btl-sm",
+    "btl-ofi",
+    "gpu-cuda",
+    "profile",
+    "source",
+];
 
 /// Their packages, each with its folder.
 const PACKAGES: [(&str, &str); 2] = [("rsrdma-ompi", "shim/ompi"), ("rsrdma-pmpi", "shim/pmpi")];
