@@ -188,17 +188,17 @@ test-6.0: build-tests
 	$(TEST_NEWER) $(IN_DEBIAN_SID) -- --ignored since_
 	$(CARGO) test -p rsrdma-shim --lib $(IN_DEBIAN_SID) -- --include-ignored datatype::
 
-# The preloaded library on the MPIs that `make test` lacks. Debian's gfortran has no mpi_f08 for Intel MPI, and no
-# module at all for MPICH 5, on the standard ABI or for PyPI's Open MPI, which also lacks large counts.
+# The preloaded library on the MPIs that `make test` lacks. Intel MPI has no mpi_f08 for gfortran. The standard ABI
+# and PyPI's Open MPI have no Fortran at all, and the latter no large counts.
 TEST_PRELOADED := $(CARGO) test --workspace $(API_FEATURES) --no-fail-fast --test preloaded --test headers -- $(ONLY)
 
 .PHONY: test-preloaded
 test-preloaded: build-tests
-	mpi=$$($(NEED_CONDA) mpich 'mpich=5.0') && export RSRDMA_TEST_OTHER_MPI=$$mpi && \
-		$(TEST_PRELOADED) --skip fortran && RSRDMA_TEST_STANDARD_ABI=1 $(TEST_PRELOADED) --skip fortran
+	mpi=$$($(NEED_CONDA) mpich-fortran 'mpich=5.0' 'gfortran=15') && export RSRDMA_TEST_OTHER_MPI=$$mpi && \
+		$(TEST_PRELOADED) && RSRDMA_TEST_STANDARD_ABI=1 $(TEST_PRELOADED) --skip fortran
 	mpi=$$($(NEED_CONDA) mvapich 'mvapich=4.1') && RSRDMA_TEST_OTHER_MPI=$$mpi $(TEST_PRELOADED)
 	mpi=$$($(NEED_PYTHON) intel-mpi impi-rt impi-devel mpi4py) && export RSRDMA_TEST_OTHER_MPI=$$mpi && \
-		$(TEST_PRELOADED) --skip fortran:: && RSRDMA_TEST_STANDARD_ABI=1 $(TEST_PRELOADED) --skip fortran
+		$(TEST_PRELOADED) --skip fortran:: --skip fortran_module && RSRDMA_TEST_STANDARD_ABI=1 $(TEST_PRELOADED) --skip fortran
 	mpi=$$($(NEED_PYTHON) openmpi openmpi mpi4py) && RSRDMA_TEST_OTHER_MPI=$$mpi $(TEST_PRELOADED) --skip fortran --skip counts_are_large
 
 # Every provider that needs no hardware, in both registration modes, on Debian's libfabric and on conda-forge's.

@@ -50,8 +50,8 @@ contains
   end subroutine
 
   subroutine locations_and_logicals()
-    real, asynchronous :: best(2), mine(2), seen(2)
-    logical, asynchronous :: flag, yes, before
+    real, volatile :: best(2), mine(2), seen(2)
+    logical, volatile :: flag, yes, before
     type(MPI_Win) :: pairs, flags
     type(MPI_Request) :: request
 
@@ -77,9 +77,6 @@ contains
     call MPI_Win_free(pairs)
     call MPI_Win_free(flags)
 
-    call MPI_F_sync_reg(seen)
-    call MPI_F_sync_reg(flag)
-    call MPI_F_sync_reg(before)
     if (any(seen /= [1.0, 1.0])) error stop "wrong location"
     if (before .neqv. modulo(next, 2) == 0) error stop "wrong fetched logical"
     if (flag .eqv. modulo(rank, 2) == 0) error stop "wrong logical"

@@ -81,17 +81,18 @@ impl Mpi {
             command.arg(if self.is_intels() { "-mpi_abi" } else { "-mpi-abi" });
         }
         // conda-forge's wrappers would otherwise look for conda's own compilers.
-        command.envs([
-            ("OMPI_CC", "gcc"),
-            ("MPICH_CC", "gcc"),
-            ("OMPI_FC", "gfortran"),
-            ("MPICH_FC", "gfortran"),
-        ]);
+        command.envs([("OMPI_CC", "gcc"), ("MPICH_CC", "gcc")]);
+        // Modules are read only by a gfortran as new as their own, which may be installed beside them.
+        let fortran = Some(self.tool("gfortran")).filter(|own| own.exists());
+        let fortran = fortran.unwrap_or_else(|| "gfortran".into());
+        command.envs([("OMPI_FC", &fortran), ("MPICH_FC", &fortran)]);
         // And MPICH's leaves the library's folder out of the program.
         command.args(self.prefix().map(|prefix| format!("-Wl,-rpath,{}/lib", prefix.display())));
         if let Some(prefix) = self.prefix().filter(|_| self.is_intels()) {
             // The wrapper of its wheel looks for these in another folder.
             command.arg("-I").arg(prefix.join("include/mpi/gfortran/11.1.0"));
+            // And its Fortran library does not find the C library, unless the program names that too.
+            command.arg("-Wl,--no-as-needed");
         }
         command.envs(self.environment());
         command
