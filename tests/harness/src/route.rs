@@ -26,20 +26,3 @@ impl Job {
         }
     }
 }
-
-/// The programs that `make test-fabrics` runs on every provider.
-pub const FABRIC_PROGRAMS: &[&str] = &[
-    "active_target",
-    "atomicity",
-    "bad_calls",
-    "datatypes",
-    "dynamic",
-    "fabric_bulk",
-    "indexed",
-    "notified_access",
-    "operations",
-    "passive_target",
-    "requests",
-    "threads",
-    "windows",
-];

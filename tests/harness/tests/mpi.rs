@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rsrdma_harness::{Job, Route};
+use rsrdma_harness::{Job, Route, with_common_programs};
 
 /// Makes a module with one test for each [`Route`].
 macro_rules! over_every_route {
@@ -27,24 +27,7 @@ macro_rules! over_every_route {
     };
 }
 
-over_every_route!(
-    active_target,
-    atomicity,
-    bad_calls,
-    datatypes,
-    dynamic,
-    fortran,
-    fortran_legacy,
-    fortran_module,
-    indexed,
-    info_keys,
-    notified_access,
-    operations,
-    passive_target,
-    requests,
-    threads,
-    windows,
-);
+with_common_programs!(over_every_route);
 
 over_every_route!(without_helper_thread: Job::program("passive_target").param("helper_thread", 0));
 

@@ -2,7 +2,9 @@
 
 use std::process::Command;
 
-use rsrdma_harness::{InTime, Job, Mpi, build_directory, rsrdma_binary, strict_providers};
+use rsrdma_harness::{
+    InTime, Job, Mpi, build_directory, rsrdma_binary, strict_providers, with_common_programs,
+};
 
 fn job(program: &str) -> Job {
     Job::program(program).mpi(Mpi::other())
@@ -30,29 +32,8 @@ macro_rules! on_one_host_and_two {
     };
 }
 
-on_one_host_and_two!(
-    active_target,
-    altered_pages,
-    atomicity,
-    bad_calls,
-    children,
-    datatypes,
-    dynamic,
-    fortran,
-    fortran_legacy,
-    fortran_module,
-    indexed,
-    info_keys,
-    no_needless_wait,
-    notified_access,
-    operations,
-    passive_target,
-    requests,
-    sessions,
-    threads,
-    unflushed,
-    windows,
-);
+with_common_programs!(on_one_host_and_two);
+on_one_host_and_two!(altered_pages, children, no_needless_wait, sessions, unflushed);
 on_one_host_and_two!(random_programs: job("random_programs").args(["1", "100"]));
 on_one_host_and_two!(unflushed_at_the_end: job("unflushed").args(["end"]));
 on_one_host_and_two!(what_bindings_do: job("preloaded").env("LD_PRELOAD", "libm.so.6"));
