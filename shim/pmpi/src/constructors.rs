@@ -21,7 +21,7 @@ use crate::{
     attributes::{ATTRIBUTES, Attributes, offer},
     export::exports,
     face::preloaded,
-    pages, waits,
+    pages, progress_hook, waits,
     windows::{self, Plain, Served},
 };
 
@@ -146,7 +146,7 @@ unsafe fn create(given: Given) -> Result<(), Fault> {
             base.cast::<*mut u8>().write(start);
         }
         abi.write_handle(given.win, 0, win.0);
-        if window.spans_hosts() {
+        if window.spans_hosts() && !progress_hook::start() {
             waits::poll_in_barriers_of(comm);
         }
         Ok(window.settle()?)
@@ -154,17 +154,10 @@ unsafe fn create(given: Given) -> Result<(), Fault> {
 }
 
 /// Serves a constructor, and raises any error on its communicator.
-unsafe fn construct(
-    flavor: Flavor,
-    base: *mut u8,
-    size: Aint,
-    unit: Aint,
-    info: Info,
-    comm: Comm,
-    win: *mut Win,
-) -> c_int {
+unsafe fn construct(given: Given) -> c_int {
     let Library { abi, calls, handles, .. } = &preloaded().library;
-    let (info, comm) = (Info(abi.handle(info.0)), Comm(abi.handle(comm.0)));
+    let (info, comm) = (Info(abi.handle(given.info.0)), Comm(abi.handle(given.comm.0)));
+    let Given { flavor, win, .. } = given;
     before_traffic();
     pages::cover_new_objects();
     // SAFETY: the program keeps MPI's rules.
@@ -172,8 +165,7 @@ unsafe fn construct(
         if !win.is_null() {
             abi.write_handle(win, 0, handles.win_null.0);
         }
-        let Err(fault) = contain(|| create(Given { flavor, base, size, unit, info, comm, win }))
-        else {
+        let Err(fault) = contain(|| create(Given { info, comm, ..given })) else {
             return SUCCESS;
         };
         log::say(format_args!("{}: {fault}", flavor.constructor()));
@@ -184,19 +176,19 @@ unsafe fn construct(
 
 exports! {
     Win_create(base: *mut u8, size: Aint, unit: c_int, info: Info, comm: Comm, win: *mut Win) |_|
-        construct(Flavor::Create, base, size, unit as Aint, info, comm, win);
+        construct(Given { flavor: Flavor::Create, base, size, unit: unit as Aint, info, comm, win });
     Win_create_c(base: *mut u8, size: Aint, unit: Aint, info: Info, comm: Comm, win: *mut Win) |_|
-        construct(Flavor::Create, base, size, unit, info, comm, win);
+        construct(Given { flavor: Flavor::Create, base, size, unit, info, comm, win });
     Win_allocate(size: Aint, unit: c_int, info: Info, comm: Comm, base: *mut u8, win: *mut Win) |_|
-        construct(Flavor::Allocate, base, size, unit as Aint, info, comm, win);
+        construct(Given { flavor: Flavor::Allocate, base, size, unit: unit as Aint, info, comm, win });
     Win_allocate_c(size: Aint, unit: Aint, info: Info, comm: Comm, base: *mut u8, win: *mut Win) |_|
-        construct(Flavor::Allocate, base, size, unit, info, comm, win);
+        construct(Given { flavor: Flavor::Allocate, base, size, unit, info, comm, win });
     Win_allocate_shared(size: Aint, unit: c_int, info: Info, comm: Comm, base: *mut u8, win: *mut Win) |_|
-        construct(Flavor::Shared, base, size, unit as Aint, info, comm, win);
+        construct(Given { flavor: Flavor::Shared, base, size, unit: unit as Aint, info, comm, win });
     Win_allocate_shared_c(size: Aint, unit: Aint, info: Info, comm: Comm, base: *mut u8, win: *mut Win) |_|
-        construct(Flavor::Shared, base, size, unit, info, comm, win);
+        construct(Given { flavor: Flavor::Shared, base, size, unit, info, comm, win });
     Win_create_dynamic(info: Info, comm: Comm, win: *mut Win) |_|
-        construct(Flavor::Dynamic, ptr::null_mut(), 0, 1, info, comm, win);
+        construct(Given { flavor: Flavor::Dynamic, base: ptr::null_mut(), size: 0, unit: 1, info, comm, win });
 
     Win_free(place: *mut Win) |original| {
         let win = if place.is_null() { Win::UNSET } else { Win(preloaded().library.abi.read_handle(place, 0)) };

@@ -19,7 +19,7 @@ use rsrdma_shim::{
     parameters::{Setting, configure},
 };
 
-use crate::{imports, pages, windows};
+use crate::{imports, pages, progress_hook, windows};
 
 functions! {
     /// The calls that only this face makes. Their arrays, statuses and flags are the program's own.
@@ -119,6 +119,7 @@ impl Preloaded {
 
     /// Gives back what we hold of MPI's, before that ends.
     pub fn release(&self) {
+        progress_hook::stop();
         if let Some(mut request) = lock(&self.pending).take() {
             // SAFETY: the request is ours, and testing it once it is complete frees it.
             unsafe {

@@ -8,7 +8,7 @@
 //! |---|---|
 //! | `export`, `face` | how a function is defined, and how the library is found |
 //! | `windows`, `constructors`, `operations`, `attributes`, `fortran` | windows |
-//! | `lifetime`, `traffic`, `waits` | the start and the end; messages and collectives; progress |
+//! | `lifetime`, `traffic`, `waits`, `progress_hook` | the start and the end; messages and collectives; progress |
 //! | `memory`, `pages` | `MPI_Alloc_mem`, and what the program does to its pages |
 //! | `imports` | the bindings of objects that are loaded already |
 
@@ -24,6 +24,7 @@ mod lifetime;
 mod memory;
 mod operations;
 mod pages;
+mod progress_hook;
 mod traffic;
 mod waits;
 mod windows;

@@ -1,7 +1,7 @@
 //! The calls in which the program waits. While the engine runs they poll it, as loops over MPI's tests.
 //!
 //! That completes our requests, and serves peers sooner than the progress thread, which has to be woken. The
-//! other blocking calls leave it to that thread: a nonblocking reduction might round differently.
+//! other blocking calls leave it to that thread or to the `progress_hook`: a nonblocking reduction might round differently.
 
 use std::{
     ffi::{c_int, c_void},
