@@ -3,6 +3,7 @@
 //! MPI's default error handler ends the job, so no return code is looked at.
 
 use std::ffi::c_int;
+use std::time::Instant;
 use std::{ptr, thread};
 
 use rsrdma_abi::{self as abi, Comm};
@@ -21,6 +22,8 @@ pub struct World {
     pub target: c_int,
     /// Whether MPI runs at `MPI_THREAD_MULTIPLE`.
     pub has_threads: bool,
+    /// When `MPI_Init` was called.
+    pub began: Instant,
 }
 
 impl World {
@@ -30,6 +33,7 @@ impl World {
         let level =
             if thread_multiple { constants.thread_multiple } else { constants.thread_single };
         let (mut rank, mut size, mut provided) = (0, 0, 0);
+        let began = Instant::now();
         // SAFETY: MPI accepts null arguments, and every other pointer is to a local.
         unsafe {
             (mpi.calls.init_thread)(ptr::null_mut(), ptr::null_mut(), level, &mut provided);
@@ -42,6 +46,7 @@ impl World {
             rank,
             target: size - 1,
             has_threads: provided == constants.thread_multiple,
+            began,
         }
     }
 

@@ -22,7 +22,7 @@ const MAIN_CASES: [(&str, &[usize]); 11] = [
     ("pscw", &[4]),
 ];
 
-const PATTERNS: [&str; 11] = [
+const PATTERNS: [&str; 12] = [
     "random-accumulate",
     "random-get",
     "random-flush-local",
@@ -32,17 +32,19 @@ const PATTERNS: [&str; 11] = [
     "subarray-get",
     "get-stream",
     "large-get",
+    "short-window",
     "window-cycle",
     "alloc-churn",
 ];
 
 /// Cases of progress, threads and set-up, which count in no mean.
-const SIDE_CASES: [&str; 13] = [
+const SIDE_CASES: [&str; 14] = [
     "passive",
     "put-arrival",
     "burst-arrival",
     "fetch-add-beside-put",
     "fetch-add-beside-get",
+    "turns",
     "threads-put",
     "threads-accumulate",
     "create",

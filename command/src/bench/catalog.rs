@@ -10,7 +10,7 @@ use super::cases::updates::{
     DOUBLE_SUM, FLOAT_REPLACE, FLOAT_SUM, INT16_MAX, INT32_SUM, UINT64_XOR,
 };
 use super::cases::{
-    Outcome, Trial, bystanders, fetches, limits, patterns, progress, threads, updates,
+    Outcome, Trial, bystanders, fetches, lifetimes, limits, patterns, progress, threads, updates,
 };
 use super::memory::Memory;
 use super::record::Subject;
@@ -74,6 +74,9 @@ const SWEEP: [usize; 11] =
 pub const CASES: &[Case] = {
     use Group::{Apps, Core, Limits, Overhead, Patterns, Progress, Threads, Variety};
     &[
+        // No case may run before this one.
+        case(Overhead, "first-window", &[0], "from the start of MPI_Init to the end of a first window", lifetimes::first_window),
+
         case(Core, "accumulate", &[4, 4 * KIB, 64 * KIB, 4 * MIB], "MPI_Accumulate with MPI_SUM", |t| FLOAT_SUM.accumulate(t)),
         case(Core, "burst", &[KIB], "one accumulate for each element, then one flush; per accumulate", |t| updates::burst(t, |_| ())),
         case(Core, "accumulate-strided", &[64 * KIB], "blocks of 256 B, 512 B apart", |t| FLOAT_SUM.accumulate_strided(t, 64, 128)),
@@ -86,7 +89,7 @@ pub const CASES: &[Case] = {
         case(Core, "fence", &[4], "accumulate, fence", updates::fence),
         case(Core, "pscw", &[4], "post and start, accumulate, complete and wait", updates::pscw),
         case(Core, "passive", &[4], "accumulate while the target has 55 ms left to compute", updates::passive),
-        case(Core, "create", &[4 * MIB], "create and free a window, memory included", bystanders::create),
+        case(Core, "create", &[4 * MIB], "create and free a window, memory included", lifetimes::create),
 
         case(Apps, "flush", &[0], "MPI_Win_flush with nothing pending", |t| updates::empty(t, |w| w.flush())),
         case(Apps, "flush-all", &[0], "MPI_Win_flush_all with nothing pending", |t| updates::empty(t, |w| w.flush_all())),
@@ -111,6 +114,7 @@ pub const CASES: &[Case] = {
         case(Patterns, "subarray-get", &[512], "make two subarray types, get, free them, flush", patterns::subarray_get),
         case(Patterns, "get-stream", &[3 * KIB, 50 * KIB], "48 gets by the origin alone, then a flush; per get", |t| patterns::get_stream(t, 48)),
         case(Patterns, "large-get", &[12 * MIB], "one get by the origin alone", |t| patterns::get_stream(t, 1)),
+        case(Patterns, "short-window", &[4 * KIB], "make a window, fence, put, fence, free it", lifetimes::short_window),
         case(Patterns, "window-cycle", &[100 * MIB], "make a window, fill it, free it", patterns::window_cycle),
         case(Patterns, "alloc-churn", &[4 * MIB], "replace and fill one of 24 MPI_Alloc_mem blocks of up to this size", patterns::alloc_churn),
 
@@ -120,6 +124,7 @@ pub const CASES: &[Case] = {
         case(Progress, "fetch-add-beside-put", &[64 * MIB], "mean time of the target's fetch-adds while the origin repeats a put", progress::fetch_add_beside_puts),
         case(Progress, "fetch-add-beside-get", &[64 * MIB], "the same while it repeats a get", progress::fetch_add_beside_gets),
         case(Progress, "get-from-computing", &[8], "mean time of a get every 100 us from a target that computes for 20 ms", progress::get_from_computing),
+        case(Progress, "turns", &[0], "get, put, and signal the other rank, which polls between naps; per turn", progress::turns),
 
         case(Threads, "threads-put", &[0], "8 B puts on one window, with a flush after 256", |t| threads::put(t, Windows::One)),
         case(Threads, "threads-accumulate", &[0], "the same with accumulates", |t| threads::accumulate(t, Windows::One)),

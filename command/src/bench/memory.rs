@@ -32,6 +32,10 @@ pub enum Memory {
 }
 
 impl Memory {
+    pub fn is_dynamic(self) -> bool {
+        matches!(self, Self::Dynamic | Self::DynamicAllocMem)
+    }
+
     /// `len` bytes on this rank's GPU, if that is where this memory is.
     pub fn on_gpu(self, world: &World, len: usize) -> Option<GpuMemory> {
         let allocate = || Gpu::open(world.rank)?.allocate(len);
@@ -165,12 +169,14 @@ impl<'w> Exposure<'w> {
         Self { world, handle, start, memory, _heap: heap, _allocation: allocation, on_gpu }
     }
 
-    /// The displacement of the first byte of `rank`. Collective.
+    /// The displacement of this rank's first byte.
+    pub fn own_displacement(&self) -> Aint {
+        if self.memory.is_dynamic() { self.start as Aint } else { 0 }
+    }
+
+    /// That of `rank`. Collective.
     pub fn displacement_at(&self, rank: c_int) -> Aint {
-        match self.memory {
-            Memory::Dynamic | Memory::DynamicAllocMem => self.world.share(rank, self.start as Aint),
-            _ => 0,
-        }
+        if self.memory.is_dynamic() { self.world.share(rank, self.own_displacement()) } else { 0 }
     }
 
     /// What serves the window: `rsrdma/` and the path to the target, or else the MPI's own code.

@@ -1,4 +1,4 @@
-//! What windows cost the rest of a program: making them, and messages and computing beside them.
+//! What windows cost the rest of a program: messages and computing beside them.
 
 use std::time::{Duration, Instant};
 
@@ -9,12 +9,6 @@ use super::{Outcome, Trial, updates};
 use crate::bench::memory::Exposure;
 use crate::bench::timer::{self, Timing};
 use crate::world::ORIGIN;
-
-pub fn create(trial: &Trial) -> Outcome {
-    let open = || Exposure::new(trial.world, trial.memory, trial.bytes);
-    trial.note_server(&open());
-    Ok(trial.together(|| drop(open())).microseconds)
-}
 
 /// Times `step` with a window in use. The step is given its own number and says whether its result was right.
 fn beside_a_window(trial: &Trial, mut step: impl FnMut(u64) -> bool) -> Outcome {

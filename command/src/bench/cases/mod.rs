@@ -2,6 +2,7 @@
 
 pub mod bystanders;
 pub mod fetches;
+pub mod lifetimes;
 pub mod limits;
 pub mod patterns;
 pub mod progress;

@@ -1,5 +1,6 @@
 //! How long small operations wait when a rank is busy with something else.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
 use super::updates::FLOAT_REPLACE;
@@ -192,4 +193,46 @@ pub fn get_from_computing(trial: &Trial) -> Outcome {
     let means = array.under_lock_all(|| (0..FEWEST_SAMPLES).map(round).collect());
     let timing = Timing { microseconds: timer::median(means), steps: FEWEST_SAMPLES as u64 };
     trial.unless_wrong(wrong, timing)
+}
+
+/// The origin and the target take turns at adding one to a word of the origin, by a get and a put. Each waits for the
+/// other's signal as mpi4py's `Mutex` does, with naps. Per turn.
+pub fn turns(trial: &Trial) -> Outcome {
+    const SUM: usize = 0;
+    const SIGNAL: usize = 1;
+    let (world, array) = (trial.world, trial.array(2, 1, |_| 0));
+    let (partner, sum) = (world.partner(world.rank), Place { rank: ORIGIN, index: SUM });
+    let await_signal = |number| {
+        while array.poll(SIGNAL) < number {
+            array.flush(world.rank);
+            thread::sleep(Duration::from_micros(1));
+        }
+    };
+    let take_turn = || {
+        array.get(0..1, sum);
+        array.flush(ORIGIN);
+        array.store(0, array.load(0) + 1);
+        array.put(0, sum);
+        array.flush(ORIGIN);
+        array.store(0, 1);
+        array.add(0, Place { rank: partner, index: SIGNAL });
+        array.flush(partner);
+    };
+    let mut rounds = 0;
+    let timing = array.under_lock_all(|| {
+        trial.together(|| {
+            rounds += 1;
+            if world.is_origin() {
+                take_turn();
+                await_signal(rounds);
+            } else if world.is_target() {
+                await_signal(rounds);
+                take_turn();
+            }
+        })
+    });
+    array.verify(|index| {
+        if index == SIGNAL { rounds } else { 2 * rounds * u64::from(world.is_origin()) }
+    })?;
+    Ok(timing.microseconds / 2.0)
 }
