@@ -88,8 +88,15 @@ GUARD(setenv, (const char *name, const char *value, int replace), name, name, va
 GUARD(unsetenv, (const char *name), name, name)
 GUARD(putenv, (char *setting), setting, setting)
 
+/* It is also when libfabric starts, which would spend most of its time on this file. */
+FILE *fopen(const char *path, const char *mode) {
+    if (is_frozen && strcmp(path, "/proc/kallsyms") == 0 && access("/sys/class/infiniband", F_OK) != 0) FAIL("%s was read", path);
+    return ((__typeof__(fopen) *)dlsym(RTLD_NEXT, "fopen"))(path, mode);
+}
+
 static void the_environment_never_changes(void) {
-    CHECK(dlsym(RTLD_DEFAULT, "setenv") == (void *)setenv);
+    CHECK(dlsym(RTLD_DEFAULT, "setenv") == (void *)setenv && dlsym(RTLD_DEFAULT, "fopen") == (void *)fopen);
+    CHECK(!getenv("UCX_MEM_EVENTS")); /* `rsrdma exec` sets it for itself. */
     is_frozen = true;
     for (enum flavor flavor = 0; flavor < FLAVORS; flavor++) exercise_new_window(flavor, MIB);
     is_frozen = false;

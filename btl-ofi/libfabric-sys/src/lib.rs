@@ -7,12 +7,14 @@
 
 mod descriptors;
 mod imports;
+mod kernel_symbols;
 mod library;
 mod signals;
 
 pub use bindings::*;
 pub use descriptors::{keep_descriptors_from_children, on_our_behalf};
 pub use imports::SharedObject;
+pub use kernel_symbols::hide_kernel_symbols_without_nic;
 pub use library::{Library, Version, keep_psm_loaded};
 pub use signals::keeping_signal_handlers;
 

@@ -34,6 +34,9 @@ pub fn library(directory: Option<&Path>) -> Result<&'static Library, BtlError> {
     }
     let library = Library::load(directory)
         .map_err(|cause| BtlError::Failed(format!("cannot load libfabric: {cause}")))?;
+    if let Err(cause) = sys::hide_kernel_symbols_without_nic(&library) {
+        tracing::info!("libfabric will start slowly: {cause}");
+    }
     // The first query makes libfabric load its providers, and the libraries that they need.
     sys::keeping_signal_handlers(|| providers(&library));
     if let Err(cause) = sys::keep_descriptors_from_children(&library) {

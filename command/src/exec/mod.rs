@@ -51,6 +51,9 @@ pub fn run(Arguments { set, settings, profile, share_heap, command }: Arguments)
     let mut program = Command::new(&command[0]);
     // Finding the route may load an MPI, whose initialisers set variables that are no business of the program's.
     program.args(&command[1..]).env_clear().envs(env::vars_os());
+    // Those of UCX would spend 0.2 s or more on memory hooks that this process has no use for.
+    // SAFETY: there is no other thread yet.
+    unsafe { env::set_var("UCX_MEM_EVENTS", "no") };
     let route = program::route(&command)?;
     let variables = settings::variables(route, settings.as_deref(), &set)?;
     let is_set =
