@@ -20,7 +20,8 @@ pub enum MemoryKind {
 
 impl MemoryKind {
     pub(crate) fn of(memory: Span, device: Option<&dyn Device>) -> Result<Self, DeviceError> {
-        let device = device.filter(|_| !memory.is_empty());
+        let device =
+            device.filter(|device| !memory.is_empty() && !device.known_host().covers_all());
         device.map_or(Ok(Self::Host), |device| device.kind(memory.start()))
     }
 }

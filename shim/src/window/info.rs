@@ -146,7 +146,9 @@ impl Info {
     /// one only asks.
     pub fn offer(&mut self, key: &str, text: &str) -> Option<String> {
         fn take<K: Kind<Value: ToString>>(kind: K, text: &str, value: &mut K::Value) -> String {
-            if let Some(offered) = kind.parse(text) {
+            if !text.is_empty()
+                && let Some(offered) = kind.parse(text)
+            {
                 *value = offered;
             }
             value.to_string()
@@ -198,7 +200,9 @@ impl Info {
     fn offer_orderings(&mut self, text: &str) -> String {
         if text == "none" {
             self.orderings.clear();
-        } else if let Some(orderings) = SomeOf(ORDERINGS).parse(text) {
+        } else if !text.is_empty()
+            && let Some(orderings) = SomeOf(ORDERINGS).parse(text)
+        {
             self.orderings = orderings;
         }
         if self.orderings.is_empty() { "none".into() } else { self.orderings.join(",") }
