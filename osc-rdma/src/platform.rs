@@ -45,6 +45,11 @@ pub trait Runtime: Send + Sync {
         None
     }
 
+    /// Where the program has called from, as the end of a message.
+    fn describe_caller(&self) -> String {
+        String::new()
+    }
+
     /// Shows the user one line.
     fn warn(&self, message: &str);
 }

@@ -6,17 +6,15 @@
 use std::{
     borrow::Cow,
     collections::BTreeMap,
-    fs::{self, Metadata},
     io::{self, Write},
     ops::AddAssign,
-    os::unix::fs::MetadataExt,
-    path::Path,
 };
 
+use rsrdma_source::{Binary, Location, PythonLine};
 use serde::{Deserialize, Serialize};
 
-/// Changes when an older reader would misread the files.
-pub const VERSION: u32 = 1;
+/// Changes when an older reader would misread the files. Version 1 had no command, no Python and no remade windows.
+pub const VERSION: u32 = 2;
 
 /// How the names of the files end.
 pub const EXTENSION: &str = "jsonl";
@@ -43,6 +41,9 @@ pub struct Header {
     pub host: String,
     /// The rank's program.
     pub program: String,
+    /// Its command line.
+    #[serde(default)]
+    pub command: Vec<String>,
     /// When `MPI_Init` loaded the component, since 1970.
     pub started: u64,
     /// When the first window was there.
@@ -112,6 +113,8 @@ pub enum Habit {
     PrivateMemory,
     /// One of a long run of small operations, which an indexed call could take together.
     OneByOne,
+    /// A window that was made where another had been made and freed. Its time is its constructor's and `MPI_Win_free`'s.
+    RemadeWindow,
 }
 
 /// The windows that have one name, or that have none and were made at one place.
@@ -132,24 +135,18 @@ pub struct Windows {
     pub locks: BTreeMap<u32, Totals>,
 }
 
-/// An executable or a shared library.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Object {
-    /// Where it was loaded from.
-    pub path: String,
-    /// Its size and the second when it was last written, which tell whether it has been built anew.
-    pub stamp: Option<(u64, i64)>,
+/// What a frame is in.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Object {
+    /// An executable or a shared library.
+    Binary(Binary),
+    /// A function of Python.
+    #[allow(missing_docs)]
+    Python { file: String, function: String },
 }
 
-impl Object {
-    /// The file as it is now.
-    pub fn at(path: &Path) -> Self {
-        let stamp = |file: Metadata| (file.len(), file.mtime());
-        Self { path: path.to_string_lossy().into(), stamp: fs::metadata(path).ok().map(stamp) }
-    }
-}
-
-/// Return addresses, from the caller of MPI outwards: an index of [`Profile::objects`], and an address in it.
+/// Frames from the caller of MPI outwards: an index of [`Profile::objects`], and a return address or a line in that.
 pub type Stack = Vec<(u32, u64)>;
 
 /// The time at one call site, as estimated from samples.
@@ -238,7 +235,7 @@ pub enum Damage {
     #[error("is not a profile")]
     Foreign,
     /// Another release wrote it.
-    #[error("has format version {0}, and this rsrdma reads version {VERSION}")]
+    #[error("has format version {0}, and this rsrdma reads versions up to {VERSION}")]
     Version(u32),
 }
 
@@ -253,6 +250,18 @@ impl Profile {
     pub fn file_name(&self) -> String {
         let job = self.header.job.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         format!("job-{job}-rank-{}.{EXTENSION}", self.header.rank)
+    }
+
+    /// The frames of one of its stacks, up to any whose object is missing.
+    pub fn locate(&self, stack: &Stack) -> impl Iterator<Item = Location> {
+        stack.iter().map_while(|&(index, place)| {
+            Some(match self.objects.get(index as usize)?.clone() {
+                Object::Binary(binary) => Location::Call(binary, place),
+                Object::Python { file, function } => {
+                    Location::Python(PythonLine { file, function, line: place.try_into().ok()? })
+                }
+            })
+        })
     }
 
     /// Writes the file.
@@ -285,7 +294,7 @@ impl Profile {
     pub fn read(file: &[u8]) -> Result<(Self, Option<Damage>), Damage> {
         let mut json = serde_json::Deserializer::from_slice(file);
         match Version::deserialize(&mut json) {
-            Ok(Version { rsrdma_profile: VERSION }) => {}
+            Ok(Version { rsrdma_profile: 1..=VERSION }) => {}
             Ok(other) => return Err(Damage::Version(other.rsrdma_profile)),
             Err(error) => return Err(if error.is_eof() { Damage::Cut } else { Damage::Foreign }),
         }

@@ -11,12 +11,10 @@ use osc_rdma::{
     Call, CallOptions, IndexedCall, Invocation, Result, Rma, Route, RowObserver, RowOperation,
     Synchronisation, Target, Window, memory::Span,
 };
+use rsrdma_source::Stack;
 use rustc_hash::FxBuildHasher;
 
-use crate::{
-    format::Stack,
-    record::{self, Flush, Operation, Outcome, Program, Recorder, Timing},
-};
+use crate::record::{self, Flush, Operation, Outcome, Program, Recorder, Timing};
 
 /// The record of one window. It begins before the window exists, and ends after it.
 pub struct Recording<P: Program> {

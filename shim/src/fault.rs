@@ -16,6 +16,7 @@ use crate::{
     face::{constants, face, library},
     log,
     mutex::lock,
+    window,
 };
 
 /// An error class, as the way to pick it from an ABI's constants: `|mpi| mpi.err_arg`.
@@ -74,19 +75,33 @@ impl Fault {
     #[inline(never)]
     pub unsafe fn raise(self, call: &str, win: Win) -> c_int {
         // SAFETY: the caller's promise.
-        self.announce(call, unsafe { errors_are_fatal(library().calls.win_get_errhandler, win) })
+        let (is_fatal, place) = unsafe {
+            let is_fatal = errors_are_fatal(library().calls.win_get_errhandler, win);
+            (is_fatal, || format!(" {}", window::describe_call_on(win)))
+        };
+        self.print(call, is_fatal, || match place() {
+            // A stall has said it already.
+            place if self.0.cause.ends_with(&place) => String::new(),
+            place => format!(",{place}"),
+        })
     }
 
-    /// As [`raise`](Self::raise), for a caller that knows what the error will do.
+    /// As [`raise`](Self::raise), for a caller that knows what the error will do, but not its window.
     pub fn announce(self, call: &str, is_fatal: bool) -> c_int {
+        self.print(call, is_fatal, window::describe_caller)
+    }
+
+    /// The `place` is slow to find, and a program may fail on purpose in a loop.
+    fn print(&self, call: &str, is_fatal: bool, place: impl Fn() -> String) -> c_int {
         if is_fatal {
-            log::say(format_args!("{call}: {self}"));
+            log::say(format_args!("{call}: {self}{}", place()));
         } else if self.is_first_of_its_kind(call) {
             log::say(format_args!(
-                "{call}: {self} (returned to the program; any more like it get no line)"
+                "{call}: {self}{} (returned to the program; any more like it get no line)",
+                place()
             ));
         } else {
-            tracing::info!("{call}: {self}");
+            tracing::info!("{call}: {self}{}", place());
         }
         self.code()
     }

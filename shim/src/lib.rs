@@ -37,7 +37,6 @@ mod progress_thread;
 mod report;
 mod request;
 mod runtime;
-mod stack;
 mod survey;
 mod ucx;
 pub mod window;

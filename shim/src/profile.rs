@@ -11,12 +11,9 @@ use std::{
 };
 
 use rsrdma_abi::launcher;
-use rsrdma_profile::{
-    format::{Header, Object},
-    record::Recorder,
-};
+use rsrdma_profile::{format::Header, record::Recorder};
 
-use crate::{log, mutex::lock, parameters::settings, progress_thread, stack};
+use crate::{log, mutex::lock, parameters::settings, progress_thread};
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -98,9 +95,21 @@ fn header() -> Header {
             .unwrap_or_default()
             .to_string_lossy()
             .into(),
+        command: command(),
         started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
         ..Header::default()
     }
+}
+
+/// The start of the command line, which can have megabytes.
+fn command() -> Vec<String> {
+    const MOST_BYTES: usize = 2048;
+    let mut line = fs::read("/proc/self/cmdline").unwrap_or_default();
+    if line.len() > MOST_BYTES {
+        line.truncate(MOST_BYTES);
+        line.extend("…".bytes());
+    }
+    String::from_utf8_lossy(&line).split_terminator('\0').map(String::from).collect()
 }
 
 impl Profile {
@@ -112,8 +121,7 @@ impl Profile {
 
     /// A reader sees the old file or the new one, and never a part.
     fn save(&self, is_final: bool) -> io::Result<()> {
-        let mut profile = self.recorder.profile(self.now(), is_final);
-        profile.objects = stack::objects().iter().map(|path| Object::at(path)).collect();
+        let profile = self.recorder.profile(self.now(), is_final);
         let path = self.directory.join(profile.file_name());
         let draft = path.with_extension("draft");
         fs::create_dir_all(&self.directory)?;

@@ -7,7 +7,7 @@ use rsrdma_abi::Win;
 
 use crate::{
     face::{face, library},
-    log, progress_thread, stack,
+    log, progress_thread, window,
 };
 
 thread_local! {
@@ -20,6 +20,11 @@ pub fn spawn_outside_mpi(work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandl
         IS_OUTSIDE_MPI.set(true);
         work();
     }))
+}
+
+/// Whether this is such a thread.
+pub fn is_outside_mpi() -> bool {
+    IS_OUTSIDE_MPI.get()
 }
 
 /// The name from `MPI_Win_set_name`, or an empty one.
@@ -60,14 +65,17 @@ impl Runtime for Mpi {
         if IS_OUTSIDE_MPI.get() {
             return None;
         }
-        let call = stack::mpi_call().unwrap_or_else(|| "a call".into());
+        let call = rsrdma_source::find_exported_caller(|name| {
+            let name = name.trim_start_matches('P');
+            name.starts_with("MPI_").then(|| name.to_owned())
+        });
         // SAFETY: the label is the window that this thread waits in.
-        let name = unsafe { name_of(Win(label)) };
-        Some(if name.is_empty() {
-            format!("{call} on a window with no name")
-        } else {
-            format!("{call} on the window {name:?}")
-        })
+        let place = unsafe { window::describe_call_on(Win(label)) };
+        Some(format!("{} {place}", call.as_deref().unwrap_or("a call")))
+    }
+
+    fn describe_caller(&self) -> String {
+        window::describe_caller()
     }
 
     fn warn(&self, message: &str) {

@@ -26,7 +26,7 @@ fn cpp(symbol: &str) -> Option<String> {
     parsed.demangle_with_options(&DemangleOptions::new().no_params().no_return_type()).ok()
 }
 
-fn is_fortran(file: &str) -> bool {
+pub(crate) fn is_fortran(file: &str) -> bool {
     let ending = file.rsplit('.').next().unwrap_or_default().to_ascii_lowercase();
     ["f", "for", "ftn", "fpp", "f77", "f90", "f95", "f03", "f08", "f18"].contains(&&*ending)
 }

@@ -6,7 +6,10 @@ use addr2line::Loader;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{Binary, Location, PythonLine, demangle};
+use crate::{
+    Binary, Location, PythonLine,
+    demangle::{self, MAIN_PROGRAM},
+};
 
 /// A place, for people. It prints as `solve (heat.c:12)`, or as `solve (heat+0x1a2b)` without debug information.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -46,49 +49,58 @@ fn file_name(path: &str) -> &str {
 pub struct Namer {
     /// `None` if the file is not the one that ran.
     binaries: FxHashMap<Binary, Option<Loader>>,
-    known: FxHashMap<Location, Name>,
+    known: FxHashMap<Location, Vec<Name>>,
 }
 
 impl Namer {
     /// Of code that has been inlined, this is the user's innermost line.
     pub fn name(&mut self, location: &Location) -> Name {
-        let (binary, offset, instruction) = match location {
-            Location::Call(binary, offset) => (binary, *offset, offset.saturating_sub(1)),
-            Location::Instruction(binary, offset) => (binary, *offset, *offset),
-            Location::Python(PythonLine { file, function, line }) => {
-                let (function, line) = (Some(function.clone()), Some((file.clone(), *line)));
-                return Name { function, line, ..Name::default() };
-            }
-            Location::Unknown => return Name::default(),
-        };
-        if let Some(known) = self.known.get(location) {
-            return known.clone();
-        }
-        let open = || {
-            (Binary::at(Path::new(&binary.path)) == *binary)
-                .then(|| Loader::new(&binary.path).ok())?
-        };
-        let loader = self.binaries.entry(binary.clone()).or_insert_with(open);
-        let found = loader.as_ref().map(|loader| look_up(loader, instruction));
-        let name =
-            Name { offset: Some((binary.path.clone(), offset)), ..found.unwrap_or_default() };
-        self.known.insert(location.clone(), name.clone());
-        name
+        let frames = self.frames(location);
+        frames.iter().find(|name| !name.is_wrapper).or(frames.last()).cloned().unwrap_or_default()
     }
 
-    /// The frames of a stack that are not wrappers, up to the main program.
+    /// The frames of a stack that are not wrappers, with those that have been inlined, up to the main program.
     pub fn name_stack(&mut self, stack: impl IntoIterator<Item = Location>) -> Vec<Name> {
         let mut names = Vec::new();
         for location in stack {
-            let name = self.name(&location);
-            let is_main = name.offset.is_some()
-                && matches!(name.function.as_deref(), Some("main" | demangle::MAIN_PROGRAM));
-            names.extend(Some(name).filter(|name| !name.is_wrapper));
-            if is_main {
+            // The C library starts the program and its threads.
+            if matches!(&location, Location::Call(binary, _) if file_name(&binary.path).starts_with("libc.so"))
+            {
+                break;
+            }
+            let frames = self.frames(&location);
+            names.extend(frames.iter().filter(|name| !name.is_wrapper).cloned());
+            let outermost = frames.last().filter(|name| name.offset.is_some());
+            if let Some("main" | MAIN_PROGRAM) = outermost.and_then(|it| it.function.as_deref()) {
                 break;
             }
         }
         names
+    }
+
+    /// The function at a location, after any that have been inlined into it there.
+    fn frames(&mut self, location: &Location) -> &[Name] {
+        let mut in_binary = |binary: &Binary, offset, instruction| {
+            let open = || {
+                (Binary::at(Path::new(&binary.path)) == *binary)
+                    .then(|| Loader::new(&binary.path).ok())?
+            };
+            let mut frames = match self.binaries.entry(binary.clone()).or_insert_with(open) {
+                Some(loader) => look_up(loader, instruction),
+                None => vec![Name::default()],
+            };
+            frames.iter_mut().for_each(|name| name.offset = Some((binary.path.clone(), offset)));
+            frames
+        };
+        self.known.entry(location.clone()).or_insert_with(|| match location {
+            Location::Call(binary, offset) => in_binary(binary, *offset, offset.saturating_sub(1)),
+            Location::Instruction(binary, offset) => in_binary(binary, *offset, *offset),
+            Location::Python(PythonLine { file, function, line }) => {
+                let (function, line) = (Some(function.clone()), Some((file.clone(), *line)));
+                vec![Name { function, line, ..Name::default() }]
+            }
+            Location::Unknown => Vec::new(),
+        })
     }
 
     /// The paths of the binaries that gave no names, since they are gone or have changed.
@@ -97,7 +109,7 @@ impl Namer {
     }
 }
 
-fn look_up(loader: &Loader, instruction: u64) -> Name {
+fn look_up(loader: &Loader, instruction: u64) -> Vec<Name> {
     let mut inlined = Vec::new();
     let mut frames = loader.find_frames(instruction).ok();
     while let Some(frame) = frames.as_mut().and_then(|frames| frames.next().ok()?) {
@@ -105,21 +117,27 @@ fn look_up(loader: &Loader, instruction: u64) -> Name {
         let symbol = frame.function.and_then(|it| Some(it.raw_name().ok()?.into_owned()));
         inlined.push((symbol, line));
     }
-    // The symbol table has the whole name, where debug information may leave out namespaces and modules.
+    // The symbol table has the whole name, where debug information may leave out namespaces and modules. But only
+    // debug information has the name of Fortran's `program`.
     let (symbol, line) = inlined.pop().unwrap_or_default();
-    let outermost = describe(loader.find_symbol(instruction).or(symbol.as_deref()), line);
+    let listed = loader.find_symbol(instruction);
+    let is_nameless = |listed: &&str| demangle::function(listed, None) == MAIN_PROGRAM;
+    let symbol = listed.filter(|it| !is_nameless(it)).or(symbol.as_deref()).or(listed);
+    let outermost = describe(symbol, line);
     if outermost.function.as_deref().is_some_and(passes_calls_on) {
-        return outermost;
+        return vec![outermost];
     }
-    let mut inlined = inlined.into_iter().map(|(symbol, line)| describe(symbol.as_deref(), line));
-    inlined.find(|name| !name.is_wrapper).unwrap_or(outermost)
+    let inlined = inlined.into_iter().map(|(symbol, line)| describe(symbol.as_deref(), line));
+    inlined.chain([outermost]).collect()
 }
 
 fn describe(symbol: Option<&str>, line: Option<(String, u32)>) -> Name {
     const SYSTEM_FOLDERS: [&str; 3] = ["/include/c++/", "/usr/include/", "/rustc/"];
     let file = line.as_ref().map(|(file, _)| &**file);
     let function = symbol.map(|symbol| demangle::function(symbol, file));
-    let is_wrapper = function.iter().any(|name| passes_calls_on(name) || name.starts_with("std::"))
+    let is_generated = symbol == Some("main") && file.is_some_and(demangle::is_fortran);
+    let is_wrapper = is_generated
+        || function.iter().any(|name| passes_calls_on(name) || name.starts_with("std::"))
         || file.is_some_and(|file| SYSTEM_FOLDERS.iter().any(|folder| file.contains(folder)));
     Name { function, line, offset: None, is_wrapper }
 }

@@ -225,7 +225,7 @@ fn intern(key: &[u32]) -> Option<&'static PythonLine> {
 /// The others are mpi4py's, our package's, and those that only start or wrap the user's code.
 fn is_users(file: &str) -> bool {
     let (folder, name) = file.rsplit_once('/').unwrap_or(("", file));
-    let is_ours = folder.ends_with("/rsrdma") && name.starts_with('_');
+    let is_ours = folder.ends_with("-packages/rsrdma") || folder.ends_with("python/rsrdma");
     let is_glue = file.starts_with("<frozen ") || ["<shim>", "contextlib.py"].contains(&name);
     !(is_ours || is_glue || file.contains("-packages/mpi4py/"))
 }

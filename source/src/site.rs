@@ -115,6 +115,12 @@ impl Stack {
     }
 }
 
+impl FromIterator<Site> for Stack {
+    fn from_iter<I: IntoIterator<Item = Site>>(sites: I) -> Self {
+        Self(sites.into_iter().collect())
+    }
+}
+
 /// Gives `visit` the frames that are not in the libraries of MPI or rsrdma, for as long as it returns true.
 fn walk(mut visit: impl FnMut(Site) -> bool) {
     let mut has_tried_python = false;

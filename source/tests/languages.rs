@@ -57,6 +57,20 @@ fn c_has_its_line_past_a_wrapper_whether_or_not_that_is_inlined() {
     }
 }
 
+/// GCC finds the caller of `realigned` by an expression, and that of `variable` from `rbp`.
+#[test]
+fn unusual_frames_are_passed_with_none_lost_or_repeated() {
+    let text = "typedef void Mpi(void); volatile int size = 5; void *volatile kept;
+        static void plain(Mpi *mpi) { mpi(); kept = 0; }
+        static void variable(Mpi *mpi) { kept = __builtin_alloca(size); plain(mpi); kept = 0; }
+        static void realigned(Mpi *mpi) { _Alignas(64) char a[64], b[size]; kept = a; kept = b; variable(mpi); kept = 0; }
+        void run(Mpi *mpi) { realigned(mpi); kept = 0; }";
+    let (_folder, _, stack) = run(compile("cc", &["-g", "-O1", "-fno-inline"], "user.c", text));
+    let names =
+        ["plain (user.c:2)", "variable (user.c:3)", "realigned (user.c:4)", "run (user.c:5)"];
+    assert_eq!(stack[..4], names);
+}
+
 #[test]
 fn without_debug_information_or_the_same_file_there_is_an_offset() {
     let (folder, site, _) = run(compile("cc", &[], "user.c", C));

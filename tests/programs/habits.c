@@ -73,6 +73,16 @@ static void late_rank(struct window *w) {
     }
 }
 
+static void remade_window(struct window *w) {
+    for (int i = 0; i < 50; i++) {
+        struct window step = is_cured ? *w : open_window(ALLOCATE, 64);
+        MPI_Win_fence(0, step.win);
+        MPI_Put(&one, 1, MPI_LONG, step.next, 0, 1, MPI_LONG, step.win);
+        MPI_Win_fence(0, step.win);
+        if (!is_cured) close_window(&step);
+    }
+}
+
 /* These reach a neighbour by more than loads and stores, and would on any memory. */
 static void add_from(const long *operand, struct window *w) {
     MPI_Win_lock_all(0, w->win);
@@ -115,7 +125,7 @@ int main(int argc, char **argv) {
 #define HABIT(name) {#name, name}
     const struct { const char *name; void (*run)(struct window *); } habits[] = {
         HABIT(round_trip), HABIT(rebuilt_datatype), HABIT(private_memory), HABIT(hot_lock), HABIT(overloaded_target), HABIT(late_rank), HABIT(stuck),
-        HABIT(one_by_one)};
+        HABIT(one_by_one), HABIT(remade_window)};
     start();
     if (strcmp(argv[1], "device_buffer") == 0) return device_buffer(), finish();
     if (strcmp(argv[1], "device_window") == 0) return device_window(), finish();

@@ -4,6 +4,7 @@
 //! touched for a sample, for one of the longest calls, and when a window is made or freed. Its lock is
 //! taken before a window's. The time comes in as an argument, in nanoseconds since the start.
 
+mod objects;
 mod samples;
 mod window;
 
@@ -17,14 +18,16 @@ use std::{
     time::Duration,
 };
 
+use rsrdma_source::Stack;
 use slab::Slab;
 use spin::{Yield, mutex::SpinMutex};
 
 use self::{
+    objects::Objects,
     samples::Samples,
     window::{Calls, Counts},
 };
-use crate::format::{Habit, Header, Profile, Span, Stack, Totals};
+use crate::format::{Habit, Header, Profile, Span, Totals};
 
 /// How many of the longest calls are kept, and how many groups of freed windows.
 pub const MOST_SPANS: usize = 2048;
@@ -143,6 +146,8 @@ pub type LockWaits = Box<dyn Fn() -> (u64, Duration) + Send>;
 struct WindowState {
     group: Arc<Group>,
     has_asked_name: bool,
+    /// Whether it took the place of a freed one.
+    is_remade: bool,
     calls: Calls,
     /// With their threads.
     unfinished: Vec<(u32, Call)>,
@@ -284,11 +289,15 @@ impl Sums {
             for (_, counts) in take_lighter_half(&mut self.groups, Counts::nanos) {
                 let others = self.groups.entry(Group::Others).or_default();
                 others.add(counts);
-                others.stack.clear();
+                others.stack = Stack::default();
             }
         }
         let counts = self.groups.entry(Group::clone(&window.group)).or_default();
-        counts.add(window.calls.counts.clone());
+        let mut own = window.calls.counts.clone();
+        if window.is_remade {
+            own.blame_remaking();
+        }
+        counts.add(own);
         for flush in Flush::ALL {
             if let calls @ 1.. = window.idle_flushes[flush as usize].load(Relaxed) {
                 counts.add_call(flush.name(), None, Totals { calls, ..Totals::default() });
@@ -308,6 +317,8 @@ struct Shared {
     first_window: Option<u64>,
     windows: Slab<Arc<SpinMutex<WindowState, Yield>>>,
     freed: Sums,
+    /// How many freed windows have had no successor yet, by where they were made.
+    unreplaced: BTreeMap<Stack, u64>,
     samples: Samples,
     /// By length, start and thread.
     spans: BTreeMap<(u64, u64, u32), KeptSpan>,
@@ -344,6 +355,9 @@ impl Recorder {
 
     /// Adds a window that is about to be made, by a call from `stack` that began at `now`.
     pub fn add_window(&self, stack: Stack, now: u64) -> Window {
+        let mut shared = lock(&self.shared);
+        let predecessors = shared.unreplaced.get_mut(&stack).filter(|count| **count > 0);
+        let is_remade = predecessors.map(|count| *count -= 1).is_some();
         let mut calls = Calls::default();
         calls.counts = Counts::new(stack.clone());
         let idle_flushes = Arc::<[AtomicU64; _]>::default();
@@ -351,11 +365,12 @@ impl Recorder {
             idle_flushes: idle_flushes.clone(),
             group: Arc::new(Group::MadeAt(stack)),
             has_asked_name: true,
+            is_remade,
             calls,
             unfinished: Vec::new(),
             lock_waits: None,
         }));
-        let key = lock(&self.shared).windows.insert(state.clone());
+        let key = shared.windows.insert(state.clone());
         Window {
             key,
             state,
@@ -386,7 +401,12 @@ impl Recorder {
     pub fn remove_window(&self, window: &Window) {
         let mut shared = lock(&self.shared);
         shared.windows.remove(window.key);
-        shared.freed.add(&window.state.lock(), self.header.rank);
+        let state = window.state.lock();
+        shared.freed.add(&state, self.header.rank);
+        if shared.unreplaced.len() >= MOST_GROUPS {
+            take_lighter_half(&mut shared.unreplaced, |&count| count);
+        }
+        *shared.unreplaced.entry(state.calls.counts.stack.clone()).or_default() += 1;
     }
 
     /// Notes that a call begins.
@@ -467,7 +487,7 @@ impl Recorder {
         window.state.lock().ask_name(program);
     }
 
-    /// All that has been recorded, but for the objects that stacks refer to. Any thread may ask.
+    /// All that has been recorded. Any thread may ask.
     pub fn profile(&self, now: u64, finalized: bool) -> Profile {
         let shared = lock(&self.shared);
         let (mut sums, mut activity) = (shared.freed.clone(), shared.samples.activity.clone());
@@ -495,18 +515,20 @@ impl Recorder {
         let unfinished = unfinished.iter().map(|(key, kept)| span(key, kept)).collect();
         let spans = shared.spans.iter().rev().map(|(key, kept)| span(key, kept)).collect();
         let nanos = sums.groups.values().map(Counts::nanos).sum();
-        let windows = sums.groups.into_iter().map(|(group, counts)| match group {
-            Group::Named(name) => counts.into_record(name),
-            _ => counts.into_record(String::new()),
-        });
+        let mut objects = Objects::default();
+        let windows = Vec::from_iter(sums.groups.into_iter().map(|(group, counts)| match group {
+            Group::Named(name) => counts.into_record(name, &mut objects),
+            _ => counts.into_record(String::new(), &mut objects),
+        }));
+        let sites = shared.samples.sites(&mut objects);
         let first_window = shared.first_window;
         Profile {
             header: Header { first_window, elapsed: now, nanos, finalized, ..self.header.clone() },
-            objects: Vec::new(),
-            windows: windows.collect(),
+            objects: objects.into_list(),
+            windows,
             unfinished,
             targets: sums.targets.into_iter().collect(),
-            sites: shared.samples.sites(),
+            sites,
             activity,
             spans,
         }

@@ -5,8 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use super::{Habits, take_lighter_half};
-use crate::format::{Activity, Site, Stack};
+use rsrdma_source::Stack;
+
+use super::{Habits, objects::Objects, take_lighter_half};
+use crate::format::{Activity, Site};
 
 /// The period is this part of the time sampled so far, so that a short run has samples too.
 const PARTS: u64 = 64;
@@ -40,17 +42,18 @@ impl Samples {
         self.nanos += nanos;
         if self.sites.len() >= MOST_SITES {
             for ((call, ..), nanos) in take_lighter_half(&mut self.sites, |&nanos| nanos) {
-                *self.sites.entry((call, Habits::default(), Stack::new())).or_default() += nanos;
+                *self.sites.entry((call, Habits::default(), Stack::default())).or_default() +=
+                    nanos;
             }
         }
         *self.sites.entry((call, habits, stack)).or_default() += nanos;
         spread(&mut self.activity, end.saturating_sub(nanos), end);
     }
 
-    pub fn sites(&self) -> Vec<Site> {
+    pub fn sites(&self, objects: &mut Objects) -> Vec<Site> {
         let site = |((call, habits, stack), &nanos): (&(&'static str, Habits, Stack), _)| Site {
             call: (*call).into(),
-            stack: stack.clone(),
+            stack: objects.encode(stack),
             habits: habits.list(),
             nanos,
         };

@@ -6,10 +6,11 @@ use std::{
     ptr,
 };
 
+use rsrdma_source::Stack;
 use rustc_hash::FxHashMap;
 
-use super::{Call, Habits, Operation, Outcome, Program, SMALL};
-use crate::format::{Habit, Row, Stack, Totals, Windows};
+use super::{Call, Habits, Operation, Outcome, Program, SMALL, objects::Objects};
+use crate::format::{Habit, Row, Totals, Windows};
 
 /// A name that is compared by its address, which is faster. The report joins equal names anyway.
 #[derive(Clone, Copy, Eq)]
@@ -56,6 +57,15 @@ impl Counts {
         *self.rows.entry((Literal(call), transfer)).or_default() += totals;
     }
 
+    /// Counts the time that this one window took to make and to free as a habit.
+    pub fn blame_remaking(&mut self) {
+        let starts = ["MPI_Win_allocate", "MPI_Win_create", "MPI_Win_free"];
+        let is_blamed = |call: &str| starts.iter().any(|start| call.starts_with(start));
+        let rows = self.rows.iter().filter(|((call, _), _)| is_blamed(call.0));
+        let nanos = rows.map(|(_, totals)| totals.nanos).sum();
+        self.habits.insert(Habit::RemadeWindow, Totals { calls: 1, nanos, ..Totals::default() });
+    }
+
     pub fn add(&mut self, other: Self) {
         if self.windows == 0 {
             self.stack = other.stack;
@@ -69,13 +79,14 @@ impl Counts {
         other.locks.into_iter().for_each(|(key, more)| *self.locks.entry(key).or_default() += more);
     }
 
-    pub fn into_record(self, name: String) -> Windows {
+    pub fn into_record(self, name: String, objects: &mut Objects) -> Windows {
         let Self { stack, windows: count, rows, habits, locks } = self;
         let row = |((call, transfer), totals): (RowKey, _)| Row {
             call: call.0.into(),
             transfer: transfer.map(|(protocol, size)| (protocol.0.into(), size)),
             totals,
         };
+        let stack = objects.encode(&stack);
         Windows { name, stack, count, rows: rows.into_iter().map(row).collect(), habits, locks }
     }
 }

@@ -1,6 +1,6 @@
 //! What to change, ranked by the time at stake.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use serde::Serialize;
 
@@ -11,6 +11,8 @@ use crate::format::{Habit, Totals};
 const WORTHWHILE: u64 = 50;
 /// Something is a habit from so many calls on.
 const HABITUAL: u64 = 200;
+/// Windows cost so much more that so many on one rank are enough.
+const REMADE_WINDOWS: u64 = 10;
 
 #[derive(Serialize)]
 pub(super) struct Advice {
@@ -25,8 +27,11 @@ pub(super) fn all(report: &Report) -> Vec<Advice> {
     let active = headers
         .filter_map(|header| header.elapsed.checked_sub(header.first_window?))
         .fold(0, u64::saturating_add);
-    let mut all: Vec<_> =
-        habits(report).chain(hot_locks(report)).chain(overloaded_target(report)).collect();
+    let mut all: Vec<_> = habits(report)
+        .chain(remade_windows(report))
+        .chain(hot_locks(report))
+        .chain(overloaded_target(report))
+        .collect();
     // Some skew between ranks is normal, so this one needs more.
     all.extend(late_rank(report).filter(|advice| advice.nanos >= active / 8));
     all.retain(|advice| advice.nanos >= active / WORTHWHILE);
@@ -38,7 +43,7 @@ fn habits(report: &Report) -> impl Iterator<Item = Advice> {
     let windows =
         report.profiles.iter().flat_map(|(profile, names)| names.iter().zip(&profile.windows));
     let habits = windows.flat_map(|(name, windows)| {
-        windows.habits.iter().map(move |(&habit, &totals)| ((name, habit), totals))
+        windows.habits.iter().map(move |(&habit, &totals)| ((&name.label, habit), totals))
     });
     let advise = |((window, habit), Totals { calls, operations, nanos, .. })| {
         let (kind, what, remedy) = match habit {
@@ -64,13 +69,42 @@ fn habits(report: &Report) -> impl Iterator<Item = Advice> {
                 "Give their indices to one call of RSRDMA_Get_indexed, RSRDMA_Put_indexed, RSRDMA_Accumulate_indexed or \
                  RSRDMA_Fetch_and_op_indexed.",
             ),
+            Habit::RemadeWindow => return None,
         };
         let site = report.sites.iter().find(|site| site.habits.contains(&habit));
         let place =
             site.map_or(String::new(), |site| format!(" Most such time is in {}.", site.place()));
-        Advice { kind, nanos, text: format!("On the window {window}, {what}.{place} {remedy}") }
+        Some(Advice {
+            kind,
+            nanos,
+            text: format!("On the window {window}, {what}.{place} {remedy}"),
+        })
     };
-    sum_by(habits).into_iter().filter(|(_, totals)| totals.calls >= HABITUAL).map(advise)
+    sum_by(habits).into_iter().filter(|(_, totals)| totals.calls >= HABITUAL).filter_map(advise)
+}
+
+/// These go by where they were made, since each may have a name of its own.
+fn remade_windows(report: &Report) -> impl Iterator<Item = Advice> {
+    let mut places = BTreeMap::<_, (u64, u64)>::new();
+    for (profile, names) in &report.profiles {
+        let remade = names.iter().zip(&profile.windows).filter_map(|(name, windows)| {
+            Some((name.place.as_deref(), *windows.habits.get(&Habit::RemadeWindow)?))
+        });
+        for (place, totals) in sum_by(remade) {
+            let (most, nanos) = places.entry(place).or_default();
+            (*most, *nanos) = (totals.calls.max(*most), nanos.saturating_add(totals.nanos));
+        }
+    }
+    let habitual = places.into_iter().filter(|(_, (most, _))| *most >= REMADE_WINDOWS);
+    habitual.map(|(place, (most, nanos))| Advice {
+        kind: "remade_window",
+        nanos,
+        text: format!(
+            "Windows are made again and again in {}: {most} times on one rank, each after another was freed. Make one that \
+             is large enough and keep it, or attach each buffer to one window from MPI_Win_create_dynamic.",
+            place.unwrap_or("other places")
+        ),
+    })
 }
 
 fn hot_locks(report: &Report) -> impl Iterator<Item = Advice> {

@@ -3,7 +3,8 @@
 mod advice;
 mod files;
 mod html;
-mod symbols;
+mod job;
+mod places;
 mod text;
 mod trace;
 mod units;
@@ -15,11 +16,15 @@ use std::{
     path::Path,
 };
 
+use rsrdma_source::Namer;
 use serde::Serialize;
 
 pub use self::files::ReadError;
-use self::{advice::Advice, symbols::Symbols};
-use crate::format::{self, Habit, Profile, Totals, Windows};
+use self::{advice::Advice, job::Groups, places::WindowName};
+use crate::format::{Habit, Profile, Totals};
+
+/// That of the JSON. It changes when a field goes or means something else, and not for a new one.
+const VERSION: u32 = 1;
 
 /// The sums of a job. Its times are in nanoseconds, and add up all ranks.
 #[derive(Serialize)]
@@ -27,6 +32,8 @@ pub struct Report {
     version: u32,
     program: String,
     ranks: u32,
+    commands: Groups,
+    hosts: Groups,
     /// Why the report is partial, and what else the reader should know.
     notes: Vec<String>,
     elapsed: u64,
@@ -44,7 +51,7 @@ pub struct Report {
     sites: Vec<Site>,
     /// Each rank's profile, with the names of its windows.
     #[serde(skip)]
-    profiles: Vec<(Profile, Vec<String>)>,
+    profiles: Vec<(Profile, Vec<WindowName>)>,
 }
 
 #[derive(Serialize)]
@@ -60,38 +67,31 @@ impl Report {
     /// Reads the files of `job` in `directory`, or else those of the job that started last.
     pub fn read(directory: &Path, job: Option<&str>) -> Result<Self, ReadError> {
         let (profiles, mut notes) = files::read(directory, job)?;
-        let mut symbols = Symbols::default();
+        let mut namer = Namer::default();
         let mut sites = BTreeMap::<_, (Vec<Habit>, u64)>::new();
-        let mut with_names = |profile: Profile| {
+        for profile in &profiles {
             for site in &profile.sites {
-                let (habits, nanos) = sites
-                    .entry((site.call.to_string(), symbols.frames(&profile, &site.stack)))
-                    .or_default();
+                let frames = places::frames(&mut namer, profile, &site.stack);
+                let (habits, nanos) = sites.entry((site.call.to_string(), frames)).or_default();
                 habits.extend(
                     site.habits.iter().filter(|habit| !habits.contains(habit)).collect::<Vec<_>>(),
                 );
                 *nanos = nanos.saturating_add(site.nanos);
             }
-            let name = |windows: &Windows| match (
-                &*windows.name,
-                symbols.frames(&profile, &windows.stack).first(),
-            ) {
-                ("", Some(place)) => format!("made in {place}"),
-                ("", None) => "other windows".into(),
-                (name, _) => format!("\"{}\"", name.replace(char::is_control, " ")),
-            };
-            let names = profile.windows.iter().map(name).collect();
-            (profile, names)
-        };
-        let profiles: Vec<(Profile, Vec<String>)> =
-            profiles.into_iter().map(&mut with_names).collect();
-        notes.extend(symbols.notes());
+        }
+        let (commands, hosts) = (Groups::of_commands(&profiles), Groups::of_hosts(&profiles));
+        let names = places::name_windows(&mut namer, &profiles);
+        let profiles: Vec<_> = profiles.into_iter().zip(names).collect();
+        notes.extend(places::notes(&namer));
         let site = |((call, frames), (habits, nanos))| Site { call, frames, habits, nanos };
         let mut sites: Vec<_> = sites.into_iter().map(site).collect();
         sites.sort_by_key(|site| Reverse(site.nanos));
 
-        let windows =
-            || profiles.iter().flat_map(|(profile, names)| names.iter().zip(&profile.windows));
+        let windows = || {
+            profiles.iter().flat_map(|(profile, names)| {
+                names.iter().map(|name| &name.label).zip(&profile.windows)
+            })
+        };
         let rows = || {
             windows().flat_map(|(name, windows)| windows.rows.iter().map(move |row| (name, row)))
         };
@@ -108,9 +108,11 @@ impl Report {
         by_size.sort_by_key(|&(size, _)| size);
         let first = &profiles[0].0.header;
         let mut report = Self {
-            version: format::VERSION,
+            version: VERSION,
             program: first.program.replace(char::is_control, " "),
             ranks: first.ranks,
+            commands,
+            hosts,
             notes,
             elapsed: profiles
                 .iter()
@@ -148,6 +150,12 @@ impl Report {
         format!(
             "{program}, {ranks} rank{plural}: one-sided calls took {share} of the ranks' time, {inside} of {all}."
         )
+    }
+
+    /// What was run and where, as far as the files say.
+    fn circumstances(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let lines = [("Command", &self.commands), ("Hosts", &self.hosts)];
+        lines.into_iter().filter_map(|(title, groups)| Some((title, groups.describe(self.ranks)?)))
     }
 
     /// The call sites that take longest, told apart by their first few frames.
@@ -196,10 +204,7 @@ impl Report {
 
 impl Site {
     fn place(&self) -> String {
-        match &self.frames[..self.frames.len().min(3)] {
-            [] => "other places".into(),
-            frames => frames.join(", from "),
-        }
+        places::describe(&self.frames).unwrap_or_else(|| "other places".into())
     }
 }
 

@@ -7,6 +7,7 @@ use super::{Report, units};
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.headline())?;
+        self.circumstances().try_for_each(|(title, text)| writeln!(f, "{title}: {text}"))?;
         self.notes.iter().try_for_each(|note| writeln!(f, "{note}"))?;
         if !self.advice.is_empty() {
             writeln!(f, "\nAdvice, by the time at stake")?;
@@ -19,7 +20,7 @@ impl Display for Report {
                 .iter()
                 .map(|(label, _)| label.chars().count() + 2)
                 .fold(title.len(), usize::max);
-            let columns = |cells: [String; 4]| cells.map(|cell| format!("{cell:>12}")).concat();
+            let columns = |cells: [String; 5]| cells.map(|cell| format!("{cell:>12}")).concat();
             writeln!(f, "\n{title:width$}{}", columns(units::HEADINGS.map(String::from)))?;
             for (label, totals) in rows {
                 writeln!(f, "{:width$}{}", format!("  {label}"), columns(units::cells(&totals)))?;

@@ -32,7 +32,7 @@ impl Report {
                 json!({
                     "ph": "X", "pid": header.rank, "tid": tid(span.thread), "name": span.call,
                     "ts": at(span.start as f64), "dur": span.nanos as f64 / 1e3,
-                    "args": {"window": span.window.and_then(|index| windows.get(index)), "target": span.target},
+                    "args": {"window": span.window.and_then(|index| Some(&windows.get(index)?.label)), "target": span.target},
                 })
             });
             let interval = activity.interval.max(1) as f64;

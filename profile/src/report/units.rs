@@ -2,10 +2,12 @@
 
 use crate::format::Totals;
 
-pub(super) const HEADINGS: [&str; 4] = ["calls", "bytes", "time", "waiting"];
+pub(super) const HEADINGS: [&str; 5] = ["calls", "operations", "bytes", "time", "waiting"];
 
-pub(super) fn cells(totals: &Totals) -> [String; 4] {
-    [totals.calls.to_string(), bytes(totals.bytes), time(totals.nanos), time(totals.waiting)]
+pub(super) fn cells(
+    &Totals { calls, operations, bytes: moved, nanos, waiting }: &Totals,
+) -> [String; 5] {
+    [calls.to_string(), operations.to_string(), bytes(moved), time(nanos), time(waiting)]
 }
 
 pub(super) fn time(nanos: u64) -> String {

@@ -167,7 +167,9 @@ unsafe extern "C" fn select<W: Widths>(
         create(&arguments)?.or_else(|refusal| hand_over(&arguments, refusal))
     });
     // Most constructors turn any class into MPI_ERR_WIN, so the cause is printed even if errors return.
-    served.inspect_err(|fault| log::say(fault)).map_or_else(|fault| fault.code(), |()| SUCCESS)
+    served
+        .inspect_err(|fault| log::say(format_args!("{fault}{}", window::describe_caller())))
+        .map_or_else(|fault| fault.code(), |()| SUCCESS)
 }
 
 /// Makes the window, and sets it as the module of Open MPI's. The errors are those of [`window::create`].

@@ -168,7 +168,7 @@ unsafe fn construct(given: Given) -> c_int {
         let Err(fault) = contain(|| create(Given { info, comm, ..given })) else {
             return SUCCESS;
         };
-        log::say(format_args!("{}: {fault}", flavor.constructor()));
+        log::say(format_args!("{}: {fault}{}", flavor.constructor(), window::describe_caller()));
         (calls.comm_call_errhandler)(comm, fault.code());
         fault.code()
     }

@@ -13,6 +13,7 @@ use super::{
     groups::OwnedGroup,
     info::{Chosen, Flavor},
     layers::Layers,
+    places::MadeAt,
     state::Window,
 };
 use crate::{
@@ -63,6 +64,7 @@ pub struct Refusal {
 pub unsafe fn create(arguments: Arguments) -> Result<Result<Window, Refusal>, Fault> {
     let Arguments { win, flavor, memory, unit, comm, chosen, fault } = arguments;
     let began = profile::active().map_or(0, Profile::now);
+    let made_at = MadeAt::capture(win);
     HAS_MADE_ANY.store(true, Relaxed);
     let (given, faults) =
         (if flavor == Flavor::Create { memory } else { Span::EMPTY }, &settings().faults);
@@ -123,5 +125,6 @@ pub unsafe fn create(arguments: Arguments) -> Result<Result<Window, Refusal>, Fa
         group,
         posted_to,
         started_on,
+        _made_at: made_at,
     }))
 }

@@ -12,22 +12,22 @@ use gpu_cuda::proxy::{Proxied, Proxy};
 use osc_rdma::Rma;
 use rsrdma_abi::{Group, Win};
 use rsrdma_profile::{
-    format::Stack,
     layer::{Profiled, Recording},
     record::Program,
 };
+use rsrdma_source::Stack;
 
 use super::groups;
 use crate::{
     mutex::lock,
     profile::{self, Profile},
-    runtime, stack,
+    runtime,
 };
 
 /// How many of the application's frames a call site has. Libraries such as Global Arrays take several.
 const SITE_DEPTH: usize = 8;
-/// A window goes by its first frame that is not a tool's wrapper. Each frame costs about a microsecond.
-const WINDOW_DEPTH: usize = 2;
+/// A window goes by up to three frames, after any tool's wrapper.
+const WINDOW_DEPTH: usize = 4;
 
 /// What the layers of one window keep.
 #[derive(Default)]
@@ -42,8 +42,7 @@ impl Layers {
     /// Those of a window whose constructor `began` then, by the profile's clock.
     pub(super) fn new(win: Win, group: Group, began: u64) -> Self {
         let record = |profile: &'static Profile| {
-            let (caller, stack) =
-                (Caller { profile, win, group }, stack::of_application(WINDOW_DEPTH));
+            let (caller, stack) = (Caller { profile, win, group }, Stack::capture(WINDOW_DEPTH));
             Box::new(Recording::new(&profile.recorder, caller, stack, began))
         };
         Self { recording: profile::active().map(record), ..Self::default() }
@@ -110,6 +109,6 @@ impl Program for Caller {
     }
 
     fn stack(&self) -> Stack {
-        stack::of_application(SITE_DEPTH)
+        Stack::capture(SITE_DEPTH)
     }
 }

@@ -12,6 +12,7 @@ use rsrdma_abi::{Group, Win};
 use super::{
     groups::{OwnedGroup, Translations},
     layers::Layers,
+    places::MadeAt,
 };
 use crate::{
     gpu::{CUDA, MemoryKinds},
@@ -29,6 +30,7 @@ pub struct Window {
     pub(super) group: OwnedGroup,
     pub(crate) posted_to: Translations,
     pub(crate) started_on: Translations,
+    pub(super) _made_at: MadeAt,
 }
 
 impl Window {

@@ -1,8 +1,10 @@
-//! The profile of real jobs, and what a stall says.
+//! The profile of real jobs, and the places that stalls and errors name.
+
+mod lines;
 
 use std::{path::Path, process::Command};
 
-use rsrdma_harness::{InTime, Job, Outcome, build_directory, rsrdma_binary};
+use rsrdma_harness::{InTime, Job, Mpi, Outcome, build_directory, rsrdma_binary};
 
 /// Runs a job, and returns its outcome and its report.
 fn profile(job: Job) -> (Outcome, String) {
@@ -39,6 +41,7 @@ advice! {
     a_hot_lock_on_one_host: "hot_lock", 3 on 1, "found the lock of rank 0 taken";
     a_hot_lock_across_hosts: "hot_lock", 3 on 3, "found the lock of rank 0 taken";
     an_overloaded_target: "overloaded_target", 3 on 1, "Rank 0 is the target of 100.0% of all operations, from 2 ranks";
+    a_window_made_again_and_again: "remade_window", 2 on 1, "Windows are made again and again in ";
     a_late_rank: "late_rank", 3 on 2, "Rank 1 comes late to fences";
 }
 
@@ -101,5 +104,20 @@ fn recording_changes_no_result() {
     for program in ["bad_calls", "threads", "notified_access", "windows"] {
         let (outcome, report) = profile(Job::program(program).spread(3, 2));
         assert!(outcome.succeeded() && report.contains("MPI_Win_free"), "{outcome}\n{report}");
+    }
+}
+
+#[test]
+fn c_is_told_its_lines() {
+    for job in [Job::program("lines"), Job::program("lines").mpi(&Mpi::debians_mpich())] {
+        lines::are_named(job, "lines.c", "main", "exchange");
+    }
+}
+
+#[test]
+fn fortran_is_told_its_lines() {
+    let job = || Job::program("lines_fortran");
+    for job in [job(), job().mpi(&Mpi::debians_mpich())] {
+        lines::are_named(job, "lines_fortran.f90", "lines", "halo::exchange");
     }
 }

@@ -1,5 +1,7 @@
 //! The Python package, against NumPy. No job has `rsrdma exec` unless it says so.
 
+mod lines;
+
 use std::{env, os::unix::fs::symlink, path::PathBuf, process::Command, sync::LazyLock};
 
 use rsrdma_harness::{Job, Mpi, build_directory, source_root};
@@ -31,6 +33,11 @@ fn passes(job: Job) {
 #[test]
 fn on_one_host() {
     passes(cases("cpu").on(1, 2));
+}
+
+#[test]
+fn errors_stalls_and_the_profile_name_pythons_lines() {
+    lines::are_named(under_exec("tests/programs/lines.py"), "lines.py", "<module>", "exchange");
 }
 
 #[test]

@@ -147,9 +147,13 @@ fn complete_on(
     let mut waiter = Waiter::without_runtime(pool, worker);
     while let Some(&(window, rank, ..)) = ahead.first() {
         let turn = waiter.turn();
+        let stall = match turn {
+            Turn::Stalled(waited) => Some((waited, pool.runtime().describe_caller())),
+            _ => None,
+        };
         worker.with(|locked| {
-            if let Turn::Stalled(waited) = turn {
-                let details = " that the program has not flushed".into();
+            if let Some((waited, caller)) = stall {
+                let details = format!(" that the program has not flushed{caller}");
                 let failure = pool.report_stall(Awaited::Completion(rank), waited, details);
                 if let Some((error, window)) = failure.zip(locked.handler.find_window(window)) {
                     locked.handler.fail_window(&mut locked.network, window, &error);

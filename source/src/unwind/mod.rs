@@ -1,6 +1,9 @@
 //! The return addresses of the calling thread.
 
-#![allow(unsafe_code, reason = "it calls the unwinder and the loader")]
+#![allow(unsafe_code, reason = "it reads the stack, and calls the unwinder and the loader")]
+
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
 
 use std::{
     ffi::{CStr, c_int, c_void},
@@ -18,24 +21,47 @@ unsafe extern "C" {
         argument: *mut c_void,
     ) -> c_int;
     fn _Unwind_GetIP(frame: *mut c_void) -> usize;
+    fn _Unwind_GetCFA(frame: *mut c_void) -> usize;
 }
 
 /// Gives `visit` the return addresses from here outwards, for as long as it returns true.
-pub(crate) fn walk<F: FnMut(usize) -> bool>(visit: F) {
-    unsafe extern "C" fn step<F: FnMut(usize) -> bool>(
-        frame: *mut c_void,
-        state: *mut c_void,
-    ) -> c_int {
+pub(crate) fn walk(mut visit: impl FnMut(usize) -> bool) {
+    let mut left = MOST_FRAMES;
+    let mut visit = |address| {
+        left -= 1;
+        visit(address) && left > 0
+    };
+    #[cfg(target_arch = "x86_64")]
+    let Err(reached) = x86_64::walk(&mut visit) else { return };
+    #[cfg(not(target_arch = "x86_64"))]
+    let reached = 0;
+    walk_slowly(reached, &mut visit);
+}
+
+/// The same by the system's unwinder, for the frames beyond the one whose stack pointer is `reached`.
+fn walk_slowly(mut reached: usize, visit: &mut dyn FnMut(usize) -> bool) {
+    type Visitor<'a> = &'a mut dyn FnMut(usize, usize) -> bool;
+
+    unsafe extern "C" fn step(frame: *mut c_void, visitor: *mut c_void) -> c_int {
         const GO_ON: c_int = 0;
         const END_OF_STACK: c_int = 5;
         // SAFETY: the unwinder passes its own frame, and the argument below.
-        let ((visit, left), address) =
-            unsafe { (&mut *state.cast::<(F, usize)>(), _Unwind_GetIP(frame)) };
-        *left -= 1;
-        if address != 0 && visit(address) && *left > 0 { GO_ON } else { END_OF_STACK }
+        let goes_on = unsafe {
+            (*visitor.cast::<Visitor<'_>>())(_Unwind_GetIP(frame), _Unwind_GetCFA(frame))
+        };
+        if goes_on { GO_ON } else { END_OF_STACK }
     }
+
+    let mut visitor: Visitor<'_> = &mut |address, stack_pointer| {
+        if stack_pointer <= reached {
+            return true;
+        }
+        // Beyond a signal's handler, the stack may be at lower addresses.
+        reached = 0;
+        address != 0 && visit(address)
+    };
     // SAFETY: the argument outlives the walk.
-    unsafe { _Unwind_Backtrace(step::<F>, ptr::from_mut(&mut (visit, MOST_FRAMES)).cast()) };
+    unsafe { _Unwind_Backtrace(step, (&raw mut visitor).cast()) };
 }
 
 /// Gives `pick` the names of the exported functions that this thread is in, from here outwards.
