@@ -182,9 +182,10 @@ test-5.0: build-tests
 	RSRDMA_TEST_MPI=$$($(NEED_CONDA) openmpi5 'openmpi=5.0') && export RSRDMA_TEST_MPI && \
 		$(TEST_SERIES) -- $(ONLY) && $(TEST_NEWER) -- --ignored since_5_0
 
+# Sid's MPICH has no static library.
 test-6.0: build-tests
 	scripts/in-debian-sid ompi_info --version | grep 'Open MPI v6\.0\.'
-	$(TEST_SERIES) $(IN_DEBIAN_SID) -- $(ONLY)
+	$(TEST_SERIES) $(IN_DEBIAN_SID) -- $(ONLY) --skip a_static_mpi
 	$(TEST_NEWER) $(IN_DEBIAN_SID) -- --ignored since_
 	$(CARGO) test -p rsrdma-shim --lib $(IN_DEBIAN_SID) -- --include-ignored datatype::
 
