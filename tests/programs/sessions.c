@@ -3,7 +3,10 @@
 
 #include "support.h"
 
-#define LOCKS 500000
+/* Each is a round trip across hosts. */
+static int locks_between_the_first_two(MPI_Win win) {
+    return strcmp(RSRDMA_Win_path(win, !world_rank), "ofi") == 0 ? 20000 : 500000;
+}
 
 struct world {
     MPI_Session session;
@@ -41,7 +44,7 @@ struct locker {
 static void *lock_and_add(void *argument) {
     struct locker *locker = argument;
     int one = 1;
-    for (int i = 0; i < LOCKS; i++) {
+    for (int left = locks_between_the_first_two(locker->win); left > 0; left--) {
         MPI_Win_lock(MPI_LOCK_SHARED, locker->target, 0, locker->win);
         MPI_Accumulate(&one, 1, MPI_INT, locker->target, 0, 1, MPI_INT, MPI_SUM, locker->win);
         MPI_Win_unlock(locker->target, locker->win);
@@ -82,7 +85,7 @@ static void a_later_session_may_bring_threads(void) {
     }
     MPI_Barrier(world.comm);
     MPI_Win_lock(MPI_LOCK_SHARED, world_rank, 0, win);
-    CHECK_EQUAL(*sum, world_rank < 2 ? LOCKS : 0);
+    CHECK_EQUAL(*sum, world_rank < 2 ? locks_between_the_first_two(win) : 0);
     MPI_Win_unlock(world_rank, win);
     MPI_Win_free(&win);
     MPI_Info_free(&info);

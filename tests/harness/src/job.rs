@@ -217,6 +217,8 @@ impl Job {
         } else {
             let names: Vec<_> = (0..self.hosts.count).map(|host| format!("h{host}")).collect();
             let in_a_row = if self.is_round_robin { 1 } else { slots };
+            // Intel MPI's waits would never yield.
+            command.env("I_MPI_THREAD_YIELD", "2");
             command.args(["-hosts", &names.join(","), "-ppn", &in_a_row.to_string()]);
             command.envs(self.mca.iter().map(|(name, value)| (format!("OMPI_MCA_{name}"), value)));
         }
