@@ -58,7 +58,11 @@ pub struct Config {
     pub offload: Option<bool>,
     /// Whether the NIC is given GPU memory.
     pub gpu_direct: GpuDirect,
-    /// Gives the PCI address of the process's GPU, if it uses one.
+    /// Whether the registration of a buffer in GPU memory is kept for a moment after its last transfer.
+    pub caches_device_buffers: bool,
+    /// Whether the process has loaded the CUDA driver, as a libfabric that is built for CUDA does.
+    pub has_gpu_driver: fn() -> bool,
+    /// Gives the PCI address of the process's GPU, if that is known.
     pub gpu: fn() -> Option<String>,
     /// Where the MPI library is. A libfabric there is preferred to the system's.
     pub library_directory: Option<PathBuf>,
@@ -81,6 +85,8 @@ impl Default for Config {
             queue_size: None,
             offload: None,
             gpu_direct: GpuDirect::Auto,
+            caches_device_buffers: true,
+            has_gpu_driver: || false,
             gpu: || None,
             library_directory: None,
             memory_hooks: None,

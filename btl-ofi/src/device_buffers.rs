@@ -2,6 +2,7 @@
 //!
 //! Nothing tells of `cudaFree`. So one is found only by the identity of its allocations, which new memory at
 //! the same address does not have. And it is closed soon, since a dma-buf keeps freed memory from its next use.
+//! Without a cache it is closed with its last transfer, and so before the program may free the memory.
 
 use std::{
     sync::Arc,
@@ -20,8 +21,8 @@ struct Entry {
     is_used: bool,
 }
 
-#[derive(Default)]
 pub struct DeviceBuffers {
+    is_cache: bool,
     entries: FxHashMap<(usize, usize, u64), Entry>,
     /// When to look for unused ones, unless there are none at all.
     sweep_at: Option<Instant>,
@@ -32,6 +33,10 @@ fn name(DevicePages { span, identity, .. }: DevicePages) -> (usize, usize, u64) 
 }
 
 impl DeviceBuffers {
+    pub fn new(is_cache: bool) -> Self {
+        Self { is_cache, entries: FxHashMap::default(), sweep_at: None }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.sweep_at.is_none()
     }
@@ -57,13 +62,13 @@ impl DeviceBuffers {
     /// Gives up the regions that have lately been unused, and returns them.
     pub fn expire(&mut self, now: Instant) -> Vec<usize> {
         let mut expired = Vec::new();
-        if self.sweep_at.is_some_and(|at| at <= now) {
+        if self.sweep_at.is_some_and(|at| at <= now || !self.is_cache) {
             self.entries.retain(|_, Entry { outcome, is_used }| {
                 let key = outcome.as_ref().ok();
                 let is_held = key
                     .and_then(|key| key.hold.as_ref())
                     .is_some_and(|hold| Arc::strong_count(hold) > 1);
-                let stays = std::mem::take(is_used) || is_held;
+                let stays = std::mem::take(is_used) && self.is_cache || is_held;
                 expired.extend(key.filter(|_| !stays).map(|key| key.id as usize));
                 stays
             });
@@ -81,7 +86,7 @@ mod tests {
 
     #[test]
     fn a_region_serves_only_its_own_allocation_and_goes_once_nobody_uses_it() {
-        let (mut buffers, start) = (DeviceBuffers::default(), Instant::now());
+        let (mut buffers, start) = (DeviceBuffers::new(true), Instant::now());
         let pages =
             DevicePages { span: Span::new(std::ptr::null_mut(), 4096), device: 0, identity: 1 };
         let key = buffers.insert(pages, Ok(7)).unwrap();

@@ -56,6 +56,18 @@ pub enum Networks {
     BySubnet,
 }
 
+/// What of an endpoint is not told of `FI_HMEM`, though its domain is. Told, it would pass each new message buffer
+/// to `cudaHostRegister`, which may wait for a kernel that waits for the message. No message is in device memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WithoutHmem {
+    /// All of it is told.
+    Nothing,
+    /// Its receiving side.
+    Receives,
+    /// All of it. Its writes and reads go by their operands' descriptors.
+    Endpoint,
+}
+
 /// How to treat one provider.
 #[derive(Clone, Copy, Debug)]
 pub struct Quirks {
@@ -88,6 +100,8 @@ pub struct Quirks {
     pub rdma: Rdma,
     /// Its writes and reads never call CUDA, though it refuses to promise that, for the sake of its messages.
     pub passes_device_operands: bool,
+    /// What keeps it from calling CUDA as its buffers grow.
+    pub without_hmem: WithoutHmem,
     /// Its atomics, if it claims any, work.
     pub atomics: bool,
     /// Its atomics pass each other, whatever order it states.
@@ -121,6 +135,7 @@ const UNKNOWN: Quirks = Quirks {
     delivery: Delivery::LaterRead,
     rdma: Rdma::Software,
     passes_device_operands: false,
+    without_hmem: WithoutHmem::Nothing,
     atomics: true,
     reorders_atomics: false,
     injects: false,
@@ -168,6 +183,7 @@ const VERBS_RXM: Quirks = Quirks {
     delivery: Delivery::OrderedRead,
     rdma: Rdma::Hardware,
     passes_device_operands: true,
+    without_hmem: WithoutHmem::Endpoint,
     locks_late: true,
     atomics: false,
     injects: true,
@@ -181,6 +197,7 @@ const CXI: Quirks = Quirks {
     pins_operands: true,
     needs_default_queue: true,
     needs_hybrid_matching: true,
+    without_hmem: WithoutHmem::Receives,
     delivery: Delivery::Complete,
     rdma: Rdma::Hardware,
     injects: true,

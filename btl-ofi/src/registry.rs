@@ -66,10 +66,10 @@ pub struct Registry {
 
 impl Registry {
     /// An empty registry for rails with these modes. With `releases`, it caches origin buffers.
-    pub fn new(modes: Modes, releases: Option<Releases>) -> Self {
+    pub fn new(modes: Modes, releases: Option<Releases>, device_buffers: DeviceBuffers) -> Self {
         // SAFETY: the call has no preconditions.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        let (regions, shareable, cache, device_buffers) = Default::default();
+        let (regions, shareable, cache) = Default::default();
         Self { regions, shareable, cache, device_buffers, releases, modes, page }
     }
 

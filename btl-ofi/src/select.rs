@@ -57,15 +57,15 @@ pub fn offers(library: &'static Library, config: &Config) -> Offers {
     offers
 }
 
-/// Whether to ask a provider for `FI_HMEM`. It would call CUDA as it opens, and so give a process a context.
+/// Whether to ask a provider for `FI_HMEM`. The process may make its CUDA context much later.
 pub fn wants_hmem(config: &Config, provider: &str) -> Result<(), BtlError> {
     let has_nic = config.offload.unwrap_or(quirks::of(provider).rdma != Rdma::Software);
     match config.gpu_direct {
         GpuDirect::Off => Err(BtlError::Unsupported("gpu_direct is off".into())),
         _ if !has_nic => Err(BtlError::Unsupported(format!("{provider} has no RDMA by a NIC"))),
-        _ if (config.gpu)().is_none() => Err(BtlError::Unregistered(
-            "the first window across hosts was made before any CUDA context".into(),
-        )),
+        _ if !(config.has_gpu_driver)() => {
+            Err(BtlError::Unregistered("libfabric has not loaded the CUDA driver".into()))
+        }
         _ => Ok(()),
     }
 }
@@ -127,6 +127,7 @@ pub fn plan(
         queue_size: config.queue_size.unwrap_or(usize::MAX).max(1),
         memory_hooks: config.memory_hooks,
         warms_up: quirks.locks_late && config.lockable.is_some(),
+        caches_device_buffers: config.caches_device_buffers,
         caches_origins: quirks.lacks_cache && allows_cache(config),
     })
 }

@@ -15,6 +15,7 @@ use crate::{
     MemoryHooks,
     address::Address,
     bulk::{Bulk, PADDING},
+    device_buffers::DeviceBuffers,
     fabric::{Info, Modes, Monitor, Rail},
     keys::KeyLayout,
     messages::{Inbox, Outbox},
@@ -51,6 +52,8 @@ pub struct Plan {
     pub warms_up: bool,
     /// The registrations of origin buffers are to be kept.
     pub caches_origins: bool,
+    /// So are those of buffers in device memory, for a moment.
+    pub caches_device_buffers: bool,
 }
 
 /// The fields are dropped in order, after the endpoints have closed: registrations, then their
@@ -93,6 +96,7 @@ impl Transport {
             memory_hooks,
             warms_up,
             caches_origins,
+            caches_device_buffers,
         } = plan;
         let first = infos[0].clone();
         let modes = first.modes();
@@ -115,7 +119,8 @@ impl Transport {
             tracing::info!("rsrdma's registration cache is {state}");
         }
         let local = modes.local || quirks.pins_operands;
-        let mut registry = Registry::new(Modes { local, ..modes }, releases);
+        let device_buffers = DeviceBuffers::new(caches_device_buffers);
+        let mut registry = Registry::new(Modes { local, ..modes }, releases, device_buffers);
 
         let has_nic_rdma = match quirks.rdma {
             Rdma::Software => false,

@@ -79,10 +79,12 @@ impl Cuda {
         driver.devices()?.into_iter().map(|device| driver.describe(device)).collect()
     }
 
-    /// The PCI address of the GPU that the process uses, if it has a context.
+    /// The PCI address of the GPU that the process uses, or of the only one that it sees.
     pub fn pci_address(&self) -> Option<String> {
         let driver = self.lookup.find_driver()?;
-        driver.pci_address(driver.device_in_use()?).ok()
+        driver
+            .pci_address(driver.device_in_use().or((driver.device_count() == 1).then_some(0))?)
+            .ok()
     }
 
     /// `len` bytes on the GPU with this place in the survey.

@@ -297,14 +297,19 @@ impl Driver {
         is_active != 0
     }
 
-    /// The GPU of the thread's context, or else one that the process is known to use. It does not initialise
-    /// the driver.
-    pub(crate) fn device_in_use(&self) -> Option<c_int> {
+    /// Zero until something initialises the driver.
+    pub(crate) fn device_count(&self) -> c_int {
         let mut count = 0;
         // SAFETY: it only writes the answer.
         unsafe { (self.cuDeviceGetCount)(&mut count) };
+        count
+    }
+
+    /// The GPU of the thread's context, or else one that the process is known to use. It does not initialise
+    /// the driver.
+    pub(crate) fn device_in_use(&self) -> Option<c_int> {
         self.current_device()
-            .or_else(|| (0..count).find(|&device| self.has_primary_context(device)))
+            .or_else(|| (0..self.device_count()).find(|&device| self.has_primary_context(device)))
     }
 
     /// As Linux writes it.

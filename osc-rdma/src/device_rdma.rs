@@ -3,7 +3,11 @@
 //! The device's driver may wait for the application, so it is asked outside the worker's lock, and only by the
 //! application's threads.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::{
+    collections::VecDeque,
+    os::fd::{AsFd, BorrowedFd},
+    sync::{Arc, Mutex, PoisonError, Weak},
+};
 
 use crate::{
     btl::{Btl, BtlError, DeviceKey, DevicePages, DeviceRdma, Registration},
@@ -58,6 +62,31 @@ fn pin<T>(
         BtlError::Unregistered(format!("by dma-buf, {by_dma_buf}; by peer memory, {cause}"))
     };
     Ok((register(None).map_err(both)?, Pinning::PeerMemory))
+}
+
+/// Keeps a buffer registered for an operation that a thread will start which may not ask the device.
+pub struct HeldBuffer(#[allow(dead_code)] Arc<(Span, DeviceKey)>);
+
+/// A window's [`HeldBuffer`]s, oldest first, which is about the order of their use.
+#[derive(Default)]
+pub(crate) struct HeldBuffers(Mutex<VecDeque<Weak<(Span, DeviceKey)>>>);
+
+impl HeldBuffers {
+    pub(crate) fn insert(&self, buffer: Span, key: DeviceKey) -> HeldBuffer {
+        let (held, mut all) =
+            (Arc::new((buffer, key)), self.0.lock().unwrap_or_else(PoisonError::into_inner));
+        while all.front().is_some_and(|oldest| oldest.strong_count() == 0) {
+            all.pop_front();
+        }
+        all.push_back(Arc::downgrade(&held));
+        HeldBuffer(held)
+    }
+
+    pub(crate) fn find(&self, buffer: Span) -> Option<DeviceKey> {
+        let all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let held = all.iter().filter_map(Weak::upgrade).find(|held| held.0.contains(buffer))?;
+        Some(held.1.clone())
+    }
 }
 
 /// Where it gives nothing, the data has to be staged, and the user has been told if that is news.

@@ -51,7 +51,7 @@ mod worker;
 
 pub use completion::RequestId;
 pub use control::{DEFAULT_COUNTERS, MAX_COUNTERS, PUBLISHED_WORDS};
-pub use device_rdma::{Pinning, try_device_rdma};
+pub use device_rdma::{HeldBuffer, Pinning, try_device_rdma};
 pub use engine::Engine;
 pub use error::{Error, ErrorClass, Result};
 pub use platform::{Collective, Config, Platform, Runtime};

@@ -1,6 +1,9 @@
 //! What rsrdma finds in its process, for `rsrdma info`.
 
-use std::ffi::{CStr, CString, c_char};
+use std::{
+    ffi::{CStr, CString, c_char},
+    path::Path,
+};
 
 use osc_rdma::{
     Pinning,
@@ -63,13 +66,7 @@ fn facts() -> Vec<(&'static str, String)> {
         facts.push(("no_cma", why.to_string()));
     }
     facts.push(("gpu_backend", settings().gpu_backend.into()));
-    if settings().cuda && CUDA.load_driver(gpu_cuda::DRIVER).is_ok() {
-        let describe = |(name, bytes): (_, usize)| ("gpu", format!("{name}, {} GiB", bytes >> 30));
-        match CUDA.survey() {
-            Ok(gpus) => facts.extend(gpus.into_iter().map(describe)),
-            Err(why) => facts.push(("no_gpu", why.to_string())),
-        }
-    }
+    facts.extend(survey_gpus());
     match btl_ofi::survey(&engine::ofi_config(settings())) {
         Ok(found) => {
             let gpus = facts.iter().filter(|(key, _)| *key == "gpu").count();
@@ -86,15 +83,32 @@ fn facts() -> Vec<(&'static str, String)> {
     facts
 }
 
+/// A line for each GPU, or one that says why there is none. A host without NVIDIA's devices needs no excuse.
+fn survey_gpus() -> Vec<(&'static str, String)> {
+    let loaded = match settings().cuda {
+        true => CUDA.load_driver(gpu_cuda::DRIVER).map_err(|cause| cause.0),
+        false => Err("RSRDMA_CUDA is off".into()),
+    };
+    if loaded.is_err() && !Path::new("/dev/nvidiactl").exists() {
+        return Vec::new();
+    }
+    let describe = |(name, bytes): (_, usize)| ("gpu", format!("{name}, {} GiB", bytes >> 30));
+    match loaded.and_then(|()| CUDA.survey().map_err(|cause| cause.0)) {
+        Ok(gpus) if gpus.is_empty() => {
+            vec![("no_gpu", "the CUDA driver shows this process none".into())]
+        }
+        Ok(gpus) => gpus.into_iter().map(describe).collect(),
+        Err(why) => vec![("no_gpu", why)],
+    }
+}
+
 /// Whether each of a provider's interfaces can register the memory of each GPU.
 fn try_gpus(provider: &str, gpus: usize) -> Vec<String> {
     let try_gpu = |btl: &mut dyn Btl, gpu| {
         let memory = CUDA.allocate_on(gpu, 4096).map_err(|cause| BtlError::Failed(cause.0))?;
         try_device_rdma(btl, &**CUDA, memory.span())
     };
-    // As if the process had a context already.
-    let config = btl_ofi::Config { gpu: || Some(String::new()), ..engine::ofi_config(settings()) };
-    let mut lines = Vec::new();
+    let (config, mut lines) = (engine::ofi_config(settings()), Vec::new());
     // The survey has loaded libfabric, and nothing else can fail.
     _ = btl_ofi::open_each_interface(&config, provider, |nic, btl| {
         match btl.and_then(|mut btl| btl.device_rdma().map(drop).map(|()| btl)) {

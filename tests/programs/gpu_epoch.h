@@ -59,8 +59,7 @@ static inline MPI_Count counter(struct epoch *e, int index) {
     return value;
 }
 
-static inline void start_with_kernels(int argc, char **argv) {
-    start();
+static inline void load_kernels(int argc, char **argv) {
     CHECK_EQUAL(argc, 2);
     open_gpu();
     CU(cuModuleLoad, P(&module), P(argv[1]));
@@ -70,3 +69,5 @@ static inline void start_with_kernels(int argc, char **argv) {
     lend(PINNED, NULL, 0, 0);
     blocks = is_mock() ? 2 : 8, threads = is_mock() ? 32 : 256;
 }
+
+static inline void start_with_kernels(int argc, char **argv) { start(), load_kernels(argc, argv); }

@@ -69,6 +69,8 @@ static void put_and_check(struct window *w, char *origin, size_t bytes, int seed
     char *data = new_pattern(bytes, seed);
     copy_any(origin, data, bytes);
     OK(MPI_Put(origin, bytes, MPI_BYTE, w->next, 0, bytes, MPI_BYTE, w->win));
+    OK(MPI_Win_flush_local(w->next, w->win));
+    if (parameter_is("RSRDMA_GPU_DIRECT_CACHE", "0")) CHECK_EQUAL(of_provider("strict_gpu_regions"), 0);
     settle(w);
     CHECK_ANY_BYTES(w->base, data, bytes);
     MPI_Barrier(MPI_COMM_WORLD);
@@ -118,13 +120,34 @@ static void kernels_and_streams_move_their_windows_memory(void) {
     free(data);
 }
 
+static void streams_move_any_buffer(void) {
+    enum { BYTES = 100 * 1000 };
+    struct epoch e = open_with_handle(DEVICE, BYTES);
+    char *data = new_pattern(BYTES, 1), *from = lend(DEVICE, data, BYTES, 0), *to = allocate_in(DEVICE, BYTES);
+    long before = of_provider("strict_gpu_bytes");
+    OK(RSRDMA_Put_notify_on_stream(from, BYTES, MPI_BYTE, e.w.next, 0, BYTES, MPI_BYTE, READ, e.w.win, stream));
+    OK(RSRDMA_Win_flush_all_on_stream(e.w.win, stream));
+    OK(RSRDMA_Get_notify_on_stream(to, BYTES, MPI_BYTE, e.w.next, 0, BYTES, MPI_BYTE, RSRDMA_NO_COUNTER, e.w.win, stream));
+    CU(cuStreamSynchronize, P(stream));
+    CHECK_ANY_BYTES(to, data, BYTES);
+    CHECK_EQUAL(of_provider("strict_gpu_bytes") - before, 2 * BYTES);
+    close_epoch_in(DEVICE, &e);
+    free_in(DEVICE, to, BYTES);
+    while (of_provider("strict_gpu_regions") > 0) usleep(1000);
+    free(data);
+}
+
 int main(int argc, char **argv) {
-    start_with_kernels(argc, argv);
+    start();
+    /* libfabric opens before the process has touched CUDA. */
+    struct window first = open_window(ALLOCATE, 16);
+    close_window(&first);
+    load_kernels(argc, argv);
     RUN_IN(HOST, any_mix_of_memory);
     RUN_IN(DEVICE, any_mix_of_memory);
     RUN(a_notification_follows_its_data);
     RUN(a_registration_ends_with_its_memory);
-    if (getenv("MOCK_CUDA_VISIBLE")) RUN(kernels_and_streams_move_their_windows_memory);
+    if (getenv("MOCK_CUDA_VISIBLE")) RUN(kernels_and_streams_move_their_windows_memory), RUN(streams_move_any_buffer);
     long by_dma_buf = of_provider("strict_by_dma_buf"), by_peer_memory = of_provider("strict_by_peer_memory");
     CHECK_EQUAL((by_dma_buf > 0) + (by_peer_memory > 0), !is_staged());
     CHECK(!parameter_is("EXPECTED", by_dma_buf ? "peer memory" : "dma-buf"));

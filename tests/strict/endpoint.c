@@ -154,6 +154,10 @@ int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct fid_ep
         .size = sizeof atomics, .writemsg = post_update, .readwritemsg = post_fetch, .compwritemsg = post_compare};
     struct nic *nic = NIC_OF(domain, domain);
     if (nic->has_ep || nic->shared->is_closed) return -FI_ENOSYS;
+    if (profile->pins_buffers && (profile->pins_buffers == PINS_BY_CAPS ? info->caps : info->rx_attr->caps) & FI_HMEM)
+        return refuse(FI_EINVAL, "an endpoint whose buffers it would give to CUDA as they grow, behind a running kernel");
+    if (profile->pins_buffers != PINS_BY_CAPS && nic->caps & ~info->tx_attr->caps & FI_HMEM)
+        return refuse(FI_EINVAL, "an endpoint that would copy short operands on the GPU by the CPU");
     if (!profile->counts_domains && !take_context()) return refuse(FI_EBUSY, "more contexts than the device has");
     nic->has_ep = true;
     nic->order = info->tx_attr->msg_order;

@@ -1,4 +1,5 @@
 /* The entry point, the answer to fi_getinfo, and the fabric. */
+#include <dlfcn.h>
 #include <rdma/providers/fi_prov.h>
 #include <unistd.h>
 
@@ -24,6 +25,7 @@ static struct fi_info *describe(const struct port *port, const struct fi_info *h
     if (!info) crash("to work without memory");
     info->caps = hints && hints->caps ? hints->caps : CAPS;
     if (!(info->caps & BOTH_COMMS)) info->caps |= BOTH_COMMS;
+    info->tx_attr->caps = info->rx_attr->caps = info->caps;
     info->mode = profile->mode;
     info->fabric_attr->name = strdup(profile->name);
     info->domain_attr->name = strdup(port->name);
@@ -92,5 +94,6 @@ __attribute__((visibility("default"))) struct fi_provider *fi_prov_ini(void) {
     static struct fi_provider provider = {
         .version = FI_VERSION(9999, 0), .fi_version = FI_VERSION(1, 20), .getinfo = get_info, .fabric = open_fabric};
     provider.name = profile->name;
+    if (getenv("STRICT_GPUS")) dlopen("libcuda.so.1", RTLD_NOW);
     return &provider;
 }

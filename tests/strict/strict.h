@@ -18,7 +18,7 @@
  *   STRICT_NO_GDRCOPY=1 cxi has no way to the GPU but CUDA's
  *   STRICT_REVERSED=1   this host's NICs are cabled to the networks in the opposite order
  *
- * With STRICT_GPUS=1, it knows the memory of the mock CUDA driver.
+ * With STRICT_GPUS=1, it loads the mock CUDA driver, as a libfabric for CUDA does, and knows its memory.
  *
  * It also obeys FI_OFI_RXM_NUM_MSG_EPS, FI_OFI_RXM_USE_SRX and FI_CXI_RX_MATCH_MODE. */
 #ifndef STRICT_H
@@ -64,6 +64,8 @@ struct profile {
     int unwritable_region;       /* the error for read-only pages, which it tries to pin as writable */
     int unwritable_operand;      /* the same where it pins them by itself, for want of a descriptor */
     enum hmem hmem;
+    /* With FI_HMEM among which capabilities of an endpoint it passes its message buffers to cudaHostRegister. */
+    enum { NEVER_PINS, PINS_BY_RECEIVE_CAPS, PINS_BY_CAPS } pins_buffers;
     bool takes_local_mr;         /* it asks for FI_MR_LOCAL if that is offered */
     bool counts_domains;         /* a domain takes a context, and not an endpoint */
     bool has_own_shm;            /* with FI_LOCAL_COMM it has no wait descriptor */

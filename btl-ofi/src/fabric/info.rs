@@ -1,11 +1,17 @@
 //! Asks libfabric what it has: `fi_getinfo` and its answers.
 
-use std::{ffi::CString, fmt, iter, net::IpAddr, ptr, rc::Rc};
+use std::{
+    ffi::CString,
+    fmt, iter,
+    net::IpAddr,
+    ptr::{self, NonNull},
+    rc::Rc,
+};
 
 use libfabric_sys::{self as sys, Library, Version};
 
 use super::text;
-use crate::{MrMode, interface::Interface};
+use crate::{MrMode, interface::Interface, quirks::WithoutHmem};
 
 /// The newest interface whose structures are those of 1.17. From 1.18 on, EFA uses its NIC's RDMA.
 const NEWEST_INTERFACE: Version = Version::new(1, 18);
@@ -200,6 +206,24 @@ impl Info {
         };
         let list = Rc::new(List::query(library, newest, 0, hints.head));
         list.entries().map(|raw| Self { list: list.clone(), raw }).collect()
+    }
+
+    /// A copy, of which some `part` lacks `FI_HMEM`.
+    pub(super) fn without_hmem(&self, part: WithoutHmem) -> Option<Self> {
+        if part == WithoutHmem::Nothing || !self.has_hmem() {
+            return Some(self.clone());
+        }
+        let library = self.library();
+        // SAFETY: the entry is libfabric's, and its copy has all attributes too.
+        unsafe {
+            let raw = NonNull::new((library.dupinfo)(self.raw))?.as_ptr();
+            (*(*raw).rx_attr).caps &= !sys::FI_HMEM;
+            if part == WithoutHmem::Endpoint {
+                (*raw).caps &= !sys::FI_HMEM;
+                (*(*raw).tx_attr).caps &= !sys::FI_HMEM;
+            }
+            Some(Self { list: Rc::new(List { library, head: raw }), raw })
+        }
     }
 
     /// The libfabric that it came from.

@@ -193,8 +193,10 @@ impl Rail {
             let addresses = Object::open(library, "fi_av_open", |out| {
                 sys::fi_av_open(domain.0, &mut attributes, out, none)
             })?;
+            let wanted = (info.without_hmem(quirks.without_hmem))
+                .ok_or_else(|| BtlError::Failed("fi_dupinfo: out of memory".into()))?;
             let endpoint = Object::open(library, "fi_endpoint", |out| {
-                sys::fi_endpoint(domain.0, info.raw, out, none)
+                sys::fi_endpoint(domain.0, wanted.raw, out, none)
             })?;
             if bars_cuda {
                 let (level, name) = (sys::FI_OPT_ENDPOINT, sys::FI_OPTION_CUDA_API_PERMITTED);

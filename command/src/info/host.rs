@@ -100,9 +100,7 @@ impl Facts {
                  --cap-add SYS_PTRACE)."
             )
         });
-        let gpu = self
-            .one("no_gpu")
-            .map(|why| format!("There is a CUDA driver, but no GPU can be used: {why}."));
+        let gpu = self.one("no_gpu").map(|why| format!("No GPU can be used: {why}."));
         fabric.into_iter().chain(cma).chain(gpu).collect()
     }
 }

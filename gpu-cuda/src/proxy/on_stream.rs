@@ -106,7 +106,16 @@ impl Proxy {
                 kept.payload_offset = start.addr().wrapping_sub(buffer.base.addr());
                 turn.hand_over(kept, Some((start, len)), None)
             }
-            _ => turn.hand_over(kept, None, Some(Flush::Local)),
+            _ => {
+                // A graph may outlive the memory, and run on another allocation at its address.
+                let is_for_the_nic = is_on_device
+                    && turn.tally.is_some()
+                    && matches!(action, Action::Put | Action::Get);
+                if is_for_the_nic {
+                    kept.registration = window.hold_buffer(target.rank, operation);
+                }
+                turn.hand_over(kept, None, Some(Flush::Local))
+            }
         }
     }
 

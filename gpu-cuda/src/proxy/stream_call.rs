@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use osc_rdma::{
-    Call, CallOptions, Result, Target, Window,
+    Call, CallOptions, HeldBuffer, Result, Target, Window,
     layout::{Buffer, Layout},
     memory::{OnDevice, Span},
     reduce::Op,
@@ -41,6 +41,8 @@ pub(super) struct StreamCall {
     pub(super) is_on_device: Option<bool>,
     /// How far from the buffer's base the data of a payload starts.
     pub(super) payload_offset: usize,
+    /// The proxy cannot register the buffer itself.
+    pub(super) registration: Option<HeldBuffer>,
 }
 
 impl StreamCall {
@@ -52,7 +54,8 @@ impl StreamCall {
     ) -> Self {
         let buffer = (Span::new(base, 0), count, layout.clone());
         let target = (target.rank, target.displacement, target.count, target.layout.clone());
-        Self { direction, buffer, target, counter, is_on_device: None, payload_offset: 0 }
+        let (is_on_device, payload_offset, registration) = Default::default();
+        Self { direction, buffer, target, counter, is_on_device, payload_offset, registration }
     }
 }
 

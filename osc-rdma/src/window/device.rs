@@ -3,6 +3,7 @@
 use super::{Call, Target, Window, footprint};
 use crate::{
     control::PUBLISHED_WORDS,
+    device_rdma::HeldBuffer,
     error::{Awaited, Result},
     operation::{Operand, Operation},
     span::Span,
@@ -63,6 +64,12 @@ impl Window {
         let (_, checked) = unsafe { self.check(call, target, notify, false, footprint) }?;
         let memory = self.origin.table.device_memory(target.rank);
         Ok((checked.operation, memory.map(|memory| checked.target.within(memory.start()))))
+    }
+
+    /// Registers the device buffer of a put or get that has been [resolved](Self::resolve), if the NIC takes it
+    /// to `rank`. A later [`issue`](Self::issue) that may not ask the device then needs no staging.
+    pub fn hold_buffer(&self, rank: usize, operation: Operation<'_>) -> Option<HeldBuffer> {
+        self.origin.hold_buffer(rank, operation)
     }
 
     /// Makes progress until the work that waits for its turn on the device `is_over`.

@@ -268,8 +268,15 @@ mod hmem {
 
     #[test]
     fn the_proxy_takes_the_same_path() {
-        let job = counted("efa", "dma-buf").env("MOCK_CUDA_VISIBLE", "1");
-        obeys("efa", job.env("ONLY", "kernels_and_streams_move_their_windows_memory"));
+        for case in ["kernels_and_streams_move_their_windows_memory", "streams_move_any_buffer"] {
+            obeys("efa", counted("efa", "dma-buf").env("MOCK_CUDA_VISIBLE", "1").env("ONLY", case));
+        }
+    }
+
+    #[test]
+    fn without_the_cache_a_registration_ends_with_its_transfer() {
+        let job = counted("verbs", "dma-buf").env("RSRDMA_GPU_DIRECT_CACHE", "0");
+        obeys("verbs", job.env("ONLY", "a_registration_ends_with_its_memory"));
     }
 
     #[test]

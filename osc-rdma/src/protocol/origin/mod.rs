@@ -29,6 +29,7 @@ use crate::{
     btl::Reach,
     completion::Unflushed,
     control::Control,
+    device_rdma::HeldBuffers,
     error::{Error, Result},
     locking::ROOT,
     memory::{
@@ -81,6 +82,7 @@ pub(crate) struct Origin {
     interfaces: InterfaceSet,
     signal_interfaces: InterfaceSet,
     device: Option<Arc<dyn Device>>,
+    held_buffers: HeldBuffers,
     known_host: Arc<KnownHost>,
     warnings: Arc<Warnings>,
     label: usize,
@@ -140,6 +142,7 @@ impl Origin {
             signal_interfaces: if maps_every_control { InterfaceSet::NONE } else { interfaces },
             is_threaded: is_threaded.into(),
             threads: threads.clone(),
+            held_buffers: HeldBuffers::default(),
             known_host: KnownHost::of(device.as_deref()),
             serial: threads.serial.clone(),
             is_unfenced: is_threaded.into(),

@@ -119,7 +119,8 @@ impl Origin {
             if key.buffers == Buffers::Device
                 && select(self.table.kind(peer), key) == Protocol::Rdma
             {
-                device_key = self.device_key(checked, mode).map(Box::new);
+                device_key =
+                    self.device_key(checked.operation, mode.on_device.is_none()).map(Box::new);
             }
             key.lacks_device_key = device_key.is_none();
         }

@@ -47,7 +47,7 @@ fn advance_on_device(
         match advance_with(context, checked, task, |context, checked, remote, done| {
             copy(context, checked, Some(&key), remote, done)
         })? {
-            Progress::Done => {}
+            Progress::Done => task.state = None,
             other => return Ok(other),
         }
     }
