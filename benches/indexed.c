@@ -3,6 +3,7 @@
 #include <rsrdma.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 enum { BATCH = 1 << 14, STEPS = 8, ROUNDS = 7 };
 enum form { ADD, ADD_INDEXED, GET, GET_INDEXED, FORMS };
@@ -56,6 +57,7 @@ int main(int argc, char **argv) {
         MPI_Win_lock_all(0, win);
         memset(table, 0, mebibytes << 20);
         MPI_Win_sync(win);
+        sleep(2); /* Memory that has lasted so long has its huge pages. */
         if (rank == 0) printf("%5ld MiB", (long)mebibytes);
         for (enum form form = ADD; form < FORMS; form++) {
             int is_timed = has_rsrdma || form == ADD || form == GET;

@@ -80,6 +80,9 @@ def compare(xp: Any, device: str, width: int, batch: int, mebibytes: int) -> lis
     exchange = Exchange(xp, xp.full((each, *row), 0, "float32"), batch)
     finish = (lambda: None) if xp is np else xp.cuda.Device().synchronize
     with rsrdma.Array(local.shape, "float32", device=device) as table:
+        if xp is np:
+            # Shared memory gets its huge pages once it has lasted a while. NumPy's has them from the start.
+            time.sleep(2)
         times = [
             median_time(lambda indices: xp.add.at(local, indices, ones), batches, finish),
             median_time(lambda indices: exchange.add(indices, ones), batches, finish),

@@ -13,10 +13,21 @@ import numpy as np
 from mpi4py import MPI
 
 from ._cuda import Allocation, Gpu
-from ._keys import check_bounds, elements_of, row_key, rows_of
+from ._keys import Indices, check_bounds, elements_of, row_key, rows_of
+from ._libraries import library_of
 from ._operands import OnGpu, OnHost
 from ._tensor import BFLOAT16, Tensor, dtype_name, storage
-from ._window import ACCUMULATE, FETCH_AND_OP, GET, PUT, Window
+from ._window import (
+    ACCUMULATE,
+    FETCH_AND_OP,
+    GET,
+    MAY_COUNT_BACK,
+    NARROW_INDICES,
+    PUT,
+    Addresses,
+    Window,
+    addresses_of,
+)
 
 # Other ranks may use an array for as long as it is open, whether or not this one still refers to it.
 _OPEN: set[Array] = set()
@@ -61,8 +72,10 @@ class Array:
         if len(set(reports)) > 1:
             raise ValueError(f"the ranks ask for different arrays: {sorted(set(reports))}")
 
-        unit = max(math.prod(self.shape[1:]) * storage(self.dtype).itemsize, 1)
-        with self._gpu or contextlib.nullcontext():
+        self._width, self._op = math.prod(self.shape[1:]), MPI.LOR if self.dtype == "bool" else MPI.SUM
+        self._context = self._gpu or contextlib.nullcontext()
+        unit = max(self._width * storage(self.dtype).itemsize, 1)
+        with self._context:
             win = MPI.Win.Create(MPI.buffer.fromaddress(self._local.address, self._local.nbytes), unit, comm=comm)
         win.Set_errhandler(MPI.ERRORS_RETURN)
         self.window = Window(win)
@@ -123,8 +136,24 @@ class Array:
         return self._apply(FETCH_AND_OP, key, values)
 
     def _apply(self, kind: int, key: Any, values: Any) -> Any:
+        """Takes the usual call, whose arrays are fit as they are, and leaves any other to `_convert_and_apply`."""
+        library = library_of(key.__class__, self.dtype, self._gpu and self._gpu.number)
+        if library is None or library.element is None or not key.ndim:
+            return self._convert_and_apply(kind, key, values)
+        is_narrow, shape = key.dtype == library.int32, (*key.shape, *self.shape[1:])
+        indices = library.address(key, library.int32 if is_narrow else library.int64)
+        origin = 0 if kind == GET else library.address(values, library.element)
+        if not indices or 0 in shape or not (kind == GET or (origin and values.shape == shape)):
+            return self._convert_and_apply(kind, key, values)
+        with self._context:
+            result, fetched = library.empty(shape) if kind in (GET, FETCH_AND_OP) else (None, 0)
+            addresses, rows = (origin, fetched, 0, indices), None if self._gpu else key
+            self._start(kind, addresses, math.prod(key.shape), self._width, is_narrow, library.stream(), rows)
+        return result
+
+    def _convert_and_apply(self, kind: int, key: Any, values: Any) -> Any:
         key, rows, width = row_key(key, len(self.shape)), None, self.shape[1:]
-        operands = OnHost() if self._gpu is None else OnGpu(self._gpu, key, values)
+        operands = OnHost() if self._gpu is None else OnGpu(self._gpu, self.dtype, key, values)
         indices = operands.indices(key) if isinstance(operands, OnGpu) else None
         if indices is None:
             rows = rows_of(key, len(self))
@@ -140,19 +169,25 @@ class Array:
         origin = None if kind == GET else operands.values(values, shape, self.dtype, "unsafe" if kind == PUT else "same_kind")
         result, view = operands.result(shape, self.dtype) if kind in (GET, FETCH_AND_OP) else (None, None)
 
-        op = MPI.LOR if self.dtype == "bool" else MPI.SUM
+        addresses, is_narrow = addresses_of(origin, view, None, indices), indices.dtype == "int32"
+        with self._context:
+            self._start(kind, addresses, math.prod(indices.shape), math.prod(width), is_narrow, operands.stream, rows)
+        if isinstance(operands, OnGpu) and operands.must_wait and self._gpu:
+            self._gpu.synchronize(operands.stream)
+        return result[()] if isinstance(result, np.ndarray) and not shape else result
+
+    def _start(
+        self, kind: int, addresses: Addresses, count: int, width: int, is_narrow: bool, stream: int | None, rows: Indices | None
+    ) -> None:
+        """Without a stream, it also completes the call. `rows` are its indices, if an error is to name one."""
         try:
-            with self._gpu or contextlib.nullcontext():
-                self.window._rows(kind, origin, view, indices, op, operands.stream, may_count_back=True)
+            self.window._rows(kind, MAY_COUNT_BACK | NARROW_INDICES * is_narrow, addresses, count, width, self.dtype, self._op, stream)
         except MPI.Exception:
             if rows is not None:
                 check_bounds(rows, len(self))
             raise
-        if not isinstance(operands, OnGpu):
+        if stream is None:
             self.window.win.Flush_local_all()
-        elif operands.must_wait and self._gpu:
-            self._gpu.synchronize(operands.stream)
-        return result[()] if isinstance(result, np.ndarray) and not shape else result
 
     def barrier(self) -> None:
         """Waits for all ranks. Then every earlier update, and every store to `local`, shows everywhere."""

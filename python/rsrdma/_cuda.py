@@ -7,6 +7,9 @@ import functools
 import weakref
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 
+# Room for an answer that nobody reads.
+_IGNORED = byref(c_void_p())
+
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
@@ -42,7 +45,7 @@ class Gpu:
         _call("cuCtxPushCurrent_v2", self._context)
 
     def __exit__(self, *_: object) -> None:
-        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+        _call("cuCtxPopCurrent_v2", _IGNORED)
 
     def synchronize(self, stream: int | None = None) -> None:
         """Waits for a stream, or for all."""

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._cuda import Gpu
+from ._libraries import library_of, package_of
 from ._tensor import (
     BFLOAT16,
     Tensor,
@@ -53,20 +54,16 @@ class OnGpu(OnHost):
 
     stream: int
 
-    def __init__(self, gpu: Gpu, *operands: Any) -> None:
-        names = [_library_of(operand) for operand in operands if is_on_gpu(operand)]
-        self._name = next((name for name in names if name in ("torch", "cupy")), None)
-        self._gpu, self._library = gpu, sys.modules.get(self._name or "", sys.modules[__name__])
+    def __init__(self, gpu: Gpu, dtype: str, *operands: Any) -> None:
+        kinds = [operand.__class__ for operand in operands if is_on_gpu(operand)]
+        kind: Any = next((kind for kind in kinds if library_of(kind, dtype, gpu.number)), object)
+        self._gpu, self._package, self._library = gpu, package_of(kind), library_of(kind, dtype, gpu.number)
         # Only that library's allocator knows how long the stream needs an array.
-        self.must_wait = self._name is None
-        if self._name == "torch":
-            self.stream = self._library.cuda.current_stream(gpu.number).cuda_stream
-        elif self._name == "cupy":
-            self.stream = self._library.cuda.get_current_stream(gpu.number).ptr
-        else:
+        self.must_wait = self._library is None
+        self.stream = (self._library and self._library.stream()) or 0
+        if self.must_wait:
             # Whichever stream the program last used may still be working on the table.
             gpu.synchronize()
-            self.stream = 0
 
     def take(self, array: NDArray[Any], dtype: str) -> Tensor:
         copy = Tensor.empty(array.shape, dtype, self._gpu)
@@ -76,10 +73,10 @@ class OnGpu(OnHost):
 
     def view(self, array: Any, shape: tuple[int, ...], dtype: str) -> Tensor | None:
         """An array on the GPU in this shape and type, unless its library cannot make that."""
-        view, name = Tensor.of(array, self.stream), _library_of(array)
+        view, name = Tensor.of(array, self.stream), package_of(array.__class__)
         if view.gpu is None or view.gpu.number != self._gpu.number:
             return None
-        self.must_wait |= name != self._name
+        self.must_wait |= name != self._package
         if (view.shape, view.dtype) == (shape, dtype) and view.is_contiguous:
             return view
         if np.broadcast_shapes(view.shape, shape) != shape:
@@ -108,17 +105,9 @@ class OnGpu(OnHost):
         return super().values(values, shape, dtype, casting) if view is None else view
 
     def result(self, shape: tuple[int, ...], dtype: str) -> tuple[Any, Tensor]:
-        if self._name == "torch":
-            array = self._library.empty(shape, dtype=getattr(self._library, dtype), device=f"cuda:{self._gpu.number}")
-        elif self._name == "cupy" and dtype != BFLOAT16:
-            with self._library.cuda.Device(self._gpu.number):
-                array = self._library.empty(shape, dtype)
-        else:
-            array, self.must_wait = Tensor.empty(shape, dtype, self._gpu), True
-        return array, Tensor.of(array, self.stream)
-
-
-def _library_of(array: Any) -> str:
-    """The package of its class, or of a base such as `torch.Tensor`."""
-    packages = [kind.__module__.partition(".")[0] for kind in type(array).__mro__]
-    return next((name for name in packages if name in ("torch", "cupy")), packages[0])
+        if self._library is None or self._library.element is None:
+            view, self.must_wait = Tensor.empty(shape, dtype, self._gpu), True
+            return view, view
+        with self._gpu:
+            array, address = self._library.empty(shape)
+        return array, Tensor(array, address, shape, dtype, self._gpu)

@@ -99,8 +99,11 @@ class Tensor:
             return array
         if isinstance(array, np.ndarray):
             return cls(array, array.ctypes.data, array.shape, dtype_name(array.dtype), None, array.strides)
-        # DLPack has 1 for the default stream. PyTorch exports nothing that it keeps a gradient for.
-        is_remote, array = is_on_gpu(array), getattr(array, "detach", lambda: array)()
+        # PyTorch exports nothing that it keeps a gradient for, and the memory of a marked view has other values.
+        if hasattr(array, "resolve_neg"):
+            array = array.detach().resolve_conj().resolve_neg()
+        # DLPack has 1 for the default stream.
+        is_remote = is_on_gpu(array)
         capsule = array.__dlpack__(stream=stream or 1) if is_remote else array.__dlpack__()
         seen = _open_capsule(capsule, b"dltensor").contents
         if seen.code not in _KINDS or seen.lanes != 1:

@@ -21,7 +21,10 @@ PUT, GET, ACCUMULATE, FETCH_AND_OP = range(4)
 # What tells rsrdma that a datatype is a 16-bit real, as in rsrdma.h.
 _TAGS = {"float16": 0x66703136, BFLOAT16: 0x62663136}
 
-_NARROW_INDICES, _MAY_COUNT_BACK = 1, 2
+NARROW_INDICES, MAY_COUNT_BACK = 1, 2
+
+# Those of the origin, the result, the ranks and the indices.
+Addresses = tuple[int, ...]
 
 _DEVICE_HANDLE = np.dtype([("state", "u8"), ("ring", "u8"), ("rank", "i4"), ("size", "i4"), ("counters", "i4"), ("spins", "i4")])
 
@@ -79,6 +82,10 @@ def _buffer(array: Any, stream: int | None, is_written: bool = False) -> Tensor:
     return tensor
 
 
+def addresses_of(*arrays: Tensor | None) -> Addresses:
+    return tuple(0 if array is None else array.address for array in arrays)
+
+
 def _as_int(number: int) -> int:
     """ctypes would cut one that is too large."""
     if c_int(number).value != number:
@@ -121,22 +128,9 @@ class Window:
         return path.decode()
 
     def _rows(
-        self,
-        kind: int,
-        origin: Tensor | None,
-        result: Tensor | None,
-        indices: Tensor,
-        op: MPI.Op,
-        stream: int | None,
-        ranks: Tensor | None = None,
-        may_count_back: bool = False,
+        self, kind: int, flags: int, addresses: Addresses, count: int, width: int, dtype: str, op: MPI.Op, stream: int | None
     ) -> None:
-        rows = origin if result is None else result
-        assert rows is not None
-        flags = _NARROW_INDICES * (indices.dtype == "int32") + _MAY_COUNT_BACK * may_count_back
-        addresses = (None if array is None else array.address for array in (origin, result, ranks, indices))
-        count, width = math.prod(indices.shape), math.prod(rows.shape[len(indices.shape) :])
-        self._issue("indexed", _Indexed(kind, flags, *addresses, count, width, _datatype(rows.dtype).handle, op.handle), stream)
+        self._issue("indexed", _Indexed(kind, flags, *addresses, count, width, _datatype(dtype).handle, op.handle), stream)
 
     def _indexed(self, kind: int, values: Any, result: Any, indices: Any, ranks: Any, op: MPI.Op, stream: int | None) -> None:
         where, owners = _buffer(indices, stream), None if ranks is None else _buffer(ranks, stream)
@@ -145,9 +139,11 @@ class Window:
         origin = None if values is None else _buffer(values, stream)
         fetched = None if result is None else _buffer(result, stream, is_written=True)
         kinds = {(rows.shape, rows.dtype) for rows in (origin, fetched) if rows is not None}
-        if len(kinds) != 1 or kinds.pop()[0][: len(where.shape)] != where.shape:
+        (shape, dtype), axes = kinds.pop(), len(where.shape)
+        if kinds or shape[:axes] != where.shape:
             raise ValueError("values and results must be alike, with one row for each index")
-        self._rows(kind, origin, fetched, where, op, stream, owners)
+        addresses = addresses_of(origin, fetched, owners, where)
+        self._rows(kind, 0, addresses, math.prod(where.shape), math.prod(shape[axes:]), dtype, op, stream)
 
     def get_indexed(self, result: Any, indices: Any, ranks: Any = None, *, stream: int | None = None) -> None:
         """Starts to get a row for each index.

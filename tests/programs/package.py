@@ -123,6 +123,10 @@ def errors_are_numpys_and_nothing_is_written() -> None:
                     call(key)
         with raises(IndexError, "index 9 is out of bounds for axis 0 with size 7"):
             table[np.array([1, 9, 10])] = 1
+        with raises(IndexError, "index -8 is out of bounds for axis 0 with size 7"):
+            table.add_at(np.array([1, -8], "int32"), np.ones((2, 3), "int32"))
+        with raises(ValueError, "broadcast"):
+            table[np.array([1, 2])] = np.ones((3, 2), "int32")
         with raises(IndexError, "out of bounds for axis 0 with size 7"):
             table.add_at(on_device(np.array([1, 7])), 1)
             table.barrier()
@@ -171,6 +175,17 @@ def bfloat16_rounds_as_ml_dtypes_does() -> None:
         assert np.array_equal(np.asarray(table, "float32"), values.astype(ml_dtypes.bfloat16).astype("float32"), equal_nan=True)
 
 
+def rows_of_floats_keep_subnormals() -> None:
+    tiny = np.finfo("float32").smallest_subnormal
+    old, added = np.random.default_rng(1).choice(np.array([0, 3 * tiny, -1e-38, 1, 2.5, -7], "float32"), (2, 40 * SIZE, 8))
+    with table_of(old.shape, "float32") as table:
+        rows = np.arange(40) + 40 * NEXT
+        table[rows] = old[rows]
+        table.add_at(rows, added[rows])
+        table.barrier()
+        assert_same(table[:], old + added)
+
+
 def fetch_add_gives_each_ticket_once() -> None:
     with table_of(SIZE, "int64") as table:
         tickets = np.asarray(table.fetch_add(np.arange(50 * SIZE) % SIZE, 1)).reshape(50, SIZE)
@@ -209,6 +224,7 @@ def a_wait_for_a_notification_lets_other_threads_run() -> None:
         window.put_notify(sent, NEXT, 0, 3)
         window.win.Flush_all()
         window.accumulate_notify(sent, NEXT, 0, 3)
+        window.win.Flush_all()
         waiter.join()
         assert_same(table.local, [[2 * ((RANK - 1) % SIZE), 1]])
         assert (window.notifications(3, reset=True), window.notifications(3)) == (2, 0)
@@ -248,6 +264,7 @@ CASES: list[Callable[[], None]] = [
     all_ranks_fail_if_one_cannot_make_its_part,
     values_come_in_any_strides_from_any_library,
     bfloat16_rounds_as_ml_dtypes_does,
+    rows_of_floats_keep_subnormals,
     fetch_add_gives_each_ticket_once,
     threads_add_at_once,
     a_view_outlives_its_array_and_a_rank_may_have_no_rows,

@@ -22,14 +22,21 @@ fn succeeds(command: &str, arguments: &[&str]) -> bool {
 fn main() -> ExitCode {
     let has_gpu = succeeds("nvidia-smi", &["--id=0"]);
     let has_python = succeeds("python3", &["-c", "import cupy, mpi4py"]);
+    let finds =
+        "import importlib.util as u; assert all(map(u.find_spec, ['jax', 'ml_dtypes', 'torch']))";
+    let has_libraries = succeeds("python3", &["-c", finds]);
     let random = || Job::program("random_programs").args(["1", "20", "gpu"]);
     let with_kernels = |name| Job::program(name).args([build_directory().join("gpu_kernels.ptx")]);
     let (kernels, waits) = (|| with_kernels("gpu_kernels"), || with_kernels("gpu_waits"));
     let one_queue = |job: Job| job.env("CUDA_DEVICE_MAX_CONNECTIONS", "1");
     let jacobi = || Job::executable(build_directory().join("jacobi")).args(["64", "50"]);
-    let example = source_root().join("examples/gpu/parameter_table.py");
-    let package = source_root().join("python");
-    let table = || Job::executable("python3").args([&example]).env("PYTHONPATH", &package);
+    let python = |program| {
+        let job = Job::executable("python3").args([source_root().join(program)]);
+        job.env("PYTHONPATH", source_root().join("python"))
+    };
+    let table = || python("examples/gpu/parameter_table.py");
+    let package = || python("tests/programs/package.py").args(["cuda"]);
+    let libraries = || python("tests/programs/package_libraries.py");
     let bench = || {
         Job::executable(rsrdma_binary())
             .args("bench --memory cuda --cases core,apps,variety --budget 2".split(' '))
@@ -68,6 +75,10 @@ fn main() -> ExitCode {
         ("jacobi::two_hosts", jacobi().spread(3, 2)),
         ("python::one_host", table()),
         ("python::two_hosts", table().over(Route::Mixed)),
+        ("python::package::one_host", package()),
+        ("python::package::two_hosts", package().spread(3, 2)),
+        ("python::package::libraries_on_one_host", libraries()),
+        ("python::package::libraries_on_two_hosts", libraries().on(2, 1)),
         ("rust::two_hosts", Job::executable(build_directory().join("device_window")).spread(3, 2)),
         ("bench", bench()),
         ("info", Job::executable(rsrdma_binary()).args(["info"]).on(2, 2)),
@@ -84,6 +95,7 @@ fn main() -> ExitCode {
     let trials = jobs.map(|(name, job)| {
         let can_run = has_gpu
             && (has_python || !name.starts_with("python"))
+            && (has_libraries || !name.starts_with("python::package"))
             && (libfabric.is_some() || !name.starts_with("hmem"));
         let run = move || {
             let is_alone = ["waits", "held", "windows"].iter().any(|group| name.starts_with(group));
@@ -97,6 +109,11 @@ fn main() -> ExitCode {
                     let outcome = job.succeeds();
                     outcome.assert_says(&["the NIC reaches a window's device memory"]);
                     assert!(!outcome.stderr.contains("cannot reach GPU memory"), "{outcome}");
+                }
+                "info" => {
+                    let outcome = job.succeeds();
+                    let shows = |row| outcome.stdout.contains(row);
+                    assert!(["GPU   ", "GPUDirect   "].into_iter().all(shows), "{outcome}");
                 }
                 _ => drop(job.succeeds()),
             }
