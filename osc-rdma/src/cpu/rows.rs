@@ -17,6 +17,9 @@ const LINE: usize = 64;
 /// Up to so many rows wait for their lock, which is then taken once for all of them.
 const PER_LOCK: usize = 128;
 
+/// One in so many is prefetched already as it is dealt to its lock, which takes that share of the time of a miss.
+const EARLY_SHARE: usize = 4;
+
 /// Fewer rows than this hardly share a lock, and a longer one hardly notices its own.
 const FEWEST_TO_SORT: usize = 2 * GRANULE_LOCKS;
 const LONGEST_TO_SORT: usize = GRANULE / PER_LOCK;
@@ -141,10 +144,10 @@ impl<F: Fn(usize) -> Row + Copy> Updates<'_, F> {
         }
     }
 
-    /// Prefetches each row as it joins those that wait for the same lock.
+    /// Deals the rows to their locks, and updates all that wait whenever one lock has its fill.
     #[inline(never)]
     unsafe fn apply_by_lock(self) {
-        let (mut waiting, mut lens) = ([[0_u32; PER_LOCK]; GRANULE_LOCKS], [0; GRANULE_LOCKS]);
+        let mut waiting = Waiting { numbers: [[0; PER_LOCK]; _], lens: [0; _] };
         // SAFETY: the promise of `accumulate`'s caller.
         unsafe {
             for number in 0..self.rows.count {
@@ -153,35 +156,68 @@ impl<F: Fn(usize) -> Row + Copy> Updates<'_, F> {
                     self.apply_alone(number);
                     continue;
                 }
-                self.rows.prefetch(number, Intent::Write);
-                let lock = RangeLocks::index(address);
-                let len = lens[lock] % PER_LOCK + 1;
-                (waiting[lock][len - 1], lens[lock]) = (number as u32, len);
-                if len == PER_LOCK {
-                    self.apply_together(&waiting[lock]);
+                // The memory would otherwise idle during this loop.
+                if number % EARLY_SHARE == 0 {
+                    self.rows.prefetch(number, Intent::Write);
+                }
+                if waiting.push(RangeLocks::index(address), number as u32) == PER_LOCK {
+                    self.apply_waiting(&mut waiting);
                 }
             }
-            for (numbers, len) in waiting.iter().zip(lens) {
-                self.apply_together(&numbers[..len % PER_LOCK]);
-            }
+            self.apply_waiting(&mut waiting);
         }
     }
 
-    /// Updates rows that each lie within a granule of the same lock.
+    /// Takes each lock once. The prefetches run on into the rows of the next, so that misses never pause.
     #[inline(never)]
-    unsafe fn apply_together(&self, numbers: &[u32]) {
-        let Self { rows, locks, operands: Operands { origin, result }, reduction, .. } = *self;
-        let Some(&first) = numbers.first() else { return };
-        let (kernel, _guard) = (reduction.kernel(), locks.lock(self.address(first as usize)));
-        let all = numbers.iter().map(|&number| rows.get(number as usize));
-        // SAFETY: the promise of `accumulate`'s caller, and the lock.
-        unsafe {
-            match result {
-                None => all.for_each(|(target, at)| kernel(target, origin.add(at), rows.len)),
-                Some(_) => all.for_each(|(target, at)| {
-                    self.operands.advanced(at).apply(reduction, target, rows.len)
-                }),
+    unsafe fn apply_waiting(&self, waiting: &mut Waiting) {
+        let Self { rows, locks, operands, reduction, .. } = *self;
+        let (mut numbers, lens) = waiting.take();
+        numbers.iter().take(AHEAD).for_each(|&first| rows.prefetch(first as usize, Intent::Write));
+        for len in lens.into_iter().filter(|&len| len > 0) {
+            let (kernel, _guard) =
+                (reduction.kernel(), locks.lock(self.address(numbers[0] as usize)));
+            for (index, &number) in numbers[..len].iter().enumerate() {
+                if let Some(&later) = numbers.get(index + AHEAD) {
+                    rows.prefetch(later as usize, Intent::Write);
+                }
+                let (target, at) = rows.get(number as usize);
+                // SAFETY: the promise of `accumulate`'s caller, and the lock.
+                unsafe {
+                    match operands.result {
+                        None => kernel(target, operands.origin.add(at), rows.len),
+                        Some(_) => operands.advanced(at).apply(reduction, target, rows.len),
+                    }
+                }
             }
+            numbers = &numbers[len..];
         }
+    }
+}
+
+/// For each lock, the numbers of rows that lie within one of its granules.
+struct Waiting {
+    numbers: [[u32; PER_LOCK]; GRANULE_LOCKS],
+    lens: [usize; GRANULE_LOCKS],
+}
+
+impl Waiting {
+    /// Returns how many that lock now has.
+    #[inline(always)]
+    fn push(&mut self, lock: usize, number: u32) -> usize {
+        let len = self.lens[lock] % PER_LOCK + 1;
+        (self.numbers[lock][len - 1], self.lens[lock]) = (number, len);
+        len
+    }
+
+    /// Gives all in the order of the locks, with the count of each, and is then empty.
+    fn take(&mut self) -> (&[u32], [usize; GRANULE_LOCKS]) {
+        let (all, lens) = (self.numbers.as_flattened_mut(), std::mem::take(&mut self.lens));
+        let mut end = 0;
+        for (first, len) in (0..).step_by(PER_LOCK).zip(lens) {
+            all.copy_within(first..first + len, end);
+            end += len;
+        }
+        (&all[..end], lens)
     }
 }
