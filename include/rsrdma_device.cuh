@@ -122,6 +122,12 @@ RSRDMA_INLINE_ u64 acquire(const u64 *word) {
 }
 RSRDMA_INLINE_ void release(u64 *word, u64 value) { asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory"); }
 RSRDMA_INLINE_ void count(u64 *word) { asm volatile("red.release.sys.global.add.u64 [%0], 1;" ::"l"(word) : "memory"); }
+/* An atomic add to each of four aligned floats. In its own kernels, rsrdma takes the second line where the GPU has that. */
+RSRDMA_INLINE_ void add_four(float *cells, float a, float b, float c, float d) {
+    asm volatile("/* older */ red.sys.global.add.f32 [%0], %1; red.sys.global.add.f32 [%0+4], %2; "
+                 "red.sys.global.add.f32 [%0+8], %3; red.sys.global.add.f32 [%0+12], %4;\n"
+                 "\t// sm_90: red.sys.global.add.v4.f32 [%0], {%1, %2, %3, %4};\n" ::"l"(cells), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
+}
 RSRDMA_INLINE_ u64 now() { u64 nanoseconds; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds)); return nanoseconds; }
 
 /* Results must have the host's bits, whatever options the caller's kernel is compiled with. These are neither fused nor
@@ -192,7 +198,7 @@ enum operation : u8 { SUM, PROD, MIN, MAX, LAND, LOR, LXOR, BAND, BOR, BXOR, MIN
 enum family : u8 { UNSIGNED, SIGNED, REAL, BFLOAT, COMPLEX, INT_INT, FLOAT_INT, FLOAT_FLOAT };
 
 /* A thread takes `width` bytes at a time, which are whole elements of `size` bytes. It takes several elements only if they
- * are aligned, and no more than fill four bytes. */
+ * are aligned, and no more than fill four bytes, or sixteen in a copy and in a sum of floats that fetches nothing. */
 struct arithmetic { u8 op, family, size, width; };
 
 /* 16-bit reals are computed as floats, which are wide enough that rounding twice does no harm. */
@@ -259,6 +265,9 @@ RSRDMA_INLINE_ u64 combine(arithmetic how, u64 a, u64 b) {
 
 RSRDMA_INLINE_ u64 mask_of(u32 size) { return ~0ull >> (64 - 8 * size); }
 
+/* The atomic add of floats takes subnormals for zero. From 2^-100 on, an addend hides them and cannot give one. */
+RSRDMA_INLINE_ bool hides_subnormals(u32 addend) { return (addend & 0x7fffffff) >= (127 - 100) << 23; }
+
 /* Combines the elements of `value` into those at `target`, and gives the old ones. `expected` is for a compare-and-swap.
  *
  * It is atomic if the address is aligned. Other addresses are updated by their owner alone, one batch after the other.
@@ -268,8 +277,7 @@ RSRDMA_INLINE_ u64 update(arithmetic how, u64 target, u64 value, u64 expected = 
     if (is_aligned && how.op == SUM && how.size >= 4 && how.family <= REAL) {
         if (how.family != REAL) return is_wide ? atomicAdd_system(&at<u64>(target), value) : atomicAdd_system(&at<u32>(target), u32(value));
         if (is_wide) return bits_as<u64>(atomicAdd_system(&at<double>(target), bits_as<double>(value)));
-        /* The atomic add of floats takes subnormals for zero. From 2^-100 on, an addend hides them and cannot give one. */
-        if ((u32(value) & 0x7fffffff) >= (127 - 100) << 23) return bits_as<u32>(atomicAdd_system(&at<float>(target), to_float(value, 4)));
+        if (hides_subnormals(u32(value))) return bits_as<u32>(atomicAdd_system(&at<float>(target), to_float(value, 4)));
     }
     u32 shift = is_aligned ? 8 * (target & 3) : 0;
     if (is_aligned) target &= ~3ull;
@@ -289,6 +297,15 @@ RSRDMA_INLINE_ u64 update(arithmetic how, u64 target, u64 value, u64 expected = 
     return old >> shift;
 }
 
+/* Adds four floats, at once unless an addend is tiny. */
+RSRDMA_INLINE_ void add_vector(u64 target, pair values) {
+    u32 a = u32(values.x), b = u32(values.x >> 32), c = u32(values.y), d = u32(values.y >> 32);
+    if (hides_subnormals(a) && hides_subnormals(b) && hides_subnormals(c) && hides_subnormals(d))
+        return add_four(&at<float>(target), to_float(a, 4), to_float(b, 4), to_float(c, 4), to_float(d, 4));
+#pragma unroll 1
+    for (u32 i = 0; i < 4; i++) update({SUM, REAL, 4, 4}, (target + 4 * i) & ~3ull, u32((i < 2 ? values.x : values.y) >> i % 2 * 32));
+}
+
 /* ---- Pieces: what the host cuts an operation into ---- */
 
 /* `count` blocks of `len` bytes. Its units are the `how.width` bytes that a thread takes at a time. */
@@ -297,34 +314,39 @@ struct alignas(16) piece {
     i64 target_stride, origin_stride, result_stride; /* the value to compare with is one stride behind the origin */
     u32 len, count;
     arithmetic how;
-    u32 for_host;
+    u32 listed; /* its lowest three bits: the operands whose stride is the address of a list of offsets */
 };
 
 /* The host's memory is across the bus, so it is read in as few loads as can be. */
 RSRDMA_INLINE_ piece read_piece(u64 address) {
     pair a = at<pair>(address), b = at<pair>(address + 16), c = at<pair>(address + 32), d = at<pair>(address + 48);
-    return {a.x, a.y, b.x, i64(b.y), i64(c.x), i64(c.y), u32(d.x), u32(d.x >> 32), bits_as<arithmetic>(u32(d.y)), 0};
+    return {a.x, a.y, b.x, i64(b.y), i64(c.x), i64(c.y), u32(d.x), u32(d.x >> 32), bits_as<arithmetic>(u32(d.y)), u32(d.y >> 32)};
 }
 
 RSRDMA_INLINE_ u32 units_of(const piece &p) { return p.len / p.how.width * p.count; }
 
+enum operand { TARGET, ORIGIN, RESULT };
+
 /* The address of a unit in one of the operands. */
-RSRDMA_INLINE_ u64 locate(const piece &p, u32 unit, u64 start, i64 stride) {
+RSRDMA_INLINE_ u64 locate(const piece &p, u32 unit, operand which) {
+    u64 start = which == TARGET ? p.target : which == ORIGIN ? p.origin : p.result;
+    i64 stride = which == TARGET ? p.target_stride : which == ORIGIN ? p.origin_stride : p.result_stride;
     u32 offset = unit * p.how.width, block = p.count == 1 ? 0 : offset / p.len;
-    return start + block * stride + (offset - block * p.len);
+    return start + (p.listed >> which & 1 ? at<i64>(stride + sizeof(i64) * block) : block * stride) + (offset - block * p.len);
 }
 
 RSRDMA_INLINE_ void apply_unit(const piece &p, u32 unit) {
-    u64 target = locate(p, unit, p.target, p.target_stride), origin = locate(p, unit, p.origin, p.origin_stride);
+    u64 target = locate(p, unit, TARGET), origin = locate(p, unit, ORIGIN);
     if (p.how.width == 16) {
-        at<pair>(target) = at<pair>(origin);
+        if (p.how.op == COPY) at<pair>(target) = at<pair>(origin);
+        else add_vector(target, at<pair>(origin));
         return;
     }
     u64 value = p.how.op == NO_OP ? 0 : load(origin, p.how.width);
     if (p.how.op != COPY) {
         value = update(p.how, target, value, p.how.op == COMPARE_SWAP ? load(origin + p.origin_stride, p.how.size) : 0);
         if (!p.result) return;
-        target = locate(p, unit, p.result, p.result_stride);
+        target = locate(p, unit, RESULT);
     }
     store(target, p.how.width, value);
 }

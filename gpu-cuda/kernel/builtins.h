@@ -48,5 +48,5 @@ ATOMIC_SWAP(unsigned, "b32", "r")
 ATOMIC_SWAP(unsigned long long, "b64", "l")
 
 /* These are comments in the PTX. src/kernels.rs makes instructions of them for the GPUs that can overlap launches. */
-BUILTIN void cudaGridDependencySynchronize() { asm volatile("// griddepcontrol.wait;" ::: "memory"); }
-BUILTIN void cudaTriggerProgrammaticLaunchCompletion() { asm volatile("// griddepcontrol.launch_dependents;" ::: "memory"); }
+BUILTIN void cudaGridDependencySynchronize() { asm volatile("// sm_90: griddepcontrol.wait;" ::: "memory"); }
+BUILTIN void cudaTriggerProgrammaticLaunchCompletion() { asm volatile("// sm_90: griddepcontrol.launch_dependents;" ::: "memory"); }

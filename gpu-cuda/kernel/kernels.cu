@@ -39,7 +39,7 @@ KERNEL __launch_bounds__(256, 4) apply_pieces(piece p, u64 flag, u64 number, u64
     finish(flag, number);
 }
 
-/* The next two need so few registers that enough threads run to keep the memory busy. */
+/* The next three need so few registers that enough threads run to keep the memory busy. */
 
 /* Copies one piece, 16 bytes at a time. */
 KERNEL copy_vectors(piece p, u64 flag, u64 number) {
@@ -68,6 +68,13 @@ template <u8 Size> static __device__ __forceinline__ void add_reals_of(piece p) 
 /* Adds one piece of aligned floats or doubles, and fetches nothing. */
 KERNEL add_reals(piece p, u64 flag, u64 number) {
     p.how.size == 4 ? add_reals_of<4>(p) : add_reals_of<8>(p);
+    finish(flag, number);
+}
+
+/* The same for floats, 16 bytes at a time. */
+KERNEL add_vectors(piece p, u64 flag, u64 number) {
+    p.how = {SUM, REAL, 4, 16};
+    apply(p);
     finish(flag, number);
 }
 
@@ -189,7 +196,7 @@ KERNEL __launch_bounds__(256) stream_apply_rows(rows r) {
         while (row >= r.firsts[rank + 1]) rank++;
         u64 in_window = r.bases[rank] + (row - r.firsts[rank]) * r.first.len;
         piece p = r.first;
-        p.count = 1;
+        p.count = 1, p.listed = 0;
         if (p.how.op == COPY) p.target += in_array, p.origin = in_window;
         else p.target = in_window, p.origin += in_array, p.result += p.result ? in_array : 0;
         apply_unit(p, unit - position * per_row);
@@ -203,7 +210,9 @@ KERNEL __launch_bounds__(32) stream_end_rows(rows r, u64 tally) {
     if (is_refused(r)) {
         u32 position = ~u32(refusal_of(r));
         refusal_of(r) = 0;
-        enqueue<thread>(r.h, {0, BAD_INDEX, 0, 0, IN_DESCRIPTOR, 0, index_at(r, position), position, 0, no_counter, {r.firsts[r.h.size], 0}});
+        /* Passing the field itself would have every launch copy all of `r` to the stack. */
+        handle h = {r.h.state_, r.h.ring_, r.h.rank, r.h.size, r.h.counters, r.h.spins_};
+        enqueue<thread>(h, {0, BAD_INDEX, 0, 0, IN_DESCRIPTOR, 0, index_at(r, position), position, 0, no_counter, {r.firsts[r.h.size], 0}});
     }
     __threadfence_system();
     end_call(tally);

@@ -18,6 +18,7 @@ use osc_rdma::{
 use crate::{
     driver::{Handle, Result, call},
     gpu::Gpu,
+    lists,
     mailbox::{Board, Post},
     piece::{Piece, Run},
 };
@@ -46,7 +47,12 @@ impl CopyEngine {
         let is_safe = |piece: &Piece| {
             piece.action() == Action::Put || !self.gpu.contended.overlaps(piece.bounds())
         };
-        let Some(pieces) = mailbox.pieces(post).filter(|pieces| pieces.iter().all(is_safe)) else {
+        // The batch may end at any moment, and its lists with it.
+        let seems_safe = |piece: &Piece| match piece.is_listed() {
+            true => is_safe(&piece.block(0, |_, _| 0)),
+            false => is_safe(piece),
+        };
+        let Some(pieces) = mailbox.pieces(post).filter(|all| all.iter().all(seems_safe)) else {
             return Ok(false);
         };
         let _entered = self.gpu.enter()?;
@@ -56,10 +62,13 @@ impl CopyEngine {
         }
         mailbox.withdraw(post);
         // A thread locks the board before it reads the post. So with an idle board, none will open it.
-        if !self.is_board_idle()? || mailbox.is_over(post.number) || !pieces.iter().all(is_safe) {
+        let is_ours = self.is_board_idle()? && !mailbox.is_over(post.number);
+        // SAFETY: only this thread can end the batch now, and its poster keeps the lists until then.
+        let pieces = is_ours.then(|| unsafe { without_lists(&pieces) });
+        let Some(pieces) = pieces.filter(|all| all.iter().all(is_safe)) else {
             mailbox.restore(post);
             return Ok(false);
-        }
+        };
         for piece in &pieces {
             // SAFETY: the promise of the batch's poster.
             piece.runs(RUN_LEN).try_for_each(|run| unsafe { self.apply(piece.action(), run) })?;
@@ -141,6 +150,21 @@ impl CopyEngine {
         // SAFETY: the stream lasts as long as the context, which `serve` has entered.
         unsafe { call!(self.gpu.driver, cuStreamSynchronize(self.stream)) }
     }
+}
+
+/// # Safety
+/// Their lists must still be kept.
+unsafe fn without_lists(pieces: &[Piece]) -> Vec<Piece> {
+    // SAFETY: the caller's promise, and a list has an entry for each block.
+    let read = |list, index| unsafe { lists::read(list, index) };
+    let mut all = Vec::new();
+    for piece in pieces {
+        match piece.is_listed() {
+            true => all.extend((0..piece.count()).map(|number| piece.block(number, read))),
+            false => all.push(*piece),
+        }
+    }
+    all
 }
 
 impl Drop for CopyEngine {

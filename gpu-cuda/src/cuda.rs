@@ -33,6 +33,8 @@ use crate::{
     sync::{lock, read, write},
 };
 
+const WITNESSES: usize = 32;
+
 /// A process's use of CUDA. Until that loads the driver, all memory is the host's.
 pub struct Cuda {
     options: Options,
@@ -42,6 +44,8 @@ pub struct Cuda {
     is_opening: Mutex<()>,
     /// How often one was found to have lost its context.
     resets: AtomicU64,
+    /// The ids of some allocations in the context of the only GPU. While one lasts, that has not been reset.
+    witnesses: [AtomicU64; WITNESSES],
     pub(crate) other_kernels: OtherKernels,
 }
 
@@ -51,9 +55,9 @@ pub(crate) type Found = (Arc<Gpus>, Arc<Gpu>);
 impl Cuda {
     /// It loads nothing yet.
     pub fn new(options: Options) -> Self {
-        let (gpus, is_opening, resets, other_kernels) = Default::default();
+        let (gpus, is_opening, resets, witnesses, other_kernels) = Default::default();
         let lookup = Lookup::new(options.process);
-        Self { options, lookup, gpus, is_opening, resets, other_kernels }
+        Self { options, lookup, gpus, is_opening, resets, witnesses, other_kernels }
     }
 
     /// Loads the driver at `path`, unless it has one. That neither initialises CUDA nor makes a context.
@@ -140,6 +144,7 @@ impl Cuda {
         tracing::info!(gpu = device, "loaded the kernels");
         if let Some(gpus) = others {
             gpus.add(gpu.clone());
+            self.witnesses.iter().for_each(|id| id.store(0, Relaxed));
             return Ok((gpus, gpu));
         }
         let gpus = Arc::new(Gpus::new(gpu.clone()));
@@ -148,10 +153,14 @@ impl Cuda {
         Ok((gpus, gpu))
     }
 
-    /// `None` for the host's memory.
-    #[inline]
-    pub(crate) fn locate(&self, address: *const u8) -> Result<Option<(DeviceMemory, Arc<Gpu>)>> {
-        let Some(memory) = self.lookup.look_up(address) else { return Ok(None) };
+    /// As [`Device::kind`], but it changes nothing about how copies block.
+    pub(crate) fn is_on_device(&self, address: *const u8) -> Result<bool> {
+        let memory = self.lookup.look_up(address);
+        Ok(memory.map(|memory| self.locate(address, memory)).transpose()?.is_some())
+    }
+
+    /// The GPU of the `memory` at `address`.
+    fn locate(&self, address: *const u8, memory: DeviceMemory) -> Result<Found> {
         let (gpus, gpu) = self.gpu(memory.device, |driver| match current(driver) {
             Some((device, context))
                 if (memory.context, device) == (Handle::NULL, memory.device) =>
@@ -161,7 +170,21 @@ impl Cuda {
             _ => memory.context,
         })?;
         gpus.note(|| gpu.driver.range_around(address), &gpu);
-        Ok(Some((memory, gpu)))
+        Ok((gpus, gpu))
+    }
+
+    /// Opens the GPU of the `memory` at `address`, and sees to it that blocking copies to that wait.
+    #[inline(never)]
+    fn admit(&self, address: *const u8, memory: DeviceMemory) -> Result<()> {
+        let (gpus, gpu) = self.locate(address, memory)?;
+        if memory.context == gpu.context.handle && !gpus.are_several() {
+            self.witness(memory).store(memory.id, Relaxed);
+        }
+        blocking_copies::enforce(&gpu, address, memory)
+    }
+
+    fn witness(&self, memory: DeviceMemory) -> &AtomicU64 {
+        &self.witnesses[memory.id as usize % WITNESSES]
     }
 
     /// The GPU that reaches `memory` if that is given, or else that of the thread's context, or else the
@@ -188,8 +211,12 @@ fn current(driver: &Driver) -> Option<(c_int, Handle)> {
 impl Device for Cuda {
     #[inline]
     fn kind(&self, address: *const u8) -> Result<MemoryKind> {
-        let Some((memory, gpu)) = self.locate(address)? else { return Ok(MemoryKind::Host) };
-        blocking_copies::enforce(&gpu, address, memory).map(|()| MemoryKind::Device)
+        let Some(memory) = self.lookup.look_up(address) else { return Ok(MemoryKind::Host) };
+        let is_known = memory.id != 0 && self.witness(memory).load(Relaxed) == memory.id;
+        if !(is_known && memory.has_blocking_copies) {
+            self.admit(address, memory)?;
+        }
+        Ok(MemoryKind::Device)
     }
 
     fn known_host(&self) -> &Arc<KnownHost> {

@@ -21,6 +21,7 @@ pub(crate) const SUCCESS: Status = 0;
 pub(crate) const NOT_READY: Status = 600;
 
 pub(crate) const SYNC_MEMOPS: c_int = 6;
+const BUFFER_ID: c_int = 7;
 
 /// Such a stream does not wait for the application's default stream.
 pub(crate) const NON_BLOCKING: c_uint = 1;
@@ -76,6 +77,8 @@ pub(crate) struct DeviceMemory {
     pub(crate) device: c_int,
     /// Null for pools and `cuMemCreate`, whose memory belongs to no context.
     pub(crate) context: Handle,
+    /// As [`Driver::allocation_id`] gives it.
+    pub(crate) id: u64,
     /// `CU_POINTER_ATTRIBUTE_SYNC_MEMOPS`.
     pub(crate) has_blocking_copies: bool,
 }
@@ -227,11 +230,12 @@ impl Driver {
         const MEMORY_TYPE: c_int = 2;
         const DEVICE_ORDINAL: c_int = 9;
         const DEVICE_MEMORY: u64 = 2;
-        let [memory_type, device, context, syncs] =
-            self.attributes(address, [MEMORY_TYPE, DEVICE_ORDINAL, CONTEXT, SYNC_MEMOPS])?;
+        let [memory_type, device, context, id, syncs] = self
+            .attributes(address, [MEMORY_TYPE, DEVICE_ORDINAL, CONTEXT, BUFFER_ID, SYNC_MEMOPS])?;
         (memory_type == DEVICE_MEMORY).then_some(DeviceMemory {
             device: device as c_int,
             context: Handle(context as usize),
+            id,
             has_blocking_copies: syncs != 0,
         })
     }
@@ -244,7 +248,6 @@ impl Driver {
     /// A number that only the allocation at `address` ever has in this process, or zero if there is none.
     #[inline]
     pub(crate) fn allocation_id(&self, address: *const u8) -> u64 {
-        const BUFFER_ID: c_int = 7;
         self.attributes(address, [BUFFER_ID]).map_or(0, |[id]| id)
     }
 

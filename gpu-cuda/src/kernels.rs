@@ -20,6 +20,7 @@ pub(crate) enum Kernel {
     ApplyPieces,
     CopyVectors,
     AddReals,
+    AddVectors,
     ServeMailbox,
     StreamApply,
     StreamHandOver,
@@ -31,10 +32,11 @@ pub(crate) enum Kernel {
 }
 
 impl Kernel {
-    const NAMES: [&CStr; 11] = [
+    const NAMES: [&CStr; 12] = [
         c"apply_pieces",
         c"copy_vectors",
         c"add_reals",
+        c"add_vectors",
         c"serve_mailbox",
         c"stream_apply",
         c"stream_hand_over",
@@ -95,7 +97,7 @@ impl Kernels {
         unsafe { call!(driver, cuDriverGetVersion(&mut version)) }?;
         let overlaps_launches = version >= CUDA_12_3
             && driver.device_attribute(device, COMPUTE_CAPABILITY_MAJOR) >= Some(9);
-        let ptx = if overlaps_launches { &with_overlapping_launches() } else { PTX };
+        let ptx = if overlaps_launches { &for_sm_90() } else { PTX };
         // SAFETY: each call writes its answer, and reads only strings and the handles made before it.
         unsafe {
             call!(driver, cuModuleLoadData(&mut module, ptx.as_ptr()))?;
@@ -155,10 +157,11 @@ impl Kernels {
     }
 }
 
-/// The PTX with the two instructions that need compute capability 9.0, which are comments in the file.
-fn with_overlapping_launches() -> String {
-    PTX.replacen(".version 6.3\n.target sm_70", ".version 7.8\n.target sm_90", 1)
-        .replace("// griddepcontrol.", "griddepcontrol.")
+/// The PTX with the instructions that need compute capability 9.0, which are comments in the file.
+fn for_sm_90() -> String {
+    PTX.replacen(".version 6.3\n.target sm_70", ".version 8.1\n.target sm_90", 1)
+        .replace("// sm_90: ", "")
+        .replace("/* older */", "//")
 }
 
 #[cfg(test)]
@@ -168,7 +171,7 @@ mod tests {
     /// A kernel that started early and did not wait would read old data.
     #[test]
     fn every_kernel_that_may_start_early_waits() {
-        let ptx = with_overlapping_launches();
+        let ptx = for_sm_90();
         assert!(ptx.contains(".target sm_90"));
         for name in Kernel::NAMES.map(|name| name.to_str().unwrap()) {
             let (_, rest) = ptx.split_once(&format!(".entry {name}(")).unwrap();

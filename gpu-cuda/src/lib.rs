@@ -15,7 +15,7 @@
 //! | `stream`, `batch` | Gathers a window's operations into batches, and sees them end |
 //! | `launcher`, `second_context`, `copy_engine` | Gets batches applied while kernels wait for them |
 //! | `gpus`, `gpu` | Which GPU has an address; our streams on each |
-//! | `mailbox`, `piece` | A batch and an operation, as the kernels take them |
+//! | `mailbox`, `piece`, `lists` | A batch, an operation and its offsets, as the kernels take them |
 //! | `kernels`, `kernel/` | Our kernels |
 //! | `pinned`, `context`, `driver` | Pinned memory; a context that may be reset; the driver's functions |
 
@@ -31,6 +31,7 @@ mod helper;
 mod ipc;
 mod kernels;
 mod launcher;
+mod lists;
 mod lookup;
 mod mailbox;
 mod memory;

@@ -41,14 +41,19 @@ impl PinnedPool {
 
     /// At least `len` bytes, aligned to 256. Only if none are left does it call the driver.
     pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Allocation> {
-        let len = len.next_power_of_two().max(MIN_LEN);
         loop {
-            if let Some(span) = self.take(len) {
-                // SAFETY: nobody else gets the part before its owner is dropped, which keeps it mapped.
-                return Ok(unsafe { Allocation::new(span, Loan(self.clone(), span)) });
+            if let Some(allocation) = self.allocate_registered(len) {
+                return Ok(allocation);
             }
-            self.grow(len.max(BLOCK_LEN), 1)?;
+            self.grow(len.next_power_of_two().max(BLOCK_LEN), 1)?;
         }
+    }
+
+    /// The same, unless that would call the driver.
+    pub(crate) fn allocate_registered(self: &Arc<Self>, len: usize) -> Option<Allocation> {
+        let span = self.take(len.next_power_of_two().max(MIN_LEN))?;
+        // SAFETY: nobody else gets the part before its owner is dropped, which keeps it mapped.
+        Some(unsafe { Allocation::new(span, Loan(self.clone(), span)) })
     }
 
     /// Sees to it that the reserve can be had in blocks without a call of the driver.

@@ -29,6 +29,7 @@ use crate::{
     gpu::Gpu,
     gpus::Gpus,
     launcher,
+    lists::{self, Lists},
     piece::{Arithmetic, Piece},
     second_context,
 };
@@ -53,6 +54,8 @@ struct Closed {
     on_host: Option<OnHost>,
     /// The CPU's copy, if it is the last batch to read that.
     _keeps: Option<Arc<Allocation>>,
+    /// The lists of the operations that end in it.
+    lists: Lists,
 }
 
 /// How to tell that a batch is over.
@@ -78,6 +81,9 @@ pub(crate) struct CudaStream {
     is_for_peer: bool,
     on_host: Option<OnHost>,
     keeps: Option<Arc<Allocation>>,
+    lists: Lists,
+    /// The bytes of those, and of the lists of all batches that are not over.
+    listed: usize,
     waiting: VecDeque<Closed>,
     running: VecDeque<(Ticket, Closed)>,
     launches: u64,
@@ -104,6 +110,8 @@ impl CudaStream {
             batch: Batch::default(),
             on_host: None,
             keeps: None,
+            lists: Lists::default(),
+            listed: 0,
             waiting: VecDeque::new(),
             running: VecDeque::new(),
             launches: 0,
@@ -203,20 +211,52 @@ impl CudaStream {
     fn add(&mut self, operation: Operation<'_>, target: Operand<'_>) -> Option<()> {
         let arithmetic = Arithmetic::of(operation.action)?;
         self.cut.clear();
-        Piece::cut(operation, arithmetic, target, &mut self.cut)?;
+        let mut lists = Lists::default();
+        Piece::cut(operation, arithmetic, target, &mut self.cut, |offsets| {
+            let has_room = self.listed + lists.bytes() < lists::MOST_BYTES;
+            has_room.then(|| lists.keep(&self.gpu.pinned, offsets))?
+        })?;
         let access = (arithmetic != Arithmetic::COPY)
             .then(|| Access::new(&self.cut, arithmetic, operation.action.fetches()));
         if access.is_some_and(|access| self.batch.conflicts_with(access)) {
             self.close_batch();
         }
         for index in 0..self.cut.len() {
-            if self.batch.is_full() || self.cut[index].is_large() {
-                self.close_batch();
-            }
-            self.batch.pieces.push(self.cut[index]);
+            self.push(self.cut[index]);
         }
+        self.listed += lists.bytes();
+        self.lists.append(lists);
         access.inspect(|&access| self.batch.note(access));
         Some(())
+    }
+
+    #[inline]
+    fn push(&mut self, piece: Piece) {
+        if self.batch.is_full() || piece.is_large() {
+            self.close_batch();
+        }
+        self.batch.pieces.push(piece);
+    }
+
+    #[inline]
+    fn submit_copy(&mut self, piece: Piece) {
+        if !self.batch.pieces.last_mut().is_some_and(|last| last.absorb(&piece)) {
+            self.push(piece);
+        }
+        self.count_submitted();
+    }
+
+    /// Ends the submission of an operation, and starts the batches that are ready.
+    #[inline]
+    fn count_submitted(&mut self) {
+        self.submitted += 1;
+        if self.keeps.is_some() || self.batch.is_full() {
+            self.close_batch();
+        }
+        if !self.waiting.is_empty() {
+            self.retire();
+            self.start_waiting();
+        }
     }
 
     /// Has the CPU apply an operation to a copy of its target, between two batches.
@@ -248,6 +288,7 @@ impl CudaStream {
                 completes: self.submitted,
                 on_host: self.on_host.take(),
                 _keeps: self.keeps.take(),
+                lists: mem::take(&mut self.lists),
             });
             self.batch.clear();
         }
@@ -325,12 +366,14 @@ impl CudaStream {
     }
 
     fn retire(&mut self) {
-        while let Some(&(ticket, Closed { completes, ref gpu, .. })) = self.running.front()
+        while let Some(&(ticket, Closed { completes, ref gpu, ref lists, .. })) =
+            self.running.front()
             && match ticket {
                 Ticket::Launched(number) => self.flag().load(Ordering::Acquire) >= number,
                 Ticket::Posted(number) => gpu.mailbox.is_over(number),
             }
         {
+            self.listed -= lists.bytes();
             self.running.pop_front();
             (self.completed, self.watch, self.has_warned) = (completes, None, false);
         }
@@ -394,17 +437,13 @@ unsafe impl Stream for CudaStream {
         let added = match self.failure {
             Some(_) => Ok(()),
             None if self.gpus.are_several() => self.add_among_gpus(operation, target),
-            None => self.add_anyhow(operation, target),
+            None => match Piece::short_copy(&operation, target) {
+                Some(piece) => return self.submit_copy(piece),
+                None => self.add_anyhow(operation, target),
+            },
         };
         added.unwrap_or_else(|error| self.fail(error));
-        self.submitted += 1;
-        if self.keeps.is_some() || self.batch.is_full() {
-            self.close_batch();
-        }
-        if !self.waiting.is_empty() {
-            self.retire();
-            self.start_waiting();
-        }
+        self.count_submitted();
     }
 
     fn poll(&mut self) -> Option<Result<()>> {

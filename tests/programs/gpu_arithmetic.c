@@ -111,8 +111,8 @@ static void the_gpu_agrees_with_the_host(enum flavor flavor, enum place buffers)
     close_window(&host);
 }
 
-/* A long sum has a kernel of its own. */
-static void long_sums_keep_subnormals(void) {
+/* A long sum has a kernel of its own, and another if it is aligned for vectors. */
+static void long_sums_keep_subnormals(int misalignment) {
     enum { FLOATS = 40000 };
     static float target[FLOATS], addends[FLOATS];
     uint64_t random = 1;
@@ -121,7 +121,7 @@ static void long_sums_keep_subnormals(void) {
     struct window w = open_window_in(DEVICE, MPI_COMM_WORLD, CREATE_MALLOC, sizeof target);
     copy_any(w.base, target, sizeof target);
     MPI_Win_fence(0, w.win);
-    MPI_Accumulate(lend(DEVICE, addends, sizeof addends, 0), FLOATS, MPI_FLOAT, w.next, 0, FLOATS, MPI_FLOAT, MPI_SUM, w.win);
+    MPI_Accumulate(lend(DEVICE, addends, sizeof addends, misalignment), FLOATS, MPI_FLOAT, w.next, 0, FLOATS, MPI_FLOAT, MPI_SUM, w.win);
     MPI_Win_fence(0, w.win);
     for (int i = 0; i < FLOATS; i++) target[i] += addends[i];
     CHECK_ANY_BYTES(w.base, target, sizeof target);
@@ -160,7 +160,8 @@ int main(void) {
     if (world_rank == 0) printf("%d types, the last of them %s\n", element_count, elements[element_count - 1].name);
     if (begin_case("the_gpu_agrees_with_the_host", "created")) the_gpu_agrees_with_the_host(CREATE_MALLOC, DEVICE);
     if (begin_case("the_gpu_agrees_with_the_host", "dynamic")) the_gpu_agrees_with_the_host(DYNAMIC, HOST);
-    RUN(long_sums_keep_subnormals);
+    if (begin_case("long_sums_keep_subnormals", "vectors")) long_sums_keep_subnormals(0);
+    if (begin_case("long_sums_keep_subnormals", "floats")) long_sums_keep_subnormals(4);
     /* 1.5 + 0.75 = 2.25. Then 2050 + 1 and 258 + 1, which are ties, and round up to even. */
     for (enum place place = HOST; place <= DEVICE; place += DEVICE) {
         if (begin_case("types_derived_from_16_bit_reals_add_as_reals", place_name(place))) {

@@ -28,7 +28,13 @@ static void operate(MPI_Win win, bool accumulates) {
     for (int i = 0; i < N; i++) values[i] = i;
     OK(MPI_Put(values, N, MPI_INT, TARGET, 0, N, MPI_INT, win));
     OK(MPI_Win_flush(TARGET, win));
-    if (accumulates) OK(MPI_Accumulate(values, 100, MPI_INT, TARGET, 0, 100, MPI_INT, MPI_SUM, win));
+    /* The first hundred, by a list of their offsets. */
+    int places[100];
+    MPI_Datatype listed;
+    for (int i = 0; i < 100; i++) places[i] = i * 37 % 100;
+    MPI_Type_create_indexed_block(100, 1, places, MPI_INT, &listed), MPI_Type_commit(&listed);
+    if (accumulates) OK(MPI_Accumulate(places, 100, MPI_INT, TARGET, 0, 1, listed, MPI_SUM, win));
+    MPI_Type_free(&listed);
     OK(MPI_Win_flush(TARGET, win));
     OK(MPI_Get(fetched, N, MPI_INT, TARGET, 0, N, MPI_INT, win));
     OK(MPI_Win_flush(TARGET, win));

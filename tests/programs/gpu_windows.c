@@ -154,9 +154,48 @@ static void a_burst_shares_its_launches(enum flavor flavor) {
     for (int i = 0; i < BURST; i++) MPI_Put(from + i, 1, MPI_INT64_T, w.next, at(&w, w.next, 8 * i), 1, MPI_INT64_T, w.win);
     MPI_Win_fence(0, w.win);
     if (launches && *launches - before > BURST / 30) FAIL("%d puts took %ld launches", BURST, *launches - before);
-    for (int i = 0; i < BURST; i++) MPI_Get(to + i, 1, MPI_INT64_T, w.next, at(&w, w.next, 8 * i), 1, MPI_INT64_T, w.win);
+    /* Some are evenly spaced, forwards or backwards, and some not. */
+    for (int n = 0; n < BURST; n++) {
+        int i = n < 1000 ? (10 * n * n + n) % 1000 : n < 2000 ? n : 4999 - n;
+        MPI_Get(to + i, 1, MPI_INT64_T, w.next, at(&w, w.next, 8 * i), 1, MPI_INT64_T, w.win);
+    }
     MPI_Win_fence(0, w.win);
     CHECK_ANY_BYTES(to, values, sizeof values);
+    close_window_in(DEVICE, &w);
+    end_loans();
+}
+
+/* Two instances of each type, and a target that only some of its offsets align. */
+static void blocks_at_listed_offsets_share_a_launch(enum flavor flavor) {
+    enum { BLOCKS = 2100, WORDS = 4, SLOTS = 2 * BLOCKS + 1, INTS = 2 * SLOTS * WORDS };
+    static int values[INTS], expected[INTS], fetched[INTS], here[BLOCKS], there[BLOCKS];
+    for (int i = 0; i < BLOCKS; i++) here[i] = i * 1009 % SLOTS * WORDS, there[i] = i * 997 % BLOCKS * 2 * WORDS + (i == 77);
+    MPI_Datatype types[2];
+    for (int i = 0; i < 2; i++) {
+        MPI_Datatype blocks;
+        MPI_Type_create_indexed_block(BLOCKS, WORDS, i ? there : here, MPI_INT, &blocks);
+        MPI_Type_create_resized(blocks, 0, sizeof values / 2, &types[i]);
+        MPI_Type_commit(&types[i]), MPI_Type_free(&blocks);
+    }
+    memset(expected, 0, sizeof expected), memset(fetched, 0, sizeof fetched);
+    struct window w = open_on_gpu(flavor, sizeof values);
+    copy_any(w.base, expected, sizeof expected);
+    for (int i = 0; i < INTS; i++) values[i] = i;
+    int *from = lend(DEVICE, values, sizeof values, 0), *to = lend(DEVICE, fetched, sizeof fetched, 0);
+    long *launches = dlsym(driver, "mock_launches"), before = launches ? *launches : 0;
+    MPI_Win_fence(0, w.win);
+    MPI_Put(from, 2, types[0], w.next, at(&w, w.next, 0), 2, types[1], w.win);
+    MPI_Win_fence(0, w.win);
+    if (launches && strcmp(RSRDMA_Win_path(w.win, w.next), "mapped") == 0) CHECK_EQUAL(*launches - before, 2);
+    MPI_Get_accumulate(from, 2, types[0], to, 2, types[0], w.next, at(&w, w.next, 0), 2, types[1], MPI_SUM, w.win);
+    MPI_Win_fence(0, w.win);
+    for (int i = 0; i < 2 * BLOCKS * WORDS; i++) {
+        int block = i / WORDS % BLOCKS, rest = i / WORDS / BLOCKS * INTS / 2 + i % WORDS;
+        fetched[here[block] + rest] = values[here[block] + rest], expected[there[block] + rest] = 2 * values[here[block] + rest];
+    }
+    CHECK_ANY_BYTES(w.base, expected, sizeof expected);
+    CHECK_ANY_BYTES(to, fetched, sizeof fetched);
+    MPI_Type_free(&types[0]), MPI_Type_free(&types[1]);
     close_window_in(DEVICE, &w);
     end_loans();
 }
@@ -311,6 +350,7 @@ int main(void) {
     RUN_ON_GPU_FLAVORS(accumulates_are_atomic);
     RUN_ON_GPU_FLAVORS(accumulates_keep_their_order);
     RUN_ON_GPU_FLAVORS(a_burst_shares_its_launches);
+    RUN_ON_GPU_FLAVORS(blocks_at_listed_offsets_share_a_launch);
     RUN_ON_GPU_FLAVORS(a_notification_follows_its_data);
     RUN_ON_GPU_FLAVORS(threads_keep_their_contexts);
     RUN_ON_GPU_FLAVORS(nothing_waits_for_the_targets_cpu_or_a_running_kernel);

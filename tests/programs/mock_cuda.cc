@@ -19,6 +19,7 @@
  *   MOCK_CUDA_NO_DMA_BUF=1       they export no dma-buf
  *   MOCK_CUDA_VERSION=13000      the driver's
  *   MOCK_CUDA_VISIBLE=1          the CPU can touch device memory, as the tests' own kernels need */
+#undef _FORTIFY_SOURCE /* It would forbid the threads' jumps between stacks. */
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sched.h>
@@ -571,7 +572,7 @@ API cuModuleGetFunction(Function **function, void *module, const char *name) {
     if (module) return dlsym(module, name) ? (*function = new_function((void (*)(void *))dlsym(module, name), false), SUCCESS) : INVALID_VALUE;
 #define OFFER(text, kernel, is_ours) if (strcmp(name, text) == 0) return *function = new_function(kernel, is_ours), SUCCESS
 #define OURS(kernel) OFFER(#kernel, kernel, true)
-    OURS(apply_pieces); OURS(copy_vectors); OURS(add_reals); OURS(serve_mailbox);
+    OURS(apply_pieces); OURS(copy_vectors); OURS(add_reals); OURS(add_vectors); OURS(serve_mailbox);
     OURS(stream_apply); OURS(stream_hand_over); OURS(stream_flush); OURS(stream_wait);
     OURS(stream_check_rows); OURS(stream_apply_rows); OURS(stream_end_rows);
     OFFER("wait", wait_for_flag, false); OFFER("fault", cause_fault, false);

@@ -76,6 +76,10 @@ inline void *pointer_to(unsigned long long address) { return mock_reach(address)
 inline unsigned long long acquire(const unsigned long long *word) { return mock_yield(), __atomic_load_n(word, __ATOMIC_ACQUIRE); }
 inline void release(unsigned long long *word, unsigned long long value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
 inline void count(unsigned long long *word) { mock_check_atomic(word), __atomic_fetch_add(word, 1, __ATOMIC_RELEASE); }
+inline void add_four(float *cells, float a, float b, float c, float d) {
+    if (reinterpret_cast<unsigned long long>(cells) % 16) __builtin_trap();
+    atomicAdd(cells, a), atomicAdd(cells + 1, b), atomicAdd(cells + 2, c), atomicAdd(cells + 3, d);
+}
 inline unsigned long long now() { return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
 
 template <class T> inline T plus(T x, T y) { return x + y; }

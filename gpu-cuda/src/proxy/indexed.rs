@@ -123,7 +123,7 @@ impl Proxy {
         let mut pieces = Vec::new();
         let cut = Arithmetic::of(action)
             .filter(|_| action == Action::Get || piece::is_atomic(action, any_row, stride))
-            .and_then(|how| Piece::cut(checked.operation(0), how, any_row, &mut pieces));
+            .and_then(|how| Piece::cut(checked.operation(0), how, any_row, &mut pieces, |_| None));
         let (Some(()), &[first]) = (cut, &pieces[..]) else { return Ok(None) };
         Ok(Some(Rows {
             first,

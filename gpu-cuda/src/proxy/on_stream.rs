@@ -173,7 +173,7 @@ impl Proxy {
 
 fn cut(operation: Operation<'_>, target: Operand<'_>) -> Option<Vec<Piece>> {
     let mut pieces = Vec::new();
-    Piece::cut(operation, Arithmetic::of(operation.action)?, target, &mut pieces)?;
+    Piece::cut(operation, Arithmetic::of(operation.action)?, target, &mut pieces, |_| None)?;
     (pieces.len() <= MAX_PIECES).then_some(pieces)
 }
 
@@ -209,7 +209,7 @@ impl Turn<'_> {
         Ok(match self.tally {
             Some(_) => self.proxy.cuda.kind(address)? == MemoryKind::Device,
             // Changing how copies block would spoil the capture.
-            None => self.proxy.cuda.locate(address)?.is_some(),
+            None => self.proxy.cuda.is_on_device(address)?,
         })
     }
 

@@ -22,8 +22,8 @@ pub(crate) struct Arriving {
 /// An operation on the device, and what follows it.
 pub(crate) struct Running {
     pub(crate) submission: Submission,
-    /// The result buffer, if it is in host memory.
-    pub(crate) result: Option<OwnedOperand>,
+    /// The result buffer, if it is in host memory. The box keeps the usual entry short.
+    pub(crate) result: Option<Box<OwnedOperand>>,
     /// The counter to raise in the peer's mapped control block.
     pub(crate) notify: Option<u8>,
     /// The bytes of pinned memory that it holds.

@@ -1,6 +1,6 @@
 //! Memory with a layout, and positions in its packed stream.
 
-use super::{Layout, Strip, Visitor};
+use super::{Layout, Strip, Visitor, walk::BlockList};
 
 /// `count` instances of a layout: MPI's buffer, count and datatype.
 #[derive(Clone, Copy, Debug)]
@@ -77,6 +77,12 @@ impl<'a> Cursor<'a> {
     #[inline]
     pub fn strip(self, len: usize) -> Strip {
         self.buffer.layout.strip(self.position, len)
+    }
+
+    /// The whole blocks that start here within the next `len` bytes, if the datatype lists their offsets.
+    #[inline]
+    pub fn list(self, len: usize) -> Option<BlockList<'a>> {
+        self.buffer.layout.list(self.position, len)
     }
 
     /// Shows `visitor` the next `len` bytes of data, in order.

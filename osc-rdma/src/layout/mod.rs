@@ -19,7 +19,7 @@ pub use buffer::{Buffer, Cursor};
 pub use join::Join;
 use shape::{Part, Shape};
 pub(crate) use walk::Visitor;
-pub use walk::{Blocks, Strip};
+pub use walk::{BlockList, Blocks, Strip};
 
 use crate::reduce::Element;
 

@@ -22,6 +22,15 @@ pub struct Strip {
     pub stride: isize,
 }
 
+/// Blocks of `len` bytes at `base` plus each of `offsets`.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct BlockList<'a> {
+    pub base: isize,
+    pub offsets: &'a [isize],
+    pub len: usize,
+}
+
 /// Receives non-empty blocks in stream order. `done` counts the bytes of the walk before them.
 pub(crate) trait Visitor {
     fn block(&mut self, offset: isize, len: usize, done: usize);
@@ -235,6 +244,15 @@ impl Layout {
             None => visitor.block(base.wrapping_add_unsigned(position), len, 0),
             Some((body, stride)) => body.walk_loop(base, stride, range, visitor),
         }
+    }
+
+    /// See [`Cursor::list`](super::Cursor::list).
+    pub(super) fn list(&self, position: usize, limit: usize) -> Option<BlockList<'_>> {
+        let &Kind::Indexed { len, ref offsets } = self.data.shape.kind()? else { return None };
+        let block = position.is_multiple_of(len).then_some(position / len)?;
+        let rest = &offsets[block % offsets.len()..];
+        let base = step(self.data.offset, block / offsets.len(), self.extent);
+        Some(BlockList { base, offsets: &rest[..rest.len().min(limit / len)], len })
     }
 
     /// The longest strip that starts at `position` and has at most `limit > 0` bytes.

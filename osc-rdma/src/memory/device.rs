@@ -243,6 +243,7 @@ impl DeviceQueue {
     ///
     /// # Safety
     /// As for that, unless the device has been reset.
+    #[inline(always)]
     pub(crate) unsafe fn apply_to_window(
         &mut self,
         operation: Operation<'_>,
@@ -275,7 +276,27 @@ impl DeviceQueue {
 
     /// # Safety
     /// As for [`apply`](Self::apply).
+    #[inline(always)]
     unsafe fn apply_for(
+        &mut self,
+        issuer: Issuer,
+        operation: Operation<'_>,
+        on_device: OnDevice,
+        target: Operand<'_>,
+    ) -> Result<Submission, DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match on_device.leaves_out_any(operation.action) {
+                true => self.apply_with_copies(issuer, operation, on_device, target),
+                false => self.submit(operation, target, issuer, None),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`apply`](Self::apply).
+    #[inline(never)]
+    unsafe fn apply_with_copies(
         &mut self,
         issuer: Issuer,
         mut operation: Operation<'_>,
@@ -290,8 +311,8 @@ impl DeviceQueue {
         ];
         let (pitch, copies) =
             (len.next_multiple_of(Self::ALIGN), uses_host.iter().filter(|&&uses| uses).count());
-        let pinned = (copies > 0).then(|| self.pinned(copies * pitch)).transpose()?;
-        let mut spans = (0..copies).filter_map(|n| pinned.as_ref()?.span.slice(n * pitch, len));
+        let pinned = self.pinned(copies * pitch)?;
+        let mut spans = (0..copies).filter_map(|n| pinned.span.slice(n * pitch, len));
         let [to_origin, to_compare, to_result] =
             uses_host.map(|uses| uses.then(|| spans.next()).flatten());
         // SAFETY: each copy has `len` bytes, as has the host's buffer that it stands in for.
@@ -305,10 +326,13 @@ impl DeviceQueue {
                 copy.start().copy_from_nonoverlapping(compare, len);
             }
         }
-        let fetched = to_result.and_then(|span| Some(Pinned { span, ..pinned.clone()? }));
+        let fetched = to_result.map(|span| Pinned { span, ..pinned.clone() });
         operation.result = to_result.map_or(operation.result, |copy| Operand::Run(copy.start()));
         // SAFETY: the caller's promise.
-        Ok(Submission { fetched, ..unsafe { self.submit(operation, target, issuer, pinned) }? })
+        Ok(Submission {
+            fetched,
+            ..unsafe { self.submit(operation, target, issuer, Some(pinned)) }?
+        })
     }
 
     /// Starts to copy `data` to `target`.
@@ -328,6 +352,7 @@ impl DeviceQueue {
 
     /// # Safety
     /// As for [`Stream::submit`], except that `pinned` is kept for as long as need be.
+    #[inline(always)]
     unsafe fn submit(
         &mut self,
         operation: Operation<'_>,

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | On mapped memory, from host buffers | Loads and stores at once, as in [`Origin::start`] |
 //! | Of a datatype with gaps, for the NIC's atomics, or with their result over their origin | An operation each |
-//! | In device memory, where a datatype's blocks keep no order | An operation for the first use of each, one for the second, and so on |
+//! | Written in device memory, where a datatype's blocks keep no order | An operation for the first use of each, one for the second, and so on |
 //! | Any others | One operation, whose datatypes list them |
 
 use std::sync::atomic::Ordering::Acquire;
@@ -59,7 +59,7 @@ impl Origin {
             let can_join = self.can_join(call);
             // SAFETY: see above.
             let start = |rows: &[Row]| unsafe { self.start_joined(rank, call, rows, on_device) };
-            if can_join && !is_on_device {
+            if can_join && !(is_on_device && call.action.writes()) {
                 start(rows)?;
             } else {
                 for round in without_repeats(rows, call.action == Action::Put) {

@@ -60,7 +60,7 @@ pub(super) fn advance(
         }?;
         task.done += len;
         context.add_running(Running {
-            result: submission.fetched.is_some().then(|| OwnedOperand::new(step.result)),
+            result: submission.fetched.is_some().then(|| OwnedOperand::new(step.result).into()),
             notify: checked.notify.filter(|_| task.done == total),
             pinned: if uses_host { len } else { 0 },
             submission,
