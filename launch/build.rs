@@ -1,7 +1,7 @@
 //! Builds the libraries of `shim/`, so that this package can carry them.
 //!
-//! `RSRDMA_COMPONENT` may name a component that is built already, to be carried instead, as is a preloaded
-//! library beside it.
+//! `RSRDMA_COMPONENT` may name a component that is built already, to be carried instead, as are the two
+//! preloaded libraries beside it.
 
 use std::{
     env,
@@ -14,7 +14,7 @@ use std::{
 };
 
 /// What the libraries are built from, in the checkout.
-const SOURCES: [&str; 9] = [
+const SOURCES: [&str; 10] = [
     "Cargo.toml",
     "Cargo.lock",
     "shim",
@@ -22,14 +22,20 @@ const SOURCES: [&str; 9] = [
     "btl-sm",
     "btl-ofi",
     "gpu-cuda",
+    "check",
     "profile",
     "source",
 ];
 
 /// Their packages, each with its folder.
-const PACKAGES: [(&str, &str); 2] = [("rsrdma-ompi", "shim/ompi"), ("rsrdma-pmpi", "shim/pmpi")];
+const PACKAGES: [(&str, &str); 3] = [
+    ("rsrdma-ompi", "shim/ompi"),
+    ("rsrdma-pmpi", "shim/pmpi"),
+    ("rsrdma-check-preload", "check/preload"),
+];
 
 const BUILT_PRELOADED: &str = "librsrdma_pmpi.so";
+const BUILT_CHECKER: &str = "librsrdma_check_preload.so";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");
@@ -39,7 +45,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let beside = given
         .as_ref()
         .map(|file| file.with_file_name(BUILT_PRELOADED))
-        .filter(|file| file.exists());
+        .filter(|file| file.exists() && file.with_file_name(BUILT_CHECKER).exists());
     given
         .iter()
         .chain(&beside)
@@ -50,7 +56,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let component = given.unwrap_or(preloaded.with_file_name("libmca_osc_rsrdma.so"));
     let mut all = build_allocator(&out)?;
-    for (name, file) in [("mca_osc_rsrdma.so", component), ("librsrdma.so", preloaded)] {
+    let checker = preloaded.with_file_name(BUILT_CHECKER);
+    for (name, file) in [
+        ("mca_osc_rsrdma.so", component),
+        ("librsrdma.so", preloaded),
+        ("librsrdma.check.so", checker),
+    ] {
         let bytes =
             fs::read(&file).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
         fs::write(out.join(name), &bytes)?;

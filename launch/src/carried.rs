@@ -20,6 +20,9 @@ pub static COMPONENT: Carried = carried!("mca_osc_rsrdma.so");
 /// The library that serves every other MPI, by defining its one-sided calls.
 pub static PRELOADED: Carried = carried!("librsrdma.so");
 
+/// The checker of `rsrdma exec --check`.
+pub static CHECKER: Carried = carried!("librsrdma.check.so");
+
 /// The allocator of `rsrdma exec --share-heap`.
 pub static SHARE_HEAP: Carried = carried!("share_heap.so");
 

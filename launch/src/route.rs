@@ -10,7 +10,7 @@ use rsrdma_abi::{Library, Series};
 
 use crate::{
     cache::unpack,
-    carried::{COMPONENT, Carried, PRELOADED, SHARE_HEAP},
+    carried::{CHECKER, COMPONENT, Carried, PRELOADED, SHARE_HEAP},
     component,
     environment::{Variables, setting},
     error::Error,
@@ -69,6 +69,20 @@ impl Route {
         Ok([self.environment()?, vec![(PRELOAD, libraries?)]].concat())
     }
 
+    /// The same for a process that is checked, and whose heap is shared or not. The checker must see each call first.
+    pub fn environment_checking(self, shares_heap: bool) -> Result<Variables, Error> {
+        let mut variables =
+            if shares_heap { self.environment_sharing_heap() } else { self.environment() }?;
+        let others =
+            variables.iter().rfind(|(name, _)| *name == PRELOAD).map(|(_, list)| list.clone());
+        let mut list = unpacked(&CHECKER)?.into_os_string();
+        if let Some(others) = others.or_else(|| setting(PRELOAD)) {
+            list.extend([OsStr::new(":"), &others]);
+        }
+        variables.push((PRELOAD, list));
+        Ok(variables)
+    }
+
     /// What the engine wants of libfabric on either route, where the user has not chosen.
     pub fn fabric_defaults() -> Variables {
         Vec::from_iter(setting(RXM_RECEIVES).is_none().then(|| (RXM_RECEIVES, "128".into())))
@@ -82,12 +96,16 @@ fn preloads() -> Vec<PathBuf> {
     files.map(|file| OsStr::from_bytes(file).into()).collect()
 }
 
-/// The user's preloads between ours. A profiling tool must come before the calls that it is to see.
-fn preload(before: &[&Carried], after: &[&Carried]) -> Result<OsString, Error> {
-    let unpacked = |library: &&Carried| match unpack(library)? {
+fn unpacked(library: &Carried) -> Result<PathBuf, Error> {
+    match unpack(library)? {
         file if file.as_os_str().as_bytes().contains(&b' ') => Err(Error::Blank(file)),
         file => Ok(file),
-    };
+    }
+}
+
+/// The user's preloads between ours. A profiling tool must come before the calls that it is to see.
+fn preload(before: &[&Carried], after: &[&Carried]) -> Result<OsString, Error> {
+    let unpacked = |library: &&Carried| unpacked(library);
     let is_ours =
         |file: &Path| before.iter().chain(after).any(|library| file.ends_with(library.name));
     let users = preloads().into_iter().filter(|file| !is_ours(file)).map(Ok);

@@ -11,6 +11,7 @@ use std::{
 
 use osc_rdma::ErrorClass;
 use rsrdma_abi::{Constants, Errhandler, SUCCESS, Win};
+use rsrdma_check_layer::checker;
 
 use crate::{
     face::{constants, face, library},
@@ -74,6 +75,7 @@ impl Fault {
     #[cold]
     #[inline(never)]
     pub unsafe fn raise(self, call: &str, win: Win) -> c_int {
+        checker().inspect(|checker| checker.note_error(Some(call), Some(self.code()), &self));
         // SAFETY: the caller's promise.
         let (is_fatal, place) = unsafe {
             let is_fatal = errors_are_fatal(library().calls.win_get_errhandler, win);

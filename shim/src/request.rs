@@ -14,6 +14,7 @@ use std::{
 
 use osc_rdma::{Engine, Error, RequestId, Window, btl::Posted};
 use rsrdma_abi::{Library, Request, SUCCESS, Status, Win};
+use rsrdma_check_layer::checker;
 
 use crate::{
     face::{constants, face, library},
@@ -47,7 +48,8 @@ pub fn finished() -> Result<Request, Fault> {
         SUCCESS
     }
     static CLASS: AtomicI32 = AtomicI32::new(SUCCESS);
-    if let Some(request) = face().finished_request() {
+    // The checker tells requests apart by their handles.
+    if let Some(request) = face().finished_request().filter(|_| checker().is_none()) {
         return Ok(request);
     }
     let (calls, state, mut request) = (&library().calls, CLASS.as_ptr().cast(), Request::UNSET);

@@ -1,5 +1,6 @@
 //! `rsrdma exec`: runs a program on the engine.
 
+mod check;
 mod elf;
 mod program;
 mod settings;
@@ -16,6 +17,7 @@ const EXAMPLES: &str = "\
 Examples:
   mpiexec -n 4 rsrdma exec ./app input.dat
   mpiexec -n 4 rsrdma exec --share-heap python3 solver.py
+  mpiexec -n 4 rsrdma exec --check ./app
   mpiexec -n 4 rsrdma exec --set verbose=1 --set report=1 ./app
 
 Put `rsrdma exec` after mpiexec and its options, so that each rank runs it. Open MPI loads rsrdma as
@@ -41,13 +43,15 @@ pub struct Arguments {
     /// on them are as fast as allocated ones. Each fork then copies those blocks
     #[arg(long)]
     share_heap: bool,
+    #[command(flatten)]
+    check: check::Options,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM", value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 }
 
 /// Becomes the program, so that its signals and its exit status are its own.
-pub fn run(Arguments { set, settings, profile, share_heap, command }: Arguments) -> Outcome {
+pub fn run(Arguments { set, settings, profile, share_heap, check, command }: Arguments) -> Outcome {
     let mut program = Command::new(&command[0]);
     // Finding the route may load an MPI, whose initialisers set variables that are no business of the program's.
     program.args(&command[1..]).env_clear().envs(env::vars_os());
@@ -69,7 +73,11 @@ pub fn run(Arguments { set, settings, profile, share_heap, command }: Arguments)
         })?;
         program.env("RSRDMA_PROFILE", made);
     }
-    program.envs(if share_heap { route.environment_sharing_heap() } else { route.environment() }?);
+    program.envs(check.variables()?).envs(match (check.is_on, share_heap) {
+        (true, _) => route.environment_checking(share_heap),
+        (false, true) => route.environment_sharing_heap(),
+        (false, false) => route.environment(),
+    }?);
     // SAFETY: `exec` does not fork, so anything may run before it.
     let error = unsafe { program.pre_exec(signals::restore_ignored) }.exec();
     crate::complain(format_args!("cannot run {}: {error}", command[0].display()));

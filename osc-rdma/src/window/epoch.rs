@@ -73,6 +73,8 @@ pub(super) struct Epochs {
     locks: AtomicUsize,
     mutex: Option<SpinMutex<(), Yield>>,
     pub(super) is_lenient: bool,
+    /// The last error that was let pass, for the checker.
+    pub(super) tolerated: SpinMutex<Option<Box<Error>>, Yield>,
 }
 
 impl Epochs {
@@ -83,6 +85,7 @@ impl Epochs {
             locks: 0.into(),
             mutex: is_threaded.then(SpinMutex::default),
             is_lenient,
+            tolerated: SpinMutex::default(),
         }
     }
 
@@ -132,7 +135,11 @@ impl Epochs {
     /// Lets an erroneous call with an evident meaning pass, or says that it could.
     #[cold]
     pub(super) fn tolerate(&self, error: Error) -> Result<()> {
-        if self.is_lenient { Ok(()) } else { Err(Error::Tolerable(error.into())) }
+        if !self.is_lenient {
+            return Err(Error::Tolerable(error.into()));
+        }
+        *self.tolerated.lock() = Some(error.into());
+        Ok(())
     }
 
     /// Returns how many other targets are locked.

@@ -1,9 +1,9 @@
-//! What a profiler asks a window.
+//! What a profiler or a checker asks a window.
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use super::Window;
-use crate::{protocol::Protocol, statistics::MAPPED};
+use crate::{error::Error, protocol::Protocol, statistics::MAPPED};
 
 /// How an operation went to its target.
 #[derive(Clone, Copy)]
@@ -74,6 +74,11 @@ impl Window {
             .is_ok_and(|peer| peer.control.is_some() && peer.memory.is_none());
         let is_private = is_unshared && !needs_device && !may_be_on_device;
         Route { protocol: protocol.name(), is_mapped: false, is_private }
+    }
+
+    /// What was wrong with the last erroneous call that a lenient window has carried out. It is given once.
+    pub fn take_tolerated(&self) -> Option<Box<Error>> {
+        self.epochs.tolerated.lock().take()
     }
 
     /// How many of this rank's requests for a lock on its own host have found it taken.

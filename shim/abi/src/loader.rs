@@ -137,3 +137,20 @@ pub fn find_definition(name: &str) -> Option<NonNull<c_void>> {
         NonNull::new(found)
     })
 }
+
+/// Takes some files out of `LD_PRELOAD`, so that the children of this process do not load them.
+pub fn drop_preloads(is_ours: impl Fn(&[u8]) -> bool) {
+    // SAFETY: the text only gets shorter, in place. `setenv` could move the environment under another thread.
+    unsafe {
+        let Some(text) = libc::getenv(c"LD_PRELOAD".as_ptr()).as_mut().map(ptr::from_mut) else {
+            return;
+        };
+        let files: Vec<_> =
+            CStr::from_ptr(text).to_bytes().split(|byte| b": ".contains(byte)).collect();
+        if files.iter().any(|file| is_ours(file)) {
+            let others =
+                files.into_iter().filter(|file| !is_ours(file)).collect::<Vec<_>>().join(&b':');
+            text.copy_from([&others[..], &[0]].concat().as_ptr().cast(), others.len() + 1);
+        }
+    }
+}

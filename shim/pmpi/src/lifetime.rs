@@ -1,10 +1,9 @@
 //! The start and the end of MPI.
 
 use std::{
-    ffi::{CStr, OsStr, c_int},
+    ffi::{OsStr, c_int},
     os::unix::ffi::OsStrExt,
     path::Path,
-    ptr,
     sync::{Mutex, atomic::Ordering::Relaxed},
 };
 
@@ -56,19 +55,7 @@ fn spare_children() {
         file == own.as_bytes()
             || file.ends_with(b"/share_heap.so") && folder(file) == folder(own.as_bytes())
     };
-    // SAFETY: the text only gets shorter, in place. `setenv` could move the environment under another thread.
-    unsafe {
-        let Some(text) = libc::getenv(c"LD_PRELOAD".as_ptr()).as_mut().map(ptr::from_mut) else {
-            return;
-        };
-        let files: Vec<_> =
-            CStr::from_ptr(text).to_bytes().split(|byte| b": ".contains(byte)).collect();
-        if files.iter().any(|file| is_ours(file)) {
-            let others =
-                files.into_iter().filter(|file| !is_ours(file)).collect::<Vec<_>>().join(&b':');
-            text.copy_from([&others[..], &[0]].concat().as_ptr().cast(), others.len() + 1);
-        }
-    }
+    loader::drop_preloads(is_ours);
 }
 
 exports! {

@@ -5,8 +5,9 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use osc_rdma::{Hints, Memory, memory::Span};
+use osc_rdma::{Hints, Memory, Preference, memory::Span};
 use rsrdma_abi::{Comm, Win};
+use rsrdma_check_layer::{NewWindow, checker};
 
 use super::{
     collective::{Communicator, Objection},
@@ -89,7 +90,8 @@ pub unsafe fn create(arguments: Arguments) -> Result<Result<Window, Refusal>, Fa
         label: win.0,
         no_locks: chosen.no_locks,
         single_intrinsic: chosen.single_intrinsic && settings().acc_use_amo,
-        preference: chosen.preference,
+        // RDMA would fail on a page that the checker has closed, or hide a load meanwhile.
+        preference: checker().map(|_| Preference::Message).or(chosen.preference),
         host_only: chosen.kinds.serves_gpu().is_err(),
         max_attach: Some(settings().max_attach).filter(|&most| most > 0).unwrap_or(usize::MAX),
     };
@@ -116,6 +118,8 @@ pub unsafe fn create(arguments: Arguments) -> Result<Result<Window, Refusal>, Fa
     if !chosen.orders_accumulates {
         engine.order_accumulates(false)?;
     }
+    let constructor = flavor.constructor();
+    layers.check(NewWindow { constructor, comm, unit, window: &engine });
     let (posted_to, started_on) = Default::default();
     Ok(Ok(Window {
         layers,

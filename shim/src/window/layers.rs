@@ -11,6 +11,7 @@ use std::sync::{
 use gpu_cuda::proxy::{Proxied, Proxy};
 use osc_rdma::Rma;
 use rsrdma_abi::{Group, Win};
+use rsrdma_check_layer::{Checked, NewWindow, WindowId, checker};
 use rsrdma_profile::{
     layer::{Profiled, Recording},
     record::Program,
@@ -33,6 +34,9 @@ const WINDOW_DEPTH: usize = 4;
 #[derive(Default)]
 pub(crate) struct Layers {
     pub(super) recording: Option<Box<Recording<Caller>>>,
+    checked: Option<WindowId>,
+    /// Whether it has either of those.
+    is_observed: bool,
     has_proxy: AtomicBool,
     /// It comes with the first call from a GPU.
     proxy: Mutex<Option<Arc<Proxy>>>,
@@ -45,19 +49,26 @@ impl Layers {
             let (caller, stack) = (Caller { profile, win, group }, Stack::capture(WINDOW_DEPTH));
             Box::new(Recording::new(&profile.recorder, caller, stack, began))
         };
-        Self { recording: profile::active().map(record), ..Self::default() }
+        let recording = profile::active().map(record);
+        Self { is_observed: recording.is_some(), recording, ..Self::default() }
+    }
+
+    /// Shows the new window to the checker, if the process has one. It is collective.
+    pub(super) fn check(&mut self, window: NewWindow<'_>) {
+        self.checked = checker().and_then(|checker| checker.admit(window));
+        self.is_observed |= self.checked.is_some();
     }
 
     /// Whether any layer has to see operations. Otherwise they may go straight to the window.
     #[inline(always)]
     pub(crate) fn see_operations(&self) -> bool {
-        self.recording.is_some()
+        self.is_observed
     }
 
     /// The same for all other calls.
     #[inline(always)]
     pub(crate) fn see_other_calls(&self) -> bool {
-        self.recording.is_some() | self.has_proxy.load(Acquire)
+        self.is_observed | self.has_proxy.load(Acquire)
     }
 
     /// Gives `call` the outermost layer.
@@ -70,6 +81,8 @@ impl Layers {
         let (inner, proxy): (&dyn Rma, _) = (window, self.proxy());
         let proxied = proxy.as_deref().map(|proxy| Proxied { proxy, inner });
         let inner = proxied.as_ref().map_or(inner, |layer| layer);
+        let checked = self.checked.map(|id| Checked { id, inner });
+        let inner = checked.as_ref().map_or(inner, |layer| layer);
         let profiled = self.recording.as_deref().map(|recording| Profiled { recording, inner });
         call(profiled.as_ref().map_or(inner, |layer| layer))
     }
