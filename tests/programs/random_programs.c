@@ -1,6 +1,8 @@
 /* random_programs FIRST_SEED COUNT [gpu|gpu-direct]: seeded random programs against a sequential model. With `gpu`, each rank's window
  * and each buffer may be in GPU memory. `gpu-direct` also keeps to what a NIC can do alone, and on the mock driver no kernel may run.
  *
+ * MUTATE=1 in the environment leaves out flushes that each make one race, and every rank prints how many.
+ *
  * Every rank draws the same program and plays all of it on a model of everybody's memory, but issues only its
  * own calls. A window is cut into slots, and in each epoch a slot is used in one way that has a defined outcome. */
 #include "elements.h"
@@ -107,6 +109,21 @@ static void add_step(struct step s, const struct element *element, size_t room) 
     else discard(&s);
 }
 
+static int mutations;
+
+/* Drops the flush between this rank's last two steps, if they conflict and the one before has kept its own. */
+static void mutate(size_t bytes) {
+    struct step *second = &steps[step_count - 1], *first = second - 1;
+    bool are_atomic = first->call >= ACCUMULATE && second->call >= ACCUMULATE;
+    bool only_read = first->op == NO_OP && second->op == NO_OP && first->call != COMPARE_AND_SWAP_CALL && second->call != COMPARE_AND_SWAP_CALL;
+    if (are_atomic || only_read || (step_count > 2 && !first[-1].then_flush)) return;
+    char *marks = zeroed(bytes), *ones = memset(zeroed(first->to.bytes), 1, first->to.bytes);
+    scatter(&first->to, marks + first->offset, ones);
+    char *met = gather(&second->to, marks + second->offset);
+    if (memchr(met, 1, second->to.bytes)) first->then_flush = false, mutations++;
+    free(marks), free(ones), free(met);
+}
+
 /* Returns the origins that it chose. */
 static uint64_t plan_slot(enum epoch epoch, int target, int slot) {
     const struct element *element = &elements[draw(C_INTEGERS)];
@@ -125,6 +142,7 @@ static uint64_t plan_slot(enum epoch epoch, int target, int slot) {
         s.then_flush = passive && (use == OWNER || draw(8) == 0);
         s.offset = slot * slot_bytes[target] + misalignment;
         add_step(s, element, slot_bytes[target] - misalignment);
+        if (getenv("MUTATE") && use == OWNER && origins && owner == w.rank) mutate(SLOTS * slot_bytes[target]);
         origins |= only(s.origin);
     }
     return origins;
@@ -252,5 +270,6 @@ int main(int argc, char **argv) {
         if (world_rank == 0) printf("%llu ", (unsigned long long)seed), fflush(stdout);
         run_program(seed);
     }
+    if (getenv("MUTATE")) printf("\nmutations: %d\n", mutations);
     return finish();
 }

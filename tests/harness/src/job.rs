@@ -162,6 +162,13 @@ impl Job {
         self
     }
 
+    /// Gives `rsrdma exec` its option `--check`, and these others.
+    pub fn check(mut self, options: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
+        self.exec_options.push("--check".into());
+        self.exec_options.extend(options.into_iter().map(|option| option.as_ref().into()));
+        self
+    }
+
     /// Starts the program directly, and not through `rsrdma exec`.
     pub fn without_exec(mut self) -> Self {
         self.through_exec = false;

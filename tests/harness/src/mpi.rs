@@ -170,6 +170,7 @@ impl Mpi {
             .current_dir(self.output_directory())
             .args(["-O1", "-g", "-Wall", "-Wextra", "-Werror"])
             .args(flags.split(' '))
+            .args(name.ends_with("_openmp").then_some("-fopenmp"))
             .args(options);
         command
             .arg("-I")
