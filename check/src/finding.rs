@@ -129,7 +129,11 @@ impl Finding {
     pub fn key(&self) -> u64 {
         let mut places: Vec<_> = self.sides.iter().map(|side| side.place.identity()).collect();
         places.sort();
-        let cause = self.cause.replace(|c: char| c.is_ascii_digit(), "");
+        let cause: Vec<_> = self
+            .cause
+            .split(' ')
+            .filter(|word| !word.contains(|c: char| c.is_ascii_digit()))
+            .collect();
         let mut hasher = DefaultHasher::new();
         (self.category, places, (self.category != Category::Race).then_some(cause))
             .hash(&mut hasher);
@@ -197,5 +201,10 @@ rsrdma: race: MPI_Put and a load
         };
         assert_eq!(with(30).key(), race().key());
         assert_ne!(with(31).key(), race().key());
+        let misuse = |cause: &str| {
+            Finding { category: Category::Misuse, cause: cause.into(), ..race() }.key()
+        };
+        assert_eq!(misuse("0x5a is not attached"), misuse("0x7fe is not attached"));
+        assert_ne!(misuse("0x5a is not attached"), misuse("0x5a is NULL"));
     }
 }
