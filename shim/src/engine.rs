@@ -126,7 +126,7 @@ pub fn ofi_config(settings: &Settings) -> btl_ofi::Config {
         queue_size: Some(settings.ofi_queue_size).filter(|&size| size > 0),
         offload: (settings.ofi_offload != "auto").then_some(settings.ofi_offload == "on"),
         gpu_direct: gpu::gpu_direct(settings),
-        caches_device_buffers: settings.gpu_direct_cache,
+        caches_device_buffers: settings.gpu_direct_reuse,
         has_gpu_driver: || gpu::CUDA.has_driver(),
         gpu: || gpu::CUDA.pci_address(),
         library_directory: library().file.parent().map(Into::into),

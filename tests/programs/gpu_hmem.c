@@ -70,7 +70,7 @@ static void put_and_check(struct window *w, char *origin, size_t bytes, int seed
     copy_any(origin, data, bytes);
     OK(MPI_Put(origin, bytes, MPI_BYTE, w->next, 0, bytes, MPI_BYTE, w->win));
     OK(MPI_Win_flush_local(w->next, w->win));
-    if (parameter_is("RSRDMA_GPU_DIRECT_CACHE", "0")) CHECK_EQUAL(of_provider("strict_gpu_regions"), 0);
+    if (parameter_is("RSRDMA_GPU_DIRECT_REUSE", "0")) CHECK_EQUAL(of_provider("strict_gpu_regions"), 0);
     settle(w);
     CHECK_ANY_BYTES(w->base, data, bytes);
     MPI_Barrier(MPI_COMM_WORLD);

@@ -126,7 +126,7 @@ parameters! {
         /// Whether a NIC is given GPU memory. With force, even if its provider calls CUDA, which can deadlock.
         gpu_direct: &'static str = "auto", OneOf(&["auto", "force", "off"]);
         /// Keeps a GPU buffer registered for up to 50 ms after its last transfer.
-        gpu_direct_cache: bool = "true", Flag;
+        gpu_direct_reuse: bool = "true", Flag;
         /// Copies between GPU and host without kernels, until kernels or streams start operations.
         cuda_copy_engines: bool = "false", Flag;
         /// Allows the network's atomics under acc_single_intrinsic.

@@ -275,7 +275,7 @@ mod hmem {
 
     #[test]
     fn without_the_cache_a_registration_ends_with_its_transfer() {
-        let job = counted("verbs", "dma-buf").env("RSRDMA_GPU_DIRECT_CACHE", "0");
+        let job = counted("verbs", "dma-buf").env("RSRDMA_GPU_DIRECT_REUSE", "0");
         obeys("verbs", job.env("ONLY", "a_registration_ends_with_its_memory"));
     }
 
