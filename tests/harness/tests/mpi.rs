@@ -53,7 +53,9 @@ mod any_protocol {
     #[test]
     fn as_on_a_nic() {
         check(|program| {
-            Job::program(program).param("ofi_offload", "on").param("ofi_rdma_blocks", 4)
+            let job = Job::program(program).param("ofi_offload", "on").param("ofi_rdma_blocks", 4);
+            // Each of millions of blocks is a read over TCP, which takes minutes on libfabric 2.
+            job.time_limit(Duration::from_secs(600))
         });
     }
 
