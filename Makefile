@@ -162,6 +162,11 @@ wheel:
 test-wheel: wheel
 	tests/wheel $(TARGET)/wheel/dist/*.whl
 
+.PHONY: conda
+conda:
+	$$($(NEED_CONDA) rattler-build rattler-build)/bin/rattler-build build --experimental --channel conda-forge \
+		--recipe packaging/conda --output-dir $(TARGET)/conda-package
+
 # One build of the component on each series of Open MPI. ONLY=text runs the tests whose names contain it.
 unexport ONLY # The test programs would take it for the name of a case.
 TEST_SERIES := $(CARGO) test --workspace $(API_FEATURES) --no-fail-fast --test mpi --test component --test command --test faults --test memory --test stock
