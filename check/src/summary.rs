@@ -182,8 +182,8 @@ mod tests {
 
     #[test]
     fn the_ranks_findings_and_gaps_add_up() {
-        let mut rank = Summary::default();
-        rank.counts = Counts { operations: 3, buffers: 3, watched_buffers: 2, ..Counts::default() };
+        let counts = Counts { operations: 3, buffers: 3, watched_buffers: 2, ..Counts::default() };
+        let mut rank = Summary { counts, ..Summary::default() };
         rank.add(Finding { category: Category::Note, ..race() });
         assert!(!rank.has_errors());
         rank.add(race());

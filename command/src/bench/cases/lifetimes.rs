@@ -36,14 +36,8 @@ pub fn short_window(trial: &Trial) -> Outcome {
     let timing = trial.together(|| {
         let exposure = Exposure::new(world, trial.memory, trial.bytes);
         trial.note_server(&exposure);
-        if !world.takes_part() {
-            // SAFETY: the window is open.
-            return [0, constants.mode_nosucceed]
-                .into_iter()
-                .for_each(|mode| _ = unsafe { (calls.fence)(mode, exposure.handle) });
-        }
         let mut address = exposure.own_displacement().to_ne_bytes();
-        if trial.memory.is_dynamic() {
+        if trial.memory.is_dynamic() && world.takes_part() {
             world.swap(partner, &mut address);
         }
         number += 1;
@@ -51,9 +45,12 @@ pub fn short_window(trial: &Trial) -> Outcome {
         // SAFETY: both windows hold a word, which is read only once the put has ended.
         unsafe {
             (calls.fence)(0, exposure.handle);
-            (calls.put)(from, 1, word, partner, at, 1, word, exposure.handle);
+            if world.takes_part() {
+                (calls.put)(from, 1, word, partner, at, 1, word, exposure.handle);
+            }
             (calls.fence)(constants.mode_nosucceed, exposure.handle);
-            wrong += u64::from(exposure.start.cast::<u64>().read_volatile() != number);
+            let found = || exposure.start.cast::<u64>().read_volatile();
+            wrong += u64::from(world.takes_part() && found() != number);
         }
     });
     trial.unless_wrong(wrong, timing)
