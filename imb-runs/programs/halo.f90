@@ -1,13 +1,17 @@
-! Each image sends strided edges of a plane to the next, step after step. It prints the sum of the last halos.
+! Each image sends strided edges of a plane to the next, for as many steps as the argument says.
+! It prints the sum of the last halos.
 program halo
   use iso_fortran_env, only: int64, real64
   implicit none
-  integer, parameter :: n = 128, steps = 200
+  integer, parameter :: n = 128
   real(real64), allocatable :: field(:, :)[:]
   real(real64) :: total
   integer(int64) :: start, finish, rate
-  integer :: step, next
+  integer :: step, steps, next
+  character(16) :: argument
 
+  call get_command_argument(1, argument)
+  read (argument, *) steps
   allocate (field(0:n + 1, n)[*])
   next = mod(this_image(), num_images()) + 1
   field = 0

@@ -1,13 +1,15 @@
 /* Global Arrays as a Fock build uses them: ranks draw tasks from a counter, get a tile, and add it to another array's
- * transposed tile. It prints the sum of that array. */
+ * transposed tile. Its argument is the number of sweeps. It prints the sum of that array. */
 #include <ga.h>
 #include <macdecls.h>
 #include <mpi.h>
 #include <stdio.h>
+#include <stdlib.h>
 
-enum { SIDE = 960, TILE = 12, TILES = SIDE / TILE, SWEEPS = 4 };
+enum { SIDE = 960, TILE = 12, TILES = SIDE / TILE };
 
 int main(int argc, char **argv) {
+    long sweeps = argc > 1 ? atol(argv[1]) : 4;
     MPI_Init(&argc, &argv);
     GA_Initialize();
     MA_init(C_DBL, 1 << 20, 1 << 20);
@@ -18,7 +20,7 @@ int main(int argc, char **argv) {
     GA_Fill(density, &one), GA_Zero(fock), GA_Zero(counter);
 
     double start = MPI_Wtime();
-    for (long task; (task = NGA_Read_inc(counter, &first, 1)) < SWEEPS * TILES * TILES;) {
+    for (long task; (task = NGA_Read_inc(counter, &first, 1)) < sweeps * TILES * TILES;) {
         int row = task % TILES * TILE, column = task / TILES % TILES * TILE;
         NGA_Get(density, (int[]){row, column}, (int[]){row + TILE - 1, column + TILE - 1}, tile, &stride);
         NGA_Acc(fock, (int[]){column, row}, (int[]){column + TILE - 1, row + TILE - 1}, tile, &stride, &one);

@@ -1,26 +1,24 @@
-//! `imb-runs compare`: every peer in turn, round after round, so that drift in the machine hits all alike.
+//! `imb-runs compare`: the peers take turns at each case, round after round, so that drift in the machine hits all alike.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 
-use crate::bench::{self, Selection};
+use crate::bench::{self, Bench, Timing};
 use crate::launch::Launcher;
 use crate::peers::{Abi, OURS, PEERS, PRELOADED, Peer, STOCK, is_ours};
 use crate::results::{Memory, Results};
-use crate::schedule::{self, Schedule};
 use crate::setup::{self, Locations};
 use crate::{imb, imb_binary, machine, plots, programs, report};
 
-/// The goal of these cases is finer than the drift between a few rounds, so they get more.
-const OVERHEAD_CASES: [&str; 4] = ["ping-pong", "allreduce", "sendrecv-replace", "idle-windows"];
-const OVERHEAD_ROUNDS: usize = 20;
+/// IMB's peers take turns only job by job, which is slow.
+const MOST_IMB_ROUNDS: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Rounds, of which the best counts
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    /// Rounds. An interval takes five
+    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Time to spend on each case in each round, in milliseconds
     #[arg(long, value_name = "MS", default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
@@ -52,21 +50,18 @@ struct Filters {
 }
 
 impl Filters {
-    /// The peers to run, each with its number of hosts.
-    fn entrants(&self) -> Vec<(usize, &'static Peer)> {
-        let wanted = |peer: &Peer| {
+    /// The peers to run on so many hosts.
+    fn entrants(&self, hosts: usize) -> impl Iterator<Item = &'static Peer> {
+        let wanted = |peer: &&Peer| {
             peer.name == OURS
                 || self.peers.is_empty()
                 || self.peers.iter().any(|name| name == peer.name)
         };
-        let placements =
-            (1..=2).filter(|&hosts| self.hosts.is_none_or(|only| hosts == usize::from(only)));
-        let all = placements.flat_map(|hosts| PEERS.iter().map(move |peer| (hosts, peer)));
-        all.filter(|&(hosts, peer)| wanted(peer) && (hosts == 1 || peer.crosses_hosts)).collect()
+        PEERS.iter().filter(wanted).filter(move |peer| hosts == 1 || peer.crosses_hosts)
     }
 
-    fn bench_cases(&self) -> Vec<String> {
-        if self.cases.is_empty() { vec!["all".into()] } else { bench::among(&self.cases) }
+    fn placements(&self) -> impl Iterator<Item = usize> {
+        (1..=2).filter(|&hosts| self.hosts.is_none_or(|only| hosts == usize::from(only)))
     }
 }
 
@@ -81,89 +76,72 @@ pub fn run(Arguments { rounds, budget, patience, filters, locations }: &Argument
         );
     }
 
-    let entrants = filters.entrants();
-    let setup = locations.prepare(entrants.iter().map(|(_, peer)| peer.library))?;
-    let cases = filters.bench_cases();
-    setup.check_cases(&cases)?;
-
+    let setup = locations.prepare(filters.entrants(1).map(|peer| peer.library))?;
     let (cores, scratch) = (machine::two_cores()?, setup::fresh_scratch("compare")?);
-    let (rounds, patience) = (*rounds, Duration::from_secs(*patience));
-    let mut results = Results { facts: machine::describe()?, rows: Vec::new() };
-    let launcher = |(hosts, peer)| Launcher {
-        setup: &setup,
-        peer,
-        hosts,
-        cores,
-        scratch: &scratch,
-        exec: None,
-    };
-    let selection = |cases, hosts| Selection {
-        cases,
-        memories: Memory::chosen(&filters.memory, hosts),
-        skip: Vec::new(),
-        budget_ms: *budget,
-        patience,
-    };
-    let mut schedule = Schedule::new(entrants.len(), rounds as usize);
-    let mut disturbed = 0;
-    while let Some(entrant) = schedule.next() {
-        let (hosts, peer) = entrants[entrant];
-        eprint!(
-            "[{:>2}/{}] {:15} on {hosts} host(s):",
-            schedule.taken + 1,
-            schedule.planned,
-            peer.name
-        );
-        let launcher = launcher((hosts, peer));
-        let was_busy = machine::is_busy();
-        let (began, distance) = (Instant::now(), schedule::distance(cores)?);
+    let timing = Timing { budget_ms: *budget, patience: Duration::from_secs(*patience) };
+    let cases = if filters.cases.is_empty() { vec!["all".into()] } else { filters.cases.clone() };
+    let group = |name| bench::select(&setup, &[name], &[]);
+    let (limits, overhead) = (group("limits")?, group("overhead")?);
+    let takes_part = |peer: &Peer, subject: &bench::Subject| match peer.name {
+        STOCK => true,
         // Unasked, the preloaded library runs only IMB.
-        let is_spared = filters.cases.is_empty() && PRELOADED.contains(&peer.name);
-        if !cases.is_empty() && !is_spared {
-            bench::run(&launcher, &selection(cases.clone(), hosts), &mut results)?;
+        name if filters.cases.is_empty() && PRELOADED.contains(&name) => false,
+        // The machine's limits are the same for all, and only stock Open MPI is the measure of our overhead.
+        _ if limits.iter().any(|limit| limit.case == subject.case) => false,
+        name => {
+            is_ours(name)
+                || subject.case == "first-window"
+                || overhead.iter().all(|other| other.case != subject.case)
         }
-        let binary = if peer.library.abi() == Abi::OpenMpi { &imb_openmpi } else { &imb_mpich };
-        if let Some(binary) = binary.as_ref().filter(|_| asked_for_imb || filters.cases.is_empty())
-        {
-            imb::time(&launcher, binary, patience, &mut results)?;
-        }
-        let failed = results
-            .of(peer.name)
-            .filter(|row| row.hosts == hosts && row.status.is_failure())
-            .count();
-        let failed = if failed > 0 { format!(", {failed} failed") } else { String::new() };
-        let distance = distance.max(schedule::distance(cores)?);
-        schedule.finish(entrant, distance);
-        let was_busy = was_busy || machine::is_busy();
-        disturbed += usize::from(was_busy);
-        let busy = if was_busy { ", MACHINE BUSY" } else { "" };
-        eprintln!(
-            "{:5.1} s, cores {distance:.0} ns apart{failed}{busy}",
-            began.elapsed().as_secs_f64()
-        );
-        // What has been measured survives an interruption.
-        results.write(&scratch)?;
-    }
-    if is_full {
-        for round in 1..=OVERHEAD_ROUNDS {
-            eprintln!(
-                "[{round:>2}/{OVERHEAD_ROUNDS}] other messages, beside {OURS} and beside {STOCK}"
-            );
-            for &(hosts, peer) in
-                entrants.iter().filter(|(_, peer)| [OURS, STOCK].contains(&peer.name))
-            {
-                let cases = OVERHEAD_CASES.map(String::from).into();
-                bench::run(&launcher((hosts, peer)), &selection(cases, hosts), &mut results)?;
+    };
+
+    let mut results = Results { facts: machine::describe()?, rows: Vec::new() };
+    let (began, mut checks, mut disturbed) = (Instant::now(), 0, 0);
+    for round in 0..*rounds as usize {
+        for hosts in filters.placements() {
+            let launcher = |peer| Launcher {
+                setup: &setup,
+                peer,
+                hosts,
+                cores,
+                scratch: &scratch,
+                exec: None,
+            };
+            let mut launchers: Vec<_> = filters.entrants(hosts).map(launcher).collect();
+            if round % 2 == 1 {
+                launchers.reverse();
             }
+            let mut benches: Vec<_> =
+                launchers.iter().map(|&one| Bench::new(one, timing)).collect();
+            for subject in bench::select(&setup, &cases, &Memory::chosen(&filters.memory, hosts))? {
+                (checks, disturbed) = (checks + 1, disturbed + usize::from(machine::is_busy()));
+                for bench in &mut benches {
+                    if takes_part(bench.launcher.peer, &subject)
+                        && results.contends(&bench.row(&subject), round)
+                    {
+                        bench.measure(&subject, &mut results)?;
+                    }
+                }
+            }
+            benches.into_iter().try_for_each(Bench::finish)?;
+            let runs_imb = round < MOST_IMB_ROUNDS && (asked_for_imb || filters.cases.is_empty());
+            for launcher in launchers.iter().filter(|_| runs_imb) {
+                let is_open_mpi = launcher.peer.library.abi() == Abi::OpenMpi;
+                if let Some(binary) = if is_open_mpi { &imb_openmpi } else { &imb_mpich } {
+                    imb::time(launcher, binary, timing.patience, round, &mut results)?;
+                }
+            }
+            let (number, seconds) = (round + 1, began.elapsed().as_secs());
+            eprintln!(
+                "[{number}/{rounds}] {hosts} host(s), {seconds} s; {disturbed} turns met other work"
+            );
+            // What has been measured survives an interruption.
+            results.write(&scratch)?;
         }
     }
-    let (seconds, (least, most)) = (schedule.start.elapsed().as_secs(), schedule.distances());
-    results.note("Run", format!("best of {rounds} rounds, {budget} ms a case, {seconds} s in all"));
-    results.note(
-        "Cache line between the cores",
-        format!("{least:.0} to {most:.0} ns in each peer's nearest turn"),
-    );
-    results.note("Turns that met other work", format!("{disturbed} of {}", schedule.taken));
+    let seconds = began.elapsed().as_secs();
+    results.note("Run", format!("{rounds} rounds, {budget} ms a case, {seconds} s in all"));
+    results.note("Turns that met other work", format!("{disturbed} of {checks}"));
 
     println!("{}", report::summary(&results));
     let directory = if is_full { setup::results_directory() } else { scratch.clone() };
@@ -176,5 +154,5 @@ pub fn run(Arguments { rounds, budget, patience, filters, locations }: &Argument
     eprintln!("Figures and plots: {}\nLogs: {}", directory.display(), scratch.display());
     let mut ours = results.rows.iter().filter(|row| is_ours(&row.peer));
     ensure!(ours.all(|row| !row.status.is_failure()), "rsrdma failed some cases");
-    if is_full { programs::run(programs::ROUNDS, locations) } else { Ok(()) }
+    if is_full { programs::run(programs::ROUNDS, "", locations) } else { Ok(()) }
 }

@@ -70,11 +70,12 @@ pub fn served_by_us(outcome: &Outcome) -> bool {
     outcome.stderr.lines().filter_map(operations).any(|count: u64| count > 0)
 }
 
-/// Times one round of [`TIMED`]. If a benchmark ends the job, those after it get a new one.
+/// Times a round of those of [`TIMED`] in which the peer contends. If a benchmark ends the job, those after it get a new one.
 pub fn time(
     launcher: &Launcher,
     binary: &Binary,
     patience: Duration,
+    round: usize,
     results: &mut Results,
 ) -> Result<()> {
     let (peer, setting) = (launcher.peer.name, Setting { hosts: launcher.hosts, memory: MEMORY });
@@ -87,7 +88,13 @@ pub fn time(
     let case = |benchmark| format!("IMB {benchmark}");
     let failed = |row: &Row| row.setting() == setting && row.status.is_failure();
     let lost = |benchmark| results.of(peer).any(|row| failed(row) && row.case == case(benchmark));
-    let mut pending: Vec<_> = TIMED.into_iter().filter(|&benchmark| !lost(benchmark)).collect();
+    let contends = |benchmark| {
+        let row =
+            |&bytes| Row::new(peer, setting, &case(benchmark), bytes, Err(Status::Unavailable));
+        sizes.iter().map(row).any(|row| results.contends(&row, round))
+    };
+    let mut pending: Vec<_> =
+        TIMED.into_iter().filter(|&benchmark| !lost(benchmark) && contends(benchmark)).collect();
     while !pending.is_empty() {
         let report = format!("{}={}", REPORT.0, REPORT.1);
         let (imb, sizes_file) = (binary.path.to_string_lossy(), sizes_file.to_string_lossy());

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rsrdma_harness::{Hosts, Outcome};
+use rsrdma_harness::{Hosts, Outcome, Session};
 
 use crate::peers::{Abi, Library, Peer, is_ours};
 use crate::setup::Setup;
@@ -18,6 +18,7 @@ use crate::setup::Setup;
 const USE_RENO: &str = "echo reno >/proc/sys/net/ipv4/tcp_congestion_control";
 
 /// A peer in one placement.
+#[derive(Clone, Copy)]
 pub struct Launcher<'a> {
     pub setup: &'a Setup,
     pub peer: &'a Peer,
@@ -43,23 +44,30 @@ impl Launcher<'_> {
         self.scratch.join(format!("{}-{}.log", self.peer.name, self.hosts))
     }
 
-    /// Runs a program to its end, or for `time_limit`. Ours runs it under `rsrdma exec`.
+    /// Runs a program to its end, or for `time_limit`.
     pub fn run(
         &self,
         program: &Path,
         arguments: &[impl AsRef<OsStr>],
         time_limit: Duration,
     ) -> Result<Outcome> {
+        self.finish(self.start(program, arguments)?, time_limit)
+    }
+
+    /// Starts a program. Ours runs it under `rsrdma exec`.
+    pub fn start(&self, program: &Path, arguments: &[impl AsRef<OsStr>]) -> Result<Session> {
         let mut command = self.mpiexec();
         if self.is_ours() {
             command.arg(self.exec.unwrap_or(self.rsrdma())).arg("exec");
         }
         command.arg(program).args(arguments).current_dir(self.scratch);
-        let hosts = Hosts { capture: true, time_limit: Some(time_limit), ..Hosts::new(self.hosts) };
-        let outcome = hosts
-            .start(&command)
-            .and_then(|session| session.wait())
-            .context("cannot run test hosts")?;
+        let hosts = Hosts { capture: true, time_limit: None, ..Hosts::new(self.hosts) };
+        hosts.start(&command).context("cannot run test hosts")
+    }
+
+    /// Gives a program `time_limit` more to end, and logs its output.
+    pub fn finish(&self, session: Session, time_limit: Duration) -> Result<Outcome> {
+        let outcome = session.wait_for(time_limit)?;
         writeln!(File::options().create(true).append(true).open(self.log())?, "{outcome}")?;
         Ok(outcome)
     }

@@ -14,9 +14,9 @@ mod pair;
 mod peers;
 mod plots;
 mod programs;
+mod ratio;
 mod report;
 mod results;
-mod schedule;
 mod setup;
 
 use clap::Parser;
@@ -40,7 +40,9 @@ enum Command {
 fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Compare(arguments) => compare::run(&arguments),
-        Command::Programs(arguments) => programs::run(arguments.rounds, &arguments.locations),
+        Command::Programs(arguments) => {
+            programs::run(arguments.rounds, &arguments.only, &arguments.locations)
+        }
         Command::Pair(arguments) => pair::run(&arguments),
         Command::Check(arguments) => check::run(&arguments),
         Command::Report => {

@@ -1,17 +1,17 @@
 //! `imb-runs pair`: one benchmark program under two builds of the component, to see what a change costs.
 //!
-//! The machine drifts by more than the differences of interest. So each job covers one setting and takes
-//! about a second, the builds run back to back in alternating order, and only the ratio within such a pair counts.
+//! The machine drifts by more than the differences of interest. So the builds take turns at each case, in alternating
+//! order, and only the ratio within such a pair counts.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::bench::{self, Selection};
+use crate::bench::{self, Bench, Subject, Timing};
 use crate::launch::Launcher;
 use crate::peers::{Abi, OURS, PEERS};
-use crate::results::{Memory, Results, Row, Setting};
+use crate::results::{Memory, Results, Row};
 use crate::setup::{self, Locations};
 use crate::{imb, imb_binary, machine, report};
 
@@ -133,58 +133,56 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let (baseline, limit) = (setup::existing(baseline)?, 1.0 + f64::from(*tolerance) / 100.0);
     let peer = PEERS.iter().find(|peer| peer.name == OURS).expect("ours is a peer");
     let setup = locations.prepare([peer.library])?;
-    setup.check_cases(&bench::among(cases))?;
     let imb = locations.imb_for_timing(Abi::OpenMpi, cases)?;
     let (cores, scratch) = (machine::two_cores()?, setup::fresh_scratch("pair")?);
 
-    let measure = |setting: Setting, cases: Vec<String>, round: u32, all: &mut Vec<Series>| {
-        let imb =
-            imb.as_ref().filter(|_| setting.memory == imb::MEMORY && imb_binary::is_among(&cases));
-        let selection = Selection::of(setting.memory, bench::among(&cases), *budget, PATIENCE);
-        let mut builds = [Some(&*baseline), None].map(|exec| (exec, Results::default()));
-        for turn in [round, round + 1] {
-            let (exec, results) = &mut builds[turn as usize % 2];
-            let (hosts, scratch) = (setting.hosts, &scratch);
-            let launcher = Launcher { setup: &setup, peer, hosts, cores, scratch, exec: *exec };
-            if !selection.cases.is_empty() {
-                bench::run(&launcher, &selection, results)?;
-            }
-            if let Some(binary) = imb {
-                imb::time(&launcher, binary, PATIENCE, results)?;
+    let timing = Timing { budget_ms: *budget, patience: PATIENCE };
+
+    let measure = |hosts, subjects: &[Subject], runs_imb, round: u32, all: &mut Vec<Series>| {
+        let launcher =
+            |exec| Launcher { setup: &setup, peer, hosts, cores, scratch: &scratch, exec };
+        let mut builds = [Some(&*baseline), None]
+            .map(|exec| (Bench::new(launcher(exec), timing), Results::default()));
+        let turns = [round, round + 1].map(|turn| turn as usize % 2);
+        for (subject, turn) in subjects.iter().flat_map(|one| turns.map(|turn| (one, turn))) {
+            let (bench, results) = &mut builds[turn];
+            bench.measure(subject, results)?;
+        }
+        for turn in turns {
+            if let (Some(binary), true, (bench, results)) = (&imb, runs_imb, &mut builds[turn]) {
+                imb::time(&bench.launcher, binary, PATIENCE, 0, results)?;
             }
         }
-        let [(_, before), (_, now)] = builds;
-        record(all, &before, now).with_context(|| format!("the logs are in {}", scratch.display()))
+        let [(first, before), (second, now)] = builds;
+        let recorded = record(all, &before, now).and(first.finish()).and(second.finish());
+        recorded.with_context(|| format!("the logs are in {}", scratch.display()))
     };
 
-    let memories = |hosts| Memory::chosen(memory, hosts).into_iter().map(Some).chain([None]);
-    let mut settings: Vec<_> = (1..=2)
-        .filter(|&count| hosts.is_none_or(|only| count == usize::from(only)))
-        .flat_map(|hosts| memories(hosts).map(move |memory| Setting { hosts, memory }))
-        .collect();
+    let placements = (1..=2).filter(|&count| hosts.is_none_or(|only| count == usize::from(only)));
     let mut all = Vec::new();
     for round in 0..*rounds {
         let busy = if machine::is_busy() { ", MACHINE BUSY" } else { "" };
         eprintln!("[{}/{rounds}] every case{busy}", round + 1);
-        settings
-            .iter()
-            .try_for_each(|&setting| measure(setting, cases.clone(), round, &mut all))?;
-        settings.retain(|&setting| all.iter().any(|series| series.case.setting() == setting));
+        for hosts in placements.clone() {
+            let subjects = bench::select(&setup, cases, &Memory::chosen(memory, hosts))?;
+            measure(hosts, &subjects, imb_binary::is_among(cases), round, &mut all)?;
+        }
     }
     // Among hundreds of cases some look slower by chance.
     for round in 0..*rounds {
         let suspects: Vec<_> =
             all.iter().filter(|one| one.looks_slower(limit)).map(|one| one.case.clone()).collect();
         eprintln!("[{}/{rounds}] the {} cases that look slower", round + 1, suspects.len());
-        for &setting in &settings {
-            let here = suspects.iter().filter(|case| case.setting() == setting);
-            let word = |case: &Row| {
-                if case.is_imb() { imb_binary::CASE.into() } else { bench::selector(case) }
+        for hosts in placements.clone() {
+            let here = suspects.iter().filter(|row| row.hosts == hosts);
+            let (of_imb, others): (Vec<_>, Vec<_>) = here.partition(|row| row.is_imb());
+            let subject = |row: &Row| Subject {
+                case: row.case.clone(),
+                bytes: row.bytes,
+                memory: row.memory,
             };
-            let cases: Vec<_> = here.map(word).collect();
-            if !cases.is_empty() {
-                measure(setting, cases, rounds + round, &mut all)?;
-            }
+            let subjects: Vec<_> = others.into_iter().map(subject).collect();
+            measure(hosts, &subjects, !of_imb.is_empty(), rounds + round, &mut all)?;
         }
     }
 
@@ -225,7 +223,7 @@ fn record(all: &mut Vec<Series>, before: &Results, now: Results) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::results::Status;
+    use crate::results::{Setting, Status};
 
     fn job(case: &str, time: Result<f64, Status>) -> Results {
         let row = Row::new(OURS, Setting { hosts: 1, memory: None }, case, 0, time);

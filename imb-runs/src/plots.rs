@@ -171,8 +171,9 @@ fn draw_panel(
 
 /// A bar for each whole program: its speed-up over the best peer, on a logarithmic axis.
 pub fn draw_programs(results: &Results, path: &Path) -> Result<()> {
-    let bar =
-        |row: &Row| Some((format!("{}, {}", row.case, row.setting()), results.speed_up(row)?));
+    let bar = |row: &Row| {
+        Some((format!("{}, {}", row.case, row.setting()), results.speed_up(row)?.median))
+    };
     let bars: Vec<_> = results.of(OURS).filter_map(bar).collect();
     let most = bars.iter().map(|(_, ratio)| ratio * 1.5).fold(2.0, f64::max);
     let root = SVGBackend::new(path, (2 * PANEL.0, PANEL.1)).into_drawing_area();

@@ -8,11 +8,12 @@ use anyhow::{Context, Result};
 use rsrdma_harness::source_root;
 
 use crate::peers::{ENTRANTS, OURS, PEERS, PRELOADED, STOCK, is_ours};
+use crate::ratio::Ratio;
 use crate::results::{Results, Row, Setting, size};
 use crate::{groups, plots, setup};
 
 /// The cases that the manual shows in each setting.
-const SHOWN: [&str; 10] = [
+const SHOWN: [&str; 13] = [
     "accumulate 4 B",
     "accumulate 4 MiB",
     "burst 1 KiB",
@@ -23,7 +24,13 @@ const SHOWN: [&str; 10] = [
     "lock 4 B",
     "fence 4 B",
     "passive 4 B",
+    "short-window 4 KiB",
+    "create 4 MiB",
+    "turns",
 ];
+
+/// From this speed-up on, a case is level.
+const LEVEL: f64 = 0.85;
 
 /// Redraws the published plots, and rewrites the tables beside them and in the manual.
 pub fn publish(results: &Results) -> Result<()> {
@@ -51,6 +58,7 @@ pub fn publish(results: &Results) -> Result<()> {
     fill_in(
         &source_root().join("docs/performance.md"),
         &[
+            ("tally", tally(results)),
             ("memory", by_case(results, |row| SHOWN.contains(&&*row.label()))),
             ("imb", imb(results) + &preloaded(results, is_headline)),
         ],
@@ -69,11 +77,11 @@ pub fn programs(results: &Results) -> String {
     let line = |ours: &Row| {
         let cell = |peer| match results.of(peer).find(|row| row.is_same_case(ours)) {
             Some(row) => row.time().map_or(format!("{:?}", row.status).to_lowercase(), |time| {
-                format!("{:.3}", time / 1e6)
+                format!("{:.2}", time / 1e6)
             }),
             None => String::new(),
         };
-        let speed_up = results.speed_up(ours).map_or(String::new(), |ratio| format!("{ratio:.2}x"));
+        let speed_up = with_interval(results.speed_up(ours));
         [vec![ours.case.clone(), ours.hosts.to_string()], peers.map(cell).into(), vec![speed_up]]
             .concat()
     };
@@ -97,6 +105,7 @@ pub fn summary(results: &Results) -> String {
         preloaded(results, |row| !row.is_imb() || is_headline(row)),
         limits(results),
         failures(results),
+        tally(results),
     ];
     sections
         .into_iter()
@@ -150,18 +159,27 @@ fn ratio(slower: Option<f64>, faster: Option<f64>) -> String {
     times.map(|(slower, faster)| format!("{}x", figure(slower / faster))).unwrap_or_default()
 }
 
+fn factor(ratio: Option<Ratio>) -> String {
+    ratio.map(|ratio| format!("{}x", figure(ratio.median))).unwrap_or_default()
+}
+
+fn with_interval(ratio: Option<Ratio>) -> String {
+    let interval = ratio.and_then(|ratio| ratio.interval).map(|ends| ends.map(figure));
+    factor(ratio) + &interval.map(|[low, high]| format!(" ({low} to {high})")).unwrap_or_default()
+}
+
 /// The columns that every comparison starts with.
 const COMPARISON: [&str; 5] = ["Case", "rsrdma", "Best peer", "Which", "Speed-up"];
 
 fn comparison(results: &Results, ours: &Row) -> Vec<String> {
-    let (name, rival) = results.best_rival(ours).unzip();
+    let rival = results.best_rival(ours);
     let is_time = ours.is_time();
     vec![
         ours.label() + if is_time { "" } else { " (% of a core)" },
         ours.time().map_or_else(|| status(ours), figure),
-        rival.map(figure).unwrap_or_default(),
-        name.unwrap_or_default().into(),
-        ratio(rival.filter(|_| is_time), ours.time()),
+        rival.and_then(Row::time).map(figure).unwrap_or_default(),
+        rival.map(|row| row.peer.clone()).unwrap_or_default(),
+        with_interval(results.speed_up(ours).filter(|_| is_time)),
     ]
 }
 
@@ -199,7 +217,8 @@ fn by_setting(results: &Results, wanted: impl Fn(&Row) -> bool) -> String {
 /// A sentence on the geometric mean of some speed-ups among `rows`, which are of one setting.
 fn mean(results: &Results, name: &str, includes: fn(&Row) -> bool, rows: &[&Row]) -> String {
     let included = rows.iter().filter(|row| includes(row));
-    let logs: Vec<_> = included.filter_map(|row| results.speed_up(row)).map(f64::ln).collect();
+    let logs: Vec<_> =
+        included.filter_map(|row| Some(results.speed_up(row)?.median.ln())).collect();
     if logs.len() < 2 {
         return String::new();
     }
@@ -219,16 +238,17 @@ fn preloaded(results: &Results, wanted: impl Fn(&Row) -> bool) -> String {
         let alike = || results.rows.iter().filter(|row| row.is_same_case(ours));
         let own =
             alike().filter(|row| !is_ours(&row.peer) && library(&row.peer) == library(&ours.peer));
-        let own = own.filter_map(Row::time).reduce(f64::min);
-        let component = alike().find(|row| row.peer == OURS).and_then(Row::time);
+        let own = own.filter_map(|row| Some((row, row.over(ours)?)));
+        let (own, speed_up) = own.min_by(|a, b| a.1.median.total_cmp(&b.1.median)).unzip();
+        let component = alike().find(|row| row.peer == OURS);
         vec![
             library(&ours.peer).map_or("", |library| library.title()).into(),
             ours.setting().to_string(),
             ours.label(),
             ours.time().map_or_else(|| status(ours), figure),
-            own.map(figure).unwrap_or_default(),
-            ratio(own, ours.time()),
-            ratio(ours.time(), component),
+            own.and_then(Row::time).map(figure).unwrap_or_default(),
+            factor(speed_up),
+            factor(component.and_then(|component| ours.over(component))),
         ]
     };
     let rows = PRELOADED.into_iter().flat_map(|peer| results.of(peer)).filter(|row| wanted(row));
@@ -242,8 +262,11 @@ fn preloaded(results: &Results, wanted: impl Fn(&Row) -> bool) -> String {
 fn imb(results: &Results) -> String {
     let rows = results.of(OURS).filter(|row| is_headline(row));
     let line = |ours: &Row| {
-        let stock = results.of(STOCK).find(|row| row.is_same_case(ours)).and_then(Row::time);
-        let against_stock = vec![stock.map(figure).unwrap_or_default(), ratio(stock, ours.time())];
+        let stock = results.of(STOCK).find(|row| row.is_same_case(ours));
+        let against_stock = vec![
+            stock.and_then(Row::time).map(figure).unwrap_or_default(),
+            factor(stock.and_then(|stock| stock.over(ours))),
+        ];
         [vec![ours.hosts.to_string()], comparison(results, ours), against_stock].concat()
     };
     table(&[&["Hosts"], &COMPARISON[..], &["Stock 5.0", "Speed-up"]].concat(), rows.map(line))
@@ -260,8 +283,10 @@ fn by_case(results: &Results, wanted: impl Fn(&Row) -> bool) -> String {
             let ours = results
                 .of(OURS)
                 .find(|row| row.setting() == *setting && row.label() == case.label())?;
-            let cells = comparison(results, ours);
-            Some(format!("{} ({})", cells[1], cells[4]))
+            let speed_up = results.speed_up(ours);
+            let is_clear = speed_up.is_none_or(|ratio| ratio.is_win() || ratio.is_loss());
+            let time = ours.time().map_or_else(|| status(ours), figure);
+            Some(format!("{time} ({}{})", if is_clear { "" } else { "≈" }, factor(speed_up)))
         };
         [case.label()]
             .into_iter()
@@ -289,12 +314,12 @@ fn limits(results: &Results) -> String {
     )
 }
 
-/// Every case with a window in which some peer is faster, with the sizes of one case on one line.
+/// Every case with a window in which some peer is faster beyond doubt, with the sizes of one case on one line.
 fn losses(results: &Results) -> String {
     let mut lost: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for ours in results.of(OURS).filter(|row| row.memory.is_some()) {
-        if let Some(factor) = results.speed_up(ours).filter(|&factor| factor < 1.0) {
-            lost.entry((ours.setting(), &ours.case)).or_default().push((factor, ours));
+        if let Some(ratio) = results.speed_up(ours).filter(|ratio| ratio.is_loss()) {
+            lost.entry((ours.setting(), &ours.case)).or_default().push((ratio.median, ours));
         }
     }
     let line = |rows: Vec<(f64, &Row)>| {
@@ -308,6 +333,22 @@ fn losses(results: &Results) -> String {
     };
     let headings = [&["Setting"], &COMPARISON[..], &["All sizes lost"]].concat();
     table(&headings, lost.into_values().filter_map(line))
+}
+
+/// How many cases with a window are won and lost in each setting.
+fn tally(results: &Results) -> String {
+    let line = |setting: Setting| {
+        let rows = results.of(OURS).filter(|row| row.setting() == setting);
+        let ratios: Vec<_> = rows.filter_map(|row| results.speed_up(row)).collect();
+        let count = |counts: fn(Ratio) -> bool| ratios.iter().filter(|&&one| counts(one)).count();
+        let (won, lost) = (count(Ratio::is_win), count(Ratio::is_loss));
+        let behind = count(|ratio| ratio.is_loss() && ratio.median < LEVEL);
+        let counts = [won, ratios.len() - won - lost, lost - behind, behind].map(|n| n.to_string());
+        [vec![setting.to_string()], counts.into()].concat()
+    };
+    let settings = settings(results).into_iter().filter(|setting| setting.memory.is_some());
+    let headings = ["Setting", "Won", "Undecided", "Lost, but level", "Lost"];
+    table(&headings, settings.map(line))
 }
 
 fn failures(results: &Results) -> String {

@@ -8,6 +8,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::peers::{SHARE_HEAP, is_ours};
+use crate::ratio::{self, Ratio};
+
+/// After the first round, only so many rivals go on with a case, and only those within this factor of the best.
+const CONTENDERS: usize = 3;
+const CONTENDERS_SPREAD: f64 = 1.75;
 
 /// Where a window's memory comes from, as `rsrdma bench` names it.
 #[derive(
@@ -86,6 +91,28 @@ pub struct Row {
     pub best: Option<f64>,
     pub worst: Option<f64>,
     pub served_by: String,
+    /// Version 1 lacks this column.
+    #[serde(default)]
+    rounds: Rounds,
+}
+
+/// The time of each round, with spaces between them in a file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+struct Rounds(Vec<f64>);
+
+impl From<Rounds> for String {
+    fn from(rounds: Rounds) -> Self {
+        rounds.0.iter().map(f64::to_string).collect::<Vec<_>>().join(" ")
+    }
+}
+
+impl TryFrom<String> for Rounds {
+    type Error = std::num::ParseFloatError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.split_whitespace().map(str::parse).collect::<Result<_, _>>().map(Self)
+    }
 }
 
 impl Row {
@@ -109,7 +136,12 @@ impl Row {
             best,
             worst: best,
             served_by: String::new(),
+            rounds: Rounds(Vec::from_iter(best)),
         }
+    }
+
+    pub fn served_by(self, served_by: String) -> Self {
+        Self { served_by, ..self }
     }
 
     pub fn setting(&self) -> Setting {
@@ -120,13 +152,27 @@ impl Row {
         (self.setting(), self.bytes, &self.case) == (other.setting(), other.bytes, &other.case)
     }
 
-    /// The time that counts in a comparison.
+    /// The median of its times.
     pub fn time(&self) -> Option<f64> {
+        ratio::median(self.times())
+    }
+
+    /// How many times as long it takes as `other`.
+    pub fn over(&self, other: &Self) -> Option<Ratio> {
+        Ratio::of(self.times(), other.times())
+    }
+
+    /// The times that count in a comparison, by round.
+    fn times(&self) -> &[f64] {
         // Across hosts, MPICH over OFI returns from a small put's flush in half a round trip, so the
         // target cannot have confirmed it.
         let is_put = ["put", "IMB Unidir_put"].contains(&&*self.case);
         let unconfirmed = self.peer == "mpich-ofi" && self.hosts > 1 && is_put && self.bytes <= 64;
-        self.best.filter(|_| self.status == Status::Ok && !unconfirmed)
+        match &self.rounds.0[..] {
+            _ if self.status != Status::Ok || unconfirmed => &[],
+            [] => self.best.as_slice(),
+            rounds => rounds,
+        }
     }
 
     pub fn is_imb(&self) -> bool {
@@ -175,6 +221,7 @@ impl Results {
         row.status = row.status.max(new.status);
         row.best = row.best.into_iter().chain(new.best).reduce(f64::min);
         row.worst = row.worst.into_iter().chain(new.worst).reduce(f64::max);
+        row.rounds.0.extend(new.rounds.0);
     }
 
     pub fn note(&mut self, name: &str, value: String) {
@@ -187,21 +234,44 @@ impl Results {
         self.rows.iter().filter(move |row| row.peer == peer)
     }
 
-    /// The fastest of the other peers at the case of `ours`.
-    pub fn best_rival(&self, ours: &Row) -> Option<(&str, f64)> {
+    /// The other peers that have a time for the case of `ours`.
+    fn rivals(&self, ours: &Row) -> impl Iterator<Item = &Row> {
         // Much of these is the time of Open MPI's type constructors, which no component can change.
         let makes_types =
             ["indexed-get", "indexed-accumulate", "subarray-get"].contains(&&*ours.case);
-        let counts = |peer: &str| {
+        let counts = move |peer: &str| {
             !is_ours(peer) && peer != SHARE_HEAP && (!makes_types || peer.starts_with("openmpi"))
         };
-        let rivals = self.rows.iter().filter(|row| row.is_same_case(ours) && counts(&row.peer));
-        rivals.filter_map(|row| Some((&*row.peer, row.time()?))).min_by(|a, b| a.1.total_cmp(&b.1))
+        let alike = self.rows.iter().filter(move |row| row.is_same_case(ours));
+        alike.filter(move |row| counts(&row.peer) && !row.times().is_empty())
+    }
+
+    /// Whether the peer of `case` is to run it in this round, counted from 0.
+    pub fn contends(&self, case: &Row, round: usize) -> bool {
+        if round == 0 || is_ours(&case.peer) {
+            return true;
+        }
+        let mut rivals: Vec<_> = self.rivals(case).collect();
+        rivals.sort_by(|a, b| a.times()[0].total_cmp(&b.times()[0]));
+        rivals.iter().take(CONTENDERS).any(|row| {
+            row.peer == case.peer
+                && row.times().len() == round
+                && row.times()[0] <= CONTENDERS_SPREAD * rivals[0].times()[0]
+        })
+    }
+
+    /// The fastest of the rivals that have run most rounds of the case of `ours`.
+    pub fn best_rival(&self, ours: &Row) -> Option<&Row> {
+        let most = self.rivals(ours).map(|row| row.times().len()).max()?;
+        let time = |row: &Row| row.over(ours).map(|ratio| ratio.median).or(row.time());
+        let contenders = self.rivals(ours).filter(|row| row.times().len() == most);
+        let timed = contenders.filter_map(|row| Some((row, time(row)?)));
+        timed.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(row, _)| row)
     }
 
     /// The time of the best rival over that of `ours`.
-    pub fn speed_up(&self, ours: &Row) -> Option<f64> {
-        Some(self.best_rival(ours)?.1 / ours.time()?)
+    pub fn speed_up(&self, ours: &Row) -> Option<Ratio> {
+        self.best_rival(ours)?.over(ours)
     }
 
     pub fn read(directory: &Path) -> Result<Self> {
@@ -252,7 +322,34 @@ mod tests {
             (PRELOADED[0], Ok(0.6)),
         ];
         rounds.into_iter().for_each(|(peer, time)| results.add(row(peer, time)));
-        assert_eq!(results.best_rival(&results.rows[0]), Some(("b", 2.0)));
-        assert_eq!(results.rows[2].worst, Some(3.0));
+        let best = results.best_rival(&results.rows[0]).unwrap();
+        assert_eq!((&*best.peer, best.time(), best.worst), ("b", Some(2.5), Some(3.0)));
+    }
+
+    #[test]
+    fn only_rivals_that_were_near_the_best_go_on() {
+        let row =
+            |peer, time| Row::new(peer, Setting { hosts: 1, memory: None }, "put", 8, Ok(time));
+        let rows = [row(OURS, 9.0), row("a", 1.0), row("b", 1.5), row("c", 3.0)];
+        let results = Results { rows: rows.to_vec(), facts: Vec::new() };
+        assert_eq!(rows.map(|row| results.contends(&row, 1)), [true, true, true, false]);
+    }
+
+    #[test]
+    fn results_of_version_1_open_and_new_ones_keep_their_rounds() -> Result<()> {
+        let directory = crate::setup::fresh_scratch("version-1")?;
+        let times = "peer,hosts,memory,case,bytes,status,best,worst,served_by\n\
+                     rsrdma,1,alloc-mem,accumulate,4,ok,0.0424,0.06863,rsrdma/mapped\n";
+        std::fs::write(directory.join("times.csv"), times)?;
+        std::fs::write(directory.join("run.csv"), "name,value\nDate,2026-12-30\n")?;
+        let mut results = Results::read(&directory)?;
+        assert_eq!((results.rows[0].time(), results.rows[0].worst), (Some(0.0424), Some(0.06863)));
+
+        for time in [1.5, 2.0] {
+            results.add(Row::new("a", results.rows[0].setting(), "put", 8, Ok(time)));
+        }
+        results.write(&directory)?;
+        assert_eq!(Results::read(&directory)?.rows, results.rows);
+        Ok(())
     }
 }

@@ -44,15 +44,6 @@ pub struct Setup {
     pub command: PathBuf,
 }
 
-impl Setup {
-    /// Has the benchmark explain a misspelt case, which would otherwise look like a peer that does not start.
-    pub fn check_cases(&self, cases: &[String]) -> Result<()> {
-        let listed = cases.iter().map(|case| format!("--cases={case}"));
-        let mut list = Command::new(&self.command);
-        output(list.args(["bench", "--list"]).args(listed)).map(drop).context("bad --cases")
-    }
-}
-
 impl Locations {
     pub fn prepare(&self, libraries: impl IntoIterator<Item = Library>) -> Result<Setup> {
         output(Command::new("make").args(["--silent", "test-packages"]))?;

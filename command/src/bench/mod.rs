@@ -4,6 +4,7 @@ mod array;
 mod cases;
 mod catalog;
 mod datatype;
+mod driver;
 mod memory;
 mod record;
 mod table;
@@ -12,13 +13,15 @@ mod watchdog;
 mod window;
 
 use std::cell::OnceCell;
-use std::io::{self, Write};
+use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 use std::{fs, process};
 
 use cases::Trial;
 use catalog::{Group, Selector};
+use driver::Driver;
 use memory::Memory;
 use record::{Event, Failure, Record};
 use table::Table;
@@ -62,22 +65,33 @@ pub struct Arguments {
     /// Show each time beside that of an earlier run's --json output
     #[arg(long, value_name = "FILE", conflicts_with = "json")]
     baseline: Option<String>,
-    /// List the groups and cases, and run none
+    /// List the groups and cases, or with --json the selected runs, and run none
     #[arg(long)]
     list: bool,
+    /// Run what the program at this Unix socket asks for, and sleep in between
+    #[arg(long, value_name = "SOCKET", conflicts_with_all = ["cases", "skip", "json", "baseline"])]
+    driver: Option<PathBuf>,
 }
 
 /// Runs the selected cases on this rank. Fails if any result was wrong.
 pub fn run(args: &Arguments) -> crate::Outcome {
+    let selected = catalog::select(&args.cases, &args.skip, &args.memory);
     if args.list {
-        table::list(&mut io::stdout())?;
+        let (out, mut subjects) = (&mut io::stdout(), selected.into_iter().map(|run| run.1));
+        match args.json {
+            true => subjects.try_for_each(|subject| Event::Start(subject).write(out))?,
+            false => table::list(out)?,
+        }
         return Ok(ExitCode::SUCCESS);
     }
     let baseline = args.baseline.as_deref().map(read_baseline).transpose()?;
     let mut table = Table::new(&args.memory, baseline.unwrap_or_default());
-    let runs = catalog::select(&args.cases, &args.skip, &args.memory);
+    let driver = args.driver.as_deref().map(Driver::connect).transpose()?;
+    let mut requests = driver.iter().flat_map(Driver::requests);
+    // The first request comes before MPI starts, since it may time that, or need threads.
+    let first_runs = if driver.is_some() { Vec::from_iter(requests.next()) } else { selected };
     // The thread level changes every time, so a run that has other cases too must ask for it.
-    let only_threads = runs.iter().all(|(case, _)| case.group == Group::Threads);
+    let only_threads = first_runs.iter().all(|(case, _)| case.group == Group::Threads);
     let world = World::start(Mpi::load()?, args.thread_multiple || only_threads);
     if world.is_origin() && world.is_target() {
         return Err("bench needs at least two ranks: start it with `mpiexec -n 2`".into());
@@ -88,14 +102,15 @@ pub fn run(args: &Arguments) -> crate::Outcome {
     if cfg!(debug_assertions) && world.is_origin() {
         eprintln!("rsrdma bench: this is a debug build, so its times mean little");
     }
+    if let Some(driver) = driver.as_ref().filter(|_| !world.is_origin()) {
+        driver.only_listen()?;
+    }
     let mut emit = |event: Event| {
-        let out = &mut io::stdout();
-        let written = match args.json {
+        let written = match &driver {
             _ if !world.is_origin() => Ok(()),
-            true => {
-                writeln!(out, "{}", serde_json::to_string(&event).expect("plain data serialises"))
-            }
-            false => table.show(&event, out),
+            Some(driver) => driver.tell(&event),
+            None if args.json => event.write(&mut io::stdout()),
+            None => table.show(&event, &mut io::stdout()),
         };
         // Returning would finalise MPI, and so wait for ranks that are in the next case.
         written.unwrap_or_else(|_| process::exit(1));
@@ -108,7 +123,7 @@ pub fn run(args: &Arguments) -> crate::Outcome {
     });
     let budget = Duration::from_millis(args.budget.into());
     let mut all_right = true;
-    for (case, subject) in runs {
+    for (case, subject) in first_runs.into_iter().chain(requests) {
         emit(Event::Start(subject.clone()));
         // No rank may crash in this case before its start has been told.
         world.barrier();
@@ -124,7 +139,9 @@ pub fn run(args: &Arguments) -> crate::Outcome {
         all_right &= !matches!(outcome, Err(Failure::Wrong(_)));
         let (value, served_by) = (outcome.as_ref().ok().copied(), trial.served_by.into_inner());
         emit(Event::Result(Record { subject, served_by, value, failure: outcome.err() }));
+        watchdog::disarm();
     }
+    watchdog::arm(Duration::from_secs(args.time_limit.into()));
     emit(Event::End);
     Ok(if all_right { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

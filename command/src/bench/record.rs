@@ -1,6 +1,7 @@
 //! What a run reports. With `--json`, each [`Event`] is one line.
 
 use std::fmt::{Debug, Display};
+use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +22,13 @@ pub enum Event {
     Result(Record),
     /// Every selected case has run.
     End,
+}
+
+impl Event {
+    /// Writes it as a line of JSON.
+    pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
+        out.write_all((serde_json::to_string(self)? + "\n").as_bytes())
+    }
 }
 
 /// A case at one size on one kind of memory.

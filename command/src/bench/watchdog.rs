@@ -15,6 +15,10 @@ pub fn arm(limit: Duration) {
     alarm::set(limit.as_secs().try_into().unwrap_or(u32::MAX));
 }
 
+pub fn disarm() {
+    alarm::cancel();
+}
+
 extern "C" fn give_up(_: c_int) {
     const MESSAGE: &[u8] = b"\nrsrdma bench: hung for longer than --time-limit\n";
     // SAFETY: both are safe in a signal handler, and the message is static.

@@ -1,10 +1,7 @@
-use std::process::Command;
-
-use rsrdma_harness::{Job, rsrdma_binary};
+use rsrdma_harness::rsrdma_binary;
 
 use super::*;
 use crate::peers::{Library, Peer};
-use crate::setup::{self, Setup};
 
 #[test]
 fn a_faulty_peer_loses_only_the_cases_that_it_fails() -> Result<()> {
@@ -43,20 +40,15 @@ fn a_faulty_peer_loses_only_the_cases_that_it_fails() -> Result<()> {
         "indexed-accumulate:80",
         "threads-put",
         "threads-accumulate",
-    ]
-    .map(String::from)
-    .into();
-    let selection = Selection {
-        cases,
-        // On other memory, Open MPI's own components can hang with threads.
-        memories: vec![Memory::Allocate],
-        skip: Vec::new(),
-        budget_ms: 1,
-        patience: Duration::from_secs(15),
-    };
-
+    ];
+    let mut bench =
+        Bench::new(launcher, Timing { budget_ms: 1, patience: Duration::from_secs(15) });
     let mut results = Results::default();
-    run(&launcher, &selection, &mut results)?;
+    // On other memory, Open MPI's own components can hang with threads.
+    for subject in select(&setup, &cases, &[Memory::Allocate])? {
+        bench.measure(&subject, &mut results)?;
+    }
+    bench.finish()?;
     let outcomes: Vec<_> =
         results.rows.iter().map(|row| (&*row.case, row.bytes, row.status)).collect();
     let expected = [
@@ -98,14 +90,20 @@ fn our_component_passes_the_cases_in_which_both_ranks_or_two_threads_work() {
 fn passes_on_our_component(selection: &[&str]) {
     for (hosts, ranks, path) in [(1, 3, "rsrdma/mapped"), (2, 1, "rsrdma/ofi")] {
         let arguments = [&["bench", "--json", "--budget=1"], selection].concat();
-        let outcome = Job::executable(rsrdma_binary()).args(arguments).on(hosts, ranks).succeeds();
-        let Transcript { records, ended, .. } = Transcript::parse(&outcome.stdout);
-        let server = |record: &Record| record.served_by.clone().unwrap_or_default();
+        let outcome = rsrdma_harness::Job::executable(rsrdma_binary())
+            .args(arguments)
+            .on(hosts, ranks)
+            .succeeds();
+        let events: Vec<_> = outcome.stdout.lines().filter_map(Event::parse).collect();
+        let ended = matches!(events.last(), Some(Event::End));
+        let record = |event| if let Event::Result(record) = event { Some(record) } else { None };
+        let records: Vec<_> = events.into_iter().filter_map(record).collect();
+        let server = |record: &events::Record| record.served_by.clone().unwrap_or_default();
         assert!(ended && server(&records[0]) == path, "{outcome}");
         assert!(
             records
                 .iter()
-                .all(|record| record.value.is_some() && server(record).starts_with("rsrdma/")),
+                .all(|record| record.time().is_ok() && server(record).starts_with("rsrdma/")),
             "{outcome}"
         );
     }

@@ -114,6 +114,12 @@ impl Session {
         Ok(true)
     }
 
+    /// As [`Self::wait`], with a time limit that starts now.
+    pub fn wait_for(mut self, limit: Duration) -> io::Result<Outcome> {
+        self.time_limit = Some(self.started.elapsed() + limit);
+        self.wait()
+    }
+
     /// Waits until the command ends or runs out of time.
     pub fn wait(mut self) -> io::Result<Outcome> {
         let mut status = self.child.try_wait()?;
