@@ -10,6 +10,7 @@
 #![deny(unsafe_code)]
 
 mod address;
+mod aliasing;
 #[allow(unsafe_code)]
 mod bulk;
 mod cache;

@@ -55,14 +55,18 @@ impl Pool {
     fn grow(&mut self, registry: &mut Registry, rails: &[Rail]) -> Result<(), BtlError> {
         let stride = self.size.next_multiple_of(CACHE_LINE);
         let count = ((FIRST_CHUNK << self.chunks.len().min(DOUBLINGS)) / stride).max(1);
-        let chunk = MmapMut::map_anon(count * stride).map(MmapRaw::from).map_err(|error| {
-            BtlError::Failed(format!("cannot allocate message buffers: {error}"))
-        })?;
+        // A long buffer must not start a page, for the sake of the kernel's copy: see `aliasing`.
+        let start = if stride > FIRST_CHUNK { CACHE_LINE } else { 0 };
+        let chunk =
+            MmapMut::map_anon(start + count * stride).map(MmapRaw::from).map_err(|error| {
+                BtlError::Failed(format!("cannot allocate message buffers: {error}"))
+            })?;
         let span = Span::new(chunk.as_mut_ptr(), chunk.len());
         // SAFETY: the chunk lasts as long as the pool, which outlives the registry.
         let whole = unsafe { registry.acquire(rails, span, Access::Buffers) }?;
         self.chunks.push(chunk);
-        self.free.extend((0..count).rev().map(|index| whole.part(index * stride, self.size)));
+        self.free
+            .extend((0..count).rev().map(|index| whole.part(start + index * stride, self.size)));
         Ok(())
     }
 }

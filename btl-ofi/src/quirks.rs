@@ -146,6 +146,7 @@ const UNKNOWN: Quirks = Quirks {
         max_message: 64 * KIB + HEADERS,
         max_in_flight: MIB,
         rdma_threshold: 256 * KIB,
+        read_threshold: 64 * KIB,
         rdma_step: 4 * MIB,
     },
 };
@@ -157,9 +158,10 @@ const TCP: Quirks = Quirks {
     delivery: Delivery::Complete,
     receives: 8,
     capabilities: Capabilities {
-        max_message: 256 * KIB + HEADERS,
+        max_message: 512 * KIB + HEADERS,
         max_in_flight: 2 * MIB,
-        rdma_threshold: 128 * KIB,
+        rdma_threshold: 32 * KIB,
+        read_threshold: 32 * KIB,
         rdma_step: MIB,
     },
     ..UNKNOWN
@@ -170,7 +172,11 @@ const TCP: Quirks = Quirks {
 const TCP_RXM: Quirks = Quirks {
     last_polls: RXM_LAST_POLLS,
     receives: 32,
-    capabilities: Capabilities { rdma_threshold: 32 * KIB, ..TCP.capabilities },
+    capabilities: Capabilities {
+        max_message: 256 * KIB + HEADERS,
+        read_threshold: 8 * KIB,
+        ..TCP.capabilities
+    },
     ..TCP
 };
 

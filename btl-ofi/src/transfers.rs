@@ -19,6 +19,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use crate::{
+    aliasing,
     fabric::{Access, AtomicCall, Fault, Remote, Request},
     pool::Pool,
     queue::{Operation, Owner, Queue, Route},
@@ -87,6 +88,7 @@ pub struct Transfers {
     /// Where the bytes that are read back go.
     sink: Operand,
     max_piece: usize,
+    is_over_ip: bool,
 }
 
 impl Transfers {
@@ -97,12 +99,13 @@ impl Transfers {
         max_piece: usize,
         delivery: Delivery,
         is_offloaded: bool,
+        is_over_ip: bool,
     ) -> Result<Self, BtlError> {
         let mut scratch = Pool::new(SCRATCH, registry, queue.rails())?;
         let sink = scratch.take(registry, queue.rails())?.part(0, 1);
         let vectors = is_offloaded.then(|| Pool::new(OFFLOAD.max_vector, registry, queue.rails()));
         let vectors = vectors.transpose()?;
-        Ok(Self { active: Slab::new(), scratch, vectors, delivery, sink, max_piece })
+        Ok(Self { active: Slab::new(), scratch, vectors, delivery, sink, max_piece, is_over_ip })
     }
 
     /// Whether all are over.
@@ -210,7 +213,13 @@ impl Transfers {
         let mut last_pieces = SmallVec::<[Operation; 1]>::new();
         for &target in targets {
             let rails = queue.rails_to(target.peer());
-            for (rail, bytes) in pieces(target.len(), rails, self.max_piece) {
+            let head = match self.is_over_ip && direction == Direction::Read {
+                true => aliasing::head_of_read(target.address(), target.len()),
+                false => 0,
+            };
+            let rest = pieces(target.len() - head, rails, self.max_piece)
+                .map(|(rail, bytes)| (rail, head + bytes.start..head + bytes.end));
+            for (rail, bytes) in rest.chain((head > 0).then_some((0, 0..head))) {
                 let (route, remote) = locate(registry, target, rail, bytes.start);
                 let request = match direction {
                     Direction::Write => Request::Write(remote),

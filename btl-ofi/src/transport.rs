@@ -153,7 +153,14 @@ impl Transport {
             Delivery::OrderedRead if reads_may_pass => Delivery::LaterRead,
             delivery => delivery,
         };
-        let transfers = Transfers::new(&queue, &mut registry, max_piece, delivery, is_offloaded)?;
+        let transfers = Transfers::new(
+            &queue,
+            &mut registry,
+            max_piece,
+            delivery,
+            is_offloaded,
+            quirks.over_ip,
+        )?;
         let max_inject = if quirks.injects { first.max_inject() } else { 0 };
         let outbox = Outbox::new(&queue, &mut registry, buffer_len, max_inject)?;
         // Nothing may fail after this, since only `drop` takes the buffers back from the provider.

@@ -333,10 +333,12 @@ impl Drop for Sm {
 // touches only its operands, and is over when its call returns.
 unsafe impl Btl for Sm {
     fn capabilities(&self) -> Capabilities {
+        let rdma_threshold = if self.cma.is_ok() { RDMA_THRESHOLD } else { usize::MAX };
         Capabilities {
             max_message: MAX_MESSAGE,
             max_in_flight: SLOTS * CELL,
-            rdma_threshold: if self.cma.is_ok() { RDMA_THRESHOLD } else { usize::MAX },
+            rdma_threshold,
+            read_threshold: rdma_threshold,
             rdma_step: RDMA_STEP,
         }
     }

@@ -9,7 +9,7 @@ use crate::{
     completion::{RequestId, Stage, Unflushed},
     drivers::Drivers,
     error::Result,
-    memory::{Device, SharedMemory, process_locks::WeakProcessLocks},
+    memory::{Device, SharedMemory, process_locks::KeptProcessLocks},
     platform::{Config, Platform},
     protocol::{Dispatcher, Except, Threads},
     statistics::Statistics,
@@ -23,7 +23,7 @@ pub struct Engine {
     pub(crate) pool: Arc<Pool<Dispatcher>>,
     pub(crate) threads: Arc<Threads>,
     pub(crate) unflushed: Arc<Unflushed>,
-    pub(crate) range_locks: WeakProcessLocks,
+    pub(crate) range_locks: KeptProcessLocks,
     pub(crate) warnings: Arc<Warnings>,
     pub(crate) drivers: Drivers,
     pub(crate) host: u64,
@@ -47,7 +47,7 @@ impl Engine {
             unflushed: Arc::new(Unflushed::new(runtime.clone())),
             pool: Arc::new(Pool::new(runtime, config, WorkerAddress { id, secret }, drivers.len())),
             threads: Arc::new(Threads::new()),
-            range_locks: WeakProcessLocks::default(),
+            range_locks: KeptProcessLocks::default(),
             drivers: Drivers::new(drivers),
             host,
             shared_memory,
@@ -104,6 +104,7 @@ impl Engine {
     /// Stops the progress threads and closes the BTLs. Windows that are still open can only be dropped.
     pub fn shutdown(&self) {
         self.pool.shutdown();
+        self.range_locks.release();
     }
 
     pub(crate) fn next_window_id(&self) -> WindowId {

@@ -19,6 +19,7 @@
 //! | `wire`, `operation` | records, and the operations that they carry |
 //! | [`cpu`], `control` | copies and accumulates; what the ranks of a host share of a window |
 //! | `locking`, [`range_lock`] | the locks of epochs, and those that make accumulates atomic |
+//! | `moves`, `streaming`, `race` | the innermost copies; choosing the faster of two ways by timing them |
 //! | `error`, [`btl`], [`layout`], [`reduce`], `sizes`, `prefetch` | errors, the transport's trait, datatypes, reductions, sets of sizes, cache hints |
 
 pub mod btl;
@@ -38,11 +39,14 @@ mod peers;
 mod platform;
 mod prefetch;
 mod protocol;
+mod race;
 pub mod range_lock;
 pub mod reduce;
 mod sizes;
 mod span;
 mod statistics;
+#[cfg(target_arch = "x86_64")]
+mod streaming;
 mod sync;
 mod warnings;
 mod window;

@@ -66,8 +66,9 @@ const BEYOND_L2: usize = 2 << 20;
 
 #[inline(never)]
 unsafe fn in_pieces(to: *mut u8, from: *const u8, len: usize) {
+    let overlap = to.addr().abs_diff(from.addr()) < len;
     let piece = match to.addr().wrapping_sub(from.addr()) % 4096 {
-        _ if to.addr().abs_diff(from.addr()) < len => len,
+        _ if overlap => len,
         distance if JUST_BEHIND.contains(&distance) => {
             if len > BEYOND_L2 {
                 len
@@ -77,10 +78,18 @@ unsafe fn in_pieces(to: *mut u8, from: *const u8, len: usize) {
         }
         _ => PIECE,
     };
-    for start in (0..len).step_by(piece) {
-        // SAFETY: the caller passes `len` bytes. If the sides overlap, there is one piece.
-        unsafe { to.add(start).copy_from(from.add(start), piece.min(len - start)) }
+    let cached = || {
+        for start in (0..len).step_by(piece) {
+            // SAFETY: the caller passes `len` bytes. If the sides overlap, there is one piece.
+            unsafe { to.add(start).copy_from(from.add(start), piece.min(len - start)) }
+        }
+    };
+    #[cfg(target_arch = "x86_64")]
+    if len >= crate::streaming::LEAST_LEN && !overlap {
+        // SAFETY: the caller passes `len` bytes.
+        return unsafe { crate::streaming::copy(to, from, len, cached) };
     }
+    cached()
 }
 
 /// Evaluates `$body` with `$copy` bound to the best of the functions above for `$len` bytes.

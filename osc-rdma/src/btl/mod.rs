@@ -62,6 +62,9 @@ pub struct Capabilities {
     pub max_in_flight: usize,
     /// The size from which [`Btl::write`] and [`Btl::read`] beat messages; `usize::MAX` for never.
     pub rdma_threshold: usize,
+    /// A lower one for reads from another host. A write holds its buffer for a round trip there, where a message does
+    /// not, but a get waits for one either way.
+    pub read_threshold: usize,
     /// Data of more than a few such steps is cut into them, so that messages get a turn.
     pub rdma_step: usize,
 }

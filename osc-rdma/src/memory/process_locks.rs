@@ -2,7 +2,7 @@
 
 use std::{
     ptr::NonNull,
-    sync::{Arc, Mutex, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use super::{Share, SharedMemory};
@@ -44,17 +44,24 @@ impl ProcessLocks {
     }
 }
 
-/// The locks, for as long as some window has them.
+/// The locks, from the first window on. Making them for each would slow short-lived windows.
 #[derive(Default)]
-pub(crate) struct WeakProcessLocks(Mutex<Weak<ProcessLocks>>);
+pub(crate) struct KeptProcessLocks(Mutex<Option<Arc<ProcessLocks>>>);
 
-impl WeakProcessLocks {
+impl KeptProcessLocks {
     pub(crate) fn get_or_make(&self, shared: Option<&dyn SharedMemory>) -> Arc<ProcessLocks> {
-        let mut weak = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        weak.upgrade().unwrap_or_else(|| {
-            let locks = Arc::new(ProcessLocks::new(shared));
-            *weak = Arc::downgrade(&locks);
-            locks
-        })
+        let mut kept = self.lock();
+        // There may be shareable memory by now.
+        kept.take_if(|locks| locks.share.is_none() && Arc::strong_count(locks) == 1);
+        kept.get_or_insert_with(|| ProcessLocks::new(shared).into()).clone()
+    }
+
+    /// No window may be made afterwards.
+    pub(crate) fn release(&self) {
+        self.lock().take();
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Arc<ProcessLocks>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -35,6 +35,8 @@ pub(crate) struct RdmaRules {
     pub(crate) is_offloaded: bool,
     /// Whether that NIC takes this rank's buffers in device memory.
     pub(crate) takes_device_buffers: bool,
+    /// Whether large copies go by messages while those prove faster.
+    pub(crate) races_messages: bool,
     pub(crate) put: Sizes,
     pub(crate) get: Sizes,
     pub(crate) blocks: Sizes,

@@ -56,6 +56,7 @@ fn by_rdma(peer: &PeerKind, key: Key) -> Option<Protocol> {
     let sizes = if key.operation == Operation::Put { &rdma.put } else { &rdma.get };
     let pays = match key.target {
         TargetState::Away => true,
+        TargetState::Responsive => false,
         TargetState::LongAway if rdma.bypass.contains(key.size) => true,
         TargetState::LongAway | TargetState::Busy
             if !rdma.is_offloaded && key.size < WORTH_SHARING =>
@@ -152,6 +153,8 @@ pub(crate) enum TargetState {
     Idle,
     /// It has had another operation since the last flush.
     Busy,
+    /// It is a neighbour that has lately taken copies of this size faster by messages, as one that shares a cache does.
+    Responsive,
     /// It is a neighbour that computes, so a message would first have to wake its progress thread.
     Away,
     /// The same, after [`CALLS_PER_WAKE_UP`] such operations since the last flush.

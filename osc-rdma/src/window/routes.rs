@@ -66,6 +66,9 @@ impl PeerKind {
                 TargetState::LongAway,
             );
         }
+        if self.may_be_away() && self.rdma.is_some_and(|rdma| rdma.races_messages) {
+            add_copies(" while messages prove faster", TargetState::Responsive);
+        }
         let of = |operation| Key { operation, ..PUT };
         let on_device = |operation| Key { buffers: Buffers::Device, ..of(operation) };
         let indexed = |operation| Key { is_indexed: true, is_contiguous: false, ..of(operation) };
@@ -145,6 +148,7 @@ mod tests {
     const RULES: RdmaRules = RdmaRules {
         is_offloaded: false,
         takes_device_buffers: false,
+        races_messages: false,
         put: LARGE,
         get: LARGE,
         blocks: LARGE,

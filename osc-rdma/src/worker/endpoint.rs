@@ -23,11 +23,16 @@ use crate::{
     btl::{Btl, BtlError, PeerId},
     error::{Error, Result},
     layout::Layout,
+    race::Race,
     wire::{self, Header, LAYOUT_SLOTS, MAX_OVERHEAD, Reader, Record, Writer},
 };
 
 /// A packet further ahead than this cannot be one of ours, since credit bounds what is under way.
 const MAX_SEQUENCE_GAP: u32 = 1 << 20;
+
+/// Copies have a race from this size on, another from four times that, and so on.
+const FIRST_RACED: usize = 8 << 10;
+const RACES: usize = 7;
 
 /// An endpoint's index in its worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -106,6 +111,10 @@ pub(crate) struct Endpoint {
 
     /// The bytes of transfers under way.
     pub(crate) transferring: usize,
+    /// How many more are to move in short steps, since a reply has had to wait behind some.
+    pub(crate) throttled: u32,
+    /// Between RDMA and messages, for gets and for puts.
+    races: Option<Box<[[Race; RACES]; 2]>>,
     /// The handler's slot for what the last [`Record::Select`] in each direction named.
     pub(crate) selected_out: Option<u32>,
     pub(crate) selected_in: Option<u32>,
@@ -145,6 +154,8 @@ impl Endpoint {
             is_silent: false,
             datatypes: None,
             transferring: 0,
+            throttled: 0,
+            races: None,
             selected_out: None,
             selected_in: None,
         }))
@@ -152,6 +163,13 @@ impl Endpoint {
 
     pub(super) fn is_broken(&self) -> bool {
         self.is_broken
+    }
+
+    /// The race whose alternative is messages.
+    pub(crate) fn race(&mut self, is_put: bool, len: usize) -> &mut Race {
+        let races = self.races.get_or_insert_with(|| [[Race::new(false); _]; 2].into());
+        let range = (len / FIRST_RACED).max(1).ilog2() as usize / 2;
+        &mut races[usize::from(is_put)][range.min(RACES - 1)]
     }
 
     /// Whether this packet is the next one. If it is early, it is kept for [`Self::next_early`].
@@ -276,6 +294,18 @@ impl EndpointMut<'_> {
         if self.state.batched > 0 {
             self.send_packet(0, |_| ());
         }
+    }
+
+    /// Sends the replies to a packet. Without a NIC they share a socket with transfers.
+    #[inline]
+    pub(super) fn push_replies(&mut self) {
+        if self.state.transferring > 0
+            && self.state.batched > 0
+            && self.interface().offload.is_none()
+        {
+            self.state.throttled = Policy::THROTTLED_BYTES;
+        }
+        self.push();
     }
 
     /// Wakes the peer's progress thread for a message whose answer this worker does not wait for.

@@ -361,7 +361,7 @@ impl<H: Handler> Locked<H> {
             }
             match endpoint.state.next_early() {
                 Some(next) => early = next,
-                None => return endpoint.push(),
+                None => return endpoint.push_replies(),
             }
             records = Reader(&early);
         }

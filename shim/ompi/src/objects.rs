@@ -2,6 +2,7 @@
 
 use std::{
     ffi::{CStr, c_int},
+    ptr,
     sync::atomic::Ordering::Relaxed,
 };
 
@@ -69,7 +70,10 @@ impl OpenMpi {
             // SAFETY: the caller's promise; Open MPI copies both strings.
             unsafe {
                 // 4.1 reports the default that it is given here, and not the subscriber's answer to it.
-                let default = subscriber(win, key.as_ptr(), c"".as_ptr());
+                let default = match self.series {
+                    Series::V4_1 => subscriber(win, key.as_ptr(), c"".as_ptr()),
+                    _ => ptr::null(),
+                };
                 let default =
                     if default.is_null() { c"" } else { CStr::from_ptr(default) }.to_owned();
                 (self.internals.functions.subscribe)(

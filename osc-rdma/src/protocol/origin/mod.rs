@@ -5,6 +5,7 @@
 mod device_buffers;
 mod flush;
 mod locks;
+mod raced;
 mod regions;
 mod rows;
 mod signals;

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use super::{Mode, Origin};
+use super::{Mode, Origin, raced::race};
 use crate::{
     btl::{BtlError, DeviceKey},
     completion::{FlushLevel, Stage},
@@ -125,12 +125,19 @@ impl Origin {
             key.lacks_device_key = device_key.is_none();
         }
         let mut started = Started { protocol: Protocol::Message, queued: None };
+        let mut race_began =
+            self.may_race(peer, key, mode).then(|| self.worker.pool.runtime().now());
         self.worker.with(
             #[inline(always)]
             |locked| {
                 let slot = locked.handler.peer_slot(self.slot, rank, peer);
                 let mut context = locked.handler.context(&mut locked.network, slot);
                 key.target = self.observe_target(&mut context, peer, key);
+                let is_present = matches!(key.target, TargetState::Idle | TargetState::Busy);
+                race_began.take_if(|_| !is_present || !context.peer.is_idle());
+                if race_began.is_some() && race(&mut context, key).picks_alternative() {
+                    key.target = TargetState::Responsive;
+                }
                 let protocol = select(self.table.kind(peer), key);
                 context.window.check()?;
                 context.mark_busy();
@@ -152,7 +159,9 @@ impl Origin {
             },
         )?;
         self.thread().note_protocol(started.protocol);
-        Ok(self.await_start(rank, peer, checked, mode, (started, key.buffers))?)
+        self.await_start(rank, peer, checked, mode, (started, key.buffers))?;
+        Ok(race_began
+            .map_or(Ok(()), |began| self.finish_race(rank, (started.protocol, key), began))?)
     }
 
     #[cold]

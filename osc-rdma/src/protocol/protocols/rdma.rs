@@ -12,7 +12,7 @@ use crate::{
     operation::{Action, Checked, Operation},
     protocol::{
         dynamic,
-        state::{Context, MAX_STEPS, Progress, Resolved, Task},
+        state::{Context, Progress, Resolved, Task},
     },
     span::Span,
     wire::Command,
@@ -98,9 +98,7 @@ fn copy(
     done: &mut usize,
 ) -> Option<bool> {
     let Operation { action, origin, result, len: total, .. } = checked.operation;
-    let step = context.endpoint.interface().capabilities.rdma_step;
-    // It would all be under way at once anyway, and TCP serves one read faster than several.
-    let step = if total <= MAX_STEPS * step { total } else { step };
+    let step = context.transfer_len(total);
     while *done < total {
         let (len, is_put) = (step.min(total - *done), action == Action::Put);
         let local = (if is_put { origin } else { result }).skip(*done).run(len)?;

@@ -21,7 +21,6 @@ mod window;
 pub(crate) use self::{
     context::Context,
     flushing::Flush,
-    issuing::MAX_STEPS,
     peer::{Completion, PeerState},
     task::{Progress, Queued, Resolved, Task},
     window::{Queues, Transfer, WindowState},

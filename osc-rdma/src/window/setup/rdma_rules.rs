@@ -10,10 +10,6 @@ use crate::{
     worker::interface::Interface,
 };
 
-/// Across hosts a write holds its buffer for a round trip, where a message does not. A get waits for one either
-/// way, so its RDMA pays for data this many times shorter.
-const READ_FACTOR: usize = 4;
-
 /// A NIC takes about as long for each block as a CPU takes to pack and unpack so many bytes.
 const LONG_BLOCKS: Sizes = Sizes::starting_at(512);
 
@@ -34,6 +30,7 @@ pub(super) fn choose(
     let all_by_rdma = RdmaRules {
         is_offloaded,
         takes_device_buffers,
+        races_messages: false,
         put: Sizes::ALL,
         get: Sizes::ALL,
         blocks: Sizes::ALL,
@@ -47,11 +44,16 @@ pub(super) fn choose(
     let (contiguous, thresholds) = match (flavor, driver.reach) {
         (Flavor::Dynamic, _) => (wanted.dynamic, [threshold; 2]),
         (_, Reach::Host) => (wanted.contiguous, [threshold; 2]),
-        (_, Reach::Anywhere) => (wanted.contiguous, [threshold, threshold / READ_FACTOR]),
+        (_, Reach::Anywhere) => {
+            (wanted.contiguous, [threshold, interface.capabilities.read_threshold])
+        }
     };
     let usual = |least| if is_offloaded { Sizes::ALL } else { Sizes::starting_at(least) };
     let [put, get] = [0, 1].map(|kind| contiguous[kind].unwrap_or_else(|| usual(thresholds[kind])));
     let (blocks, bypass) =
         (wanted.blocks.unwrap_or(LONG_BLOCKS), wanted.bypass.unwrap_or(WORTH_A_CALL));
-    Some(RdmaRules { put, get, blocks, bypass, ..all_by_rdma })
+    // Such a copy waits for its target, which may be computing.
+    let races_messages =
+        driver.reach == Reach::Host && contiguous == [None; 2] && config.helper_thread;
+    Some(RdmaRules { races_messages, put, get, blocks, bypass, ..all_by_rdma })
 }
