@@ -4,7 +4,7 @@ use std::{
     env,
     ffi::{c_int, c_void},
     fs, ptr,
-    sync::{LazyLock, OnceLock},
+    sync::OnceLock,
     time::{Duration, Instant},
 };
 
@@ -13,18 +13,18 @@ use rsrdma_check::{Summary, Suppressions};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    frames,
-    mpi::{self, Call, communicators, exports, pmpi},
+    calls::{Call, exports},
+    communicators,
+    ending::{FAILURE, save, write_json},
+    entry, frames,
+    mpi::{self, pmpi},
     peers::{
         self, cells,
         exchange::{self, Channel, Note},
         mailbox,
     },
-    rank, say, thread, threads, watch,
+    rank, say, threads, watch,
 };
-
-/// The status of a job with findings. ThreadSanitizer has the same.
-const FAILURE: c_int = 66;
 
 /// How long rank 0 lets its neighbours finish, since a launcher kills them once it has failed.
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);
@@ -39,18 +39,6 @@ struct Job {
 }
 
 static JOB: OnceLock<Job> = OnceLock::new();
-
-/// What the watcher's budget is multiplied by. `rsrdma exec` has checked it.
-pub fn effort() -> i64 {
-    static EFFORT: LazyLock<u16> = LazyLock::new(|| {
-        env::var("RSRDMA_CHECK_EFFORT").ok().and_then(|text| text.parse().ok()).unwrap_or(1)
-    });
-    (*EFFORT).into()
-}
-
-pub fn has_started() -> bool {
-    JOB.get().is_some()
-}
 
 fn suppressions() -> Result<Suppressions, String> {
     let Some(path) = env::var_os("RSRDMA_CHECK_SUPPRESSIONS") else {
@@ -93,7 +81,7 @@ fn gather<T: Serialize + DeserializeOwned>(
 }
 
 unsafe fn init(call: &mut Call) -> c_int {
-    if has_started() {
+    if rank::has_started() {
         return call.run();
     }
     let suppressions = suppressions().unwrap_or_else(|fault| {
@@ -129,6 +117,7 @@ unsafe fn init(call: &mut Call) -> c_int {
             .collect();
         watch::set_neighbours(neighbours.clone());
         JOB.get_or_init(|| Job { comm, own, ranks, neighbours });
+        rank::note_start();
         cells::open(comm, ranks);
         mailbox::open(comm, own, ranks);
         call.thread.set_slot(0);
@@ -141,7 +130,7 @@ unsafe fn init(call: &mut Call) -> c_int {
 
 extern "C" fn finalize(_: usize, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
     let Some(job) = JOB.get().filter(|_| rank::is_active()) else { return SUCCESS };
-    thread::inside(|thread| {
+    entry::inside(|thread| {
         // SAFETY: the world lasts until these callbacks are over.
         if let Some(world) = unsafe { communicators::find(mpi::library().handles.comm_world) } {
             let (members, channel) = (
@@ -171,17 +160,6 @@ extern "C" fn finalize(_: usize, _: c_int, _: *mut c_void, _: *mut c_void) -> c_
     SUCCESS
 }
 
-/// Returns whether it could.
-fn write_json(summary: &Summary) -> bool {
-    let Some(path) = env::var_os("RSRDMA_CHECK_JSON") else { return true };
-    let written = fs::write(&path, summary.to_json());
-    written
-        .inspect_err(|cause| {
-            say(format_args!("rsrdma: cannot write {}: {cause}\n", path.display()))
-        })
-        .is_ok()
-}
-
 fn conclude(summary: &Summary) {
     unsafe extern "C" {
         fn on_exit(handler: extern "C" fn(c_int, usize), argument: usize) -> c_int;
@@ -207,24 +185,6 @@ extern "C" fn fail(status: c_int, process: usize) {
         }
         libc::exit(FAILURE)
     }
-}
-
-/// Leaves what this rank knows, since the job is about to end without `MPI_Finalize`.
-pub fn save() {
-    rank::with(|rank| {
-        let mut summary = rank.summary.clone();
-        summary
-            .gaps
-            .insert(format!("all that rank {} had not found when it ended the job", rank.own));
-        summary.has_errors().then(|| write_json(&summary))
-    });
-}
-
-pub fn abort() -> ! {
-    save();
-    // SAFETY: MPI is running.
-    unsafe { pmpi!(Abort(mpi::library().handles.comm_world, FAILURE)) };
-    std::process::exit(FAILURE)
 }
 
 /// A race may be why the program gives up.

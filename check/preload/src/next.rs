@@ -8,7 +8,7 @@ use std::{
 
 use rsrdma_abi::loader;
 
-use crate::{say, thread};
+use crate::{boundary, say};
 
 /// The next function of a name in the search order, which is found at its first use.
 pub struct Next {
@@ -56,7 +56,7 @@ impl Next {
                 .or_else(|| NonNull::new(libc::dlsym(libc::RTLD_NEXT, name.as_ptr())))
         };
         // Python loads libraries outside the search order.
-        let found = next.or_else(|| thread::unobserved(|| loader::find_definition(self.name())));
+        let found = next.or_else(|| boundary::unobserved(|| loader::find_definition(self.name())));
         let Some(found) = found else {
             say(format_args!(
                 "rsrdma: the program has called {}, which none of its libraries has\n",

@@ -10,13 +10,11 @@ use std::{
     ptr,
     sync::{
         OnceLock,
-        atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU64, AtomicUsize, Ordering::SeqCst},
     },
 };
 
 use rsrdma_check::Slot;
-
-use crate::{threads, watch};
 
 const NO_SLOT: usize = usize::MAX;
 
@@ -31,7 +29,28 @@ pub struct Thread {
     is_inside: AtomicBool,
     slot: AtomicUsize,
     stack: [AtomicUsize; 2],
-    pub watch: watch::ThreadState,
+    pub watch: WatchState,
+}
+
+/// The watcher's part of a [`Thread`].
+#[derive(Default)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "there is no watcher"))]
+pub struct WatchState {
+    pub id: AtomicI32,
+    /// Its lowest address. A closed stack could not take a signal's frame.
+    pub signal_stack: AtomicUsize,
+    /// The `stack_t` that the program believes it has set.
+    pub programs_stack: [AtomicUsize; 3],
+    /// Its control block and its thread-local data, which the kernel and the handlers need.
+    pub own_data: [AtomicUsize; 2],
+    pub is_stepping: AtomicBool,
+    pub is_in_system_call: AtomicBool,
+    /// Whether a signal of ours has arrived.
+    pub was_interrupted: AtomicBool,
+    /// The addresses that its system call uses.
+    pub pins: [[AtomicUsize; 2]; 4],
+    /// The number of changes to the pages when it last faulted on none of them.
+    pub retried_at: AtomicU64,
 }
 
 static LATEST: AtomicPtr<Thread> = AtomicPtr::new(ptr::null_mut());
@@ -62,8 +81,8 @@ impl Thread {
         Self::current().filter(|thread| thread.runs_program())
     }
 
-    /// Gives the calling thread a record.
-    pub fn register(is_library: bool) -> &'static Self {
+    /// Gives the calling thread a record, in which it is inside. `forget` gets that when the thread ends.
+    pub fn claim(is_library: bool, forget: unsafe extern "C" fn(*mut c_void)) -> &'static Self {
         let unused = records().find(|thread| !thread.is_alive.swap(true, SeqCst));
         let thread = unused.unwrap_or_else(|| {
             let new: &Self = Box::leak(Box::new(Self { is_alive: true.into(), ..Self::default() }));
@@ -85,11 +104,9 @@ impl Thread {
             });
             libc::pthread_setspecific(*key, ptr::from_ref(thread).cast());
         }
-        watch::adopt(thread);
         let stack = own_stack();
         thread.stack[0].store(stack.start, SeqCst);
         thread.stack[1].store(stack.end, SeqCst);
-        thread.leave();
         thread
     }
 
@@ -110,54 +127,16 @@ impl Thread {
         self.slot.store(slot, SeqCst);
     }
 
-    fn leave(&self) {
-        self.is_inside.store(false, SeqCst);
-        if self.runs_program() {
-            watch::settle(self);
-        }
-    }
-
-    /// Runs code whose loads, stores and calls are not the program's.
+    /// Returns whether it was inside.
     #[inline]
-    pub fn inside<T>(&self, body: impl FnOnce() -> T) -> T {
-        let was_inside = self.is_inside.swap(true, SeqCst);
-        let answer = body();
-        if !was_inside {
-            self.leave();
-        }
-        answer
+    pub fn set_inside(&self, is_inside: bool) -> bool {
+        self.is_inside.swap(is_inside, SeqCst)
     }
 
-    /// From [`inside`](Self::inside), runs code that calls the program back.
-    pub fn outside<T>(&self, body: impl FnOnce() -> T) -> T {
-        self.leave();
-        let answer = body();
-        self.is_inside.store(true, SeqCst);
-        answer
+    /// Lets another thread have the record.
+    pub fn release(&self) {
+        self.is_alive.store(false, SeqCst);
     }
-}
-
-/// [`Thread::inside`], for the calling thread.
-pub fn inside<T>(body: impl FnOnce(&'static Thread) -> T) -> T {
-    let thread = Thread::current().unwrap_or_else(|| Thread::register(false));
-    thread.inside(|| body(thread))
-}
-
-/// The same without giving it a record.
-pub fn unobserved<T>(body: impl FnOnce() -> T) -> T {
-    match Thread::current() {
-        Some(thread) => thread.inside(body),
-        None => body(),
-    }
-}
-
-unsafe extern "C" fn forget(record: *mut c_void) {
-    // SAFETY: the key's values are leaked records.
-    let thread = unsafe { &*record.cast::<Thread>() };
-    thread.is_inside.store(true, SeqCst);
-    threads::note_end(thread);
-    watch::abandon(thread);
-    thread.is_alive.store(false, SeqCst);
 }
 
 fn own_stack() -> Range<usize> {

@@ -26,6 +26,14 @@ impl PeerKind {
     pub(crate) fn may_be_away(&self) -> bool {
         self.is_neighbour && !self.is_mapped && self.rdma.is_some()
     }
+
+    /// Whether large copies are timed, by cross-memory attach and by messages.
+    #[inline]
+    pub(crate) fn is_raced(&self) -> bool {
+        self.may_be_away()
+            && !self.is_on_device
+            && self.rdma.is_some_and(|rdma| rdma.races_messages)
+    }
 }
 
 /// The sizes at which one window uses the RDMA of one BTL. See [`RdmaSizes`](crate::RdmaSizes).

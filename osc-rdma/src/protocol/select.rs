@@ -188,6 +188,11 @@ impl Key {
     }
 
     #[inline(always)]
+    pub(crate) fn is_large_copy(self) -> bool {
+        self.size >= WORTH_SHARING && self.is_plain_copy() && self.buffers == Buffers::Host
+    }
+
+    #[inline(always)]
     pub(crate) fn is_plain_copy(self) -> bool {
         matches!(self.operation, Operation::Put | Operation::Get)
             && self.is_contiguous

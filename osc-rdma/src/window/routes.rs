@@ -66,7 +66,7 @@ impl PeerKind {
                 TargetState::LongAway,
             );
         }
-        if self.may_be_away() && self.rdma.is_some_and(|rdma| rdma.races_messages) {
+        if self.is_raced() {
             add_copies(" while messages prove faster", TargetState::Responsive);
         }
         let of = |operation| Key { operation, ..PUT };

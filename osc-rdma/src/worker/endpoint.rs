@@ -18,21 +18,17 @@ use super::{
     datatypes::Datatypes,
     interface::{Interface, InterfaceId, InterfaceSet, Interfaces},
     policy::Policy,
+    transfers::Transfers,
 };
 use crate::{
     btl::{Btl, BtlError, PeerId},
     error::{Error, Result},
     layout::Layout,
-    race::Race,
     wire::{self, Header, LAYOUT_SLOTS, MAX_OVERHEAD, Reader, Record, Writer},
 };
 
 /// A packet further ahead than this cannot be one of ours, since credit bounds what is under way.
 const MAX_SEQUENCE_GAP: u32 = 1 << 20;
-
-/// Copies have a race from this size on, another from four times that, and so on.
-const FIRST_RACED: usize = 8 << 10;
-const RACES: usize = 7;
 
 /// An endpoint's index in its worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -109,12 +105,7 @@ pub(crate) struct Endpoint {
 
     datatypes: Option<Box<Datatypes>>,
 
-    /// The bytes of transfers under way.
-    pub(crate) transferring: usize,
-    /// How many more are to move in short steps, since a reply has had to wait behind some.
-    pub(crate) throttled: u32,
-    /// Between RDMA and messages, for gets and for puts.
-    races: Option<Box<[[Race; RACES]; 2]>>,
+    pub(crate) transfers: Transfers,
     /// The handler's slot for what the last [`Record::Select`] in each direction named.
     pub(crate) selected_out: Option<u32>,
     pub(crate) selected_in: Option<u32>,
@@ -153,9 +144,7 @@ impl Endpoint {
             awaited: 0,
             is_silent: false,
             datatypes: None,
-            transferring: 0,
-            throttled: 0,
-            races: None,
+            transfers: Transfers::default(),
             selected_out: None,
             selected_in: None,
         }))
@@ -163,13 +152,6 @@ impl Endpoint {
 
     pub(super) fn is_broken(&self) -> bool {
         self.is_broken
-    }
-
-    /// The race whose alternative is messages.
-    pub(crate) fn race(&mut self, is_put: bool, len: usize) -> &mut Race {
-        let races = self.races.get_or_insert_with(|| [[Race::new(false); _]; 2].into());
-        let range = (len / FIRST_RACED).max(1).ilog2() as usize / 2;
-        &mut races[usize::from(is_put)][range.min(RACES - 1)]
     }
 
     /// Whether this packet is the next one. If it is early, it is kept for [`Self::next_early`].
@@ -299,11 +281,11 @@ impl EndpointMut<'_> {
     /// Sends the replies to a packet. Without a NIC they share a socket with transfers.
     #[inline]
     pub(super) fn push_replies(&mut self) {
-        if self.state.transferring > 0
+        if self.state.transfers.are_under_way()
             && self.state.batched > 0
             && self.interface().offload.is_none()
         {
-            self.state.throttled = Policy::THROTTLED_BYTES;
+            self.state.transfers.throttle();
         }
         self.push();
     }

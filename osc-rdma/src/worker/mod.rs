@@ -17,6 +17,7 @@ pub(crate) mod network;
 pub(crate) mod policy;
 pub(crate) mod pool;
 pub(crate) mod progress_thread;
+mod transfers;
 pub(crate) mod wait;
 
 use std::sync::{

@@ -54,9 +54,6 @@ impl Policy {
     pub(super) const DOORBELL_INTERVAL: Duration = Duration::from_micros(15);
     /// How long a lock call first stands back for one that waits ahead of it and does not get on.
     pub(crate) const LOCK_PATIENCE: Duration = Duration::from_millis(1);
-    /// Once a reply has waited behind transfers, so many bytes move in steps of this length.
-    pub(super) const THROTTLED_BYTES: u32 = 8 << 20;
-    pub(crate) const THROTTLED_STEP: usize = 64 << 10;
     /// How long a shutdown tries to get the last messages out.
     pub(super) const DRAIN_LIMIT: Duration = Duration::from_secs(1);
 

@@ -44,7 +44,8 @@ impl Checked {
             self.outcome
         );
         assert!(
-            self.outcome.stderr.contains("rsrdma: check: 0 races and 0 misuses"),
+            self.outcome.stderr.contains("rsrdma: check: 0 races and 0 misuses")
+                && !self.outcome.stderr.contains("so this one is not"),
             "{}",
             self.outcome
         );

@@ -10,16 +10,15 @@ use osc_rdma::{IndexedCall, Synchronisation, memory::Span};
 use rsrdma_check_layer::{Body, Checker, Exported, NewWindow, Operation, WindowId};
 
 use crate::{
-    frames, frees, job,
-    mpi::{self, Context, communicators},
-    peers::{
-        self,
-        cells::{self, Cell, Purpose},
-    },
+    boundary,
+    cell::{Cell, Purpose},
+    communicators,
+    context::Context,
+    ending, entry, frames, frees, mpi, pages,
+    peers::{self, cells},
     rank::{self, Part, Region, Window},
     say, sites,
-    thread::{self, Thread},
-    watch,
+    thread::Thread,
 };
 
 struct Layer;
@@ -50,7 +49,7 @@ pub fn note_error(call: Option<&str>, cause: &dyn Display) {
     // Only `rsrdma.h` has functions that get here without a context, and it has few.
     let name = context.name.unwrap_or_else(|| sites::keep_name(call.unwrap_or("a call")));
     misuse(name, cause.to_string(), None);
-    job::save();
+    ending::save();
 }
 
 fn misuse(call: &'static str, cause: String, window: Option<WindowId>) {
@@ -80,7 +79,7 @@ fn is_on_host(address: usize) -> bool {
     let read = || unsafe {
         libc::process_vm_readv(libc::getpid(), to.as_ptr().cast(), 1, from.as_ptr().cast(), 1, 0)
     };
-    watch::is_watched(address) || read() == 1
+    pages::is_watched(address) || read() == 1
 }
 
 /// What is wrong with these bytes as memory of the program's. Only a `thorough` look takes system calls.
@@ -110,7 +109,7 @@ fn enter(name: &'static str, body: Body<'_>, checked: impl FnOnce(&'static Threa
         body();
         return;
     }
-    thread::inside(|thread| match Context::get().name {
+    entry::inside(|thread| match Context::get().name {
         Some(_) => checked(thread, body),
         None => Context::within(name, || checked(thread, body)),
     });
@@ -174,12 +173,12 @@ fn admit(new: NewWindow<'_>) -> Option<WindowId> {
 impl Checker for Layer {
     fn admit(&self, window: NewWindow<'_>) -> Option<WindowId> {
         static WARNED: Once = Once::new();
-        if !job::has_started() {
+        if !rank::has_started() {
             WARNED.call_once(|| {
                 say("rsrdma: check: windows are checked only after MPI_Init, so this one is not\n")
             });
         }
-        rank::is_active().then(|| thread::inside(|_| admit(window)))?
+        rank::is_active().then(|| entry::inside(|_| admit(window)))?
     }
 
     fn issue(&self, window: WindowId, operation: Operation<'_>, body: Body<'_>) {
@@ -265,7 +264,7 @@ impl Checker for Layer {
 
     fn note_error(&self, call: Option<&str>, class: Option<c_int>, cause: &dyn Display) {
         if class.is_none_or(is_programs_fault) {
-            thread::unobserved(|| note_error(call, cause));
+            boundary::unobserved(|| note_error(call, cause));
         }
     }
 }

@@ -13,8 +13,9 @@ use smallvec::SmallVec;
 
 use super::{bytes, fault_of_memory, is_on_host, misuse};
 use crate::{
-    mpi::Context,
-    peers::cells::{self, Cell, Purpose},
+    cell::{Cell, Purpose},
+    context::Context,
+    peers::cells,
     rank::{self, Issue, Signal},
     sites,
     thread::Thread,

@@ -8,10 +8,12 @@ use rsrdma_check_layer::{Body, WindowId};
 
 use super::misuse;
 use crate::{
+    cell::{Cell, Purpose},
+    context::Context,
     frames,
-    mpi::{Context, library},
+    mpi::library,
     peers::{
-        cells::{self, Cell, Purpose},
+        cells,
         exchange::{self, Channel, Note},
     },
     rank::{self, Level, Window},

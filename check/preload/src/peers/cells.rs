@@ -5,69 +5,22 @@
 
 use std::{
     ptr,
-    sync::{
-        OnceLock,
-        atomic::{
-            AtomicU64,
-            Ordering::{Acquire, Release},
-        },
-    },
+    sync::{OnceLock, atomic::AtomicU64},
 };
 
 use rsrdma_abi::{Comm, Win};
-use rsrdma_check::{Clock, SLOTS};
-use rsrdma_check_layer::WindowId;
+use rsrdma_check::Clock;
 
 use crate::{
+    cell::{self, CLAIMS, Cell, Layout},
     mpi::{self, pmpi},
     rank,
     thread::Thread,
 };
 
-const WINDOWS: usize = 32;
-const WORDS: usize = 8;
-const CELLS_OF_WINDOW: usize = WORDS + 5;
-/// Rank 0 has the keys of so many printed findings, before the cells.
-const CLAIMS: usize = 4096;
-
-/// What a cell stands for.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
-    /// The atomic word at this address.
-    Word(u64),
-    Notifications,
-    ExclusiveUnlocks,
-    SharedUnlocks,
-    /// `MPI_Win_sync` in a shared window, whose ranks may signal by stores.
-    Syncs,
-    /// The rank's latest receives, for synchronous senders. The window is 0.
-    Receives,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub struct Cell {
-    rank: u32,
-    index: usize,
-}
-
-impl Cell {
-    pub fn new(rank: u32, window: WindowId, purpose: Purpose) -> Self {
-        let within = match purpose {
-            Purpose::Word(address) => ((address >> 2) ^ (address >> 5)) as usize % WORDS,
-            Purpose::Notifications => WORDS,
-            Purpose::ExclusiveUnlocks => WORDS + 1,
-            Purpose::SharedUnlocks => WORDS + 2,
-            Purpose::Syncs => WORDS + 3,
-            Purpose::Receives => WORDS + 4,
-        };
-        Self { rank, index: window as usize % WINDOWS * CELLS_OF_WINDOW + within }
-    }
-}
-
 struct Cells {
     win: Win,
-    own: &'static [AtomicU64],
-    ranks: usize,
+    layout: Layout,
     word: usize,
     max: usize,
     no_op: usize,
@@ -80,7 +33,8 @@ pub fn open(comm: Comm, ranks: usize) {
     let library = mpi::library();
     let [word, max, no_op] = ["MPI_UINT64_T", "MPI_MAX", "MPI_NO_OP"]
         .map(|name| library.handle(name).expect("every MPI has it"));
-    let len = CLAIMS + WINDOWS * CELLS_OF_WINDOW * (1 + SLOTS * ranks);
+    let layout = Layout { ranks };
+    let len = layout.words();
     let (mut start, mut win) = (ptr::null_mut::<AtomicU64>(), Win::UNSET);
     // SAFETY: the engine's windows start as zeros, and the memory is not used after `close`.
     let own = unsafe {
@@ -95,7 +49,8 @@ pub fn open(comm: Comm, ranks: usize) {
         pmpi!(Win_lock_all(library.abi.constants.mode_nocheck, win));
         std::slice::from_raw_parts(start, len)
     };
-    CELLS.get_or_init(|| Cells { win, own, ranks, word, max, no_op });
+    cell::set_own(layout, own);
+    CELLS.get_or_init(|| Cells { win, layout, word, max, no_op });
 }
 
 /// Is collective.
@@ -110,17 +65,13 @@ pub fn close() {
 }
 
 impl Cells {
-    fn offset(&self, index: usize) -> usize {
-        CLAIMS + index * (1 + SLOTS * self.ranks)
-    }
-
     /// Reads the start of each cell.
     fn read(&self, cells: &[Cell], len: usize) -> Vec<u64> {
         let (&Self { win, word, no_op, .. }, mut all) = (self, vec![0_u64; cells.len() * len]);
         // SAFETY: each part outlasts the flush.
         unsafe {
             for (cell, part) in cells.iter().zip(all.chunks_mut(len)) {
-                let (to, at) = (part.as_mut_ptr(), self.offset(cell.index));
+                let (to, at) = (part.as_mut_ptr(), self.layout.offset(cell));
                 pmpi!(Get_accumulate(
                     0, 0, word, to, len, word, cell.rank, at, len, word, no_op, win
                 ));
@@ -138,7 +89,7 @@ pub fn release(cells: &[Cell], clock: &Clock) {
     // SAFETY: the words outlast the flush.
     unsafe {
         for cell in cells {
-            let (at, len) = (all.offset(cell.index), words.len());
+            let (at, len) = (all.layout.offset(cell), words.len());
             pmpi!(Accumulate(words.as_ptr(), len, word, cell.rank, at, len, word, max, win));
         }
         pmpi!(Win_flush_all(win));
@@ -149,7 +100,7 @@ pub fn release(cells: &[Cell], clock: &Clock) {
 pub fn acquire(thread: &Thread, cells: &[Cell]) {
     let Some(all) = CELLS.get().filter(|_| !cells.is_empty()) else { return };
     // Few ranks have more than three actors.
-    let (mut len, mut clock) = (1 + 3 * all.ranks, Clock::default());
+    let (mut len, mut clock) = (1 + 3 * all.layout.ranks, Clock::default());
     loop {
         let words = all.read(cells, len);
         words
@@ -163,27 +114,9 @@ pub fn acquire(thread: &Thread, cells: &[Cell]) {
     rank::with(|rank| rank.acquire(thread, &clock));
 }
 
-/// Gives `learn` the clocks of this rank's words and notifications in a window, without a call of MPI.
-pub fn read_own_words(window: WindowId, mut learn: impl FnMut(&Clock)) {
-    let Some(all) = CELLS.get() else { return };
-    let last = Cell::new(0, window, Purpose::Notifications).index;
-    for cell in (last - WORDS..=last).map(|index| &all.own[all.offset(index)..]) {
-        if let len @ 1.. = cell[0].load(Acquire) as usize {
-            learn(&Clock(cell[1..=len].iter().map(|tick| tick.load(Acquire)).collect()));
-        }
-    }
-}
-
 /// Precedes a receive. The cell is this rank's own, and so takes no call of MPI.
 pub fn note_receive(thread: &Thread) {
-    let (Some(all), Some(Clock(ticks))) = (CELLS.get(), rank::with(|rank| rank.release(thread)))
-    else {
-        return;
-    };
-    let cell = &all.own[all.offset(Cell::new(0, 0, Purpose::Receives).index)..];
-    for (word, tick) in cell.iter().zip([ticks.len() as u64].into_iter().chain(ticks)) {
-        word.fetch_max(tick, Release);
-    }
+    rank::with(|rank| rank.release(thread)).inspect(cell::join_own_receives);
 }
 
 /// Whether this rank is the first with a finding. It may say so wrongly once there are thousands.

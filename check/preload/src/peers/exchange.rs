@@ -6,46 +6,27 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rsrdma_check::{Category, Clock, Finding, Side, Stamp};
-use serde::{Deserialize, Serialize};
+use rsrdma_check::{Category, Finding, Side};
 
-use super::mailbox::{self, Letter};
-use crate::{job, mpi, rank, sites, thread::Thread};
+pub use super::notes::{Channel, Note};
+use super::{
+    announce::announce,
+    mailbox::{self, Letter},
+    notes::Probe,
+};
+use crate::{ending, mpi, rank, sites, thread::Thread};
 
 /// A wait for another rank's collective call looks for a deadlock this often.
 const PROBE_PERIOD: Duration = Duration::from_millis(500);
 /// A message's clock is sent before it, and so is late only if its sender was not seen.
 const MESSAGE_PATIENCE: Duration = Duration::from_secs(10);
 
-/// Notes from one rank on one channel keep their order. The first field is the communicator's or the window's id.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Channel {
-    /// With its tag.
-    Message(u64, c_int),
-    /// With its number.
-    Collective(u64, u64),
-    Post(u64),
-    Complete(u64),
-}
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Note {
-    pub clock: Clock,
-    /// The sender's function, in a blocking collective.
-    pub call: String,
-    /// Its assertions.
-    pub modes: c_int,
-    /// Of a fence, the ranks that have asserted `MPI_MODE_NOPUT`.
-    pub no_put: Vec<u32>,
-    /// Of a post, its own moment and the end of its epoch.
-    pub stamps: Option<[Stamp; 2]>,
-}
-
-/// Goes from each waiting rank to the one that it waits for. If it comes back, they are deadlocked.
-#[derive(Serialize, Deserialize)]
-pub struct Probe {
-    /// Each with the rank that it waits for, and the number of notes that it has had from that.
-    waiting: Vec<(Side, u32, u64)>,
+/// Whom a rank's clock goes to in a collective, and whose it gets.
+#[derive(Clone)]
+pub struct Plan {
+    pub to: Vec<u32>,
+    pub from: Vec<u32>,
+    pub channel: Channel,
 }
 
 pub fn send(to: u32, channel: Channel, note: Note) {
@@ -80,7 +61,7 @@ fn await_note(from: u32, channel: Channel, mut is_hopeless: impl FnMut() -> bool
             has_come => return has_come == Some(true),
         }
         // A rank that will wait for ever must still say what it knows.
-        super::announce();
+        announce();
         std::thread::yield_now();
     }
 }
@@ -130,8 +111,8 @@ fn abort(cause: String, sides: Vec<Side>) -> ! {
     let finding =
         Finding { category: Category::Misuse, cause, sides, memory: None, missing: None, count: 1 };
     rank::with(|rank| rank.report(finding));
-    super::announce();
-    job::abort()
+    announce();
+    ending::abort()
 }
 
 /// Waits for a note that a rank sends in a call that MPI lets this one wait for.

@@ -12,7 +12,7 @@ use rsrdma_check::{Access, Clock, End, Place, Stamp, Time, What};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use super::exchange::{Channel, Note, Probe};
+use super::notes::{Channel, Note, Probe};
 use crate::{
     lock,
     mpi::{self, pmpi},

@@ -6,7 +6,7 @@ use rsrdma_check::{Access, Bytes, Epoch, Kind, Slot, Stamp, Time, What};
 use rsrdma_check_layer::WindowId;
 
 use super::{Level, Rank};
-use crate::{peers::cells::Cell, thread::Thread};
+use crate::{cell::Cell, thread::Thread};
 
 /// One rank's part of a window.
 #[derive(Clone, Copy)]

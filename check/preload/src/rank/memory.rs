@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::Rank;
-use crate::{thread::Thread, watch};
+use crate::{pages, thread::Thread};
 
 /// So many freed blocks are kept from `malloc`, so that their use can be told from that of new ones.
 const QUARANTINED: usize = 64;
@@ -54,7 +54,7 @@ impl Rank {
 
     fn remove(&mut self, window: WindowId, addresses: Range<u64>) {
         self.regions.remove(addresses.clone(), window);
-        watch::forget(addresses.start as usize..addresses.end as usize);
+        pages::forget(addresses.start as usize..addresses.end as usize);
         self.sampling.note_change();
     }
 

@@ -50,12 +50,22 @@ pub struct Rank {
 }
 
 static RANK: Mutex<Option<Rank>> = Mutex::new(None);
+static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 static IS_ACTIVE: AtomicBool = AtomicBool::new(false);
 
 /// Whether the checker runs: from `MPI_Init` to `MPI_Finalize`, and not in a forked child.
 #[inline]
 pub fn is_active() -> bool {
     IS_ACTIVE.load(SeqCst)
+}
+
+/// Whether `MPI_Init` has been seen. The checker's own window is made after that, and before it runs.
+pub fn has_started() -> bool {
+    HAS_STARTED.load(SeqCst)
+}
+
+pub fn note_start() {
+    HAS_STARTED.store(true, SeqCst);
 }
 
 pub fn start(own: usize, ranks: usize, suppressions: Suppressions) {

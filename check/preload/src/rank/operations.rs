@@ -7,7 +7,7 @@ use rsrdma_check_layer::WindowId;
 use smallvec::SmallVec;
 
 use super::Rank;
-use crate::{peers::cells::Cell, sites::Use, thread::Thread, watch};
+use crate::{cell::Cell, pages, sites::Use, thread::Thread};
 
 /// A rank that completes nothing has only so many operations checked.
 const MOST_PENDING: usize = 1 << 15;
@@ -67,7 +67,7 @@ struct Buffer {
     is_in_window: bool,
     /// For a get, the window, the target and the bytes that it reads.
     source: Option<Source>,
-    _watch: watch::Buffer,
+    _watch: pages::Buffer,
 }
 
 /// An operation that is not locally complete.
@@ -149,7 +149,7 @@ impl Rank {
                 self.remark(Category::Note, cause.into(), &[site.site], None);
             }
             let pages = bounds.start as usize..bounds.end as usize;
-            let _watch = watch::Buffer::watch(pages, is_result, site.is_early);
+            let _watch = pages::Buffer::watch(pages, is_result, site.is_early);
             self.summary.counts.buffers += 1;
             self.summary.counts.watched_buffers += u64::from(_watch.is_whole);
             new.push((bounds, is_result, Buffer { access, is_in_window, source, _watch }));

@@ -4,7 +4,7 @@ use rsrdma_check::{Clock, SLOTS, Slot, Time};
 use rustc_hash::FxHashMap;
 
 use super::Rank;
-use crate::{peers::cells, thread::Thread};
+use crate::{cell, thread::Thread};
 
 /// Beyond so many, all objects are taken for one.
 const MOST_OBJECTS: usize = 1 << 13;
@@ -56,7 +56,7 @@ impl Rank {
     pub(super) fn actor(&mut self, thread: &Thread) -> Slot {
         let slot = self.slot_of(thread);
         for &window in &self.polled {
-            cells::read_own_words(window, |clock| self.actors.acquire(slot, clock));
+            cell::read_own_words(window, |clock| self.actors.acquire(slot, clock));
         }
         slot
     }

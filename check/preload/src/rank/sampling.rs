@@ -5,7 +5,7 @@ use std::ops::Range;
 use rsrdma_check::Bytes;
 
 use super::Rank;
-use crate::watch::{self, PAGE};
+use crate::pages::{self, PAGE};
 
 const MOST_PAGES: usize = 256;
 /// Fewer would rarely get past a page's first elements.
@@ -75,7 +75,7 @@ impl Rank {
     /// Follows a call that may have synchronised, after which accesses have a new time and so are news again.
     pub fn resample(&mut self) {
         let (sampling, counts) = (&mut self.sampling, &mut self.summary.counts);
-        let was_whole = sampling.is_whole && !watch::has_missed_windows();
+        let was_whole = sampling.is_whole && !pages::has_missed_windows();
         counts.intervals += u64::from(sampling.has_memory);
         counts.watched_intervals += u64::from(sampling.has_memory && was_whole);
         sampling.is_whole &= !std::mem::take(&mut sampling.has_changed);
@@ -83,7 +83,7 @@ impl Rank {
         let is_new = sampling.novelty > 0;
         sampling.novelty = sampling.novelty.saturating_sub(1);
         let Some(faults) =
-            sampling.has_memory.then(|| watch::allowance_for_windows(is_new)).flatten()
+            sampling.has_memory.then(|| pages::allowance_for_windows(is_new)).flatten()
         else {
             return;
         };
@@ -103,6 +103,6 @@ impl Rank {
             sampling.choose(&regions, most)
         };
         let addresses: Vec<_> = pages.iter().map(|page| page * PAGE).collect();
-        sampling.is_whole = watch::watch_windows(&addresses, faults / pages.len().max(1)) && is_all;
+        sampling.is_whole = pages::watch_windows(&addresses, faults / pages.len().max(1)) && is_all;
     }
 }

@@ -39,15 +39,6 @@ fn barrier<T>(key: Key, wait: impl FnOnce() -> T) -> T {
     answer
 }
 
-/// The calling thread is ending.
-pub fn note_end(thread: &Thread) {
-    if thread.slot().is_some() {
-        // SAFETY: it has no preconditions.
-        let key = Key::Exit(unsafe { libc::pthread_self() } as usize);
-        rank::with(|rank| rank.end_thread(thread, key));
-    }
-}
-
 /// What went unwatched here.
 pub fn gap() -> Option<&'static str> {
     HAS_UNKNOWN_WORKERS

@@ -19,10 +19,9 @@ use rustc_hash::FxHashMap;
 
 use super::{acquire, barrier, functions, order, release};
 use crate::{
-    lock,
+    boundary, lock,
     next::{Next, next},
     rank::Key,
-    thread,
 };
 
 /// Where a thread is.
@@ -46,7 +45,7 @@ fn address(next: &Next) -> usize {
     let other = MEMBER
         .get()
         .runtime
-        .and_then(|runtime| thread::unobserved(|| runtime.address(next.name())));
+        .and_then(|runtime| boundary::unobserved(|| runtime.address(next.name())));
     // SAFETY: an address is a word.
     other.map_or_else(|| unsafe { next.get() }, |function| function.as_ptr().expose_provenance())
 }
@@ -108,7 +107,7 @@ fn parallel(
 ) -> usize {
     static STARTED: AtomicUsize = AtomicUsize::new(0);
     let (outer, team) = (MEMBER.get(), STARTED.fetch_add(1, Relaxed) % TEAMS);
-    let runtime = thread::unobserved(|| runtime_of(function));
+    let runtime = boundary::unobserved(|| runtime_of(function));
     let region =
         Region { first_word, function, data, member: Member { team, runtime, outside: None } };
     MEMBER.set(Member { runtime, ..outer });

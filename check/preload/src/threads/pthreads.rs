@@ -7,11 +7,12 @@ use rsrdma_check::{Clock, Slot};
 
 use super::{HAS_ACTORS, HAS_UNKNOWN_WORKERS, acquire, barrier, functions, release};
 use crate::{
+    entry,
     frames::{self, Owner},
     next::Next,
+    pages::PAGE,
     rank::{self, Key},
-    thread::{self, Thread},
-    watch::PAGE,
+    thread::Thread,
 };
 
 fn address(next: &Next) -> usize {
@@ -54,7 +55,7 @@ unsafe extern "C-unwind" fn begin(start: usize) -> usize {
     let start = ptr::with_exposed_provenance_mut::<Start>(start);
     // SAFETY: `pthread_create` has leaked it for this thread, with the program's function.
     unsafe {
-        let thread = Thread::register(matches!((*start).role, Role::Library));
+        let thread = entry::register(matches!((*start).role, Role::Library));
         let (routine, argument) = thread.inside(|| {
             let Start { routine, argument, role } = *Box::from_raw(start);
             match role {
@@ -91,11 +92,11 @@ fn unlocked(mutex: usize, wait: impl FnOnce() -> usize) -> usize {
 functions! { address;
     [pthread_create](id, attributes, routine, argument) |next| {
         let is_program = Thread::current().is_none_or(Thread::runs_program);
-        let start = thread::inside(|parent| Box::into_raw(Box::new(Start { routine, argument, role: role(parent, is_program, routine) })));
+        let start = entry::inside(|parent| Box::into_raw(Box::new(Start { routine, argument, role: role(parent, is_program, routine) })));
         let code = next(id, attributes, (begin as *const ()).addr(), start.expose_provenance());
         if code as c_int != 0 {
             // SAFETY: no thread has got it.
-            thread::inside(|_| drop(unsafe { Box::from_raw(start) }));
+            entry::inside(|_| drop(unsafe { Box::from_raw(start) }));
         }
         code
     };

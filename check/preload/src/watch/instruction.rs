@@ -8,8 +8,10 @@ use iced_x86::{
 };
 use smallvec::SmallVec;
 
-use super::PAGE;
-use crate::frames::{self, Owner};
+use crate::{
+    frames::{self, Owner},
+    pages::PAGE,
+};
 
 type Registers = [i64; 23];
 

@@ -5,94 +5,72 @@
 //!
 //! Protection belongs to the process, so one rule keeps threads from being missed: **while a page is open for a step
 //! or a loan, no other thread runs the program's code.** Those that do are paused by a signal. Those in MPI or in a
-//! system call [`settle`] before they return.
+//! system call [`settle`](pages::settle) before they return.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `pages`, `budget` | which pages are closed, and for how many faults |
 //! | `faults`, `instruction` | the handlers of a fault and of a step; what an instruction touches |
-//! | `system_calls`, `signals` | hiding all this from the program: the kernel would fail with `EFAULT`, and handlers are its own |
-//! | `raw` | the assembly |
+//! | `system_calls`, `shortcuts`, `signals` | hiding all this from the program: the kernel would fail with `EFAULT`, and handlers are its own |
 
-mod budget;
 mod faults;
 mod instruction;
-mod pages;
-mod raw;
+mod shortcuts;
 mod signals;
 mod system_calls;
 
 use std::{
-    ops::Range,
-    sync::{
-        OnceLock,
-        atomic::{AtomicBool, AtomicI32, AtomicU64, AtomicUsize, Ordering::SeqCst},
-    },
+    ffi::c_int,
+    sync::{OnceLock, atomic::Ordering::SeqCst},
 };
 
-pub use self::{
-    budget::allowance_for_windows,
-    pages::{Buffer, forget, has_missed_windows, is_watched, settle, watch_windows},
-    system_calls::set_neighbours,
+use libc::{SIGSEGV, SIGTRAP, siginfo_t, ucontext_t};
+
+pub use self::system_calls::set_neighbours;
+use crate::{
+    pages::{self, PAGE, SIGNAL_STACK, dispatch, raw, store_range},
+    thread::Thread,
 };
-use crate::{job, thread::Thread};
-
-pub const PAGE: usize = 4096;
-
-/// Handlers name sites and run the program's own handlers. Only the pages that they touch cost memory.
-const SIGNAL_STACK: usize = 2 << 20;
-
-/// The watcher's part of a [`Thread`].
-#[derive(Default)]
-pub struct ThreadState {
-    id: AtomicI32,
-    /// Its lowest address. A closed stack could not take a signal's frame.
-    signal_stack: AtomicUsize,
-    /// The `stack_t` that the program believes it has set.
-    programs_stack: [AtomicUsize; 3],
-    /// Its control block and its thread-local data, which the kernel and the handlers need.
-    own_data: [AtomicUsize; 2],
-    is_stepping: AtomicBool,
-    is_in_system_call: AtomicBool,
-    /// Whether a signal of ours has arrived.
-    was_interrupted: AtomicBool,
-    /// The addresses that its system call uses.
-    pins: [[AtomicUsize; 2]; 4],
-    /// The number of changes to the pages when it last faulted on none of them.
-    retried_at: AtomicU64,
-}
-
-fn load_range([start, end]: &[AtomicUsize; 2]) -> Range<usize> {
-    start.load(SeqCst)..end.load(SeqCst)
-}
-
-fn store_range([start, end]: &[AtomicUsize; 2], range: Range<usize>) {
-    start.store(range.start, SeqCst);
-    end.store(range.end, SeqCst);
-}
 
 static STARTED: OnceLock<Result<(), &'static str>> = OnceLock::new();
 
 /// Why nothing can be watched, if so. The first call installs the handlers.
 pub fn obstacle() -> Option<&'static str> {
     let start = || {
-        if job::effort() == 0 {
+        if pages::effort() == 0 {
             return Err("the effort is 0");
         }
-        if !pages::can_probe() || !system_calls::divert(true) {
+        if !pages::can_probe() || !dispatch::divert(true) {
             return Err("that needs Linux 5.14, and no emulator or Valgrind");
         }
         pages::prepare();
-        signals::install();
-        system_calls::set_diverting(true);
+        signals::install(handle);
+        shortcuts::start();
+        dispatch::set_diverting(true);
         Ok(())
     };
     STARTED.get_or_init(start).err()
 }
 
+/// A cancelled thread unwinds through here.
+unsafe extern "C-unwind" fn handle(signal: c_int, info: *mut siginfo_t, context: *mut ucontext_t) {
+    // SAFETY: the kernel passes both records, and each thread has its own `errno`.
+    unsafe {
+        let errno = libc::__errno_location().read();
+        let was_ours = match signal {
+            SIGSEGV => faults::handle_fault(&*info, &mut *context),
+            SIGTRAP => faults::handle_trap(&*info, &mut *context),
+            _ => system_calls::handle(&*info, &mut *context),
+        };
+        libc::__errno_location().write(errno);
+        if !was_ours {
+            signals::forward(signal, info, context);
+        }
+    }
+}
+
 /// Readies the calling thread.
 pub fn adopt(thread: &Thread) {
-    if obstacle().is_some() || !system_calls::is_diverting() {
+    if obstacle().is_some() || !dispatch::is_diverting() {
         return;
     }
     let state = &thread.watch;
@@ -119,13 +97,13 @@ pub fn adopt(thread: &Thread) {
         [raw::address(&ours), raw::address(&state.programs_stack)],
     );
     signals::unblock();
-    system_calls::divert(true);
+    dispatch::divert(true);
 }
 
 /// The calling thread is ending, and another may get its signal stack.
 pub fn abandon(thread: &Thread) {
     if thread.watch.signal_stack.load(SeqCst) != 0 {
-        system_calls::divert(false);
+        dispatch::divert(false);
         raw::system_call(libc::SYS_sigaltstack, [raw::address(&[0, libc::SS_DISABLE as usize, 0])]);
         thread.watch.is_in_system_call.store(false, SeqCst);
         pages::unpin(thread);
@@ -134,6 +112,6 @@ pub fn abandon(thread: &Thread) {
 
 /// Opens all pages for good.
 pub fn stop() {
-    forget(0..usize::MAX);
-    system_calls::set_diverting(false);
+    pages::forget(0..usize::MAX);
+    dispatch::set_diverting(false);
 }

@@ -10,8 +10,7 @@ use std::{
 
 use libc::{SIGSEGV, SIGSYS, SIGTRAP, siginfo_t, ucontext_t};
 
-use super::{faults, raw, system_calls};
-use crate::thread::Thread;
+use crate::{pages::raw, thread::Thread};
 
 const fn bit(signal: c_int) -> usize {
     1 << (signal - 1)
@@ -24,6 +23,8 @@ const SA_RESTORER: usize = 0x0400_0000;
 
 /// The kernel's `struct sigaction`: the handler, the flags, the restorer and the mask.
 type Action = [usize; 4];
+
+type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut ucontext_t);
 
 /// What the program has set, by signal.
 static ACTIONS: [[AtomicUsize; 4]; SIGNALS + 1] = [const { [const { AtomicUsize::new(0) }; _] }; _];
@@ -67,7 +68,7 @@ fn kernels_action(signal: usize) -> Result<Action, isize> {
     }
 }
 
-pub fn install() {
+pub fn install(handle: Handler) {
     for signal in 1..=SIGNALS {
         if let Some(action) =
             kernels_action(signal).ok().filter(|action| action[0] != libc::SIG_DFL)
@@ -95,23 +96,6 @@ pub fn unblock() {
     change_mask(libc::SIG_UNBLOCK, OURS);
 }
 
-/// A cancelled thread unwinds through here.
-unsafe extern "C-unwind" fn handle(signal: c_int, info: *mut siginfo_t, context: *mut ucontext_t) {
-    // SAFETY: the kernel passes both records, and each thread has its own `errno`.
-    unsafe {
-        let errno = libc::__errno_location().read();
-        let was_ours = match signal {
-            SIGSEGV => faults::handle_fault(&*info, &mut *context),
-            SIGTRAP => faults::handle_trap(&*info, &mut *context),
-            _ => system_calls::handle(&*info, &mut *context),
-        };
-        libc::__errno_location().write(errno);
-        if !was_ours {
-            forward(signal, info, context);
-        }
-    }
-}
-
 /// The mask that the thread gets back when the handler returns.
 fn mask_in(context: &mut ucontext_t) -> &mut usize {
     // SAFETY: a set starts with the kernel's word.
@@ -120,7 +104,7 @@ fn mask_in(context: &mut ucontext_t) -> &mut usize {
 
 /// # Safety
 /// The arguments must be a handler's.
-unsafe fn forward(signal: c_int, info: *mut siginfo_t, context: *mut ucontext_t) {
+pub unsafe fn forward(signal: c_int, info: *mut siginfo_t, context: *mut ucontext_t) {
     let [handler, flags, _, mask] = programs_action(signal as usize);
     // SAFETY: the caller's promise, and the program has given that function as a handler.
     unsafe {
@@ -142,7 +126,6 @@ unsafe fn forward(signal: c_int, info: *mut siginfo_t, context: *mut ucontext_t)
             ACTIONS[signal as usize][0].store(libc::SIG_DFL, SeqCst);
         }
         change_mask(libc::SIG_SETMASK, (*mask_in(&mut *context) | mask) & !OURS);
-        type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut ucontext_t);
         std::mem::transmute::<usize, Handler>(handler)(signal, info, context);
     }
 }

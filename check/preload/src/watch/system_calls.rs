@@ -9,50 +9,34 @@ use std::{
     ffi::{c_int, c_long},
     iter,
     ops::Range,
-    sync::{
-        OnceLock,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
+    sync::{OnceLock, atomic::Ordering::SeqCst},
 };
 
 use libc::*;
 
-use super::{
-    faults, pages, raw,
-    signals::{self, read},
+use super::signals::{self, read};
+use crate::{
+    frames,
+    pages::{
+        self,
+        dispatch::{is_diverting, set_diverting},
+        raw, requests,
+    },
+    rank, sites,
+    thread::Thread,
 };
-use crate::{frames, rank, sites, thread::Thread};
 
-const PR_SET_SYSCALL_USER_DISPATCH: usize = 59;
 const SYS_USER_DISPATCH: c_int = 2;
 const FAULT: isize = -EFAULT as isize;
 const ALL: Range<usize> = 0..usize::MAX;
 
 type Arguments = [usize; 6];
 
-/// The kernel reads this at each system call of a diverted thread.
-static IS_DIVERTING: AtomicBool = AtomicBool::new(false);
 static NEIGHBOURS: OnceLock<Vec<i32>> = OnceLock::new();
-
-pub fn is_diverting() -> bool {
-    IS_DIVERTING.load(SeqCst)
-}
-
-pub fn set_diverting(is_on: bool) {
-    IS_DIVERTING.store(is_on, SeqCst);
-}
 
 /// Names the processes of this host that are ranks of the job, and so take requests.
 pub fn set_neighbours(processes: Vec<i32>) {
     NEIGHBOURS.get_or_init(|| processes);
-}
-
-/// Subjects the calling thread to [`set_diverting`], or ends that. False if the kernel cannot.
-pub fn divert(is_on: bool) -> bool {
-    let (code, selector) = (raw::code(), raw::address(&IS_DIVERTING));
-    let [mode, start, len, selector] =
-        if is_on { [1, code.start, code.len(), selector] } else { [0; _] };
-    raw::system_call(SYS_prctl, [PR_SET_SYSCALL_USER_DISPATCH, mode, start, len, selector]) == 0
 }
 
 /// Returns whether the signal was ours.
@@ -251,7 +235,7 @@ fn finish_copy(
         {
             break;
         }
-        faults::ask_to_open(arguments[0], 2 * tries);
+        requests::ask_to_open(arguments[0], 2 * tries);
         raw::sleep(20_000 * tries as usize);
         answer = attempt(thread, number, arguments);
     }

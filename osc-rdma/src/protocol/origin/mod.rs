@@ -5,7 +5,6 @@
 mod device_buffers;
 mod flush;
 mod locks;
-mod raced;
 mod regions;
 mod rows;
 mod signals;

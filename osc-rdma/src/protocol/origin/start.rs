@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use super::{Mode, Origin, raced::race};
+use super::{Mode, Origin};
 use crate::{
     btl::{BtlError, DeviceKey},
     completion::{FlushLevel, Stage},
@@ -125,8 +125,9 @@ impl Origin {
             key.lacks_device_key = device_key.is_none();
         }
         let mut started = Started { protocol: Protocol::Message, queued: None };
-        let mut race_began =
-            self.may_race(peer, key, mode).then(|| self.worker.pool.runtime().now());
+        let (pool, is_put) = (&self.worker.pool, key.operation == Operation::Put);
+        let is_raced = key.is_large_copy() && !mode.is_request && self.table.kind(peer).is_raced();
+        let mut began = (is_raced && pool.has_progress_threads()).then(|| pool.runtime().now());
         self.worker.with(
             #[inline(always)]
             |locked| {
@@ -134,8 +135,9 @@ impl Origin {
                 let mut context = locked.handler.context(&mut locked.network, slot);
                 key.target = self.observe_target(&mut context, peer, key);
                 let is_present = matches!(key.target, TargetState::Idle | TargetState::Busy);
-                race_began.take_if(|_| !is_present || !context.peer.is_idle());
-                if race_began.is_some() && race(&mut context, key).picks_alternative() {
+                began.take_if(|_| !is_present || !context.peer.is_idle());
+                let transfers = &mut context.endpoint.state.transfers;
+                if began.is_some() && transfers.race(is_put, key.size).picks_alternative() {
                     key.target = TargetState::Responsive;
                 }
                 let protocol = select(self.table.kind(peer), key);
@@ -160,8 +162,18 @@ impl Origin {
         )?;
         self.thread().note_protocol(started.protocol);
         self.await_start(rank, peer, checked, mode, (started, key.buffers))?;
-        Ok(race_began
-            .map_or(Ok(()), |began| self.finish_race(rank, (started.protocol, key), began))?)
+        match (began, key.target, started.protocol) {
+            // Like cross-memory attach, it returns with the copy done.
+            (Some(_), TargetState::Responsive, _) => {
+                self.await_quietly(rank, FlushLevel::Remote)?
+            }
+            (Some(_), _, Protocol::Rdma) => {}
+            _ => return Ok(()),
+        }
+        let time = pool.runtime().now().saturating_sub(began.unwrap_or_default());
+        Ok(self.step(rank, |at| {
+            at.endpoint.state.transfers.race(is_put, key.size).record(key.size, time)
+        })?)
     }
 
     #[cold]

@@ -98,7 +98,8 @@ fn copy(
     done: &mut usize,
 ) -> Option<bool> {
     let Operation { action, origin, result, len: total, .. } = checked.operation;
-    let step = context.transfer_len(total);
+    let step = context.endpoint.interface().capabilities.rdma_step;
+    let step = context.endpoint.state.transfers.piece(step, total);
     while *done < total {
         let (len, is_put) = (step.min(total - *done), action == Action::Put);
         let local = (if is_put { origin } else { result }).skip(*done).run(len)?;

@@ -8,13 +8,11 @@ use crate::{
     completion::{Access, Counters, FlushLevel, Holds, Touched},
     operation::Operand,
     wire::{Command, Record, Reply},
-    worker::{interface::InterfaceId, policy::Policy},
+    worker::interface::InterfaceId,
 };
 
-/// How many transfers a worker keeps under way, and how many RDMA steps an endpoint does. A message
-/// waits behind no more than those.
+/// How many transfers a worker keeps under way.
 const MAX_TRANSFERS: usize = 256;
-const MAX_STEPS: usize = 4;
 
 impl Context<'_> {
     /// Tells flushes that this peer has something to wait for.
@@ -110,23 +108,11 @@ impl Context<'_> {
         }
     }
 
-    fn rdma_step(&self, interface: InterfaceId) -> usize {
-        let usual = self.endpoint.interfaces[interface].capabilities.rdma_step;
-        if self.endpoint.state.throttled > 0 { usual.min(Policy::THROTTLED_STEP) } else { usual }
-    }
-
-    /// How much of an operation on `total` bytes one transfer should move.
-    pub(crate) fn transfer_len(&self, total: usize) -> usize {
-        let step = self.rdma_step(self.endpoint.state.interface);
-        // It would all be under way at once anyway, and TCP serves one read faster than several.
-        if total <= MAX_STEPS * step { total } else { step }
-    }
-
     /// Whether a transfer of `len` bytes may start.
     pub(crate) fn may_transfer(&mut self, interface: InterfaceId, len: usize) -> bool {
-        let most = MAX_STEPS * self.rdma_step(interface);
+        let step = self.endpoint.interfaces[interface].capabilities.rdma_step;
         self.queues.transfers.len() < MAX_TRANSFERS
-            && self.endpoint.state.transferring + len <= most.max(len)
+            && self.endpoint.state.transfers.has_room(step, len)
     }
 
     /// As [`Self::post`], or `None` if the transfer may not start yet.
@@ -154,9 +140,7 @@ impl Context<'_> {
         if posted == Ok(Posted::Pending) {
             let peer = Some((self.peer.slot, self.peer.outstanding.start_transfer(holds)));
             self.queues.transfers.insert(Transfer { peer, endpoint: self.peer.endpoint, len });
-            let state = &mut *self.endpoint.state;
-            state.transferring += len;
-            state.throttled = (state.throttled as usize).saturating_sub(len) as u32;
+            self.endpoint.state.transfers.start(len);
         }
         posted
     }

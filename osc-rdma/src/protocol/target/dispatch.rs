@@ -210,7 +210,7 @@ impl Handler for Dispatcher {
         else {
             return;
         };
-        network.endpoint(endpoint).state.transferring -= len;
+        network.endpoint(endpoint).state.transfers.end(len);
         if let Some((slot, number)) = peer {
             let outstanding = &mut self.peers[slot as usize].outstanding;
             outstanding.finish_transfer(number, outcome);

@@ -3,21 +3,15 @@
 use std::ffi::c_int;
 
 use super::{
-    Call,
-    communicators::{self, Communicator},
-    exports, library,
-    messages::Buffer,
+    Call, exports,
     requests::{self, Request},
+    transfers::Buffer,
 };
-use crate::peers::exchange::{self, Channel, Note};
-
-/// Whom a rank's clock goes to in a collective, and whose it gets.
-#[derive(Clone)]
-pub struct Plan {
-    pub to: Vec<u32>,
-    pub from: Vec<u32>,
-    pub channel: Channel,
-}
+use crate::{
+    communicators::{self, Communicator},
+    mpi::library,
+    peers::exchange::{self, Channel, Note, Plan},
+};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Flow {

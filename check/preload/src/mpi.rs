@@ -1,14 +1,4 @@
-//! Stands before MPI's calls, under both their names, whatever the ABI. All arguments are words.
-//!
-//! # Safety
-//! Each handler of a [`Call`] relies on the program's keeping MPI's rules for that call's arguments.
-
-mod call;
-mod collectives;
-pub mod communicators;
-mod messages;
-mod requests;
-mod windows;
+//! The program's MPI, and the checker's own calls of it.
 
 use std::{
     ffi::{CStr, c_int},
@@ -20,9 +10,7 @@ use std::{
 use libfabric_sys::SharedObject;
 use rsrdma_abi::{Comm, Datatype, Group, Info, Library, Status, Symbols, Win, loader};
 
-pub(crate) use self::call::exports;
-pub use self::call::{Call, Context, Function};
-use crate::say;
+use crate::{next::Next, say};
 
 /// The program's MPI. Without one that rsrdma knows, the process ends.
 pub fn library() -> &'static Library {
@@ -78,6 +66,31 @@ pub fn hide_what_is_missing() {
         // SAFETY: a weak symbol may be null, and a call of any other would end the process anyway.
         _ = unsafe { object.redirect(is_missing) };
     }
+}
+
+/// No function has more. C lets a caller pass more than its callee takes.
+pub const MOST_ARGUMENTS: usize = 13;
+
+/// Any function of MPI.
+pub struct Function;
+
+impl Function {
+    /// # Safety
+    /// The arguments must suit it.
+    pub unsafe fn call(next: &Next, arguments: &[usize]) -> c_int {
+        type W = usize;
+        let [a, b, c, d, e, f, g, h, i, j, k, l, m] = padded(arguments);
+        // SAFETY: the caller's promise.
+        unsafe {
+            next.get::<unsafe extern "C" fn(W, W, W, W, W, W, W, W, W, W, W, W, W) -> c_int>()(
+                a, b, c, d, e, f, g, h, i, j, k, l, m,
+            )
+        }
+    }
+}
+
+pub fn padded(arguments: &[usize]) -> [usize; MOST_ARGUMENTS] {
+    std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0))
 }
 
 /// What fits an argument of MPI.

@@ -3,18 +3,23 @@
 //! Each account starts with a reserve, so that a short program is watched whole, and then earns a share of the
 //! processor time that the rank gets. What the program does for the first time may overdraw it.
 
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::{
+    env,
+    sync::{
+        LazyLock,
+        atomic::{AtomicI64, Ordering::Relaxed},
+    },
+};
 
-use super::raw;
-use crate::job;
+use super::{dispatch, raw};
 
 // Costs are counted and not timed, so that a short run sees the same on a busy machine. They are in microseconds.
 pub const FAULT: i64 = 32;
 pub const PROTECTION: i64 = 4;
-const RESERVE: i64 = 100_000;
-const OVERDRAFT: i64 = 200_000;
+const RESERVE: i64 = 50_000;
+const OVERDRAFT: i64 = 70_000;
 /// An account earns one part in so many.
-const SHARE: i64 = 10;
+const SHARE: i64 = 16;
 
 /// Fewer faults than this at a time would be used up by the first accesses.
 const LEAST_ALLOWANCE: i64 = 192;
@@ -28,6 +33,14 @@ pub static BUFFERS: Account = Account(AtomicI64::new(0));
 /// What the busiest thread had earned at the last allowance, which saves a handler from reading the clock.
 static EARNED: AtomicI64 = AtomicI64::new(0);
 
+/// What the watcher's budget is multiplied by. `rsrdma exec` has checked it.
+pub fn effort() -> i64 {
+    static EFFORT: LazyLock<u16> = LazyLock::new(|| {
+        env::var("RSRDMA_CHECK_EFFORT").ok().and_then(|text| text.parse().ok()).unwrap_or(1)
+    });
+    (*EFFORT).into()
+}
+
 /// The calling thread's, in microseconds. By the wall's clock, a crowded host would allow more faults than it can run.
 fn processor_time() -> i64 {
     let mut time = [0_i64; 2];
@@ -38,26 +51,36 @@ fn processor_time() -> i64 {
     time[0] * 1_000_000 + time[1] / 1000
 }
 
+/// The processor's time takes a system call, so it is read once in each tick of the kernel's coarse clock.
+fn is_clock_due() -> bool {
+    static READ_AT: AtomicI64 = AtomicI64::new(0);
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes only the time.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut now) };
+    READ_AT.load(Relaxed) != now.tv_nsec && READ_AT.swap(now.tv_nsec, Relaxed) != now.tv_nsec
+}
+
 impl Account {
     pub fn charge(&self, microseconds: i64) {
         self.0.fetch_add(microseconds, Relaxed);
     }
 
     fn balance(&self) -> i64 {
-        RESERVE * job::effort() + EARNED.load(Relaxed) - self.0.load(Relaxed)
+        RESERVE * effort() + EARNED.load(Relaxed) - self.0.load(Relaxed)
     }
 
     pub fn is_exhausted(&self) -> bool {
-        self.balance() < -OVERDRAFT * job::effort()
+        self.balance() < -OVERDRAFT * effort()
     }
 
     /// How many faults to allow for now, if any.
     pub fn allowance(&self, is_new: bool) -> Option<usize> {
-        super::system_calls::is_diverting().then_some(())?;
-        let earned = processor_time() / SHARE * job::effort();
-        let earned = earned.max(EARNED.fetch_max(earned, Relaxed));
-        self.0.fetch_max(earned, Relaxed);
-        let faults = (self.balance() + if is_new { OVERDRAFT * job::effort() } else { 0 }) / FAULT;
+        dispatch::is_diverting().then_some(())?;
+        if is_clock_due() {
+            EARNED.fetch_max(processor_time() / SHARE * effort(), Relaxed);
+        }
+        self.0.fetch_max(EARNED.load(Relaxed), Relaxed);
+        let faults = (self.balance() + if is_new { OVERDRAFT * effort() } else { 0 }) / FAULT;
         (faults >= LEAST_ALLOWANCE).then(|| LEAST_ALLOWANCE.max(faults / 4) as usize)
     }
 }

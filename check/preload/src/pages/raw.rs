@@ -75,7 +75,7 @@ pub fn detour(back: usize) -> Option<usize> {
 
 /// Returns an error as its negated number, and leaves `errno` alone. Only this module's neighbours call it, with
 /// arguments that are the program's or that the call's manual allows.
-pub(super) fn system_call<const N: usize>(number: c_long, given: [usize; N]) -> isize {
+pub fn system_call<const N: usize>(number: c_long, given: [usize; N]) -> isize {
     let [a, b, c, d, e, f] = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
     // SAFETY: as said above.
     unsafe { rsrdma_check_call(a, b, c, d, e, f, number) }

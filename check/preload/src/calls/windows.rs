@@ -7,10 +7,16 @@ use std::ffi::c_int;
 use rsrdma_abi::{Aint, Group, SUCCESS, Win};
 
 use super::{
-    Call, Context, collectives, communicators, exports, library, pmpi,
+    Call, collectives, exports,
     requests::{self, Request},
 };
-use crate::{frees, layer, rank};
+use crate::{
+    communicators,
+    context::Context,
+    frees, layer,
+    mpi::{library, pmpi},
+    rank,
+};
 
 /// Makes the call, unless that ends the job, and reports its error if nobody else has.
 fn run(call: &Call, fault: Option<String>) -> c_int {

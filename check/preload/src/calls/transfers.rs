@@ -1,18 +1,16 @@
-//! Sends and receives. A send's clock goes ahead of it, and its receiver learns that with the message.
+//! One send or receive of the program, from its start until it is complete.
 
 use std::{ffi::c_int, ops::Range, sync::Arc};
 
 use rsrdma_abi::{Aint, Count, Status};
 
-use super::{
-    Call, Context,
-    communicators::{self, Communicator},
-    envelope, exports, library, no_status, pmpi,
-    requests::{self, Request},
-};
+use super::Call;
 use crate::{
+    cell::{Cell, Purpose},
+    communicators::{self, Communicator},
+    mpi::{envelope, library, pmpi},
     peers::{
-        cells::{self, Cell, Purpose},
+        cells,
         exchange::{self, Channel},
     },
     rank, sites,
@@ -58,12 +56,12 @@ impl Buffer {
 pub struct Send {
     to: u32,
     channel: Channel,
-    is_synchronous: bool,
+    pub is_synchronous: bool,
 }
 
 impl Send {
     /// The one whose destination and communicator are these arguments. Its tag follows the destination.
-    unsafe fn of(call: &Call, destination: usize, comm: usize) -> Option<Self> {
+    pub unsafe fn of(call: &Call, destination: usize, comm: usize) -> Option<Self> {
         // SAFETY: see the module.
         let comm = unsafe { communicators::find(call.comm(comm)) }?;
         let to = *comm.peers.get(usize::try_from(call.int(destination)).ok()?)?;
@@ -98,7 +96,12 @@ pub struct Receive {
 
 impl Receive {
     /// The one whose source and communicator are these arguments. Its tag follows the source.
-    unsafe fn of(call: &Call, source: usize, comm: usize, buffer: Option<Buffer>) -> Option<Self> {
+    pub unsafe fn of(
+        call: &Call,
+        source: usize,
+        comm: usize,
+        buffer: Option<Buffer>,
+    ) -> Option<Self> {
         let (source, tag) = (call.int(source), call.int(source + 1));
         // SAFETY: see the module.
         let comm = unsafe { communicators::find(call.comm(comm)) };
@@ -117,18 +120,20 @@ impl Receive {
             && [tag, mpi.any_tag].contains(&self.tag)
     }
 
-    /// Follows its completion, or a probe after which the message `is_taken` or not. `posted` is its place among requests.
+    /// Follows its completion, or a probe after which the message `is_taken` or not.
+    /// `count_earlier` counts the earlier receives of some kind that are still active.
     pub unsafe fn finish(
         &self,
         thread: &Thread,
         status: *const Status,
         is_taken: bool,
-        posted: u64,
+        is_request: bool,
+        count_earlier: impl FnOnce(&dyn Fn(&Self) -> bool) -> usize,
     ) {
         let (mpi, mut is_cancelled, mut len) = (&library().abi.constants, 0 as c_int, 0 as c_int);
         // SAFETY: the library has filled the status in.
         let (source, tag) = unsafe {
-            if posted != requests::NOW {
+            if is_request {
                 pmpi!(Test_cancelled(status, &raw mut is_cancelled));
             }
             self.buffer
@@ -143,8 +148,7 @@ impl Receive {
         let Some(&from) = self.comm.peers.get(source as usize).filter(|_| is_cancelled == 0) else {
             return;
         };
-        let earlier =
-            || requests::count_receives(posted, |other| other.matches(self.comm.id, source, tag));
+        let earlier = || count_earlier(&|other| other.matches(self.comm.id, source, tag));
         exchange::acquire_message(
             thread,
             from,
@@ -157,115 +161,4 @@ impl Receive {
                 .touch(thread, true);
         }
     }
-}
-
-/// Makes a call whose last argument is a status or a request, and finishes its receive then or later.
-unsafe fn run_receive(
-    call: &mut Call,
-    receive: Option<Receive>,
-    is_taken: bool,
-    flag: Option<usize>,
-) -> c_int {
-    let Some(receive) = receive else { return call.run() };
-    let is_persistent = call.name.contains("_init");
-    if !call.name.ends_with("robe") && !is_persistent {
-        cells::note_receive(call.thread);
-    }
-    if is_persistent || flag.is_none() && call.name.starts_with("MPI_I") {
-        // SAFETY: see the module.
-        return call.run_and(|call| unsafe {
-            requests::add(call, Request::Receive(receive), is_persistent)
-        });
-    }
-    let (mut own, last) = (Status::default(), call.len - 1);
-    if call.arguments[last] == no_status() {
-        call.arguments[last] = (&raw mut own).expose_provenance();
-    }
-    // SAFETY: see the module.
-    call.run_and(|call| unsafe {
-        match flag.is_none_or(|flag| call.pointer::<c_int>(flag).read() != 0) {
-            true => receive.finish(call.thread, call.pointer(last), is_taken, requests::NOW),
-            false => Context::update(|context| context.is_idle = true),
-        }
-    })
-}
-
-/// Precedes a send whose buffer is the first three arguments.
-unsafe fn start_send(call: &Call, comm: usize) -> Option<Send> {
-    // SAFETY: see the module.
-    let (send, buffer) = unsafe { (Send::of(call, 3, comm)?, Buffer::of(call, 0, 1)) };
-    buffer.inspect(|buffer| buffer.touch(call.thread, false));
-    send.start(call.thread);
-    Some(send)
-}
-
-unsafe fn send(call: &mut Call) -> c_int {
-    // SAFETY: see the module.
-    let send = unsafe { start_send(call, 5) }.filter(|send| send.is_synchronous);
-    call.run_and(|call| match send {
-        // SAFETY: as above.
-        Some(send) if call.name.starts_with("MPI_I") => unsafe {
-            requests::add(call, Request::Send(send), false)
-        },
-        Some(send) => send.finish(call.thread),
-        None => {}
-    })
-}
-
-unsafe fn prepare_send(call: &mut Call) -> c_int {
-    // SAFETY: see the module.
-    call.run_and(|call| unsafe {
-        if let Some(send) = Send::of(call, 3, 5) {
-            requests::add(call, Request::Send(send), true);
-        }
-    })
-}
-
-unsafe fn receive(call: &mut Call) -> c_int {
-    // SAFETY: see the module.
-    unsafe { run_receive(call, Receive::of(call, 3, 5, Buffer::of(call, 0, 1)), true, None) }
-}
-
-unsafe fn send_and_receive(call: &mut Call) -> c_int {
-    let (comm, buffer) = (call.len - 2, if call.name.contains("replace") { 0 } else { 5 });
-    // SAFETY: see the module.
-    unsafe {
-        start_send(call, comm);
-        run_receive(
-            call,
-            Receive::of(call, comm - 2, comm, Buffer::of(call, buffer, buffer + 1)),
-            true,
-            None,
-        )
-    }
-}
-
-unsafe fn probe(call: &mut Call) -> c_int {
-    let is_taken = matches!(call.name, "MPI_Mprobe" | "MPI_Improbe");
-    // SAFETY: see the module.
-    unsafe {
-        run_receive(
-            call,
-            Receive::of(call, 0, 2, None),
-            is_taken,
-            call.name.starts_with("MPI_I").then_some(3),
-        )
-    }
-}
-
-/// The probe has ordered it.
-unsafe fn receive_matched(call: &mut Call) -> c_int {
-    cells::note_receive(call.thread);
-    call.run()
-}
-
-exports! {
-    send => 6: Send Send_c Ssend Ssend_c Bsend Bsend_c Rsend Rsend_c,
-        7: Isend Isend_c Issend Issend_c Ibsend Ibsend_c Irsend Irsend_c;
-    prepare_send => 7: Send_init Send_init_c Ssend_init Ssend_init_c Bsend_init Bsend_init_c Rsend_init Rsend_init_c;
-    receive => 7: Recv Recv_c Irecv Irecv_c Recv_init Recv_init_c;
-    send_and_receive => 9: Sendrecv_replace Sendrecv_replace_c Isendrecv_replace Isendrecv_replace_c,
-        12: Sendrecv Sendrecv_c Isendrecv Isendrecv_c;
-    probe => 4: Probe, 5: Iprobe Mprobe, 6: Improbe;
-    receive_matched => 5: Mrecv Mrecv_c Imrecv Imrecv_c;
 }

@@ -14,20 +14,19 @@ use rsrdma_check_layer::WindowId;
 use rustc_hash::FxHashMap;
 
 use super::{
-    Call, Context,
-    collectives::Plan,
-    exports, library,
-    messages::{Receive, Send},
-    no_status,
+    Call, exports,
+    transfers::{Receive, Send},
 };
 use crate::{
+    context::Context,
     lock,
-    peers::{cells, exchange},
+    mpi::{library, no_status},
+    peers::{
+        cells,
+        exchange::{self, Plan},
+    },
     rank,
 };
-
-/// The place among the requests of a blocking receive, which follows them all.
-pub const NOW: u64 = u64::MAX;
 
 #[derive(Clone)]
 pub enum Request {
@@ -59,8 +58,23 @@ pub unsafe fn add(call: &Call, request: Request, is_persistent: bool) {
     lock(&ENTRIES).entry(handle).or_default().push(Entry { request, is_persistent, started });
 }
 
+/// See [`Receive::finish`]. `posted` is its place among the requests. A blocking one follows them all.
+pub unsafe fn finish_receive(
+    receive: &Receive,
+    call: &Call,
+    status: *const Status,
+    is_taken: bool,
+    posted: Option<u64>,
+) {
+    let count_earlier = |is_wanted: &dyn Fn(&Receive) -> bool| {
+        count_receives(posted.unwrap_or(u64::MAX), is_wanted)
+    };
+    // SAFETY: the caller's promise.
+    unsafe { receive.finish(call.thread, status, is_taken, posted.is_some(), count_earlier) }
+}
+
 /// How many receives of some kind were started before this place, and are still active.
-pub fn count_receives(before: u64, is_wanted: impl Fn(&Receive) -> bool) -> usize {
+fn count_receives(before: u64, is_wanted: impl Fn(&Receive) -> bool) -> usize {
     let is_earlier = |entry: &&Entry| entry.started.is_some_and(|started| started < before);
     let entries = lock(&ENTRIES);
     let earlier = entries.values().flatten().filter(is_earlier);
@@ -177,7 +191,7 @@ unsafe fn complete(call: &mut Call) -> c_int {
             // SAFETY: the library has filled that status in.
             Request::Receive(receive) => unsafe {
                 let status = call.pointer::<c_int>(last).add(status * status_len).cast();
-                receive.finish(call.thread, status, true, started);
+                finish_receive(&receive, call, status, true, Some(started));
             },
             Request::Collective(plan) => {
                 exchange::acquire(call.thread, &plan.from, plan.channel, call.name)

@@ -18,7 +18,7 @@ use libc::{PROT_EXEC, PROT_NONE, PROT_READ, PROT_WRITE};
 use super::{
     PAGE, SIGNAL_STACK,
     budget::{self, Account},
-    faults, load_range, raw, store_range,
+    dispatch, load_range, raw, requests, store_range,
 };
 use crate::thread::Thread;
 
@@ -208,7 +208,7 @@ impl Table {
     fn lend(&mut self, address: usize) -> bool {
         let Some(page) = self.find(address) else { return false };
         IS_UNSETTLED.store(true, SeqCst);
-        faults::pause_others();
+        requests::pause_others();
         page.lend();
         true
     }
@@ -233,7 +233,7 @@ pub fn prepare() {
     STACKS_EXECUTE.get_or_init(|| {
         maps.lines().any(|line| line.ends_with("[stack]") && line.contains(" rwxp "))
     });
-    faults::prepare_pauses();
+    requests::prepare_pauses();
 }
 
 /// Closes all that should be, before the calling thread returns to the program's code.
@@ -242,7 +242,7 @@ pub fn settle(thread: &Thread) {
     extern "C" fn settle_now() {
         with_table(Table::settle);
     }
-    if !IS_UNSETTLED.load(SeqCst) || !super::system_calls::is_diverting() {
+    if !IS_UNSETTLED.load(SeqCst) || !dispatch::is_diverting() {
         return;
     }
     let stack = thread.watch.signal_stack.load(SeqCst);
