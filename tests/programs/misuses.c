@@ -1,4 +1,4 @@
-/* misuses [deadlock|mismatch|fatal]: breaches of MPI's rules other than races. For two ranks and `lenient=1`.
+/* misuses [deadlock|mismatch|fatal|abort]: breaches of MPI's rules other than races. For two ranks and `lenient=1`.
  *
  * A comment `misuse: WORDS` marks the line that the checker must name, with words of its cause. */
 #include "races.h"
@@ -79,6 +79,12 @@ static void leaks(void) {
 static void end_the_job(const char *how) {
     struct window w = open_window(ALLOCATE, 256);
     if (strcmp(how, "fatal") == 0) MPI_Put(&one, 1, MPI_INT, -9, 0, 1, MPI_INT, w.win);
+    if (strcmp(how, "abort") == 0) {
+        MPI_Win_fence(0, w.win);
+        if (w.rank == 1) MPI_Put(&one, 1, MPI_INT, 0, 0, 1, MPI_INT, w.win);
+        else MPI_Abort(w.comm, 2 + *(volatile int *)w.base);
+        MPI_Barrier(w.comm);
+    }
     if (w.rank == 0) MPI_Win_fence(0, w.win);
     if (strcmp(how, "deadlock") == 0) MPI_Barrier(w.comm);
     close_window(&w);

@@ -100,6 +100,24 @@ static void threads(void) {
     CHECK(result == PTHREAD_CANCELED);
 }
 
+static void *spin(void *stop) {
+    while (!__atomic_load_n((int *)stop, __ATOMIC_RELAXED)) continue;
+    return stop;
+}
+
+/* Each access pauses the other threads, which are still in their last pause. */
+static void threads_that_are_paused_without_end(void) {
+    static int stop;
+    pthread_t spinners[3];
+    volatile int *word = (int *)closed(4096);
+    *word = 0;
+    for (int i = 0; i < LENGTH(spinners); i++) pthread_create(&spinners[i], NULL, spin, &stop);
+    for (int i = 0; i < 2000; i++) ++*word;
+    __atomic_store_n(&stop, 1, __ATOMIC_RELAXED);
+    for (int i = 0; i < LENGTH(spinners); i++) pthread_join(spinners[i], NULL);
+    CHECK_EQUAL(*word, 2000);
+}
+
 /* MPI copies these by cross-memory attach, or hands them to a socket. */
 static void long_messages(void) {
     MPI_Request requests[2];
@@ -120,6 +138,7 @@ int main(void) {
     RUN(children);
     RUN(signals);
     RUN(threads);
+    RUN(threads_that_are_paused_without_end);
     RUN(long_messages);
     close_locked(&w);
     return finish();

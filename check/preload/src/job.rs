@@ -187,10 +187,8 @@ extern "C" fn fail(status: c_int, process: usize) {
     }
 }
 
-/// A race may be why the program gives up.
 unsafe fn give_up(call: &mut Call) -> c_int {
-    mailbox::with(mailbox::Mailbox::serve);
-    peers::announce();
+    JOB.get().inspect(|job| peers::abort::lead(job.ranks));
     save();
     call.run()
 }

@@ -45,6 +45,8 @@ pub struct WatchState {
     pub own_data: [AtomicUsize; 2],
     pub is_stepping: AtomicBool,
     pub is_in_system_call: AtomicBool,
+    /// The requests to pause that it has had since its pause began.
+    pub pauses: AtomicUsize,
     /// Whether a signal of ours has arrived.
     pub was_interrupted: AtomicBool,
     /// The addresses that its system call uses.

@@ -149,6 +149,13 @@ in_each_place! {
 }
 
 #[test]
+fn threads_may_complete_each_others_operations_and_reuse_each_others_memory() {
+    for case in ["threads_attach_while_others_access", "threads_make_windows_at_once"] {
+        check(Job::program("threads").env("ONLY", case), &[]).is_clean();
+    }
+}
+
+#[test]
 fn fortran_has_its_own_lines() {
     check(Job::program("races_fortran"), &[]).has_the_races_of("races_fortran.f90", "");
 }
@@ -169,6 +176,7 @@ fn a_call_that_ends_the_job_is_named_first() {
         ("deadlock", "the job is deadlocked"),
         ("mismatch", "in its place"),
         ("fatal", "no rank -9"),
+        ("abort", "rsrdma: race: "),
     ] {
         let stderr = Job::program("misuses").args([how]).check([""; 0]).fails().stderr;
         assert!(

@@ -32,5 +32,6 @@ pub fn is_watched(_: usize) -> bool {
     false
 }
 
+pub fn charge_for_choice(_: usize) {}
 pub fn settle(_: &Thread) {}
 pub fn forget(_: Range<usize>) {}

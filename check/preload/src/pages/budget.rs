@@ -89,3 +89,9 @@ impl Account {
 pub fn allowance_for_windows(is_new: bool) -> Option<usize> {
     WINDOWS.allowance(is_new)
 }
+
+/// Choosing pages looks at each region, of which a dynamic window may have very many.
+pub fn charge_for_choice(regions: usize) {
+    const REGIONS_PER_MICROSECOND: i64 = 32;
+    WINDOWS.charge(regions as i64 / REGIONS_PER_MICROSECOND);
+}

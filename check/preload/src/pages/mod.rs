@@ -18,7 +18,7 @@ use std::{
 };
 
 pub use self::{
-    budget::{allowance_for_windows, effort},
+    budget::{allowance_for_windows, charge_for_choice, effort},
     table::*,
 };
 

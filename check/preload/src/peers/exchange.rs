@@ -10,6 +10,7 @@ use rsrdma_check::{Category, Finding, Side};
 
 pub use super::notes::{Channel, Note};
 use super::{
+    abort,
     announce::announce,
     mailbox::{self, Letter},
     notes::Probe,
@@ -62,6 +63,7 @@ fn await_note(from: u32, channel: Channel, mut is_hopeless: impl FnMut() -> bool
         }
         // A rank that will wait for ever must still say what it knows.
         announce();
+        abort::follow();
         std::thread::yield_now();
     }
 }

@@ -36,6 +36,8 @@ const MOST_RECEIVES: usize = 16;
 pub enum Letter {
     Note(Channel, Note),
     Probe(Probe),
+    /// The sender is about to abort the job.
+    Abort,
 }
 
 /// Accesses, which name their clocks by index.
@@ -70,6 +72,7 @@ pub struct Mailbox {
     own: u32,
     notes: FxHashMap<(u32, Channel), VecDeque<Note>>,
     pub probes: Vec<(u32, Probe)>,
+    pub is_aborting: bool,
     /// By rank.
     pub sent: Vec<Tally>,
     pub received: Vec<Tally>,
@@ -92,6 +95,7 @@ pub fn open(comm: Comm, own: usize, ranks: usize) {
         own: own as u32,
         notes,
         probes,
+        is_aborting: false,
         sent,
         received,
         letters,
@@ -197,6 +201,7 @@ impl Mailbox {
                 self.notes.entry((from, channel)).or_default().push_back(note);
             }
             Letter::Probe(probe) => self.probes.push((from, probe)),
+            Letter::Abort => self.is_aborting = true,
         }
     }
 

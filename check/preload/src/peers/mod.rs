@@ -5,7 +5,9 @@
 //! | `mailbox` | messages on a communicator of our own: clocks, and batches of accesses |
 //! | `exchange`, `notes` | clocks beside the program's messages and collectives, and the deadlocks that show there |
 //! | `cells` | clocks in a window of our own, for locks, atomic words and notifications, whose owner takes no part |
+//! | `announce`, `abort` | printing each finding once; judging what is open when a rank aborts |
 
+pub mod abort;
 mod announce;
 pub mod cells;
 pub mod exchange;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rsrdma_check::{Access, Bytes, Epoch, Kind, Slot, Stamp, Time, What};
+use rsrdma_check::{Access, Bytes, Clock, Epoch, Kind, Slot, Stamp, Time, What};
 use rsrdma_check_layer::WindowId;
 
 use super::{Level, Rank};
@@ -42,6 +42,8 @@ pub struct Window {
     pub is_after_active_epoch: bool,
     /// The site that has freed its memory since then.
     pub freed_at: Option<u32>,
+    /// The moments at which one thread has completed the operations of another.
+    pub completed_for_others: Clock,
     /// By target. `None` is `MPI_Win_lock_all`.
     locks: BTreeMap<Option<usize>, Lock>,
     /// For each target of `MPI_Win_start`, the end of its exposure epoch.
@@ -103,6 +105,7 @@ impl Rank {
     pub fn remove_window(&mut self, id: WindowId) {
         self.end_operations(id, None, Stamp::NEVER, |_| Some(Stamp::NEVER));
         self.remove_regions(id);
+        self.findings.note_free(id);
         self.polled.retain(|&polled| polled != id);
         self.windows.remove(&id);
     }

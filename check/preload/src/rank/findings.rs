@@ -17,6 +17,8 @@ struct Described {
     site: u32,
     base: u64,
     is_polled: bool,
+    /// How many windows had been made before it, and by the time that it was freed.
+    life: Range<u64>,
 }
 
 /// The rank and the site of each side.
@@ -39,8 +41,26 @@ impl Findings {
     }
 
     pub fn note_window(&mut self, id: WindowId, site: u32, base: u64) {
+        let life = self.windows_made()..u64::MAX;
         self.windows.truncate(WINDOWS - 1);
-        self.windows.push_front(Described { id, site, base, is_polled: false });
+        self.windows.push_front(Described { id, site, base, is_polled: false, life });
+    }
+
+    fn windows_made(&self) -> u64 {
+        self.windows.front().map_or(0, |latest| latest.life.start + 1)
+    }
+
+    pub fn note_free(&mut self, id: WindowId) {
+        let made = self.windows_made();
+        if let Some(window) = self.windows.iter_mut().find(|window| window.id == id) {
+            window.life.end = made;
+        }
+    }
+
+    /// Whether one window was freed before the other was made. The allocator orders threads that reuse its memory.
+    fn are_successive(&self, one: Option<WindowId>, other: Option<WindowId>) -> bool {
+        let lives = || Some([&self.window(one)?.life, &self.window(other)?.life]);
+        one != other && lives().is_some_and(|[a, b]| a.end <= b.start || b.end <= a.start)
     }
 
     pub fn note_polling(&mut self, id: WindowId) {
@@ -157,6 +177,9 @@ impl Rank {
         conflict: Conflict,
         bytes: Range<u64>,
     ) {
+        if self.findings.are_successive(one.what.window, other.what.window) {
+            return;
+        }
         let is_swapped =
             one.what.kind.is_direct() || !other.what.kind.is_direct() && other.begins_before(one);
         let (first, second) = if is_swapped { (other, one) } else { (one, other) };

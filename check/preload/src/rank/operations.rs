@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use rsrdma_check::{Access, Bytes, Category, End, Epoch, Intervals, Kind, Stamp, Time, What};
+use rsrdma_check::{Access, Bytes, Category, End, Epoch, Intervals, Kind, Slot, Stamp, Time, What};
 use rsrdma_check_layer::WindowId;
 use smallvec::SmallVec;
 
@@ -271,6 +271,14 @@ impl Rank {
             (self.pending.targets.range(range).map(|(&key, _)| key).collect(), Vec::new());
         for key in keys {
             let mut target = self.pending.targets.remove(&key).unwrap_or_default();
+            let open = target.operations.iter().filter_map(|operation| operation.remote.as_ref());
+            let sent = target.sent.iter().filter(|_| at_target(key.1).is_some());
+            if end != Stamp::NEVER
+                && open.chain(sent).any(|begun| begun.start.own.actor != end.actor)
+                && let Some(window) = self.windows.get_mut(&window)
+            {
+                window.completed_for_others.learn(end);
+            }
             while let Some(operation) = target.operations.pop_front() {
                 let word = self.end_locally(key, &mut target, operation, end);
                 words.extend(word.filter(|word| !words.contains(word)));
@@ -294,9 +302,18 @@ impl Rank {
         target: Option<usize>,
         level: Level,
     ) -> Vec<Cell> {
-        let slot = self.slot_of(thread);
+        let slot = self.completer(thread, window);
         let end = self.actors.tick(slot);
         self.end_operations(window, target, end, |_| (level == Level::Remote).then_some(end))
+    }
+
+    /// The thread's actor. A call that completes operations also covers those that another thread has completed for it.
+    fn completer(&mut self, thread: &Thread, window: WindowId) -> Slot {
+        let slot = self.slot_of(thread);
+        if let Some(window) = self.windows.get(&window) {
+            self.actors.acquire(slot, &window.completed_for_others);
+        }
+        slot
     }
 
     /// The request of the operation with this number is complete. Returns the word that it has fetched.
@@ -306,7 +323,7 @@ impl Rank {
         key: (WindowId, usize),
         number: u64,
     ) -> Option<Cell> {
-        let slot = self.slot_of(thread);
+        let slot = self.completer(thread, key.0);
         let (end, mut target) = (self.actors.tick(slot), self.pending.targets.remove(&key)?);
         let index =
             target.operations.binary_search_by_key(&number, |operation| operation.number).ok();
@@ -316,6 +333,13 @@ impl Rank {
         // Even an empty one stays, as the sign that this epoch has had operations.
         self.pending.targets.insert(key, target);
         word
+    }
+
+    /// The job is about to end, so what is not complete never will be.
+    pub fn abandon_operations(&mut self) {
+        for window in Vec::from_iter(self.windows.keys().copied()) {
+            self.end_operations(window, None, Stamp::NEVER, |_| Some(Stamp::NEVER));
+        }
     }
 
     /// Hands a complete access to the rank that owns its memory.

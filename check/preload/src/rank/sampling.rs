@@ -95,6 +95,7 @@ impl Rank {
                     ..(region.addresses.end as usize).div_ceil(PAGE)
             })
             .collect();
+        pages::charge_for_choice(regions.len());
         let most = MOST_PAGES.min(faults / LEAST_FAULTS);
         let is_all = regions.iter().map(Range::len).sum::<usize>() <= most;
         let pages = if is_all {

@@ -35,8 +35,19 @@ fn serve(request: &Request) {
     if request.milliseconds > 0 {
         pages::open_all_for(Duration::from_millis(request.milliseconds));
     } else if let Some(thread) = program_thread().filter(|_| !pages::holds_lock()) {
+        pause(thread);
+    }
+}
+
+/// A request that interrupts a pause only lengthens it. Nested pauses would overflow the signal stack.
+fn pause(thread: &Thread) {
+    let pauses = &thread.watch.pauses;
+    let mut is_due = pauses.fetch_add(1, SeqCst) == 0;
+    while is_due {
         raw::sleep(LOAN_NANOSECONDS);
+        let served = pauses.load(SeqCst);
         pages::settle(thread);
+        is_due = pauses.compare_exchange(served, 0, SeqCst, SeqCst).is_err();
     }
 }
 
