@@ -1,6 +1,7 @@
 //! The BTL: a ring for messages, and cross-memory attach for transfers.
 
 use std::{
+    cell::Cell,
     collections::VecDeque,
     ptr::NonNull,
     slice,
@@ -41,6 +42,9 @@ const RDMA_THRESHOLD: usize = 8 << 10;
 
 /// The kernel copies this much in about 40 microseconds, during which the caller serves no peer.
 const RDMA_STEP: usize = 256 << 10;
+
+/// A rank that polls between naps never looks away. So many short copies by the kernel cost as much as waking it once.
+const COPIES_PER_SILENCE: u8 = 16;
 
 /// How many known peers are checked for having closed whenever one is added. With more than one, closed
 /// peers stay a small share of all, while adding a peer costs the same however many there are.
@@ -221,6 +225,8 @@ struct Peer {
     process: Result<Process, BtlError>,
     /// A probe that failed before the peer admitted us.
     early_probe: Option<Probe>,
+    /// For how many more copies it counts as away, since it has left a message unanswered.
+    suspicions: Cell<u8>,
 }
 
 impl Peer {
@@ -357,7 +363,13 @@ unsafe impl Btl for Sm {
         self.admit_peers_if_needed();
         let process = self.cma.clone().and_then(|()| address.probe.run());
         let early_probe = (self.cma.is_ok() && process.is_err()).then_some(address.probe);
-        Ok(self.peers.add(Peer { mailbox, sender: Sender::default(), process, early_probe }))
+        Ok(self.peers.add(Peer {
+            mailbox,
+            sender: Sender::default(),
+            process,
+            early_probe,
+            suspicions: 0.into(),
+        }))
     }
 
     unsafe fn register(&mut self, memory: Span) -> Result<Registration, BtlError> {
@@ -430,6 +442,7 @@ unsafe impl Btl for Sm {
     fn ring_doorbell(&mut self, peer: PeerId) {
         if let Ok(peer) = self.peers.get(peer) {
             peer.mailbox.get().doorbell.ring();
+            peer.suspicions.set(COPIES_PER_SILENCE);
             // It may turn out to be away, which counts only if it can be attached to.
             peer.process();
         }
@@ -438,7 +451,8 @@ unsafe impl Btl for Sm {
     fn is_away(&self, peer: PeerId) -> bool {
         let peer = self.peers.by_id.get(peer.0 as usize).and_then(Option::as_ref);
         peer.is_some_and(|peer| {
-            peer.process.is_ok() && peer.mailbox.get().is_away.load(Relaxed) != 0
+            let is_suspect = peer.suspicions.replace(peer.suspicions.get().saturating_sub(1)) > 0;
+            peer.process.is_ok() && (is_suspect || peer.mailbox.get().is_away.load(Relaxed) != 0)
         })
     }
 

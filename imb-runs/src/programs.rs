@@ -13,7 +13,7 @@ use crate::results::{Results, Row, Setting, Status};
 use crate::setup::{self, Locations};
 use crate::{machine, report};
 
-const TIME_LIMIT: Duration = Duration::from_secs(60);
+const TIME_LIMIT: Duration = Duration::from_secs(25);
 pub const ROUNDS: u32 = 5;
 
 struct Program {
@@ -72,8 +72,8 @@ const PROGRAMS: [Program; 8] = [
         ..program("NWChem CCSD(T)", timed!(r#""nwchem.$3" "$1/ccsdt.nw""#), [1, 1], -76.2760240059)
     },
     program("Global Arrays tiles", r#""$2/$3/tiles" $4"#, [64, 8], 960.0 * 960.0),
-    program("Coarray halos", r#""$2/$3/halo" $4"#, [20_000, 200], 2.0 * 128.0 * 3.0),
-    program("mpi4py parameter server", mpi4py!("server.py"), [12_000, 6_000], 2.0 * 16.0 * 256.0),
+    program("Coarray halos", r#""$2/$3/halo" $4"#, [20_000, 100], 2.0 * 128.0 * 3.0),
+    program("mpi4py parameter server", mpi4py!("server.py"), [24_000, 8_000], 2.0 * 16.0 * 256.0),
     program("mpi4py Mutex", mpi4py!("mutex.py"), [8_000, 2_000], 2.0),
     Program { runs_on_mpich: false, ..program("PETSc CG", PETSC, [600, 120], 1.0) },
     Program {

@@ -10,7 +10,7 @@ use crate::{
 
 /// Gives the calling thread a record.
 pub fn register(is_library: bool) -> &'static Thread {
-    let thread = Thread::claim(is_library, forget);
+    let thread = Thread::claim(is_library, watch::has_ended, forget);
     watch::adopt(thread);
     thread.leave();
     thread

@@ -84,8 +84,19 @@ impl Thread {
     }
 
     /// Gives the calling thread a record, in which it is inside. `forget` gets that when the thread ends.
-    pub fn claim(is_library: bool, forget: unsafe extern "C" fn(*mut c_void)) -> &'static Self {
-        let unused = records().find(|thread| !thread.is_alive.swap(true, SeqCst));
+    pub fn claim(
+        is_library: bool,
+        is_reusable: fn(&Self) -> bool,
+        forget: unsafe extern "C" fn(*mut c_void),
+    ) -> &'static Self {
+        let unused = records().find(|thread| {
+            let is_taken = thread.is_alive.swap(true, SeqCst);
+            !is_taken
+                && (is_reusable(thread) || {
+                    thread.release();
+                    false
+                })
+        });
         let thread = unused.unwrap_or_else(|| {
             let new: &Self = Box::leak(Box::new(Self { is_alive: true.into(), ..Self::default() }));
             _ = LATEST.fetch_update(SeqCst, SeqCst, |latest| {

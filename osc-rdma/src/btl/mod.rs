@@ -246,7 +246,7 @@ pub unsafe trait Btl: Send {
     /// Wakes the progress thread of a peer that seems not to poll. See [`Wakeup::Doorbell`].
     fn ring_doorbell(&mut self, _peer: PeerId) {}
 
-    /// Whether a peer had to be woken by its doorbell, and its application has not polled since.
+    /// Asked before each plain copy: whether a peer has lately had to be woken by its doorbell, or has not polled since.
     fn is_away(&self, _peer: PeerId) -> bool {
         false
     }

@@ -3,7 +3,7 @@
 use std::{
     ffi::{CStr, c_int},
     ptr,
-    sync::atomic::Ordering::Relaxed,
+    sync::{OnceLock, atomic::Ordering::Relaxed},
 };
 
 use rsrdma_abi::{Aint, Datatype, Group, Win};
@@ -87,11 +87,12 @@ impl OpenMpi {
         }
         // 4.1 would cut such a key short, in place. It reports the user's own value back unasked.
         type Get = unsafe extern "C" fn(abi::Hints, Text, c_int, *mut u8, *mut c_int) -> c_int;
+        static GET: OnceLock<Option<Get>> = OnceLock::new();
         let (mut value, mut found) = ([0u8; 64], 0);
         // SAFETY: that is 4.1's declaration, and it writes at most one byte more than it is told.
         unsafe {
             if let Some(get) =
-                self.function::<Get>("opal_info_get").ok().filter(|_| !hints.is_null())
+                GET.get_or_init(|| self.function("opal_info_get").ok()).filter(|_| !hints.is_null())
             {
                 get(hints, key.as_ptr(), value.len() as c_int - 1, value.as_mut_ptr(), &mut found);
             }

@@ -7,6 +7,7 @@ mod synchronisation;
 use std::{ffi::c_int, fmt::Display, mem::MaybeUninit, sync::Once};
 
 use osc_rdma::{IndexedCall, Synchronisation, memory::Span};
+use rsrdma_abi::loader;
 use rsrdma_check_layer::{Body, Checker, Exported, NewWindow, Operation, WindowId};
 
 use crate::{
@@ -96,6 +97,12 @@ pub fn fault_of_memory(
         () if !is_thorough => None,
         () if !is_mapped(start) || !is_mapped(last) => {
             Some("is not all mapped: it was never allocated, or has been freed")
+        }
+        // What start-up leaves on the stack points there.
+        () if loader::file_at(start)
+            .is_some_and(|file| frames::is_named(file.as_bytes(), &["ld-"])) =>
+        {
+            Some("is the dynamic loader's, so its pointer was never set")
         }
         () => {
             thread.stack().contains(&start).then(|| frames::fault_of_variable(start..last + 1))?

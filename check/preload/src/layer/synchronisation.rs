@@ -109,6 +109,7 @@ pub fn close(thread: &Thread, id: WindowId, body: Body<'_>) {
     if let Some(fault) = on_stack.and_then(frames::fault_of_variable) {
         misuse(epochs.name, format!("the window's memory {fault}"), Some(id));
     }
+    rank::with(|rank| rank.note_free(id));
     if epochs.collectively(true, body) {
         rank::with(|rank| rank.remove_window(id));
     }

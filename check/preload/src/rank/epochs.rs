@@ -102,10 +102,14 @@ impl Rank {
             .or((counts_fence && self.has_pending(id)).then_some("MPI_Win_fence"))
     }
 
+    /// Precedes `MPI_Win_free`, since a neighbour may reuse shared memory before that call has returned here.
+    pub fn note_free(&mut self, id: WindowId) {
+        self.findings.note_free(id);
+    }
+
     pub fn remove_window(&mut self, id: WindowId) {
         self.end_operations(id, None, Stamp::NEVER, |_| Some(Stamp::NEVER));
         self.remove_regions(id);
-        self.findings.note_free(id);
         self.polled.retain(|&polled| polled != id);
         self.windows.remove(&id);
     }

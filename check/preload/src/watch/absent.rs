@@ -10,3 +10,7 @@ pub fn adopt(_: &Thread) {}
 pub fn abandon(_: &Thread) {}
 pub fn set_neighbours(_: Vec<i32>) {}
 pub fn stop() {}
+
+pub fn has_ended(_: &Thread) -> bool {
+    true
+}

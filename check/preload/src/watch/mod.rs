@@ -100,14 +100,17 @@ pub fn adopt(thread: &Thread) {
     dispatch::divert(true);
 }
 
-/// The calling thread is ending, and another may get its signal stack.
+/// The calling thread is ending. It stays diverted and keeps its signal stack: the C library will block all signals,
+/// and then call hooks of MPI that may touch a closed page.
 pub fn abandon(thread: &Thread) {
-    if thread.watch.signal_stack.load(SeqCst) != 0 {
-        dispatch::divert(false);
-        raw::system_call(libc::SYS_sigaltstack, [raw::address(&[0, libc::SS_DISABLE as usize, 0])]);
-        thread.watch.is_in_system_call.store(false, SeqCst);
-        pages::unpin(thread);
-    }
+    thread.watch.is_in_system_call.store(false, SeqCst);
+    pages::unpin(thread);
+}
+
+/// Whether the last thread that had this record is gone, so that another may get its signal stack.
+pub fn has_ended(thread: &Thread) -> bool {
+    let (process, id) = (raw::system_call(libc::SYS_getpid, []), thread.watch.id.load(SeqCst));
+    id == 0 || raw::system_call(libc::SYS_tgkill, [process as usize, id as usize, 0]) != 0
 }
 
 /// Opens all pages for good.

@@ -49,7 +49,7 @@ pub fn handle(info: &siginfo_t, context: &mut ucontext_t) -> bool {
     let arguments = [REG_RDI, REG_RSI, REG_RDX, REG_R10, REG_R8, REG_R9]
         .map(|register| registers[register as usize] as usize);
     let ([a, b, c, ..], back) = (arguments, &mut registers[REG_RIP as usize]);
-    // The record is gone a little before a thread's last diverted call.
+    // The record is gone before a thread's last calls.
     static ENDING: OnceLock<Thread> = OnceLock::new();
     let thread = Thread::current().unwrap_or_else(|| ENDING.get_or_init(Thread::default));
     let shares_memory =
