@@ -12,7 +12,7 @@ use std::{
             Ordering::{Acquire, Relaxed, Release},
         },
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use bytemuck::{Pod, Zeroable};
@@ -32,7 +32,7 @@ use crate::{
 };
 
 /// Names the layout of [`Mailbox`] and [`Address`], so that only builds that agree on it connect.
-const OFFER: &str = "ring-4";
+const OFFER: &str = "ring-5";
 
 /// A ring of 256 KiB keeps both ends busy, and fits beside the data in a core's own cache.
 const SLOTS: usize = 512;
@@ -45,6 +45,9 @@ const RDMA_STEP: usize = 256 << 10;
 
 /// A rank that polls between naps never looks away. So many short copies by the kernel cost as much as waking it once.
 const COPIES_PER_SILENCE: u8 = 16;
+
+/// A rank that waits in MPI polls at least this often.
+const POLL_PATIENCE: Duration = Duration::from_micros(3);
 
 /// How many known peers are checked for having closed whenever one is added. With more than one, closed
 /// peers stay a small share of all, while adding a peer costs the same however many there are.
@@ -127,6 +130,8 @@ struct Mailbox {
     is_closed: AtomicU32,
     /// See [`Btl::is_away`].
     is_away: AtomicU32,
+    /// Set by a peer, and cleared by the next poll. See [`Btl::is_polling`].
+    is_asked: AtomicU32,
     /// Set once its process has let peers attach.
     admits_peers: AtomicU32,
     ring: Ring<SLOTS>,
@@ -155,6 +160,7 @@ impl MappedMailbox {
             (&raw mut (*mailbox.as_ptr()).doorbell).write(Doorbell::new());
             (&raw mut (*mailbox.as_ptr()).is_closed).write(AtomicU32::new(0));
             (&raw mut (*mailbox.as_ptr()).is_away).write(AtomicU32::new(0));
+            (&raw mut (*mailbox.as_ptr()).is_asked).write(AtomicU32::new(0));
             (&raw mut (*mailbox.as_ptr()).admits_peers).write(AtomicU32::new(0));
             Ring::init(&raw mut (*mailbox.as_ptr()).ring);
         }
@@ -192,9 +198,10 @@ impl WaitObject for MappedMailbox {
     }
 
     fn may_have_events(&self) -> bool {
-        let is_away = &self.get().is_away;
-        if is_away.load(Relaxed) != 0 {
+        let Mailbox { is_away, is_asked, .. } = self.get();
+        if is_away.load(Relaxed) | is_asked.load(Relaxed) != 0 {
             is_away.store(0, Relaxed);
+            is_asked.store(0, Relaxed);
         }
         self.ring().may_have_message()
     }
@@ -454,6 +461,14 @@ unsafe impl Btl for Sm {
             let is_suspect = peer.suspicions.replace(peer.suspicions.get().saturating_sub(1)) > 0;
             peer.process.is_ok() && (is_suspect || peer.mailbox.get().is_away.load(Relaxed) != 0)
         })
+    }
+
+    fn is_polling(&mut self, peer: PeerId) -> bool {
+        let Ok(peer) = self.peers.get(peer) else { return false };
+        let (is_asked, began) = (&peer.mailbox.get().is_asked, Instant::now());
+        is_asked.store(1, Relaxed);
+        while is_asked.load(Relaxed) != 0 && began.elapsed() < POLL_PATIENCE {}
+        is_asked.load(Relaxed) == 0
     }
 
     fn arm(&mut self) -> Armed {

@@ -105,9 +105,30 @@ static void on_a_rank_that_computes(enum flavor flavor) {
             MPI_Get(&fetched, 1, MPI_LONG, 1, first, 1, MPI_LONG, w.win), MPI_Win_flush(1, w.win);
             CHECK_EQUAL(fetched, value);
         }
+        /* Each of these returns with its result, which leaves its flush nothing to do. */
+        for (int i = 0; i < 50; i++) MPI_Get(&fetched, 1, MPI_LONG, 1, first, 1, MPI_LONG, w.win), MPI_Win_flush(1, w.win);
         kill(target, SIGCONT);
         MPI_Put(&value, 1, MPI_LONG, 1, first + sizeof(long), 1, MPI_LONG, w.win), MPI_Win_flush(1, w.win);
     }
+    MPI_Win_unlock_all(w.win);
+    close_window(&w);
+}
+
+/* While the target polls, some of these go by messages. Either way each is done when its call returns. */
+static void long_copies_after_the_target_has_polled(void) {
+    enum { BYTES = 48 << 10, ROUNDS = 4000 };
+    static char written[BYTES], fetched[BYTES];
+    struct window w = open_window(CREATE_MALLOC, BYTES);
+    MPI_Win_lock_all(0, w.win);
+    for (int round = 0; world_rank == 0 && round < 2 * ROUNDS; round++) {
+        if (round == ROUNDS) stop_process(target);
+        memset(written, round, BYTES);
+        MPI_Put(written, BYTES, MPI_CHAR, 1, 0, BYTES, MPI_CHAR, w.win);
+        MPI_Get(fetched, BYTES, MPI_CHAR, 1, 0, BYTES, MPI_CHAR, w.win);
+        CHECK(memcmp(fetched, written, BYTES) == 0);
+    }
+    if (world_rank == 0) kill(target, SIGCONT);
+    MPI_Barrier(MPI_COMM_WORLD);
     MPI_Win_unlock_all(w.win);
     close_window(&w);
 }
@@ -118,6 +139,7 @@ int main(void) {
     MPI_Bcast(&target, sizeof target, MPI_BYTE, 1, MPI_COMM_WORLD);
     RUN(on_regions_of_alloc_mem);
     RUN(on_large_regions_of_malloc_memory);
+    RUN(long_copies_after_the_target_has_polled);
     for (enum flavor flavor = 0; flavor < FLAVORS; flavor++)
         if ((flavor == CREATE_MALLOC || flavor == DYNAMIC) && begin_case("on_a_rank_that_computes", flavor_name(flavor)))
             on_a_rank_that_computes(flavor);

@@ -251,6 +251,11 @@ pub unsafe trait Btl: Send {
         false
     }
 
+    /// Whether a peer's application polls just now, which may take microseconds to find out.
+    fn is_polling(&mut self, _peer: PeerId) -> bool {
+        false
+    }
+
     /// Prepares for [`WaitObject::sleep`].
     fn arm(&mut self) -> Armed;
 

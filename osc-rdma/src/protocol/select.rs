@@ -153,7 +153,7 @@ pub(crate) enum TargetState {
     Idle,
     /// It has had another operation since the last flush.
     Busy,
-    /// It is a neighbour that has lately taken copies of this size faster by messages, as one that shares a cache does.
+    /// It is a neighbour that polls, and has lately taken such copies faster by messages, as one that shares a cache does.
     Responsive,
     /// It is a neighbour that computes, so a message would first have to wake its progress thread.
     Away,

@@ -278,6 +278,14 @@ impl EndpointMut<'_> {
         }
     }
 
+    /// Whether a copy that RDMA could do should go by messages. RDMA also works on a peer that has been stopped.
+    #[inline(never)]
+    pub(crate) fn prefers_messages(&mut self, is_put: bool, len: usize) -> bool {
+        let peer = self.state.peer;
+        self.state.transfers.race(is_put, len).picks_alternative()
+            && self.interface().btl.is_polling(peer)
+    }
+
     /// Sends the replies to a packet. Without a NIC they share a socket with transfers.
     #[inline]
     pub(super) fn push_replies(&mut self) {

@@ -142,6 +142,8 @@ impl Origin {
     #[inline(never)]
     pub(super) fn await_quietly(&self, rank: usize, level: FlushLevel) -> Result<()> {
         self.await_flush(rank, level, |context| {
+            // The program's own flush will find nothing to do, and so not end the run of operations.
+            context.peer.while_away = 0;
             context.update_busy();
             Ok(())
         })

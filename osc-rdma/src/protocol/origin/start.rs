@@ -136,8 +136,7 @@ impl Origin {
                 key.target = self.observe_target(&mut context, peer, key);
                 let is_present = matches!(key.target, TargetState::Idle | TargetState::Busy);
                 began.take_if(|_| !is_present || !context.peer.is_idle());
-                let transfers = &mut context.endpoint.state.transfers;
-                if began.is_some() && transfers.race(is_put, key.size).picks_alternative() {
+                if began.is_some() && context.endpoint.prefers_messages(is_put, key.size) {
                     key.target = TargetState::Responsive;
                 }
                 let protocol = select(self.table.kind(peer), key);
