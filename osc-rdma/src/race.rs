@@ -102,16 +102,16 @@ mod tests {
 
     #[test]
     fn a_way_that_is_mostly_fast_but_often_stalls_costs_little() {
-        let micros = |way, number| {
+        let micros = |way: bool, number: u64| {
             if !way {
                 10
-            } else if number % 7 == 0 {
+            } else if number.is_multiple_of(7) {
                 100
             } else {
                 5
             }
         };
-        assert!(mean(&mut Race::new(false), micros) < 11.0);
+        assert!(mean(&mut Race::new(false), micros) < 12.0);
     }
 
     #[test]

@@ -14,6 +14,9 @@ use osc_testkit::{Flavor, Job, sim::Fault};
 
 use crate::{hosts_of, refused};
 
+/// The allocations that outlast windows: the range locks.
+const KEPT: usize = 1;
+
 #[test]
 fn one_ranks_failure_fails_the_constructor_on_all_with_its_cause() {
     for fault in [Fault::NoOffer, Fault::Open, Fault::Registration] {
@@ -23,7 +26,7 @@ fn one_ranks_failure_fails_the_constructor_on_all_with_its_cause() {
             let message = rank.window(Flavor::Allocated, 4).err().expect("no window").to_string();
             assert!(message.contains(&format!("simulated {fault:?} fault")), "{message}");
             assert_eq!(simulation.far.counts(rank.index).registrations, 0);
-            assert_eq!(simulation.heaps.allocations(rank.index), 0);
+            assert_eq!(simulation.heaps.allocations(rank.index), KEPT);
             rank.barrier();
             simulation.far.mend(2, fault);
             rank.window(Flavor::Allocated, 4)?.free()
@@ -276,7 +279,7 @@ fn sibling_groups_create_and_free_windows_at_once_and_keep_nothing() {
         }
         let held =
             [&simulation.near, &simulation.far].map(|btl| btl.counts(rank.index).registrations);
-        assert_eq!((held, simulation.heaps.allocations(rank.index)), ([0, 0], 0));
+        assert_eq!((held, simulation.heaps.allocations(rank.index)), ([0, 0], KEPT));
         Ok(())
     });
 }
