@@ -111,6 +111,14 @@ pub fn run(Arguments { rounds, budget, patience, filters, locations }: &Argument
             if round % 2 == 1 {
                 launchers.reverse();
             }
+            // IMB goes first, so that a build that does not run shows at once.
+            let runs_imb = round < MOST_IMB_ROUNDS && (asked_for_imb || filters.cases.is_empty());
+            for launcher in launchers.iter().filter(|_| runs_imb) {
+                let is_open_mpi = launcher.peer.library.abi() == Abi::OpenMpi;
+                if let Some(binary) = if is_open_mpi { &imb_openmpi } else { &imb_mpich } {
+                    imb::time(launcher, binary, timing.patience, round, &mut results)?;
+                }
+            }
             let mut benches: Vec<_> =
                 launchers.iter().map(|&one| Bench::new(one, timing)).collect();
             for subject in bench::select(&setup, &cases, &Memory::chosen(&filters.memory, hosts))? {
@@ -124,13 +132,6 @@ pub fn run(Arguments { rounds, budget, patience, filters, locations }: &Argument
                 }
             }
             benches.into_iter().try_for_each(Bench::finish)?;
-            let runs_imb = round < MOST_IMB_ROUNDS && (asked_for_imb || filters.cases.is_empty());
-            for launcher in launchers.iter().filter(|_| runs_imb) {
-                let is_open_mpi = launcher.peer.library.abi() == Abi::OpenMpi;
-                if let Some(binary) = if is_open_mpi { &imb_openmpi } else { &imb_mpich } {
-                    imb::time(launcher, binary, timing.patience, round, &mut results)?;
-                }
-            }
             let (number, seconds) = (round + 1, began.elapsed().as_secs());
             eprintln!(
                 "[{number}/{rounds}] {hosts} host(s), {seconds} s; {disturbed} turns met other work"
