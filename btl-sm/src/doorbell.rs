@@ -31,14 +31,17 @@ impl Doorbell {
     }
 
     /// Ends the current sleep, or the next one unless the sleeper calls [`arm`](Self::arm) first.
-    pub fn ring(&self) {
-        self.signal(RUNG);
+    /// Returns whether it has ended a sleep.
+    pub fn ring(&self) -> bool {
+        self.signal(RUNG)
     }
 
-    fn signal(&self, reason: u32) {
-        if self.0.fetch_or(reason, Release) == ASLEEP {
+    fn signal(&self, reason: u32) -> bool {
+        let was_asleep = self.0.fetch_or(reason, Release) == ASLEEP;
+        if was_asleep {
             futex_wake(&self.0);
         }
+        was_asleep
     }
 
     /// Forgets that peers have rung. The caller must then check for messages before it sleeps.

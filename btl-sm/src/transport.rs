@@ -232,7 +232,7 @@ struct Peer {
     process: Result<Process, BtlError>,
     /// A probe that failed before the peer admitted us.
     early_probe: Option<Probe>,
-    /// For how many more copies it counts as away, since it has left a message unanswered.
+    /// For how many more copies it counts as away, since its progress thread had to be woken.
     suspicions: Cell<u8>,
 }
 
@@ -448,8 +448,9 @@ unsafe impl Btl for Sm {
 
     fn ring_doorbell(&mut self, peer: PeerId) {
         if let Ok(peer) = self.peers.get(peer) {
-            peer.mailbox.get().doorbell.ring();
-            peer.suspicions.set(COPIES_PER_SILENCE);
+            if peer.mailbox.get().doorbell.ring() {
+                peer.suspicions.set(COPIES_PER_SILENCE);
+            }
             // It may turn out to be away, which counts only if it can be attached to.
             peer.process();
         }
