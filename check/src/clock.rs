@@ -35,6 +35,11 @@ impl Clock {
         self.0[index] = self.0[index].max(stamp.tick);
     }
 
+    /// Forgets all of one actor's moments.
+    pub fn forget(&mut self, actor: u32) {
+        self.0.iter_mut().skip(actor as usize).take(1).for_each(|tick| *tick = 0);
+    }
+
     /// Learns all that `other` knows.
     pub fn join(&mut self, other: &Self) {
         self.0.resize(self.0.len().max(other.0.len()), 0);

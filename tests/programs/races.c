@@ -198,6 +198,10 @@ static void flags(void) {
         do MPI_Win_sync(w.win);
         while (INTS(w)[1] == 0);
         sink = INTS(w)[9]; /* race: polled_flag */
+        /* To have polled does not complete a rank's own accumulates. */
+        MPI_Accumulate(&one, 1, MPI_INT, 1, 8, 1, MPI_INT, MPI_SUM, w.win); /* race: own_flag */
+        CURE(MPI_Win_flush(1, w.win));
+        GET(w, &seen, 1, 2); /* race: own_flag */
     }
     close_locked(&w);
 }

@@ -74,12 +74,20 @@ pub fn set_own(layout: Layout, words: &'static [AtomicU64]) {
 }
 
 /// Gives `learn` the clocks of this rank's words and notifications in a window.
-pub fn read_own_words(window: WindowId, mut learn: impl FnMut(&Clock)) {
+///
+/// That a word was polled is only a guess, which must not end this rank's own accumulates before their flush. So a
+/// word tells nothing of the actor `own_signals`.
+pub fn read_own_words(window: WindowId, own_signals: u32, mut learn: impl FnMut(&Clock)) {
     let Some((layout, own)) = OWN.get() else { return };
-    let last = Cell::new(0, window, Purpose::Notifications).index;
-    for cell in (last - WORDS..=last).map(|index| &own[layout.offset(&Cell { rank: 0, index })..]) {
+    let notifications = Cell::new(0, window, Purpose::Notifications).index;
+    for index in notifications - WORDS..=notifications {
+        let cell = &own[layout.offset(&Cell { rank: 0, index })..];
         if let len @ 1.. = cell[0].load(Acquire) as usize {
-            learn(&Clock(cell[1..=len].iter().map(|tick| tick.load(Acquire)).collect()));
+            let mut clock = Clock(cell[1..=len].iter().map(|tick| tick.load(Acquire)).collect());
+            if index != notifications {
+                clock.forget(own_signals);
+            }
+            learn(&clock);
         }
     }
 }

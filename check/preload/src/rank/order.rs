@@ -56,7 +56,8 @@ impl Rank {
     pub(super) fn actor(&mut self, thread: &Thread) -> Slot {
         let slot = self.slot_of(thread);
         for &window in &self.polled {
-            cell::read_own_words(window, |clock| self.actors.acquire(slot, clock));
+            let own_signals = self.actors.now(self.signals).own.actor;
+            cell::read_own_words(window, own_signals, |clock| self.actors.acquire(slot, clock));
         }
         slot
     }
