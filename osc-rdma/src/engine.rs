@@ -14,6 +14,7 @@ use crate::{
     protocol::{Dispatcher, Except, Threads},
     statistics::Statistics,
     warnings::Warnings,
+    window::Precedents,
     wire::WindowId,
     worker::{network::WorkerAddress, pool::Pool},
 };
@@ -24,6 +25,7 @@ pub struct Engine {
     pub(crate) threads: Arc<Threads>,
     pub(crate) unflushed: Arc<Unflushed>,
     pub(crate) range_locks: KeptProcessLocks,
+    pub(crate) precedents: Precedents,
     pub(crate) warnings: Arc<Warnings>,
     pub(crate) drivers: Drivers,
     pub(crate) host: u64,
@@ -48,6 +50,7 @@ impl Engine {
             pool: Arc::new(Pool::new(runtime, config, WorkerAddress { id, secret }, drivers.len())),
             threads: Arc::new(Threads::new()),
             range_locks: KeptProcessLocks::default(),
+            precedents: Precedents::default(),
             drivers: Drivers::new(drivers),
             host,
             shared_memory,

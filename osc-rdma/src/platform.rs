@@ -62,6 +62,9 @@ pub trait Collective {
     /// The number of ranks.
     fn size(&self) -> usize;
 
+    /// Mostly the same for the same ranks, and different for others. Only speed depends on it.
+    fn label(&self) -> usize;
+
     /// Every rank's bytes, in rank order. All ranks give equally many.
     fn all_gather(&self, mine: &[u8]) -> Result<Vec<u8>>;
 

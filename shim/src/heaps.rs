@@ -56,12 +56,20 @@ unsafe impl SharedMemory for AllHeaps {
         WINDOWS.allocate(len, align)
     }
 
+    fn allocate_hidden(&self, len: usize, align: usize) -> Result<Allocation, BtlError> {
+        WINDOWS.allocate_hidden(len, align)
+    }
+
     fn allocate_private(&self, len: usize, align: usize) -> Option<Allocation> {
         WINDOWS.allocate_private(len, align)
     }
 
     fn export(&self, span: Span) -> Option<Share> {
         all().find_map(|heap| heap.export(span))
+    }
+
+    fn locate(&self, span: Span) -> Option<Share> {
+        WINDOWS.locate(span)
     }
 
     fn watch_remaps(&self, span: Span, on_remap: OnRemap) -> Option<RemapWatch> {

@@ -110,6 +110,22 @@ static void set_info_changes_what_it_names(enum flavor flavor) {
     count_ranks_and_close(&w);
 }
 
+static void a_later_window_starts_afresh(enum flavor flavor) {
+    const struct hint changes[] = {{"accumulate_ordering", "none"}, {"colour", "blue"}, {"no_locks", "true"}};
+    for (int i = 0; i < 3 * LENGTH(changes); i++) {
+        struct window w = open_window(flavor, sizeof(int64_t));
+        check_reported(w.win, defaults, LENGTH(defaults));
+        check_reported(w.win, &(struct hint){"colour", "absent"}, 1);
+        if (i % 3 == 1) {
+            MPI_Info info = info_of(&changes[i / 3], 1);
+            MPI_Win_set_info(w.win, info);
+            MPI_Info_free(&info);
+            if (i / 3 != 1) check_reported(w.win, &changes[i / 3], 1);
+        }
+        count_ranks_and_close(&w);
+    }
+}
+
 static void no_locks_forbids_locks(enum flavor flavor) {
     struct window w = open_with(flavor, &(struct hint){"no_locks", "true"}, 1);
     MPI_Win_set_errhandler(w.win, MPI_ERRORS_RETURN);
@@ -135,6 +151,7 @@ int main(void) {
     RUN_ON_EVERY_FLAVOR(choices_are_reported);
     RUN_ON_EVERY_FLAVOR(nonsense_gives_the_defaults);
     RUN_ON_EVERY_FLAVOR(set_info_changes_what_it_names);
+    RUN_ON_EVERY_FLAVOR(a_later_window_starts_afresh);
     RUN_ON_EVERY_FLAVOR(no_locks_forbids_locks);
     RUN(allocated_memory_is_aligned_as_asked);
     return finish();

@@ -199,6 +199,11 @@ impl Arena {
             // Blocks from the cache would not be reserved again.
             return self.give_to_chunk(block.extent);
         }
+        self.give_unaltered(block);
+    }
+
+    /// The same for a block whose pages are as they were given.
+    pub fn give_unaltered(&mut self, block: Block) {
         self.cache.put(block.extent).into_iter().for_each(|evicted| self.give_to_chunk(evicted));
     }
 

@@ -151,6 +151,8 @@ struct State {
     /// Freed blocks that a forked child may still need, by their birth and address.
     held: BTreeMap<(lease::Time, usize), Block>,
     attachments: Attachments,
+    /// The latest chunks of new blocks: one for control blocks, and one for windows.
+    located: [Option<ChunkName>; 2],
 }
 
 impl Heap {
@@ -175,10 +177,10 @@ impl Heap {
         if len >= ALWAYS_ZEROED {
             return self.alloc_zeroed(len, align, sharing);
         }
-        self.lock()?.allocate(len, align, sharing, self).map(|start| pointer(start).cast())
+        self.lock()?.allocate(len, align, sharing, self).map(|taken| pointer(taken.start).cast())
     }
 
-    /// As [`alloc`](Self::alloc), for zeros. It commits no page for them, unless the block is tiny.
+    /// As [`alloc`](Self::alloc), for zeros. It commits no page for them, unless the block is small.
     pub fn alloc_zeroed(
         &self,
         len: usize,
@@ -186,9 +188,15 @@ impl Heap {
         sharing: Sharing,
     ) -> Result<NonNull<u8>, BtlError> {
         let mut state = self.lock()?;
-        let start = state.allocate(len, align, sharing, self)?;
+        let Taken { start, source } = state.allocate(len, align, sharing, self)?;
         // SAFETY: the block has just been taken.
-        unsafe { state.arena_in_use(sharing).zero(start..start + len) };
+        unsafe {
+            match source {
+                // A program that frees and allocates one size pays for these pages once, but for a search each time.
+                Source::Cache => pointer(start).cast::<u8>().write_bytes(0, len),
+                _ => state.arena_in_use(sharing).zero(start..start + len),
+            }
+        }
         Ok(pointer(start).cast())
     }
 
@@ -197,10 +205,22 @@ impl Heap {
     /// # Safety
     /// The memory must be the caller's to free, and no process may use it afterwards.
     pub unsafe fn free(&self, start: NonNull<u8>) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.free_from(Audience::Program, start) }
+    }
+
+    /// It takes system calls to find out what the program has done with a block.
+    ///
+    /// # Safety
+    /// As for [`free`](Self::free).
+    unsafe fn free_from(&self, audience: Audience, start: NonNull<u8>) -> bool {
         let start = start.addr().get();
         let Ok(mut state) = self.lock() else { return false };
         let Some(block) = state.allocated.remove(&start) else { return false };
-        if block.sharing == Sharing::Shared && state.child_may_need(block.born, self) {
+        if audience == Audience::Engine {
+            state.arena_in_use(block.sharing).give_unaltered(block);
+            state.limit_dirty_bytes(self);
+        } else if block.sharing == Sharing::Shared && state.child_may_need(block.born, self) {
             state.held.insert((block.born, start), block);
         } else {
             // SAFETY: the caller's promise.
@@ -237,7 +257,7 @@ impl Heap {
     /// to come. Earlier shares may fail to attach afterwards, but the heap stays usable.
     pub fn trim(&self) {
         let Ok(mut state) = self.lock() else { return };
-        state.server = None;
+        (state.server, state.located) = Default::default();
         state.release_held(self);
         state.trim();
         let background = state.background.take();
@@ -250,10 +270,11 @@ impl Heap {
         len: usize,
         align: usize,
         sharing: Sharing,
+        audience: Audience,
     ) -> Result<Allocation, BtlError> {
         let block = Span::new(self.alloc_zeroed(len, align, sharing)?.as_ptr(), len);
         // SAFETY: the block's chunk stays mapped until the owner frees it.
-        Ok(unsafe { Allocation::new(block, Owner { heap: self.this(), block }) })
+        Ok(unsafe { Allocation::new(block, Owner { heap: self.this(), block, audience }) })
     }
 
     fn map(&self, share: &Share, len: usize, audience: Audience) -> Result<Allocation, BtlError> {
@@ -322,7 +343,7 @@ impl State {
         align: usize,
         sharing: Sharing,
         heap: &Heap,
-    ) -> Result<usize, BtlError> {
+    ) -> Result<Taken, BtlError> {
         let shape = Shape::new(len, align).ok_or_else(|| {
             BtlError::Failed(format!("no block has that size and an alignment of {align}"))
         })?;
@@ -333,7 +354,7 @@ impl State {
         // SAFETY: the extent has just been taken.
         unsafe { block.write_guard(source == Source::Clean) };
         self.allocated.insert(start, block);
-        Ok(start)
+        Ok(Taken { start, source })
     }
 
     fn take_from_arena(
@@ -437,18 +458,19 @@ fn addresses(span: Span) -> Range<usize> {
 struct Owner {
     heap: Arc<Heap>,
     block: Span,
+    audience: Audience,
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
         if let Some(start) = NonNull::new(self.block.start()) {
             // SAFETY: the block was this allocation's, which is gone.
-            unsafe { self.heap.free(start) };
+            unsafe { self.heap.free_from(self.audience, start) };
         }
     }
 }
 
-/// Who gets the address of a peer's memory.
+/// Who gets the address of a block.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Audience {
     Engine,
@@ -478,11 +500,15 @@ impl Drop for User {
 // SAFETY: `attach` maps the exporter's own file, in whole pages, and unmaps no chunk that has a user.
 unsafe impl SharedMemory for Heap {
     fn allocate(&self, len: usize, align: usize) -> Result<Allocation, BtlError> {
-        self.allocation(len, align, Sharing::Shared)
+        self.allocation(len, align, Sharing::Shared, Audience::Program)
+    }
+
+    fn allocate_hidden(&self, len: usize, align: usize) -> Result<Allocation, BtlError> {
+        self.allocation(len, align, Sharing::Shared, Audience::Engine)
     }
 
     fn allocate_private(&self, len: usize, align: usize) -> Option<Allocation> {
-        self.allocation(len, align, Sharing::Private).ok()
+        self.allocation(len, align, Sharing::Private, Audience::Program).ok()
     }
 
     fn export(&self, span: Span) -> Option<Share> {
@@ -504,6 +530,21 @@ unsafe impl SharedMemory for Heap {
         drop(state);
         self.open_to_peers();
         Some(Exported { chunk, offset: offset as u64 }.into())
+    }
+
+    fn locate(&self, span: Span) -> Option<Share> {
+        let mut state = self.lock().ok()?;
+        let (arena, address) = (state.shared.as_ref()?, span.start().addr());
+        let own = arena.find(address)?;
+        let chunk = ChunkName::new(self.id, arena.file()?.locator(), own)?;
+        let offset = (address - own.span().start().addr()) as u64;
+        // Peers keep a chunk mapped for a while, and then need not open the file.
+        if !state.located.contains(&Some(chunk)) {
+            state.located = [Some(chunk), state.located[0]];
+            drop(state);
+            self.open_to_peers();
+        }
+        Some(Exported { chunk, offset }.into())
     }
 
     fn attach(&self, share: &Share, len: usize) -> Result<Allocation, BtlError> {

@@ -26,6 +26,11 @@ pub unsafe trait SharedMemory: Send + Sync {
     /// Allocates `len > 0` bytes of zeros, aligned to the power of two `align`.
     fn allocate(&self, len: usize, align: usize) -> Result<Allocation, BtlError>;
 
+    /// The same for a block that the program never sees, and so neither alters nor leaves to a forked child.
+    fn allocate_hidden(&self, len: usize, align: usize) -> Result<Allocation, BtlError> {
+        self.allocate(len, align)
+    }
+
     /// The same for memory that no peer will map, if the allocator has a private kind.
     fn allocate_private(&self, _len: usize, _align: usize) -> Option<Allocation> {
         None
@@ -33,6 +38,11 @@ pub unsafe trait SharedMemory: Send + Sync {
 
     /// Describes `span` to other processes, if all of it is still the memory that this allocator gave.
     fn export(&self, span: Span) -> Option<Share>;
+
+    /// The same for a block that has just been allocated, and for peers that have attached an earlier export.
+    fn locate(&self, span: Span) -> Option<Share> {
+        self.export(span)
+    }
 
     /// Says that peers will map exported memory of the program's. `on_remap` is not called once the result is dropped.
     fn watch_remaps(&self, _span: Span, _on_remap: OnRemap) -> Option<RemapWatch> {

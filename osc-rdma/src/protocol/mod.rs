@@ -21,5 +21,5 @@ mod target;
 pub(crate) use self::{
     origin::{Except, Exposed, Mode, Origin, Threads},
     select::Protocol,
-    target::Dispatcher,
+    target::{Dispatcher, Expected},
 };

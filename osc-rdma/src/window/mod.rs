@@ -21,6 +21,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+pub(crate) use self::setup::Precedents;
 use self::{
     active::{Active, ActiveState},
     counters::{Counters, KnownNumbers},

@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// Changes with the format of packets, of set-up records or of the control block.
-pub(crate) const VERSION: u8 = 6;
+pub(crate) const VERSION: u8 = 7;
 
 /// How many datatype descriptions a process remembers for each peer.
 pub(crate) const LAYOUT_SLOTS: usize = 8;

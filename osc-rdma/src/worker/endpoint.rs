@@ -24,7 +24,7 @@ use crate::{
     btl::{Btl, BtlError, PeerId},
     error::{Error, Result},
     layout::Layout,
-    wire::{self, Header, LAYOUT_SLOTS, MAX_OVERHEAD, Reader, Record, Writer},
+    wire::{self, Command, Header, LAYOUT_SLOTS, MAX_OVERHEAD, Reader, Record, Writer},
 };
 
 /// A packet further ahead than this cannot be one of ours, since credit bounds what is under way.
@@ -148,10 +148,6 @@ impl Endpoint {
             selected_out: None,
             selected_in: None,
         }))
-    }
-
-    pub(super) fn is_broken(&self) -> bool {
-        self.is_broken
     }
 
     /// Whether this packet is the next one. If it is early, it is kept for [`Self::next_early`].
@@ -485,9 +481,10 @@ impl EndpointMut<'_> {
         Ok(slot)
     }
 
-    /// The datatype that the peer has described for a slot.
-    pub(crate) fn layout(&self, slot: u8) -> Option<Layout> {
-        self.state.datatypes.as_ref()?.layout(slot)
+    /// The datatype that the peer has described for a command's slot.
+    pub(crate) fn layout_of(&self, command: &Command) -> Option<Layout> {
+        let Command::Fragment(fragment) = command else { return None };
+        self.state.datatypes.as_ref()?.layout(fragment.part?.layout?)
     }
 
     /// Takes in a record of credit or of a datatype, and drops any other.

@@ -145,13 +145,9 @@ impl Network {
         interface: InterfaceId,
         worker: u64,
     ) -> Result<(EndpointId, PeerId), BtlError> {
-        let failure = |cause: &str| BtlError::Failed(cause.into());
-        let id = self.find(interface, worker).ok_or_else(|| failure("a peer has no address"))?;
-        let slot = &self.slots[id.0 as usize];
-        if slot.endpoint.as_ref().is_some_and(|endpoint| endpoint.is_broken()) {
-            return Err(failure("the connection to a peer has failed before"));
-        }
-        Ok((id, slot.peer))
+        let unknown = || BtlError::Failed("a peer has no address".into());
+        let id = self.find(interface, worker).ok_or_else(unknown)?;
+        Ok((id, self.slots[id.0 as usize].peer))
     }
 
     /// The endpoint on which a packet with this job key came, if a known worker sent it.

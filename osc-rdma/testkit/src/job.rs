@@ -443,6 +443,10 @@ impl Collective for Group<'_> {
         self.size
     }
 
+    fn label(&self) -> usize {
+        self.name
+    }
+
     fn all_gather(&self, mine: &[u8]) -> Result<Vec<u8>, Error> {
         self.process.received.fetch_add(mine.len() * self.size, SeqCst);
         Ok(self.gather(mine))

@@ -205,7 +205,11 @@ unsafe impl Sync for MpoolModule {}
 /// `opal_class_t`.
 #[repr(C)]
 pub struct Class {
-    pub before: [usize; 6],
+    pub name_and_parent: [usize; 2],
+    /// Its own, without its parents'. Some classes have none.
+    pub construct: Option<unsafe extern "C" fn(*mut c_void)>,
+    pub destruct: Option<unsafe extern "C" fn(*mut c_void)>,
+    pub depth_and_constructors: [usize; 2],
     /// The first is that of the class itself.
     pub destructors: *const std::sync::atomic::AtomicPtr<c_void>,
     pub instance_size: usize,

@@ -6,26 +6,60 @@ use std::{
 };
 
 use rsrdma_abi::{Info, SUCCESS, Win};
-use rsrdma_shim::{fault::contain, lock, window::Flavor};
+use rsrdma_shim::{Face, fault::contain, lock, window::Flavor};
 
 use crate::{
     abi,
     library::{Series, open_mpi},
     module::{Head, Module, slot},
+    subscriptions::{self, Defaults, Subscriber},
 };
+
+/// Subscriptions that another window can take over.
+pub struct Untouched {
+    defaults: Defaults,
+    /// Open MPI adds a key that nobody has subscribed to without a word.
+    keys: Option<usize>,
+    /// What the window had at first, if it has taken over another's.
+    empty: Option<Subscriber>,
+}
 
 /// Has Open MPI offer us the keys of this flavor of window, now and in each `MPI_Win_set_info`.
 ///
 /// # Safety
 /// `win` must be a window that is being made with `hints`, and have our head as its module.
 pub unsafe fn subscribe(win: Win, hints: abi::Hints, flavor: Flavor) {
-    for key in flavor.keys() {
-        // SAFETY: the caller's promise.
-        unsafe { open_mpi().subscribe(win, hints, key, subscriber) };
+    // SAFETY: the caller's promise.
+    unsafe {
+        let keys = &(*slot(win).read()).keys;
+        let defaults = (subscriptions::count_keys(win) == Some(0))
+            .then(|| (flavor, lock(keys).info.offer("mpi_memory_alloc_kinds", "")));
+        let empty = defaults.as_ref().and_then(|defaults| subscriptions::take_spare(win, defaults));
+        if empty.is_none() {
+            flavor.keys().for_each(|key| open_mpi().subscribe(win, hints, key, subscriber));
+            if open_mpi().series == Series::V4_1 {
+                correct(win);
+            }
+        }
+        let untouched =
+            |defaults| Untouched { defaults, keys: subscriptions::count_keys(win), empty };
+        lock(keys).untouched = defaults.map(untouched);
     }
-    if open_mpi().series == Series::V4_1 {
-        // SAFETY: the caller's promise.
-        unsafe { correct(win) };
+}
+
+/// Keeps the subscriptions for another window, if they are as they began.
+///
+/// # Safety
+/// `win` must be a window that is being freed, and have this head.
+pub unsafe fn unsubscribe(win: Win, head: &Head) {
+    let Some(Untouched { defaults, keys, empty }) = lock(&head.keys).untouched.take() else {
+        return;
+    };
+    // SAFETY: the caller's promise.
+    unsafe {
+        if subscriptions::count_keys(win) == keys && !open_mpi().is_finalizing() {
+            subscriptions::keep(win, defaults, empty);
+        }
     }
 }
 
@@ -57,6 +91,7 @@ unsafe extern "C" fn subscriber(
         // SAFETY: Open MPI passes two strings.
         let (key, text) = unsafe { (CStr::from_ptr(key), CStr::from_ptr(text)) };
         let keys = &mut *lock(&head.keys);
+        keys.untouched = None;
         keys.answer =
             CString::new(keys.info.offer(key.to_str().ok()?, text.to_string_lossy().trim())?)
                 .ok()?;

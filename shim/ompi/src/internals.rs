@@ -1,6 +1,6 @@
 //! The symbols that the component uses of Open MPI beyond `mpi.h`.
 //!
-//! `face`, `objects`, `selection`, `traffic` and `variables` wrap them, by subject.
+//! `face`, `objects`, `selection`, `subscriptions`, `traffic` and `variables` wrap them, by subject.
 
 use std::{
     ffi::{c_char, c_int, c_void},
@@ -39,6 +39,8 @@ pub struct Internals {
     pub pml: NonNull<c_void>,
     pub communicator_class: NonNull<Class>,
     pub request_class: NonNull<Class>,
+    pub subscriber_class: NonNull<Class>,
+    pub list_class: NonNull<Class>,
     pub uses_threads: &'static AtomicBool,
     /// How many sessions are open, counting that of `MPI_Init`. 4.1 has none.
     pub sessions: Option<&'static AtomicI32>,
@@ -66,6 +68,8 @@ impl Internals {
                 pml: from.object("mca_pml")?,
                 communicator_class: from.object("ompi_communicator_t_class")?.cast(),
                 request_class: from.object("ompi_request_t_class")?.cast(),
+                subscriber_class: from.object("opal_infosubscriber_t_class")?.cast(),
+                list_class: from.object("opal_list_t_class")?.cast(),
                 uses_threads: from.object("opal_uses_threads")?.cast().as_ref(),
                 sessions: from
                     .object("ompi_instance_count")

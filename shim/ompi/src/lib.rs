@@ -19,6 +19,7 @@ mod osc;
 mod page_watch;
 mod parameters;
 mod selection;
+mod subscriptions;
 mod traffic;
 mod variables;
 mod wrappers;

@@ -19,6 +19,7 @@ use rsrdma_shim::{
 
 use crate::{
     abi::{Narrow, OscModule, Widths},
+    info::{self, Untouched},
     library::open_mpi,
 };
 
@@ -40,6 +41,8 @@ pub struct Keys {
     pub answer: CString,
     /// The keys whose values at creation were not taken as they were given, each with its answer.
     pub overruled: Vec<(CString, CString)>,
+    /// While no key has been given a value.
+    pub untouched: Option<Untouched>,
 }
 
 #[repr(C)]
@@ -62,8 +65,12 @@ impl Head {
         MODULE_OFFSET.store(open_mpi().module_offset(), Relaxed);
         // SAFETY: the tables differ only in the arguments of their functions, which Open MPI alone calls.
         let calls = unsafe { std::mem::transmute_copy(&call_table::<W>()) };
-        let keys =
-            Keys { info: Info::new(settings()), answer: CString::default(), overruled: Vec::new() };
+        let keys = Keys {
+            info: Info::new(settings()),
+            answer: CString::default(),
+            overruled: Vec::new(),
+            untouched: None,
+        };
         Self { calls, later_calls: [0; _], keys: keys.into() }
     }
 
@@ -133,6 +140,7 @@ unsafe extern "C" fn free(win: Win) -> c_int {
     unsafe {
         let module = slot(win).read().cast::<Module>();
         window::free(&raw mut (*module).window, || {
+            info::unsubscribe(win, &(*module).head);
             slot(win).write(ptr::null_mut());
             drop(Box::from_raw(module));
         })

@@ -27,6 +27,7 @@ use crate::{
     module::{Component, Head, Module, slot},
     parameters,
     selection::CreateArguments,
+    subscriptions,
 };
 
 /// The highest priority of a stock component.
@@ -249,6 +250,7 @@ unsafe fn hand_over<W: Widths>(
 }
 
 extern "C" fn finalize() -> c_int {
+    subscriptions::release();
     process::finish().map_or_else(|fault| fault.code(), |()| SUCCESS)
 }
 

@@ -126,6 +126,10 @@ impl Collective for Communicator {
         self.size as usize
     }
 
+    fn label(&self) -> usize {
+        self.comm.0
+    }
+
     fn all_gather(&self, mine: &[u8]) -> Result<Vec<u8>, Error> {
         if self.has_begun.replace(true) {
             return self.gather_on(self.comm, self.size(), mine);
@@ -195,6 +199,10 @@ impl Collective for Part<'_> {
 
     fn size(&self) -> usize {
         self.size
+    }
+
+    fn label(&self) -> usize {
+        self.comm.0
     }
 
     fn all_gather(&self, mine: &[u8]) -> Result<Vec<u8>, Error> {

@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use osc_rdma::{Hints, Memory, Preference, memory::Span};
+use osc_rdma::{Error, Hints, Memory, Preference, memory::Span};
 use rsrdma_abi::{Comm, Win};
 use rsrdma_check_layer::{NewWindow, checker};
 
@@ -107,7 +107,9 @@ pub unsafe fn create(arguments: Arguments) -> Result<Result<Window, Refusal>, Fa
     };
     let engine = match made {
         Ok(window) => window,
-        Err(error) if ranks.has_failed() => return Err(error.into()),
+        Err(error) if ranks.has_failed() || !matches!(error, Error::Setup { .. }) => {
+            return Err(error.into());
+        }
         Err(error) => {
             return Ok(Err(Refusal {
                 fault: fault.unwrap_or(error.into()),

@@ -15,6 +15,7 @@ macro_rules! with_common_programs {
             fortran_module,
             indexed,
             info_keys,
+            short_windows,
             notified_access,
             operations,
             passive_target,

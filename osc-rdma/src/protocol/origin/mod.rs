@@ -131,7 +131,8 @@ impl Origin {
             active,
             borrowers,
         };
-        let slot = worker.with(|locked| Ok(locked.handler.add_window(state)))?;
+        let slot =
+            worker.with(|Locked { network, handler }| Ok(handler.add_window(network, state)))?;
         let interfaces = table.btls.iter().map(|btl| btl.interface).collect();
         let maps_every_control = table.maps_every_control();
         let is_mapped = |rank| table.peer(rank).memory.is_some();

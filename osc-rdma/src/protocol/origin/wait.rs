@@ -140,7 +140,7 @@ impl Origin {
     }
 
     #[cold]
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         self.worker.with(|locked| locked.handler.check(self.slot))
     }
 }

@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::locks;
+use super::{early::Early, locks};
 use crate::{
     btl::Token,
     completion::{FlushLevel, RequestId},
     error::{Error, Result},
+    layout::Layout,
     memory::LookAhead,
     peers::Peer,
     platform::Runtime,
@@ -29,13 +30,19 @@ pub(crate) struct Dispatcher {
     by_id: FxHashMap<WindowId, usize>,
     pub(crate) peers: Slab<PeerState>,
     pub(crate) queues: Queues,
+    pub(super) early: Early,
+    pub(super) broken: Vec<(EndpointId, Error)>,
 }
 
 impl Dispatcher {
-    /// Starts to serve a window, and returns its slot.
-    pub(crate) fn add_window(&mut self, window: WindowState) -> usize {
-        self.by_id.insert(window.table.id(), self.windows.vacant_key());
-        self.windows.insert(window)
+    /// Starts to serve a window, and returns its slot. It has failed if the connection to one of its ranks has.
+    pub(crate) fn add_window(&mut self, network: &mut Network, mut window: WindowState) -> usize {
+        let broken = self.broken.iter().find(|(endpoint, _)| window.table.has_endpoint(*endpoint));
+        window.failure = broken.map(|(_, error)| error.clone());
+        let (id, slot) = (window.table.id(), self.windows.insert(window));
+        self.by_id.insert(id, slot);
+        self.end_expecting(network, id);
+        slot
     }
 
     /// The slot of a window that is alive.
@@ -160,13 +167,18 @@ impl Dispatcher {
     }
 
     /// The peer that a [`Record::Select`] names, if the window is alive and that rank is the sender's.
-    fn select(&mut self, from: EndpointId, window: WindowId, rank: usize) -> Option<u32> {
+    pub(super) fn select(
+        &mut self,
+        from: EndpointId,
+        window: WindowId,
+        rank: usize,
+    ) -> Option<u32> {
         let window = self.find_window(window)?;
         let peer = self.windows[window].table.get(rank).filter(|peer| peer.endpoint == from)?;
         Some(peer.state.load(Relaxed).checked_sub(1).unwrap_or_else(|| self.add_peer(window, rank)))
     }
 
-    /// Takes in one record that is for no window, or for one that has been freed.
+    /// Takes in one record that is for no window, or for one that is not alive.
     #[inline(never)]
     fn handle_other_record<'a>(
         &mut self,
@@ -178,7 +190,11 @@ impl Dispatcher {
         let mut endpoint = network.endpoint(from);
         match record {
             Record::Select { window, rank } => {
-                endpoint.state.selected_in = self.select(from, window, rank as usize)
+                endpoint.state.selected_in = self.select(from, window, rank as usize);
+                self.early.select(network, from, window, rank as usize);
+            }
+            Record::Command(command) => {
+                self.early.keep(from, command, endpoint.layout_of(&command), payload)
             }
             _ => endpoint.handle_record(record, payload),
         }
@@ -220,6 +236,7 @@ impl Handler for Dispatcher {
 
     /// Fails every window that has a rank behind the endpoint: its next fence would wait for ever.
     fn handle_failure(&mut self, network: &mut Network, endpoint: EndpointId, error: &Error) {
+        self.broken.push((endpoint, error.clone()));
         let uses_it = |window: &WindowState| window.table.has_endpoint(endpoint);
         let windows = self.windows.iter().filter(|(_, window)| uses_it(window));
         for window in windows.map(|(slot, _)| slot).collect::<Vec<_>>() {
@@ -313,11 +330,18 @@ fn handle_records<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Opt
 #[inline(never)]
 fn handle_command<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Option<Reader<'a>> {
     let (Record::Command(command), payload) = Record::decode(&mut records)? else { return None };
+    serve(context, command, context.endpoint.layout_of(&command), payload);
+    Some(records)
+}
+
+pub(super) fn serve(
+    context: &mut Context<'_>,
+    command: Command,
+    layout: Option<Layout>,
+    payload: &[u8],
+) {
     match command {
-        Command::Fragment(fragment) => {
-            let layout = fragment.part.and_then(|part| context.endpoint.layout(part.layout?));
-            message::serve(context, &fragment, layout.as_ref(), payload)
-        }
+        Command::Fragment(fragment) => message::serve(context, &fragment, layout.as_ref(), payload),
         Command::Rows(list) => indexed::serve(context, list, payload),
         Command::Flush => context.reply_flushed(),
         Command::Signal(signal) => context.complete(Completion::Signal(signal)),
@@ -328,5 +352,4 @@ fn handle_command<'a>(context: &mut Context<'_>, mut records: Reader<'a>) -> Opt
             context.complete(Completion::Reply(Reply::Data { len: 1 }, vec![number as u8]));
         }
     }
-    Some(records)
 }

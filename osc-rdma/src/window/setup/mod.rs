@@ -3,11 +3,12 @@
 //! It takes three rounds: where the ranks are, what their keys are, and that all are ready. Device memory
 //! adds one, and so do addresses, which travel only if some rank lacks one. Each step that can fail on one
 //! rank alone is followed by a round, and every decision is drawn from what the rounds said, so that no
-//! rank waits in a round that another has skipped.
+//! rank waits in a round that another has skipped. With a [`precedent`], the first round is the only one.
 
 mod modex;
 mod negotiate;
 mod peers;
+mod precedent;
 mod published;
 mod rdma_rules;
 mod registration;
@@ -17,10 +18,12 @@ mod wire_up;
 
 use std::sync::Arc;
 
+pub(crate) use self::precedent::Precedents;
 use self::{
     modex::{RankInfo, Survey, digest},
+    precedent::Precedent,
     round::{Failure, exchange},
-    wire_up::WireUp,
+    wire_up::{Proposal, WireUp},
 };
 pub(super) use self::{storage::Storage, wire_up::Bindings};
 use super::options::{Hints, Memory};
@@ -43,6 +46,23 @@ struct Own {
     memory: Option<Share>,
 }
 
+/// What a rank makes alone. The fields are in the order of teardown.
+struct Prepared {
+    proposal: Option<(Proposal, Arc<Precedent>)>,
+    own: Own,
+    info: RankInfo,
+    storage: Storage,
+}
+
+/// What a constructor is given.
+#[derive(Clone, Copy)]
+struct Arguments<'a> {
+    engine: &'a Engine,
+    ranks: &'a dyn Collective,
+    memory: Memory,
+    hints: Hints,
+}
+
 /// # Safety
 /// The parts must be dropped in the order in which they are returned, and given memory must outlive them.
 pub(super) unsafe fn create(
@@ -52,46 +72,96 @@ pub(super) unsafe fn create(
     disp_unit: usize,
     hints: Hints,
 ) -> Result<(Origin, Bindings, Storage)> {
-    let prepared = prepare(engine, ranks.size(), memory, disp_unit, hints);
-    let ((mut storage, own), infos) = exchange(ranks, RankInfo::LEN, prepared)?;
-    let survey = Survey::new(engine, ranks, infos)?;
+    let (arguments, mut proposals_start) = (Arguments { engine, ranks, memory, hints }, 0);
+    let prepared = prepare(arguments, disp_unit).map(|mut prepared| {
+        let choices = engine.drivers.iter().map(|driver| driver.choice().map_or(0, digest));
+        let mut says = prepared.info.encode(choices);
+        proposals_start = says.len();
+        prepared.proposal = engine.precedents.find(ranks, prepared.info).and_then(|precedent| {
+            let wire_up = prepared.fit(arguments, &precedent.survey);
+            // SAFETY: the caller's promise, and `Prepared` drops it before the storage.
+            Some((unsafe { wire_up.propose(&precedent, &mut says) }?, precedent))
+        });
+        (prepared, says)
+    });
+    let (mut prepared, said) = exchange(ranks, RankInfo::LEN, prepared)?;
+    let agreed = prepared.proposal.take().and_then(|(proposal, precedent)| {
+        Some((proposal, precedent.agreed(&said, proposals_start)?, precedent))
+    });
+    // SAFETY: in both arms, the caller's promise.
+    let (origin, bindings) = match agreed {
+        Some((proposal, published, precedent)) => unsafe {
+            prepared.fit(arguments, &precedent.survey).accept(proposal, &published)
+        },
+        None => unsafe { connect(arguments, &mut prepared, Survey::new(engine, ranks, said)?) },
+    }?;
+    prepared.storage.settle();
+    Ok((origin, bindings, prepared.storage))
+}
+
+/// The rounds after the first.
+///
+/// # Safety
+/// As for [`create`].
+unsafe fn connect(
+    arguments @ Arguments { engine, ranks, memory, .. }: Arguments<'_>,
+    prepared: &mut Prepared,
+    survey: Survey,
+) -> Result<(Origin, Bindings)> {
     if let Memory::Shared { align, .. } = memory {
-        storage.share(engine, ranks, &survey, align)?;
+        prepared.storage.share(engine, ranks, &survey, align)?;
     }
-    if let Memory::Allocate { align, .. } | Memory::Shared { align, .. } = memory
-        && own.kind == MemoryKind::Host
-        && survey.neighbours.len() == 1
-    {
-        storage.make_private(engine, align);
-    }
-
-    if matches!(memory, Memory::Given(_)) && own.memory.is_some() && survey.neighbours.len() > 1 {
-        storage.watch_remaps(engine);
-    }
-
-    let flavor = memory.flavor();
-    let range_locks = &engine.range_locks.get_or_make(engine.shared_memory.as_deref());
-    let (own, survey) = (&own, &survey);
-    let wire_up =
-        WireUp { engine, ranks, own, survey, storage: &storage, range_locks, flavor, hints };
+    prepared.own.control = prepared.storage.export_control(engine);
+    let (info, wire_up) = (prepared.info, prepared.fit(arguments, &survey));
     // SAFETY: the caller's promise.
     let connect = |first| unsafe { wire_up.connect(first) };
     let mut reaches = engine.drivers.iter().map(|driver| driver.reach);
     let has_fallback = reaches.next() == Some(Reach::Host) && reaches.next().is_some();
-    let (origin, bindings) = match connect(0) {
+    match connect(0) {
+        Ok((origin, bindings, published)) => {
+            // Shared memory and device memory take rounds of their own.
+            let is_plain = !matches!(memory, Memory::Shared { .. }) && !survey.has_device_memory;
+            drop(wire_up);
+            if let Some(published) = published.filter(|_| is_plain) {
+                engine.precedents.keep(ranks, Precedent::new(ranks, info, survey, published));
+            }
+            Ok((origin, bindings))
+        }
         // If it was shared memory that failed, the next BTL can serve this host too.
         Err(Error::Setup { class, cause }) if has_fallback => {
             tracing::warn!("{cause}; trying without the first BTL");
-            connect(1).map_err(|second| match second {
+            let (origin, bindings, _) = connect(1).map_err(|second| match second {
                 Error::Setup { cause: other, .. } if other != cause => {
                     Error::Setup { class, cause: format!("{cause}; and then {other}") }
                 }
                 same => same,
-            })
+            })?;
+            Ok((origin, bindings))
         }
-        outcome => outcome,
-    }?;
-    Ok((origin, bindings, storage))
+        Err(error) => Err(error),
+    }
+}
+
+impl Prepared {
+    /// Fits the storage to where the ranks are, or are expected to be.
+    fn fit<'a>(&'a mut self, arguments: Arguments<'a>, survey: &'a Survey) -> WireUp<'a> {
+        let (Arguments { engine, ranks, memory, hints }, Self { own, storage, .. }) =
+            (arguments, self);
+        let has_neighbours = survey.neighbours.len() > 1;
+        match memory {
+            Memory::Allocate { align, .. } | Memory::Shared { align, .. }
+                if own.kind == MemoryKind::Host =>
+            {
+                storage.set_private(engine, align, !has_neighbours)
+            }
+            Memory::Given(_) => {
+                storage.watch_remaps(engine, own.memory.is_some() && has_neighbours)
+            }
+            _ => {}
+        }
+        let range_locks = engine.range_locks.get_or_make(engine.shared_memory.as_deref());
+        WireUp { engine, ranks, own, survey, storage, range_locks, flavor: memory.flavor(), hints }
+    }
 }
 
 /// The device whose memory a window may meet.
@@ -101,26 +171,23 @@ fn device(engine: &Engine, hints: Hints) -> Option<&Arc<dyn Device>> {
 
 /// Makes this rank's storage, and what it tells the others.
 fn prepare(
-    engine: &Engine,
-    ranks: usize,
-    memory: Memory,
+    Arguments { engine, ranks, memory, hints }: Arguments<'_>,
     disp_unit: usize,
-    hints: Hints,
-) -> Result<((Storage, Own), Vec<u8>), Failure> {
+) -> Result<Prepared, Failure> {
     let disp_unit = u32::try_from(disp_unit).ok().filter(|&unit| unit > 0).ok_or_else(|| {
         Failure::new(
             ErrorClass::Disp,
             format!("the displacement unit is {disp_unit}, not 1 to {}", u32::MAX),
         )
     })?;
-    let storage = Storage::new(engine, ranks, memory)?;
+    let storage = Storage::new(engine, ranks.size(), memory)?;
     let (shared_len, contiguous) = match memory {
         Memory::Shared { len, contiguous, .. } => (len, contiguous),
         _ => (0, false),
     };
     let kind = MemoryKind::of(storage.memory, device(engine, hints).map(Arc::as_ref))
         .map_err(|cause| Failure::new(ErrorClass::Win, cause))?;
-    let (control, shared) = storage.export(engine);
+    let (control, shared) = storage.locate(engine);
     let info = RankInfo {
         host: engine.host,
         shared_len: shared_len as u64,
@@ -131,7 +198,6 @@ fn prepare(
         contiguous,
         single_intrinsic: hints.single_intrinsic,
     };
-    let choices = engine.drivers.iter().map(|driver| driver.choice().map_or(0, digest));
     let own = Own { window: engine.next_window_id(), disp_unit, kind, control, memory: shared };
-    Ok(((storage, own), info.encode(choices)))
+    Ok(Prepared { proposal: None, own, info, storage })
 }

@@ -14,7 +14,7 @@ use crate::{
     wire::{Columns, Reader, Writer},
 };
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct RankInfo {
     pub(super) host: u64,
     /// The size of its part of a shared window, and zero in any other.

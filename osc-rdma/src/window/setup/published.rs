@@ -26,7 +26,7 @@ pub(super) struct ForAll {
 impl ForAll {
     const LEN: usize = 37 + Registration::PUBLISHED_LEN;
 
-    fn encode(&self, bytes: &mut Vec<u8>) {
+    fn encode(&self, bytes: &mut impl Writer) {
         bytes.u64(self.worker);
         bytes.u64(self.size);
         bytes.u32(self.window.0);
@@ -66,7 +66,7 @@ pub(super) struct ForHost {
 impl ForHost {
     const LEN: usize = 3 * SHARE_LEN + 8 + Registration::PUBLISHED_LEN;
 
-    fn encode(&self, bytes: &mut Vec<u8>) {
+    fn encode(&self, bytes: &mut impl Writer) {
         encode_share(self.control, bytes);
         encode_share(self.range_locks, bytes);
         encode_share(self.memory, bytes);
@@ -87,7 +87,7 @@ impl ForHost {
 
 pub(super) const SHARE_LEN: usize = 1 + size_of::<Share>();
 
-pub(super) fn encode_share(share: Option<Share>, bytes: &mut Vec<u8>) {
+pub(super) fn encode_share(share: Option<Share>, bytes: &mut impl Writer) {
     bytes.u8(share.is_some().into());
     bytes.bytes(&share.map_or([0; SHARE_LEN - 1], |share| share.0));
 }
@@ -95,6 +95,17 @@ pub(super) fn encode_share(share: Option<Share>, bytes: &mut Vec<u8>) {
 pub(super) fn decode_share(reader: &mut Reader<'_>) -> Option<Option<Share>> {
     let (is_some, share) = (reader.u8()? != 0, Share(reader.array()?));
     Some(is_some.then_some(share))
+}
+
+/// All that a rank publishes.
+pub(super) type Record = [u8; ForAll::LEN + ForHost::LEN];
+
+pub(super) fn record(for_all: &ForAll, for_host: &ForHost) -> Record {
+    let mut record = [0; _];
+    let mut writer = &mut record[..];
+    for_all.encode(&mut writer);
+    for_host.encode(&mut writer);
+    record
 }
 
 /// What all ranks have published, as far as it concerns this one.
@@ -109,18 +120,24 @@ impl Published {
     pub(super) fn exchange<K>(
         ranks: &dyn Collective,
         host: &Host<'_>,
-        mine: Result<(K, ForAll, ForHost), Failure>,
+        mine: Result<(K, Record), Failure>,
     ) -> Result<(K, Self)> {
         let len = ForAll::LEN + if host.is_apart() { 0 } else { ForHost::LEN };
-        let mine = mine.map(|(kept, for_all, for_host)| {
-            let mut record = Vec::with_capacity(ForAll::LEN + ForHost::LEN);
-            for_all.encode(&mut record);
-            for_host.encode(&mut record);
-            ((kept, record.split_off(len)), record)
-        });
+        let mine =
+            mine.map(|(kept, record)| ((kept, record[len..].to_vec()), record[..len].into()));
         let ((kept, rest), all) = exchange(ranks, len, mine)?;
         let host = if host.is_apart() { host.gather(rest.len(), &rest)? } else { Vec::new() };
         Ok((kept, Self { all, host }))
+    }
+
+    /// Takes the whole record of every rank.
+    pub(super) fn of_records(records: Vec<u8>) -> Self {
+        Self { all: Columns::whole(size_of::<Record>(), records), host: Vec::new() }
+    }
+
+    /// Only in a small window do all ranks hear whole records.
+    pub(super) fn record(&self, rank: usize) -> Record {
+        self.all.read(rank, |reader| reader.array())
     }
 
     #[inline]

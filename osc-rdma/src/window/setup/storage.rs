@@ -10,10 +10,11 @@ use super::{
     round::{Failure, agree, agreed_failure, exchange},
 };
 use crate::{
+    btl::BtlError,
     control::Control,
     engine::Engine,
     error::{ErrorClass, Result},
-    memory::{RemapWatch, Share},
+    memory::{RemapWatch, Share, SharedMemory},
     platform::Collective,
     span::{Allocation, Span},
     window::options::Memory,
@@ -31,13 +32,16 @@ pub(in crate::window) struct Storage {
     remap_watch: Option<RemapWatch>,
     /// The control block's first. In a shared window, the mappings of the others' memory too.
     allocations: SmallVec<[Allocation; 2]>,
+    /// What private memory has taken the place of, until it is sure that no peer will map that.
+    displaced: Option<Allocation>,
 }
 
 impl Storage {
     /// Makes what a rank can make alone: all but the memory of a shared window.
     pub(super) fn new(engine: &Engine, ranks: usize, memory: Memory) -> Result<Self, Failure> {
         let is_dynamic = matches!(memory, Memory::Dynamic);
-        let block = allocate(engine, Control::len(ranks, is_dynamic), Control::ALIGN)?;
+        let len = Control::len(ranks, is_dynamic);
+        let block = allocate(engine, len, Control::ALIGN, SharedMemory::allocate_hidden)?;
         let start =
             NonNull::new(block.span().start()).expect("an allocation is not at address zero");
         // SAFETY: the block is new zeros that fit, and the window drops its storage last.
@@ -48,12 +52,13 @@ impl Storage {
             views: Box::default(),
             allocations: SmallVec::new(),
             remap_watch: None,
+            displaced: None,
         };
         storage.allocations.push(block);
         match memory {
             Memory::Given(span) => storage.memory = span,
             Memory::Allocate { len: len @ 1.., align } => {
-                storage.memory = storage.keep(allocate(engine, len, align)?)
+                storage.memory = storage.keep(allocate(engine, len, align, SharedMemory::allocate)?)
             }
             Memory::AllocateOnDevice { len: len @ 1.., align } => {
                 storage.memory = storage.keep(allocate_on_device(engine, len, align)?)
@@ -72,29 +77,42 @@ impl Storage {
         span
     }
 
-    /// Swaps newly allocated memory for private memory, once it is known that no peer will map it.
-    /// That is faster, and a forked child gets a snapshot of it, as on stock Open MPI.
-    pub(super) fn make_private(&mut self, engine: &Engine, align: usize) {
+    /// Swaps newly allocated memory for private memory if no peer will map it, or back. Private memory is faster, and a
+    /// forked child gets a snapshot of it, as on stock Open MPI.
+    pub(super) fn set_private(&mut self, engine: &Engine, align: usize, is_private: bool) {
         let shared = engine.shared_memory.as_ref().filter(|_| !self.memory.is_empty());
-        if let Some(private) =
-            shared.and_then(|shared| shared.allocate_private(self.memory.len(), align))
-        {
-            self.allocations.pop();
-            self.memory = self.keep(private);
+        let other = match (is_private, &self.displaced) {
+            (true, None) => shared.and_then(|it| it.allocate_private(self.memory.len(), align)),
+            (true, Some(_)) => None,
+            (false, _) => self.displaced.take(),
+        };
+        if let Some(other) = other {
+            self.displaced = self.allocations.pop().filter(|_| is_private);
+            self.memory = self.keep(other);
             self.views.fill(self.memory);
         }
     }
 
-    /// Says that neighbours will map the memory that the program gave.
-    pub(super) fn watch_remaps(&mut self, engine: &Engine) {
-        let (shared, control) = (engine.shared_memory.as_ref(), self.control);
-        let on_remap = Box::new(move || control.note_remap());
-        self.remap_watch = shared.and_then(|shared| shared.watch_remaps(self.memory, on_remap));
+    pub(super) fn settle(&mut self) {
+        self.displaced = None;
     }
 
-    /// How peers can map the control block and the memory.
-    pub(super) fn export(&self, engine: &Engine) -> (Option<Share>, Option<Share>) {
-        (export(engine, self.allocations[0].span()), export(engine, self.memory))
+    /// Says whether neighbours will map the memory that the program gave.
+    pub(super) fn watch_remaps(&mut self, engine: &Engine, is_mapped: bool) {
+        let (shared, control) = (engine.shared_memory.as_ref(), self.control);
+        let watch = || shared?.watch_remaps(self.memory, Box::new(move || control.note_remap()));
+        self.remap_watch = is_mapped.then(|| self.remap_watch.take().or_else(watch)).flatten();
+    }
+
+    /// How peers can map the control block and the memory. New neighbours also need [`Self::export_control`].
+    pub(super) fn locate(&self, engine: &Engine) -> (Option<Share>, Option<Share>) {
+        let locate = |new: &Allocation| engine.shared_memory.as_ref()?.locate(new.span());
+        let memory = self.allocations.get(1).map_or_else(|| export(engine, self.memory), locate);
+        (locate(&self.allocations[0]), memory)
+    }
+
+    pub(super) fn export_control(&self, engine: &Engine) -> Option<Share> {
+        export(engine, self.allocations[0].span())
     }
 
     /// Makes the memory of a shared window, and maps all of it on every rank.
@@ -123,7 +141,9 @@ impl Storage {
 
         let own = match segments[ranks.rank()] {
             0 => Ok(Span::EMPTY),
-            len if ranks.size() == 1 => allocate(engine, len, align).map(|own| self.keep(own)),
+            len if ranks.size() == 1 => {
+                allocate(engine, len, align, SharedMemory::allocate).map(|own| self.keep(own))
+            }
             len => allocate_shareable(engine, len, align).map(|own| self.keep(own)),
         };
         let own = own.map(|span| {
@@ -187,14 +207,19 @@ fn allocate_shareable(engine: &Engine, len: usize, align: usize) -> Result<Alloc
 }
 
 /// Shareable memory if there is any, else private memory, which peers reach through a BTL.
-fn allocate(engine: &Engine, len: usize, align: usize) -> Result<Allocation, Failure> {
+fn allocate(
+    engine: &Engine,
+    len: usize,
+    align: usize,
+    from_heap: fn(&(dyn SharedMemory + 'static), usize, usize) -> Result<Allocation, BtlError>,
+) -> Result<Allocation, Failure> {
     let align = align.max(LEAST_ALIGN);
     let failure = |cause: &str| {
         Failure::new(ErrorClass::NoMem, format!("cannot allocate {len} bytes{cause}"))
     };
     let layout = alloc::Layout::from_size_align(len, align)
         .map_err(|_| failure(&format!(" aligned to {align}")))?;
-    let refusal = match engine.shared_memory.as_ref().map(|shared| shared.allocate(len, align)) {
+    let refusal = match engine.shared_memory.as_deref().map(|heap| from_heap(heap, len, align)) {
         Some(Ok(allocation)) => return Ok(allocation),
         Some(Err(cause)) => format!(": {cause}"),
         None => String::new(),

@@ -11,7 +11,8 @@ use super::{
     Own,
     modex::Survey,
     negotiate,
-    published::{ForAll, ForHost, Published},
+    precedent::Precedent,
+    published::{self, ForAll, ForHost, Published, Record},
     rdma_rules,
     registration::LocalKey,
     round::{Failure, Host, agree, agreed_failure, exchange, gather},
@@ -25,7 +26,7 @@ use crate::{
     error::{Error, ErrorClass, Result},
     memory::{DeviceShare, device::MemoryKind, process_locks::ProcessLocks, region::Regions},
     platform::Collective,
-    protocol::{Dispatcher, Exposed, Origin},
+    protocol::{Dispatcher, Expected, Exposed, Origin},
     span::{Allocation, Span},
     window::options::{Flavor, Hints},
     worker::pool::Assignment,
@@ -47,10 +48,21 @@ pub(in crate::window) struct Bindings {
 }
 
 impl Bindings {
+    fn new(keys: PerBtl<LocalKey>, range_locks: &Arc<ProcessLocks>) -> Self {
+        let (mappings, device_mappings) = Default::default();
+        Self { keys, mappings, _range_locks: range_locks.clone(), device_mappings }
+    }
+
     /// Device memory has to be unmapped before its owner frees it. No operation may follow.
     pub(in crate::window) fn unmap_devices(&self) {
         _ = self.device_mappings.lock().map(|mut mappings| mappings.clear());
     }
+}
+
+/// A window that is registered by a [`Precedent`], and that peers may use before this rank has heard from all.
+pub(super) struct Proposal {
+    registered: Registered,
+    _expected: Expected,
 }
 
 /// All that is known before any BTL is involved.
@@ -60,17 +72,54 @@ pub(super) struct WireUp<'a> {
     pub(super) own: &'a Own,
     pub(super) survey: &'a Survey,
     pub(super) storage: &'a Storage,
-    pub(super) range_locks: &'a Arc<ProcessLocks>,
+    pub(super) range_locks: Arc<ProcessLocks>,
     pub(super) flavor: Flavor,
     pub(super) hints: Hints,
 }
 
 impl WireUp<'_> {
-    /// Connects the ranks, with the `first`-th driver for those on one host.
+    /// Registers as for the precedent, whose survey this must have, and adds that to what this rank `says`. Any failure
+    /// is left for [`Self::connect`] to meet again and report.
+    ///
+    /// # Safety
+    /// The storage and its memory must outlive the result.
+    pub(super) unsafe fn propose(
+        &self,
+        precedent: &Precedent,
+        says: &mut Vec<u8>,
+    ) -> Option<Proposal> {
+        let drivers = self.drivers(0).ok()?.into_iter();
+        let chosen = drivers.map(|(_, driver)| Some((driver, driver.choice()?.into())));
+        // SAFETY: the caller's promise.
+        let (registered, record) =
+            unsafe { self.register(&chosen.collect::<Option<PerBtl<_>>>()?) }.ok()?;
+        let worker = Some(&registered.0).filter(|it| it.address.id == precedent.own_worker())?;
+        let _expected = Expected::new(worker, self.own.window)?;
+        precedent.propose(&record, says).then_some(Proposal { registered, _expected })
+    }
+
+    /// Serves a window whose proposal all ranks have made. It fails only if the engine has stopped.
+    ///
+    /// # Safety
+    /// As for [`Self::connect`].
+    pub(super) unsafe fn accept(
+        &self,
+        Proposal { registered: (worker, keys), _expected }: Proposal,
+        published: &Published,
+    ) -> Result<(Origin, Bindings)> {
+        let mut bindings = Bindings::new(keys, &self.range_locks);
+        // SAFETY: the caller's promise.
+        Ok((unsafe { self.serve(worker, &mut bindings, published, &[]) }?, bindings))
+    }
+
+    /// Connects the ranks, with the `first`-th driver for those on one host. A small window's records are returned too.
     ///
     /// # Safety
     /// The storage and its memory must outlive the bindings, and those the origin.
-    pub(super) unsafe fn connect(&self, first: usize) -> Result<(Origin, Bindings)> {
+    pub(super) unsafe fn connect(
+        &self,
+        first: usize,
+    ) -> Result<(Origin, Bindings, Option<Published>)> {
         let drivers = self.drivers(first)?;
         let choose = |&(index, driver)| {
             let is_settled = self.survey.is_settled[index];
@@ -83,19 +132,16 @@ impl WireUp<'_> {
         let registered = unsafe { self.register(&chosen) }.map_err(failure);
         let ((worker, keys), published) = Published::exchange(self.ranks, &host, registered)?;
         let (_own_share, shares) = self.share_device_memory(&host)?;
-        let mut bindings = Bindings {
-            keys,
-            mappings: Vec::new(),
-            _range_locks: self.range_locks.clone(),
-            device_mappings: Mutex::default(),
-        };
+        let mut bindings = Bindings::new(keys, &self.range_locks);
         let strangers: PerBtl<_> =
             bindings.keys.iter().map(|key| self.count_strangers(key, &published)).collect();
-        let mut unserved = Some((worker, published));
+        let (mut unserved, mut kept) = (Some((worker, published)), None);
         let mut serve = |bindings: &mut Bindings| {
             let (worker, published) = unserved.take().expect("a window is served once");
             // SAFETY: the caller's promise, and an origin that is not returned goes before the bindings.
-            unsafe { self.serve(worker, bindings, &published, &shares) }
+            let origin = unsafe { self.serve(worker, bindings, &published, &shares) }?;
+            kept = Some(published).filter(|_| self.ranks.is_small());
+            origin.check().map(|()| origin)
         };
 
         // No rank sends before the last round, by which every rank serves the window. That is this one,
@@ -113,7 +159,7 @@ impl WireUp<'_> {
                 agree(self.ranks, served.map_err(failure))?
             }
         };
-        Ok((origin, bindings))
+        Ok((origin, bindings, kept))
     }
 
     /// The drivers in use, each with its index.
@@ -139,11 +185,11 @@ impl WireUp<'_> {
         self.flavor != Flavor::Dynamic && single_intrinsic && !has_device_memory
     }
 
-    /// Finds the window a worker, and registers its memory there. Returns the records to publish as well.
+    /// Finds the window a worker, and registers its memory there. Returns the record to publish as well.
     unsafe fn register(
         &self,
         chosen: &[(&Candidate, Cow<'_, str>)],
-    ) -> Result<(Registered, ForAll, ForHost)> {
+    ) -> Result<(Registered, Record)> {
         // Mapped operations take no worker's lock, so a window of mapped peers needs no worker of its own.
         let will_be_mapped = self.survey.elsewhere.is_none() && self.survey.is_shareable;
         let is_mapped =
@@ -203,7 +249,7 @@ impl WireUp<'_> {
             address: self.storage.memory.start().addr() as u64,
             registration: publish(Reach::Host),
         };
-        Ok(((worker, keys), for_all, for_host))
+        Ok(((worker, keys), published::record(&for_all, &for_host)))
     }
 
     /// This rank's share of its device memory, and the description of each neighbour's: none if no rank has any.

@@ -10,6 +10,7 @@ mod locks;
 mod offload;
 mod ordering;
 mod packets;
+mod precedents;
 mod threads;
 mod waiting;
 mod workers;
