@@ -62,7 +62,7 @@ pub use platform::{Collective, Config, Platform, Runtime};
 pub use sizes::{RdmaSizes, Sizes};
 pub use statistics::{PathStatistics, Statistics};
 pub use window::{
-    Call, CallOptions, Hints, IndexedCall, Indices, Invocation, LockKind, Memory, Preference, Rma,
-    Route, RowObserver, RowOperation, Synchronisation, Target, Window,
+    Call, CallOptions, Hints, IndexedCall, Indices, Invocation, LockKind, MappedRank, Memory,
+    Preference, Rma, Route, RowObserver, RowOperation, Synchronisation, Target, Window,
 };
 pub use worker::progress_thread::is_progress_thread;

@@ -331,7 +331,7 @@ impl Outgoing<'_> {
     }
 
     /// Whether the program may count on its coming after writes to other targets.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn may_follow_writes(&self) -> bool {
         self.may_be_flag() || self.operation.action.fetches()
     }

@@ -82,14 +82,14 @@ pub(crate) struct Ticket {
 
 impl Lock {
     /// Takes the lock if that needs no wait.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn try_acquire(&self, mode: LockMode, rank: usize) -> bool {
         let is_turn = self.joined.load(Relaxed) == self.left.load(Relaxed);
         (is_turn || is_open(self.phase.load(Relaxed))) && self.try_overtake(mode, rank)
     }
 
     /// Takes the lock if its holders allow, whoever waits.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn try_overtake(&self, mode: LockMode, rank: usize) -> bool {
         let holder = rank as u32 + 1;
         match mode {

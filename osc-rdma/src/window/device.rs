@@ -61,7 +61,9 @@ impl Window {
     ) -> Result<(Operation<'a>, Option<Operand<'a>>)> {
         let notify = notify.map(|index| self.counters().check(target.rank, index)).transpose()?;
         // SAFETY: the caller's promise.
-        let (_, checked) = unsafe { self.check(call, target, notify, false, footprint) }?;
+        let checked = unsafe {
+            self.check(self.origin.peer(target.rank)?, call, target, notify, false, footprint)
+        }?;
         let memory = self.origin.table.device_memory(target.rank);
         Ok((checked.operation, memory.map(|memory| checked.target.within(memory.start()))))
     }

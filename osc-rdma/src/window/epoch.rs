@@ -113,7 +113,7 @@ impl Epochs {
     }
 
     #[inline]
-    fn target(&self, rank: usize) -> TargetEpoch {
+    pub(super) fn target(&self, rank: usize) -> TargetEpoch {
         self.targets.get(rank).map_or(TargetEpoch::None, AtomicCell::load)
     }
 
@@ -152,10 +152,32 @@ impl Epochs {
         } else if self.target(target) != TargetEpoch::None {
             return Err(Error::AlreadyLocked { target });
         }
-        self.targets[target].store(epoch);
-        self.locks.store(locks + 1, Relaxed);
-        self.access.store(Access::Locks);
+        self.add_lock(target, epoch, locks);
         Ok(locks)
+    }
+
+    /// Opens the only epoch of a window whose calls take turns, if `acquire` then gets its lock.
+    #[inline(always)]
+    pub(super) fn try_open_lock(
+        &self,
+        target: usize,
+        epoch: TargetEpoch,
+        acquire: impl FnOnce() -> bool,
+    ) -> bool {
+        let may_open = self.mutex.is_none()
+            && matches!(self.access.load(), Access::Closed | Access::AfterFence);
+        let holds = may_open && acquire();
+        if holds {
+            self.add_lock(target, epoch, 0);
+        }
+        holds
+    }
+
+    #[inline(always)]
+    fn add_lock(&self, target: usize, epoch: TargetEpoch, others: usize) {
+        self.targets[target].store(epoch);
+        self.locks.store(others + 1, Relaxed);
+        self.access.store(Access::Locks);
     }
 
     #[inline]

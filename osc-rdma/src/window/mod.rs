@@ -15,6 +15,7 @@ mod options;
 mod passive;
 mod routes;
 mod setup;
+mod shortcut;
 
 use std::{
     ptr,
@@ -35,6 +36,7 @@ pub use self::{
     observe::Route,
     options::{Hints, Memory, Preference},
     passive::LockKind,
+    shortcut::MappedRank,
 };
 use crate::{
     btl::Posted,
@@ -235,15 +237,14 @@ impl Window {
     ) -> Result<()> {
         let check_counter = |index| self.counters().check(target.rank, index);
         let notify = options.notify.map(check_counter).transpose()?;
+        let peer = self.origin.peer(target.rank)?;
         // SAFETY: here and below, the caller's promise.
-        let error = match unsafe { self.check(call, target, notify, false, footprint) } {
-            Ok((peer, checked)) => {
-                return self.start(target.rank, peer, checked, options);
-            }
+        let error = match unsafe { self.check(peer, call, target, notify, false, footprint) } {
+            Ok(checked) => return self.start(target.rank, peer, checked, options),
             Err(error) => error,
         };
         // SAFETY: see above.
-        let (peer, checked) = match unsafe { self.check(call, target, notify, true, footprint) } {
+        let checked = match unsafe { self.check(peer, call, target, notify, true, footprint) } {
             Ok(passed) => self.epochs.tolerate(error).map(|()| passed)?,
             Err(remaining) => return Err(if self.epochs.is_lenient { remaining } else { error }),
         };
@@ -268,23 +269,31 @@ impl Window {
         target: Target<'_>,
         is_request: bool,
     ) -> Option<Result<(), Box<Error>>> {
-        let len = target.layout.run_len(target.count)?;
-        let run = Footprint { len, low: 0, high: len as isize, contiguous: true };
+        let peer = self.origin.find(target.rank)?;
         // SAFETY: the caller's promise.
-        match unsafe { self.check(call, target, None, false, |_, _| Ok(run)) } {
-            Ok((peer, checked)) => {
-                let mode = Mode { is_request, is_indexed: false, on_device: None };
-                Some(self.origin.start(target.rank, peer, checked, mode))
-            }
-            Err(error) => {
-                // The check's errors own nothing, and dropping one would have it built.
-                std::mem::forget(error);
-                None
-            }
-        }
+        let checked = unsafe { self.check_run(peer, call, target) }?;
+        let mode = Mode { is_request, is_indexed: false, on_device: None };
+        Some(self.origin.start(target.rank, peer, checked, mode))
     }
 
-    /// The one check of an operation: its rank, epoch, range, sizes and types. Being lenient never relaxes
+    /// # Safety
+    /// As for [`try_issue`](Self::try_issue).
+    #[inline(always)]
+    unsafe fn check_run<'a>(
+        &self,
+        peer: &Peer,
+        call: Call<'a>,
+        target: Target<'a>,
+    ) -> Option<Checked<'a>> {
+        let len @ 1.. = target.layout.run_len(target.count)? else { return None };
+        let run = Footprint { len, low: 0, high: len as isize, contiguous: true };
+        // SAFETY: the caller's promise. The check's errors own nothing, and dropping one would have it built.
+        unsafe { self.check(peer, call, target, None, false, |_, _| Ok(run)) }
+            .map_err(std::mem::forget)
+            .ok()
+    }
+
+    /// The one check of an operation on `peer`: its epoch, range, sizes and types. Being lenient never relaxes
     /// the range or the sizes.
     ///
     /// # Safety
@@ -292,13 +301,13 @@ impl Window {
     #[inline(always)]
     unsafe fn check<'a>(
         &self,
+        peer: &Peer,
         call: Call<'a>,
         Target { rank, displacement, count, layout }: Target<'a>,
         notify: Option<u8>,
         is_lenient: bool,
         measure: impl Fn(&Layout, usize) -> Result<Footprint>,
-    ) -> Result<(&Peer, Checked<'a>)> {
-        let peer = self.origin.peer(rank)?;
+    ) -> Result<Checked<'a>> {
         if !self.epochs.admit(rank) && !is_lenient {
             return Err(Error::NoEpoch { target: rank });
         }
@@ -380,7 +389,7 @@ impl Window {
         };
         let operation = Operation { action, origin, compare, result, len };
         // SAFETY: the target buffer is in range, the operands have room for `len` bytes, and the caller keeps them.
-        Ok((peer, unsafe { Checked::new(Outgoing { operation, target, notify }) }))
+        Ok(unsafe { Checked::new(Outgoing { operation, target, notify }) })
     }
 
     /// What a lenient window takes an element for: bytes to compute with and floats to compare are unsigned

@@ -59,17 +59,32 @@ pub unsafe fn serve<B: Binding>(
     }
 }
 
-/// Defines calls. Each body has its window, and may use `?`.
+/// Defines calls. Each body has its window, and may use `?`. One with a shortcut, which must not panic, tries that
+/// first on a window without layers.
 macro_rules! calls {
-    ($($mpi_name:literal $name:ident($($argument:ident: $type:ty),*) |$win:ident, $window:ident| $body:expr;)*) => {$(
+    ($($mpi_name:literal $name:ident($($argument:ident: $type:ty),*) |$win:ident, $window:ident| $body:expr
+       $(, unless $shortcut:expr)?;)*) => {$(
         #[inline(always)]
         pub unsafe extern "C" fn $name<B: Binding>($($argument: $type),*) -> c_int {
-            // SAFETY: the program keeps MPI's rules.
+            #[inline(never)]
+            unsafe extern "C" fn fully<B: Binding>($($argument: $type),*) -> c_int {
+                // SAFETY: the program keeps MPI's rules.
+                unsafe {
+                    serve::<B>($win, $mpi_name, |$window| {
+                        $body;
+                        Ok(())
+                    })
+                }
+            }
+            // SAFETY: as above.
             unsafe {
-                serve::<B>($win, $mpi_name, |$window| {
-                    $body;
-                    Ok(())
-                })
+                $(if let Some($window) = B::window(Win($win.0 & B::handle_mask()))
+                    && !$window.layers.see_other_calls()
+                    && $shortcut
+                {
+                    return rsrdma_abi::SUCCESS;
+                })?
+                fully::<B>($($argument),*)
             }
         }
     )*};

@@ -26,8 +26,8 @@ unsafe fn hand_out<B: Binding>(place: *mut Request, request: Request) {
     }
 }
 
-/// Defines an operation. It tries its arguments as [`KnownHandles`], and otherwise jumps to a function that takes
-/// them as [`AnyHandles`]. Kept apart, the first needs neither the stack nor the registers of the second.
+/// Defines an operation as three functions, each of which does all or jumps to the next: for mapped memory, for other
+/// [`KnownHandles`], and for [`AnyHandles`]. Kept apart, none needs the stack or the registers of the next.
 macro_rules! operation {
     ($mpi_name:literal $name:ident($($argument:ident: $type:ty),*) $([$request:ident])?
      with [$($handle:ident),*] on ($rank:ident, $($target:expr),*) |$handles:ident| $call:expr) => {
@@ -61,23 +61,45 @@ macro_rules! operation {
                 }
             }
 
+            #[inline(never)]
+            unsafe extern "C" fn usually<B: Binding>(
+                $($argument: $type,)* win: Win $(, $request: *mut Request)?
+            ) -> c_int {
+                // SAFETY: as below.
+                unsafe {
+                    let own = Win(win.0 & B::handle_mask());
+                    let outcome = catch_unwind(AssertUnwindSafe(#[inline(always)] || {
+                        $(let mut $handle = $handle; $handle.0 &= B::handle_mask();)*
+                        let window = B::window(own).filter(|window| !window.layers.see_operations() $(&& !$request.is_null())?)?;
+                        let $handles = KnownHandles::new($rank, $($target),*)?;
+                        let issued = window.engine.try_issue($call, $handles.target, IS_REQUEST)?.map_err(|error| Fault::from(*error));
+                        $(let issued = issued
+                            .and_then(|()| request::watch(own, &window.engine, peer($rank)))
+                            .map(|watched| hand_out::<B>($request, watched));)?
+                        Some(issued)
+                    }));
+                    match outcome.map_err(Fault::from_panic).and_then(Option::transpose) {
+                        Ok(Some(())) => SUCCESS,
+                        Ok(None) => slowly::<B>($($argument,)* win $(, $request)?),
+                        Err(fault) => B::raise(own, fault.raise($mpi_name, own)),
+                    }
+                }
+            }
+
             // SAFETY: MPI has the program pass live handles, and keep its buffers until the operation is complete.
             unsafe {
                 let own = Win(win.0 & B::handle_mask());
                 let outcome = catch_unwind(AssertUnwindSafe(#[inline(always)] || {
                     $(let mut $handle = $handle; $handle.0 &= B::handle_mask();)*
-                    let window = B::window(own).filter(|window| !window.layers.see_operations() $(&& !$request.is_null())?)?;
+                    let window = B::window(own).filter(|window| !IS_REQUEST && !window.layers.see_operations())?;
+                    let mapped = window.engine.mapped_rank(peer($rank))?;
                     let $handles = KnownHandles::new($rank, $($target),*)?;
-                    let issued = window.engine.try_issue($call, $handles.target, IS_REQUEST)?.map_err(|error| Fault::from(*error));
-                    $(let issued = issued
-                        .and_then(|()| request::watch(own, &window.engine, peer($rank)))
-                        .map(|watched| hand_out::<B>($request, watched));)?
-                    Some(issued)
+                    mapped.try_issue($call, $handles.target).then_some(())
                 }));
-                match outcome.map_err(Fault::from_panic).and_then(Option::transpose) {
+                match outcome {
                     Ok(Some(())) => SUCCESS,
-                    Ok(None) => slowly::<B>($($argument,)* win $(, $request)?),
-                    Err(fault) => B::raise(own, fault.raise($mpi_name, own)),
+                    Ok(None) => usually::<B>($($argument,)* win $(, $request)?),
+                    Err(panic) => B::raise(own, Fault::from_panic(panic).raise($mpi_name, own)),
                 }
             }
         }

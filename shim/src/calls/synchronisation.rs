@@ -35,19 +35,25 @@ calls! {
     };
 
     "MPI_Win_lock" lock(kind: c_int, rank: c_int, modes: c_int, win: Win) |win, window| if is_somebody(rank) {
-        window.synchronise(Lock { rank: peer(rank), kind: lock_kind(kind)?, no_check: no_check(modes)? })?;
-    };
+        let unknown = || Fault::new(|mpi| mpi.err_locktype, format_args!("no lock has the type {kind}"));
+        window.synchronise(Lock { rank: peer(rank), kind: lock_kind(kind).ok_or_else(unknown)?, no_check: no_check(modes)? })?;
+    }, unless modes == 0 && lock_kind(kind).is_some_and(|kind| window.engine.try_lock(peer(rank), kind));
     "MPI_Win_unlock" unlock(rank: c_int, win: Win) |win, window|
-        if is_somebody(rank) { window.synchronise(Unlock(Some(peer(rank))))?; };
+        if is_somebody(rank) { window.synchronise(Unlock(Some(peer(rank))))?; },
+        unless window.engine.try_unlock(peer(rank));
     "MPI_Win_lock_all" lock_all(modes: c_int, win: Win) |win, window| window.synchronise(LockAll { no_check: no_check(modes)? })?;
     "MPI_Win_unlock_all" unlock_all(win: Win) |win, window| window.synchronise(Unlock(None))?;
 
     "MPI_Win_flush" flush(rank: c_int, win: Win) |win, window|
-        if is_somebody(rank) { window.synchronise(Flush(Some(peer(rank))))?; };
-    "MPI_Win_flush_all" flush_all(win: Win) |win, window| window.synchronise(Flush(None))?;
+        if is_somebody(rank) { window.synchronise(Flush(Some(peer(rank))))?; },
+        unless window.engine.try_flush(Some(peer(rank)), false);
+    "MPI_Win_flush_all" flush_all(win: Win) |win, window| window.synchronise(Flush(None))?,
+        unless window.engine.try_flush(None, false);
     "MPI_Win_flush_local" flush_local(rank: c_int, win: Win) |win, window|
-        if is_somebody(rank) { window.synchronise(FlushLocal(Some(peer(rank))))?; };
-    "MPI_Win_flush_local_all" flush_local_all(win: Win) |win, window| window.synchronise(FlushLocal(None))?;
+        if is_somebody(rank) { window.synchronise(FlushLocal(Some(peer(rank))))?; },
+        unless window.engine.try_flush(Some(peer(rank)), true);
+    "MPI_Win_flush_local_all" flush_local_all(win: Win) |win, window| window.synchronise(FlushLocal(None))?,
+        unless window.engine.try_flush(None, true);
     "MPI_Win_sync" sync(win: Win) |win, window| window.synchronise(Sync)?;
 }
 
@@ -82,10 +88,10 @@ fn no_check(modes: c_int) -> Result<bool, Fault> {
 }
 
 #[inline]
-fn lock_kind(kind: c_int) -> Result<LockKind, Fault> {
+fn lock_kind(kind: c_int) -> Option<LockKind> {
     match constants() {
-        mpi if kind == mpi.lock_shared => Ok(LockKind::Shared),
-        mpi if kind == mpi.lock_exclusive => Ok(LockKind::Exclusive),
-        _ => Err(Fault::new(|mpi| mpi.err_locktype, format_args!("no lock has the type {kind}"))),
+        mpi if kind == mpi.lock_shared => Some(LockKind::Shared),
+        mpi if kind == mpi.lock_exclusive => Some(LockKind::Exclusive),
+        _ => None,
     }
 }

@@ -43,6 +43,25 @@ impl Origin {
         Ok(())
     }
 
+    /// Does either of those if it takes no call, and returns whether it has.
+    #[inline(always)]
+    pub(crate) fn try_flush_at_once(&self, rank: Option<usize>, level: FlushLevel) -> bool {
+        let is_done =
+            rank.is_none_or(|rank| self.nearby(rank).is_some()) && self.count_idle_flush();
+        if is_done {
+            self.fence_mapped(level, false);
+        }
+        is_done
+    }
+
+    /// Counts a flush if it has nothing to wait for, and no progress to drive.
+    #[inline(always)]
+    pub(super) fn count_idle_flush(&self) -> bool {
+        self.flushes_at_once.load(Relaxed)
+            && !self.table.is_busy.load(Acquire)
+            && self.serial.count_flush_unless_due()
+    }
+
     /// As [`Self::flush`], but without the memory fence, for a caller that releases a lock or signal next.
     #[inline]
     pub(crate) fn await_operations(&self, rank: usize, level: FlushLevel) -> Result<()> {
@@ -99,17 +118,22 @@ impl Origin {
         fence(SeqCst);
     }
 
-    /// Completes mapped operations: no later load may pass their stores, or run ahead of their loads.
     #[inline]
     fn after_flush(&self, level: FlushLevel) {
+        self.fence_mapped(level, self.is_threaded());
+        self.count_polling_call();
+    }
+
+    /// Completes mapped operations: no later load may pass their stores, or run ahead of their loads.
+    #[inline(always)]
+    fn fence_mapped(&self, level: FlushLevel, is_threaded: bool) {
         if level == FlushLevel::Remote && self.is_unfenced.load(Relaxed) {
-            if !self.is_threaded() {
+            if !is_threaded {
                 self.is_unfenced.store(false, Relaxed);
             }
             fence(SeqCst);
         }
         fence(Acquire);
-        self.count_polling_call();
     }
 
     /// Serves peers in a call that had nothing to wait for. The program may be polling its window, with naps

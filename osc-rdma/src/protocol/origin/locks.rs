@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::Origin;
 use crate::{
-    completion::FlushLevel,
+    completion::{FlushLevel, Stage},
     control::Control,
     error::{Awaited, Result},
     locking::{Clock, LockMessage, LockMode, LockRequest, ROOT, Scope, Ticket, Writer},
@@ -26,24 +26,43 @@ impl Origin {
         mode: LockMode,
         is_nested: bool,
     ) -> Result<()> {
+        if self.try_lock(peer, mode) { Ok(()) } else { self.await_lock(rank, mode, is_nested) }
+    }
+
+    /// Takes a mapped lock if that needs no wait.
+    #[inline(always)]
+    pub(crate) fn try_lock(&self, peer: &Peer, mode: LockMode) -> bool {
         let own = self.table.rank;
         match (mode, peer.control, self.root) {
-            (LockMode::Shared, Some(control), _)
-                if control.lock(Scope::Rank).try_acquire(mode, own) =>
-            {
-                return Ok(());
+            (LockMode::Shared, Some(control), _) => {
+                control.lock(Scope::Rank).try_acquire(mode, own)
             }
             (LockMode::Exclusive, Some(control), Some(root))
                 if root.lock(Scope::Window).try_acquire(LockMode::Intent, own) =>
             {
-                if control.lock(Scope::Rank).try_acquire(mode, own) {
-                    return Ok(());
+                let holds = control.lock(Scope::Rank).try_acquire(mode, own);
+                if !holds {
+                    root.lock(Scope::Window).release(LockMode::Intent, own);
                 }
-                root.lock(Scope::Window).release(LockMode::Intent, own);
+                holds
             }
-            _ => {}
+            _ => false,
         }
-        self.await_lock(rank, mode, is_nested)
+    }
+
+    /// As [`Self::unlock`] if there is nothing to complete in this process, and returns whether it has.
+    #[inline(always)]
+    pub(crate) fn try_unlock(&self, peer: &Peer, mode: LockMode) -> bool {
+        let (Some(control), Some(root)) = (peer.control, self.root) else { return false };
+        let is_idle = !self.unflushed.may_have(Stage::Issued) && self.count_idle_flush();
+        if is_idle {
+            control.lock(Scope::Rank).release(mode, self.table.rank);
+            if mode == LockMode::Exclusive {
+                root.lock(Scope::Window).release(LockMode::Intent, self.table.rank);
+            }
+            fence_after_lock();
+        }
+        is_idle
     }
 
     #[inline(never)]

@@ -77,6 +77,8 @@ pub(crate) struct Origin {
     root: Option<Control>,
     /// Whether no peer needs this rank's CPU, as far as this rank can tell.
     is_all_mapped: bool,
+    /// Whether also its calls take turns, and a progress thread serves other windows.
+    flushes_at_once: AtomicBool,
     /// The interfaces that the window uses, and those on which signals come: none if all peers raise
     /// them directly.
     interfaces: InterfaceSet,
@@ -136,10 +138,13 @@ impl Origin {
         let interfaces = table.btls.iter().map(|btl| btl.interface).collect();
         let maps_every_control = table.maps_every_control();
         let is_mapped = |rank| table.peer(rank).memory.is_some();
+        let is_all_mapped = maps_every_control && (0..table.ranks()).all(is_mapped);
+        let flushes_at_once = is_all_mapped && !is_threaded && worker.pool.has_progress_threads();
         Ok(Self {
             id: table.id(),
             root: table.peer(ROOT).control,
-            is_all_mapped: maps_every_control && (0..table.ranks()).all(is_mapped),
+            is_all_mapped,
+            flushes_at_once: flushes_at_once.into(),
             signal_interfaces: if maps_every_control { InterfaceSet::NONE } else { interfaces },
             is_threaded: is_threaded.into(),
             threads: threads.clone(),
@@ -166,6 +171,7 @@ impl Origin {
     }
 
     pub(crate) fn admit_threads(&self) {
+        self.flushes_at_once.store(false, Relaxed);
         self.is_unfenced.store(true, Relaxed);
         self.is_threaded.store(true, Relaxed);
     }
@@ -175,9 +181,20 @@ impl Origin {
         self.is_dynamic
     }
 
+    /// As [`Self::peer`], for those in the array, which all neighbours of most windows are.
+    #[inline(always)]
+    pub(crate) fn nearby(&self, rank: usize) -> Option<&Peer> {
+        self.peers.get(rank)
+    }
+
+    #[inline(always)]
+    pub(crate) fn find(&self, rank: usize) -> Option<&Peer> {
+        self.peers.get(rank).or_else(|| self.table.peers.get_paged(rank))
+    }
+
     #[inline]
     pub(crate) fn peer(&self, rank: usize) -> Result<&Peer> {
-        match self.peers.get(rank).or_else(|| self.table.peers.get_paged(rank)) {
+        match self.find(rank) {
             Some(peer) => Ok(peer),
             None => Err(Error::NoSuchRank { rank: rank.cast_signed(), ranks: self.table.ranks() }),
         }

@@ -45,6 +45,17 @@ impl Origin {
         }
     }
 
+    /// Applies an operation on a mapped window if there is nothing else to see to, and returns whether it has.
+    #[inline(always)]
+    pub(crate) fn try_at_once(&self, peer: &Peer, checked: &Checked<'_>) -> bool {
+        let is_plain = !self.unflushed.may_have(Stage::Issued)
+            && self.known_host.covers_all()
+            && self.table.nic_atomics.elements == 0;
+        let Some(start) = peer.mapping().filter(|_| is_plain) else { return false };
+        self.apply_mapped(start, peer, checked);
+        true
+    }
+
     /// Applies an operation on host buffers if its target is mapped, and returns whether it has.
     #[inline(always)]
     fn try_mapped(&self, rank: usize, peer: &Peer, checked: &Checked<'_>, mode: Mode) -> bool {
@@ -59,14 +70,18 @@ impl Origin {
             true if !peer.is_busy.load(Acquire) => true,
             true => !mode.is_request && self.await_quietly(rank, FlushLevel::Remote).is_ok(),
         };
-        if !is_for_the_cpu_now {
-            return false;
+        if is_for_the_cpu_now {
+            self.apply_mapped(start, peer, checked);
         }
+        is_for_the_cpu_now
+    }
+
+    #[inline(always)]
+    fn apply_mapped(&self, start: *mut u8, peer: &Peer, checked: &Checked<'_>) {
         let len = checked.operation.len;
         self.note_mapped(checked.operation.action, len);
-        // SAFETY: `mapping` has found the target buffer mapped there.
+        // SAFETY: the caller has found the target buffer mapped there.
         unsafe { mapped::apply_at(start, peer, self.table.rank, checked, 0..len) };
-        true
     }
 
     #[inline(always)]

@@ -49,6 +49,18 @@ impl ThreadState {
         bytemuck::checked::cast(self.last_protocol.load(Relaxed))
     }
 
+    /// Counts a flush, unless that is one which should drive progress.
+    #[inline(always)]
+    pub(super) fn count_flush_unless_due(&self) -> bool {
+        let calls = self.polling_calls.load(Relaxed).wrapping_add(1);
+        let is_counted = !calls.is_multiple_of(Policy::CALLS_PER_BREAK);
+        if is_counted {
+            self.polling_calls.store(calls, Relaxed);
+            self.recent.note_synchronisation();
+        }
+        is_counted
+    }
+
     /// Counts a call with which the program may be polling, and returns whether it should drive progress.
     #[inline]
     pub(super) fn is_due_for_break(&self) -> bool {
