@@ -6,10 +6,10 @@
 const PAGE: u64 = 4096;
 const HEADER: u64 = 16;
 
-/// From this length on, the slow copy costs more than a second read.
-const LONG: usize = 64 << 10;
+/// From this length on, the slow copy costs more than a second range.
+const LONG: usize = 8 << 10;
 
-/// How many of a read's first bytes should be read last, by a provider over IP. This processor stands in for the target's.
+/// How many of a read's first bytes should travel last. This processor stands in for the target's.
 pub fn head_of_read(address: u64, len: usize) -> usize {
     if len >= LONG && address % PAGE < HEADER && is_affected() { 64 } else { 0 }
 }

@@ -77,6 +77,8 @@ pub struct Quirks {
     pub host_only: bool,
     /// It runs over the kernel's IP stack, so a site's choice of TCP interfaces applies to it.
     pub over_ip: bool,
+    /// It answers a read by one copy into a socket, behind a short header.
+    pub rotates_reads: bool,
     /// What shows that two of its interfaces are on one network.
     pub networks: Networks,
     /// A fabric that it lists, but that cannot carry long messages.
@@ -124,6 +126,7 @@ const UNKNOWN: Quirks = Quirks {
     provider: "",
     host_only: false,
     over_ip: false,
+    rotates_reads: false,
     networks: Networks::ByFabric,
     unfit_network: None,
     has_own_shm: false,
@@ -155,6 +158,7 @@ const UNKNOWN: Quirks = Quirks {
 /// injected message is no faster here, and could wait behind a full socket or be lost unnoticed.
 const TCP: Quirks = Quirks {
     over_ip: true,
+    rotates_reads: true,
     delivery: Delivery::Complete,
     receives: 8,
     capabilities: Capabilities {

@@ -88,7 +88,8 @@ pub struct Transfers {
     /// Where the bytes that are read back go.
     sink: Operand,
     max_piece: usize,
-    is_over_ip: bool,
+    /// See [`aliasing`].
+    rotates_reads: bool,
 }
 
 impl Transfers {
@@ -99,13 +100,13 @@ impl Transfers {
         max_piece: usize,
         delivery: Delivery,
         is_offloaded: bool,
-        is_over_ip: bool,
+        rotates_reads: bool,
     ) -> Result<Self, BtlError> {
         let mut scratch = Pool::new(SCRATCH, registry, queue.rails())?;
         let sink = scratch.take(registry, queue.rails())?.part(0, 1);
         let vectors = is_offloaded.then(|| Pool::new(OFFLOAD.max_vector, registry, queue.rails()));
         let vectors = vectors.transpose()?;
-        Ok(Self { active: Slab::new(), scratch, vectors, delivery, sink, max_piece, is_over_ip })
+        Ok(Self { active: Slab::new(), scratch, vectors, delivery, sink, max_piece, rotates_reads })
     }
 
     /// Whether all are over.
@@ -213,17 +214,15 @@ impl Transfers {
         let mut last_pieces = SmallVec::<[Operation; 1]>::new();
         for &target in targets {
             let rails = queue.rails_to(target.peer());
-            let head = match self.is_over_ip && direction == Direction::Read {
-                true => aliasing::head_of_read(target.address(), target.len()),
-                false => 0,
-            };
-            let rest = pieces(target.len() - head, rails, self.max_piece)
-                .map(|(rail, bytes)| (rail, head + bytes.start..head + bytes.end));
-            for (rail, bytes) in rest.chain((head > 0).then_some((0, 0..head))) {
+            for (rail, bytes) in pieces(target.len(), rails, self.max_piece) {
                 let (route, remote) = locate(registry, target, rail, bytes.start);
                 let request = match direction {
                     Direction::Write => Request::Write(remote),
-                    Direction::Read => Request::Read(remote),
+                    Direction::Read if self.rotates_reads => {
+                        let address = target.address() + bytes.start as u64;
+                        Request::Read(remote, aliasing::head_of_read(address, bytes.len()))
+                    }
+                    Direction::Read => Request::Read(remote, 0),
                 };
                 let part = operand.part(position + bytes.start, bytes.len());
                 let piece =
@@ -259,7 +258,7 @@ impl Transfers {
         index: usize,
         piece: Operation,
     ) -> bool {
-        let (Holding::Device(operand, itself), Request::Read(_), false) =
+        let (Holding::Device(operand, itself), Request::Read(..), false) =
             (&self.active[index].holding, piece.request, piece.local.span == self.sink.span)
         else {
             return false;
@@ -273,7 +272,7 @@ impl Transfers {
     fn read_to_sink(&self, queue: &mut Queue, registry: &Registry, byte: Remote, piece: Operation) {
         let local = registry.on_rail(self.sink, piece.route.rail);
         // SAFETY: the sink is never given back, and never read.
-        unsafe { queue.submit(Operation { request: Request::Read(byte), local, ..piece }) };
+        unsafe { queue.submit(Operation { request: Request::Read(byte, 0), local, ..piece }) };
     }
 
     fn atomic_call(&self, kind: AtomicKind, element: Element) -> Option<AtomicCall> {

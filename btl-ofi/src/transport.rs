@@ -159,7 +159,7 @@ impl Transport {
             max_piece,
             delivery,
             is_offloaded,
-            quirks.over_ip,
+            quirks.rotates_reads && first.max_ranges() > 1,
         )?;
         let max_inject = if quirks.injects { first.max_inject() } else { 0 };
         let outbox = Outbox::new(&queue, &mut registry, buffer_len, max_inject)?;

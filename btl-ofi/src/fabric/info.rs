@@ -334,6 +334,11 @@ impl Info {
         field!(self, tx_attr.inject_size)
     }
 
+    /// How many ranges a write or read may have at both ends.
+    pub fn max_ranges(&self) -> usize {
+        field!(self, tx_attr.iov_limit).min(field!(self, tx_attr.rma_iov_limit))
+    }
+
     /// How many operations its transmit queue holds.
     pub fn transmit_depth(&self) -> usize {
         field!(self, tx_attr.size)

@@ -28,12 +28,12 @@ struct Record {
 /// What a call names by pointer. Under `FI_ASYNC_IOV` the provider reads it until the completion.
 #[derive(Default)]
 struct Vectors {
-    local: sys::iovec,
-    remote: sys::fi_rma_iov,
+    local: [sys::iovec; 2],
+    remote: [sys::fi_rma_iov; 2],
     /// An atomic's operand, value to compare with and result.
     operands: [sys::fi_ioc; 3],
     target: sys::fi_rma_ioc,
-    descriptor: [*mut c_void; 1],
+    descriptor: [*mut c_void; 2],
 }
 
 // SAFETY: the record is owned like a box, and only the provider looks at its pointers.
@@ -143,8 +143,8 @@ pub enum Request {
     Send,
     /// Copy it to a peer, asking for `FI_DELIVERY_COMPLETE`.
     Write(Remote),
-    /// Fill it from a peer.
-    Read(Remote),
+    /// Fill it from a peer. So many of its first bytes travel last, as a second range.
+    Read(Remote, usize),
     /// Use its thirds as the operand, the value to compare with, and the result.
     Atomic(Remote, AtomicCall),
 }
@@ -183,24 +183,34 @@ impl Rail {
         // SAFETY: the context serves no other operation, so nobody reads its vectors.
         let vectors = unsafe { &mut *context.0.as_ref().vectors.get() };
         let (endpoint, context) = (self.endpoint.0, context.0.as_ptr().cast());
-        let (start, len) = (local.span.start().cast(), local.span.len());
+        let (start, len) = (local.span.start().cast::<c_void>(), local.span.len());
         let descriptor = local.descriptor.0;
         // SAFETY: the caller vouches for what outlives the call.
         let code = sys::on_our_behalf(|| unsafe {
             match request {
                 Request::Receive => sys::fi_recv(endpoint, start, len, descriptor, peer, context),
                 Request::Send => sys::fi_send(endpoint, start, len, descriptor, peer, context),
-                Request::Write(remote) | Request::Read(remote) => {
-                    vectors.local = sys::iovec { iov_base: start, iov_len: len };
-                    vectors.remote = sys::fi_rma_iov { addr: remote.address, len, key: remote.key };
-                    vectors.descriptor = [descriptor];
+                Request::Write(remote) | Request::Read(remote, _) => {
+                    let head = if let Request::Read(_, head) = request { head } else { 0 };
+                    let (parts, count) =
+                        ([(head, len - head), (0, head)], 1 + usize::from(head > 0));
+                    vectors.local = parts.map(|(at, len)| sys::iovec {
+                        iov_base: start.wrapping_byte_add(at),
+                        iov_len: len,
+                    });
+                    vectors.remote = parts.map(|(at, len)| sys::fi_rma_iov {
+                        addr: remote.address + at as u64,
+                        len,
+                        key: remote.key,
+                    });
+                    vectors.descriptor = [descriptor; 2];
                     let message = sys::fi_msg_rma {
-                        msg_iov: &vectors.local,
+                        msg_iov: vectors.local.as_ptr(),
                         desc: vectors.descriptor.as_mut_ptr(),
-                        iov_count: 1,
+                        iov_count: count,
                         addr: peer,
-                        rma_iov: &vectors.remote,
-                        rma_iov_count: 1,
+                        rma_iov: vectors.remote.as_ptr(),
+                        rma_iov_count: count,
                         context,
                         data: 0,
                     };
@@ -242,7 +252,7 @@ unsafe fn post_atomic(
         count,
     });
     vectors.target = sys::fi_rma_ioc { addr: remote.address, count, key: remote.key };
-    vectors.descriptor = [local.descriptor.0];
+    vectors.descriptor = [local.descriptor.0; 2];
     let [operand, compare, result] = &mut vectors.operands;
     let descriptor = vectors.descriptor.as_mut_ptr();
     let message = sys::fi_msg_atomic {
