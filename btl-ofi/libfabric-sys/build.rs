@@ -7,7 +7,7 @@ use bindgen::callbacks::{IntKind, ParseCallbacks};
 /// These only go through the tables of an open object, so they need no symbol of the library.
 const INLINE_CALLS: &str = "fi_(atomicmsg|av_insert|av_open|close|compare_atomicmsg|control|cq_open\
     |cq_read|cq_readerr|cq_strerror|domain|enable|endpoint|ep_bind|fetch_atomicmsg|getname|getopt\
-    |inject|import_fid|mr_bind|mr_desc|mr_enable|mr_key|mr_reg|mr_reg_cuda|query_atomic|readmsg|recv|send\
+    |inject|import_fid|mr_bind|mr_desc|mr_enable|mr_key|mr_reg|mr_reg_cuda|query_atomic|readmsg|recv|sendv?\
     |set_manual_progress|setopt|trywait|wait|wait_open|writemsg)";
 
 /// Gives each macro the type of the fields that it is used with.

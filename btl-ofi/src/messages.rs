@@ -3,7 +3,7 @@
 use std::slice;
 
 use osc_rdma::{
-    btl::{BtlError, Event, PeerId},
+    btl::{BtlError, Event, PeerId, Token},
     memory::Span,
 };
 
@@ -168,12 +168,16 @@ impl Outbox {
         Ok(Some(unsafe { slice::from_raw_parts_mut(buffer.span.start(), len) }))
     }
 
-    /// Sends the message just reserved.
-    pub fn send(
+    /// Sends the message just reserved, with any tail.
+    ///
+    /// # Safety
+    /// A tail must need no registration, and stay readable until the send has ended.
+    pub unsafe fn send(
         &mut self,
         queue: &mut Queue,
         registry: &Registry,
         to: PeerId,
+        tail: Option<(Span, Token)>,
     ) -> Result<(), BtlError> {
         let (buffer, len) = self
             .reserved
@@ -181,8 +185,9 @@ impl Outbox {
             .ok_or_else(|| BtlError::Failed("no message is reserved".into()))?;
         let (route, message) = (Route { peer: Some(to), rail: 0 }, buffer.part(0, len));
         // SAFETY: as in `reserve`, whose loan has ended.
-        let injected =
-            len <= self.max_inject && queue.inject(route, unsafe { bytes(message.span) });
+        let injected = tail.is_none()
+            && len <= self.max_inject
+            && queue.inject(route, unsafe { bytes(message.span) });
         let class = self.class(len);
         if injected {
             class.pool.give(buffer);
@@ -190,9 +195,11 @@ impl Outbox {
         }
         class.in_use += 1;
         class.by_peer[to.0 as usize] += 1;
-        let (local, owner) = (registry.on_rail(message, 0), Owner::Outbox(to, buffer));
+        let (tail, token) = tail.unzip();
+        let (local, owner) = (registry.on_rail(message, 0), Owner::Outbox(to, buffer, token));
+        let request = tail.map_or(Request::Send, Request::SendWith);
         // SAFETY: the buffer goes back to the pool only in `sent`.
-        unsafe { queue.submit(Operation { route, request: Request::Send, local, owner }) };
+        unsafe { queue.submit(Operation { route, request, local, owner }) };
         Ok(())
     }
 

@@ -13,6 +13,7 @@ const FIRST_CHUNK: usize = 16 << 10;
 /// How often the size of the next chunk doubles.
 const DOUBLINGS: usize = 4;
 const CACHE_LINE: usize = 64;
+const HALF_PAGE: usize = 2 << 10;
 
 /// Grows on demand and never shrinks, so its users bound how much they take. It must outlive the
 /// endpoints and the registry.
@@ -56,7 +57,7 @@ impl Pool {
         let stride = self.size.next_multiple_of(CACHE_LINE);
         let count = ((FIRST_CHUNK << self.chunks.len().min(DOUBLINGS)) / stride).max(1);
         // A long buffer must not start a page, for the sake of the kernel's copy: see `aliasing`.
-        let start = if stride > FIRST_CHUNK { CACHE_LINE } else { 0 };
+        let start = if stride > FIRST_CHUNK { HALF_PAGE } else { 0 };
         let chunk =
             MmapMut::map_anon(start + count * stride).map(MmapRaw::from).map_err(|error| {
                 BtlError::Failed(format!("cannot allocate message buffers: {error}"))

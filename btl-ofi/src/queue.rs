@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use osc_rdma::btl::{BtlError, PeerId};
+use osc_rdma::btl::{BtlError, PeerId, Token};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -33,8 +33,8 @@ pub struct Route {
 pub enum Owner {
     /// A receive into this buffer.
     Inbox(Operand),
-    /// A send from this buffer.
-    Outbox(PeerId, Operand),
+    /// A send from this buffer, and the transfer that it is too.
+    Outbox(PeerId, Operand, Option<Token>),
     /// A piece of the transfer with this index.
     Transfer(usize),
     /// A notice of bulk data, whose loss would only slow that.

@@ -79,6 +79,8 @@ pub struct Quirks {
     pub over_ip: bool,
     /// It answers a read by one copy into a socket, behind a short header.
     pub rotates_reads: bool,
+    /// It writes the parts of a long message to a socket as they are.
+    pub gathers: bool,
     /// What shows that two of its interfaces are on one network.
     pub networks: Networks,
     /// A fabric that it lists, but that cannot carry long messages.
@@ -127,6 +129,7 @@ const UNKNOWN: Quirks = Quirks {
     host_only: false,
     over_ip: false,
     rotates_reads: false,
+    gathers: false,
     networks: Networks::ByFabric,
     unfit_network: None,
     has_own_shm: false,
@@ -159,11 +162,12 @@ const UNKNOWN: Quirks = Quirks {
 const TCP: Quirks = Quirks {
     over_ip: true,
     rotates_reads: true,
+    gathers: true,
     delivery: Delivery::Complete,
     receives: 8,
     capabilities: Capabilities {
         max_message: 512 * KIB + HEADERS,
-        max_in_flight: 2 * MIB,
+        max_in_flight: 8 * MIB,
         rdma_threshold: 32 * KIB,
         read_threshold: 32 * KIB,
         rdma_step: MIB,
@@ -174,10 +178,12 @@ const TCP: Quirks = Quirks {
 /// `ofi_rxm` copies and cuts up messages past 16 KiB. It takes 32 from TCP at a time, and queues those
 /// that find no posted buffer as unexpected.
 const TCP_RXM: Quirks = Quirks {
+    gathers: false,
     last_polls: RXM_LAST_POLLS,
     receives: 32,
     capabilities: Capabilities {
         max_message: 256 * KIB + HEADERS,
+        max_in_flight: 2 * MIB,
         read_threshold: 8 * KIB,
         ..TCP.capabilities
     },

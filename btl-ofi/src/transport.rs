@@ -80,6 +80,9 @@ pub struct Transport {
     last_polls: usize,
     /// Whether the last poll found an event.
     had_event: bool,
+    /// The second event of an operation that has two.
+    later_event: Option<Event>,
+    gathers: bool,
 }
 
 impl Transport {
@@ -199,6 +202,8 @@ impl Transport {
             itself: None,
             last_polls: quirks.last_polls,
             had_event: false,
+            later_event: None,
+            gathers: quirks.gathers && !local && first.max_ranges() > 2,
         })
     }
 
@@ -213,7 +218,11 @@ impl Transport {
         match operation.owner {
             Owner::Inbox(buffer) => self.inbox.received(buffer, outcome, self.queue.bulk.as_mut()),
             Owner::Nobody => None,
-            Owner::Outbox(to, buffer) => self.outbox.sent(to, buffer, outcome),
+            Owner::Outbox(to, buffer, token) => {
+                // A failure comes first, so that nobody takes the transfer for a success.
+                self.later_event = token.map(|token| Event::Transferred(token, Ok(())));
+                self.outbox.sent(to, buffer, outcome).or_else(|| self.later_event.take())
+            }
             Owner::Transfer(index) => {
                 let (queue, registry) = (&mut self.queue, &mut self.registry);
                 self.transfers.piece_ended(queue, registry, index, operation, outcome)
@@ -238,6 +247,9 @@ impl Transport {
 
     /// The next event among the operations that are known to be over.
     fn next_event(&mut self) -> Option<Event> {
+        if self.later_event.is_some() {
+            return self.later_event.take();
+        }
         loop {
             self.inbox.reclaim(&mut self.queue, &self.registry);
             let ended = self.queue.next_ended()?;
@@ -284,7 +296,17 @@ unsafe impl Btl for Transport {
     }
 
     fn send(&mut self, to: PeerId) -> Result<(), BtlError> {
-        self.outbox.send(&mut self.queue, &self.registry, to)
+        // SAFETY: it has no tail.
+        unsafe { self.outbox.send(&mut self.queue, &self.registry, to, None) }
+    }
+
+    fn gathers(&self) -> bool {
+        self.gathers
+    }
+
+    unsafe fn send_with(&mut self, to: PeerId, tail: Span, token: Token) -> Result<(), BtlError> {
+        // SAFETY: the caller's promise, and a transport that gathers registers no operands.
+        unsafe { self.outbox.send(&mut self.queue, &self.registry, to, Some((tail, token))) }
     }
 
     unsafe fn write(
@@ -376,7 +398,10 @@ unsafe impl Btl for Transport {
     fn arm(&mut self) -> Armed {
         self.registry.forget_released();
         self.inbox.reclaim(&mut self.queue, &self.registry);
-        if self.queue.has_ended() || self.queue.bulk.as_ref().is_some_and(Bulk::needs_polling) {
+        if self.later_event.is_some()
+            || self.queue.has_ended()
+            || self.queue.bulk.as_ref().is_some_and(Bulk::needs_polling)
+        {
             return Armed::No;
         }
         // A connection that cannot be accepted keeps the wait descriptor readable, and each sleep would

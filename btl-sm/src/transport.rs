@@ -1,7 +1,6 @@
 //! The BTL: a ring for messages, and cross-memory attach for transfers.
 
 use std::{
-    cell::Cell,
     collections::VecDeque,
     ptr::NonNull,
     slice,
@@ -233,7 +232,7 @@ struct Peer {
     /// A probe that failed before the peer admitted us.
     early_probe: Option<Probe>,
     /// For how many more copies it counts as away, since its progress thread had to be woken.
-    suspicions: Cell<u8>,
+    suspicions: u8,
 }
 
 impl Peer {
@@ -375,7 +374,7 @@ unsafe impl Btl for Sm {
             sender: Sender::default(),
             process,
             early_probe,
-            suspicions: 0.into(),
+            suspicions: 0,
         }))
     }
 
@@ -449,17 +448,17 @@ unsafe impl Btl for Sm {
     fn ring_doorbell(&mut self, peer: PeerId) {
         if let Ok(peer) = self.peers.get(peer) {
             if peer.mailbox.get().doorbell.ring() {
-                peer.suspicions.set(COPIES_PER_SILENCE);
+                peer.suspicions = COPIES_PER_SILENCE;
             }
             // It may turn out to be away, which counts only if it can be attached to.
             peer.process();
         }
     }
 
-    fn is_away(&self, peer: PeerId) -> bool {
-        let peer = self.peers.by_id.get(peer.0 as usize).and_then(Option::as_ref);
-        peer.is_some_and(|peer| {
-            let is_suspect = peer.suspicions.replace(peer.suspicions.get().saturating_sub(1)) > 0;
+    fn is_away(&mut self, peer: PeerId) -> bool {
+        self.peers.get(peer).is_ok_and(|peer| {
+            let is_suspect = peer.suspicions > 0;
+            peer.suspicions -= u8::from(is_suspect);
             peer.process.is_ok() && (is_suspect || peer.mailbox.get().is_away.load(Relaxed) != 0)
         })
     }

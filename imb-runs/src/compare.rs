@@ -59,10 +59,11 @@ impl Filters {
         };
         PEERS.iter().filter(wanted).filter(move |peer| hosts == 1 || peer.crosses_hosts)
     }
+}
 
-    fn placements(&self) -> impl Iterator<Item = usize> {
-        (1..=2).filter(|&hosts| self.hosts.is_none_or(|only| hosts == usize::from(only)))
-    }
+/// The numbers of hosts to run on.
+pub fn placements(only: Option<u8>) -> impl Iterator<Item = usize> + Clone {
+    (1..=2).filter(move |&hosts| only.is_none_or(|only| hosts == usize::from(only)))
 }
 
 pub fn run(Arguments { rounds, budget, patience, filters, locations }: &Arguments) -> Result<()> {
@@ -98,7 +99,7 @@ pub fn run(Arguments { rounds, budget, patience, filters, locations }: &Argument
     let mut results = Results { facts: machine::describe()?, rows: Vec::new() };
     let (began, mut checks, mut disturbed) = (Instant::now(), 0, 0);
     for round in 0..*rounds as usize {
-        for hosts in filters.placements() {
+        for hosts in placements(filters.hosts) {
             let launcher = |peer| Launcher {
                 setup: &setup,
                 peer,

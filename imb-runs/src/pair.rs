@@ -158,7 +158,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         recorded.with_context(|| format!("the logs are in {}", scratch.display()))
     };
 
-    let placements = (1..=2).filter(|&count| hosts.is_none_or(|only| count == usize::from(only)));
+    let placements = crate::compare::placements(*hosts);
     let mut all = Vec::new();
     for round in 0..*rounds {
         let busy = if machine::is_busy() { ", MACHINE BUSY" } else { "" };

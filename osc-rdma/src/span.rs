@@ -33,6 +33,18 @@ impl Span {
         self.len
     }
 
+    /// Loads a byte from each of its pages.
+    ///
+    /// # Safety
+    /// It must be readable.
+    pub(crate) unsafe fn touch_pages(self) {
+        const SMALLEST_PAGE: usize = 4096;
+        for offset in (0..self.len()).step_by(SMALLEST_PAGE).chain(self.len().checked_sub(1)) {
+            // SAFETY: the caller's promise.
+            unsafe { self.start().add(offset).cast::<std::mem::MaybeUninit<u8>>().read_volatile() };
+        }
+    }
+
     /// Whether there are no bytes.
     pub const fn is_empty(self) -> bool {
         self.len == 0

@@ -1,5 +1,7 @@
 /* Operations take effect when they do on stock Open MPI, which is sooner than MPI promises. Most of these
  * cases are erroneous. ON_STOCK=1 runs them on stock, but for the parts that only some of its set-ups give. */
+#include <signal.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "support.h"
@@ -29,6 +31,34 @@ static void operations_on_mapped_memory_are_done_on_return(enum flavor flavor) {
         CHECK_EQUAL(load(&w, (WORDS + i) * APART), i);
     }
     MPI_Win_unlock_all(w.win);
+    close_window(&w);
+}
+
+static void open_page(int number, siginfo_t *fault, void *context) {
+    (void)number, (void)context;
+    uintptr_t page = sysconf(_SC_PAGESIZE);
+    if (mprotect((void *)((uintptr_t)fault->si_addr & -page), page, PROT_READ | PROT_WRITE)) _exit(1);
+}
+
+/* In the second round its pages open only on a fault, as in a software shared memory. */
+static void a_long_accumulate_has_read_its_buffer_on_return(void) {
+    enum { COUNT = 300001 };
+    struct window w = open_window(CREATE_MALLOC, COUNT * sizeof(long));
+    long *operands = mmap(NULL, w.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    struct sigaction before;
+    MPI_Win_lock_all(0, w.win);
+    sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = open_page, .sa_flags = SA_SIGINFO}, &before);
+    for (int round = 0; round < 2; round++) {
+        for (int i = 0; i < COUNT; i++) operands[i] = i;
+        if (round) mprotect(operands, w.bytes, PROT_NONE);
+        MPI_Accumulate(operands, COUNT, MPI_LONG, w.next, word(&w, w.next, 0), COUNT, MPI_LONG, MPI_SUM, w.win);
+        memset(operands, -1, w.bytes);
+    }
+    sigaction(SIGSEGV, &before, NULL);
+    settle(&w);
+    for (int i = 0; i < COUNT; i++) CHECK_EQUAL(load(&w, i), 2 * i);
+    MPI_Win_unlock_all(w.win);
+    munmap(operands, w.bytes);
     close_window(&w);
 }
 
@@ -321,6 +351,7 @@ int main(int argc, char **argv) {
     if (world_rank == 0) MPI_Send_init(&token, 1, MPI_INT, world_size - 1, TAG, MPI_COMM_WORLD, &persistent);
     else MPI_Recv_init(&token, 1, MPI_INT, 0, TAG, MPI_COMM_WORLD, &persistent);
     RUN_ON_EVERY_FLAVOR(operations_on_mapped_memory_are_done_on_return);
+    RUN(a_long_accumulate_has_read_its_buffer_on_return);
     RUN_ON_EVERY_FLAVOR(the_first_fetch_returns_with_its_result);
     RUN_ON_EVERY_FLAVOR(a_fetch_into_the_last_ones_buffer_returns_with_its_result);
     RUN_ON_EVERY_FLAVOR(no_operation_overtakes_another_on_the_same_bytes);

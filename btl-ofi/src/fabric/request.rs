@@ -28,12 +28,12 @@ struct Record {
 /// What a call names by pointer. Under `FI_ASYNC_IOV` the provider reads it until the completion.
 #[derive(Default)]
 struct Vectors {
-    local: [sys::iovec; 2],
+    local: [sys::iovec; 3],
     remote: [sys::fi_rma_iov; 2],
     /// An atomic's operand, value to compare with and result.
     operands: [sys::fi_ioc; 3],
     target: sys::fi_rma_ioc,
-    descriptor: [*mut c_void; 2],
+    descriptor: [*mut c_void; 3],
 }
 
 // SAFETY: the record is owned like a box, and only the provider looks at its pointers.
@@ -141,6 +141,8 @@ pub enum Request {
     Receive,
     /// Send it.
     Send,
+    /// Send it with some unregistered bytes before its last one.
+    SendWith(Span),
     /// Copy it to a peer, asking for `FI_DELIVERY_COMPLETE`.
     Write(Remote),
     /// Fill it from a peer. So many of its first bytes travel last, as a second range.
@@ -190,20 +192,32 @@ impl Rail {
             match request {
                 Request::Receive => sys::fi_recv(endpoint, start, len, descriptor, peer, context),
                 Request::Send => sys::fi_send(endpoint, start, len, descriptor, peer, context),
+                Request::SendWith(middle) => {
+                    let last = start.wrapping_byte_add(len - 1);
+                    let parts =
+                        [(start, len - 1), (middle.start().cast(), middle.len()), (last, 1)];
+                    vectors.local =
+                        parts.map(|(iov_base, iov_len)| sys::iovec { iov_base, iov_len });
+                    vectors.descriptor = [descriptor; 3];
+                    let (parts, descriptors) =
+                        (vectors.local.as_ptr(), vectors.descriptor.as_mut_ptr());
+                    sys::fi_sendv(endpoint, parts, descriptors, 3, peer, context)
+                }
                 Request::Write(remote) | Request::Read(remote, _) => {
                     let head = if let Request::Read(_, head) = request { head } else { 0 };
                     let (parts, count) =
                         ([(head, len - head), (0, head)], 1 + usize::from(head > 0));
-                    vectors.local = parts.map(|(at, len)| sys::iovec {
+                    let [first, second] = parts.map(|(at, len)| sys::iovec {
                         iov_base: start.wrapping_byte_add(at),
                         iov_len: len,
                     });
+                    vectors.local = [first, second, sys::iovec::default()];
                     vectors.remote = parts.map(|(at, len)| sys::fi_rma_iov {
                         addr: remote.address + at as u64,
                         len,
                         key: remote.key,
                     });
-                    vectors.descriptor = [descriptor; 2];
+                    vectors.descriptor = [descriptor; 3];
                     let message = sys::fi_msg_rma {
                         msg_iov: vectors.local.as_ptr(),
                         desc: vectors.descriptor.as_mut_ptr(),
@@ -252,7 +266,7 @@ unsafe fn post_atomic(
         count,
     });
     vectors.target = sys::fi_rma_ioc { addr: remote.address, count, key: remote.key };
-    vectors.descriptor = [local.descriptor.0; 2];
+    vectors.descriptor = [local.descriptor.0; 3];
     let [operand, compare, result] = &mut vectors.operands;
     let descriptor = vectors.descriptor.as_mut_ptr();
     let message = sys::fi_msg_atomic {

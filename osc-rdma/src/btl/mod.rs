@@ -156,6 +156,25 @@ pub unsafe trait Btl: Send {
     /// Sends the message just reserved. It arrives once, or an [`Event::Failed`] says otherwise.
     fn send(&mut self, to: PeerId) -> Result<(), BtlError>;
 
+    /// Whether it has [`send_with`](Self::send_with), and that beats a copy for long data.
+    fn gathers(&self) -> bool {
+        false
+    }
+
+    /// As [`send`](Self::send), for a message that goes on with `tail`, within `max_message` in all. That is a
+    /// transfer, whose event comes once `tail` has been read.
+    ///
+    /// # Safety
+    /// `tail` must stay readable until the transfer is over.
+    unsafe fn send_with(
+        &mut self,
+        _to: PeerId,
+        _tail: Span,
+        _token: Token,
+    ) -> Result<(), BtlError> {
+        Err(BtlError::Unsupported("this transport copies all messages".into()))
+    }
+
     /// Starts to copy `from` to `to`, of equal and any length. After an error nothing is under way, and
     /// the engine sends the bytes as messages instead.
     ///
@@ -247,7 +266,7 @@ pub unsafe trait Btl: Send {
     fn ring_doorbell(&mut self, _peer: PeerId) {}
 
     /// Asked before each plain copy: whether a peer has lately had to be woken by its doorbell, or has not polled since.
-    fn is_away(&self, _peer: PeerId) -> bool {
+    fn is_away(&mut self, _peer: PeerId) -> bool {
         false
     }
 

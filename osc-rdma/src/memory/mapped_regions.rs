@@ -26,6 +26,8 @@ pub(crate) struct MappedRegions {
     memory: Arc<dyn SharedMemory>,
     /// By a neighbour's local rank, and then by its directory's entry.
     views: Box<[OnceLock<Box<[View; ENTRIES]>>]>,
+    /// This process's own local rank.
+    own: u32,
     mappings: Mutex<FxHashMap<(u32, usize), Allocation>>,
 }
 
@@ -38,9 +40,9 @@ struct View {
 }
 
 impl MappedRegions {
-    pub(crate) fn new(memory: Arc<dyn SharedMemory>, neighbours: usize) -> Self {
+    pub(crate) fn new(memory: Arc<dyn SharedMemory>, neighbours: usize, own: u32) -> Self {
         let views = (0..neighbours).map(|_| OnceLock::new()).collect();
-        Self { memory, views, mappings: Mutex::default() }
+        Self { memory, views, own, mappings: Mutex::default() }
     }
 
     /// Where a neighbour's address zero would be in this process, if its `addresses` lie in one mapped region.
@@ -53,7 +55,11 @@ impl MappedRegions {
         addresses: &Range<u64>,
         last_region: &AtomicUsize,
     ) -> Option<*mut u8> {
-        let listing = directories.shares.find(addresses, last_region.load(Relaxed))?;
+        let Some(listing) = directories.shares.find(addresses, last_region.load(Relaxed)) else {
+            // A process reaches its own private regions where they are.
+            let own = (neighbour == self.own).then(|| directories.keys.find(addresses, 0))?;
+            return own.map(|_| std::ptr::null_mut());
+        };
         last_region.store(listing.index, Relaxed);
 
         let new_views = || Box::new(std::array::from_fn(|_| View::default()));

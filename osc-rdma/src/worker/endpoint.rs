@@ -21,9 +21,10 @@ use super::{
     transfers::Transfers,
 };
 use crate::{
-    btl::{Btl, BtlError, PeerId},
+    btl::{Btl, BtlError, PeerId, Token},
     error::{Error, Result},
     layout::Layout,
+    span::Span,
     wire::{self, Command, Header, LAYOUT_SLOTS, MAX_OVERHEAD, Reader, Record, Writer},
 };
 
@@ -150,6 +151,13 @@ impl Endpoint {
         }))
     }
 
+    #[inline]
+    fn next_header(&mut self) -> Header {
+        let sequence = self.next_out;
+        self.next_out = sequence.wrapping_add(1);
+        Header { job_key: self.job_key, sequence }
+    }
+
     /// Whether this packet is the next one. If it is early, it is kept for [`Self::next_early`].
     #[inline]
     pub(super) fn is_next(&mut self, sequence: u32, records: &[u8]) -> bool {
@@ -266,6 +274,33 @@ impl EndpointMut<'_> {
         });
     }
 
+    /// Sends a record at once, and has the BTL read its payload in place, as a transfer. Returns whether it has.
+    ///
+    /// # Safety
+    /// `payload` must stay readable until that transfer is over.
+    pub(crate) unsafe fn send_in_place(
+        &mut self,
+        record: Record,
+        payload: Span,
+        token: Token,
+    ) -> bool {
+        self.push();
+        let Self { state, interfaces, .. } = self;
+        let (btl, len) =
+            (&mut interfaces[state.interface].btl, Header::LEN + record.len() - payload.len());
+        let is_next = state.backlog.is_empty() && !state.is_broken;
+        let Some(Ok(Some(mut packet))) = is_next.then(|| btl.reserve(state.peer, len)) else {
+            return false;
+        };
+        state.next_header().encode(&mut packet);
+        record.encode(&mut packet);
+        self.activity.messages += 1;
+        // SAFETY: the caller's promise.
+        unsafe { btl.send_with(state.peer, payload, token) }
+            .map_err(|cause| self.fail(cause))
+            .is_ok()
+    }
+
     /// Sends the batch, or puts it behind the backlog.
     #[inline]
     pub(crate) fn push(&mut self) {
@@ -340,8 +375,7 @@ impl EndpointMut<'_> {
     #[inline(never)]
     fn send_packet(&mut self, len: usize, write: impl FnOnce(&mut [u8])) {
         let (id, state) = (self.id, &mut *self.state);
-        let header = Header { job_key: state.job_key, sequence: state.next_out };
-        state.next_out = state.next_out.wrapping_add(1);
+        let header = state.next_header();
         let batch = &state.batch[..std::mem::take(&mut state.batched)];
         let total = Header::LEN + batch.len() + len;
         let assemble = |mut packet: &mut [u8]| {

@@ -85,6 +85,7 @@ pub(crate) struct Interface {
     pub(crate) btl: Box<dyn Btl>,
     pub(crate) capabilities: Capabilities,
     pub(crate) offload: Option<Offload>,
+    pub(crate) gathers: bool,
     pub(super) batches: Batches,
     pub(super) budget: Arc<Budget>,
     /// Whether peers are woken by a doorbell. Sending then costs no system call.
@@ -108,6 +109,7 @@ impl Interface {
             id,
             capabilities,
             offload: btl.offload(),
+            gathers: btl.gathers(),
             // A record that is shorter than a batch joins one that is not full.
             batches: Batches::new(2 * (capabilities.max_message / BATCHES_PER_MESSAGE)),
             budget,

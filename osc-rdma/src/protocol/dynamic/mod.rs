@@ -2,7 +2,7 @@
 //!
 //! | The memory is | [`resolve`] gives |
 //! |---|---|
-//! | A neighbour's, and shareable | Its mapping, which set-up has made, or in a dynamic window the first use |
+//! | This rank's, or a neighbour's and shareable | Its mapping, which set-up has made, or in a dynamic window the first use |
 //! | Any other that the window was made on | The key that set-up has exchanged |
 //! | Attached by a neighbour, and private | The key in the owner's list |
 //! | Attached on another host, behind a NIC | The key that `region_keys` asks for once, and keeps until it is revoked |

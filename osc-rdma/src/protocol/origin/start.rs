@@ -1,6 +1,9 @@
 //! Starts operations, each by the protocol that [`select`] names.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::{
+    sync::atomic::Ordering::{Acquire, Relaxed},
+    time::Duration,
+};
 
 use super::{Mode, Origin};
 use crate::{
@@ -176,18 +179,25 @@ impl Origin {
         )?;
         self.thread().note_protocol(started.protocol);
         self.await_start(rank, peer, checked, mode, (started, key.buffers))?;
-        match (began, key.target, started.protocol) {
+        Ok(began.map_or(Ok(()), |began| self.end_race(rank, key, started.protocol, began))?)
+    }
+
+    /// Tells the race what its pick has cost. Messages also pay for finding that the neighbour does not poll.
+    #[inline(never)]
+    fn end_race(&self, rank: usize, key: Key, protocol: Protocol, began: Duration) -> Result<()> {
+        match (key.target, protocol) {
             // Like cross-memory attach, it returns with the copy done.
-            (Some(_), TargetState::Responsive, _) => {
-                self.await_quietly(rank, FlushLevel::Remote)?
-            }
-            (Some(_), _, Protocol::Rdma) => {}
+            (TargetState::Responsive, _) => self.await_quietly(rank, FlushLevel::Remote)?,
+            (_, Protocol::Rdma) => {}
             _ => return Ok(()),
         }
-        let time = pool.runtime().now().saturating_sub(began.unwrap_or_default());
-        Ok(self.step(rank, |at| {
+        let (time, is_put) = (
+            self.worker.pool.runtime().now().saturating_sub(began),
+            key.operation == Operation::Put,
+        );
+        self.step(rank, |at| {
             at.endpoint.state.transfers.race(is_put, key.size).record(key.size, time)
-        })?)
+        })
     }
 
     #[cold]

@@ -22,13 +22,25 @@ use crate::{
 
 const CACHE_LINE: usize = 64;
 
-/// Appends fragments as far as credit allows. The origin buffer is free once all are appended.
+/// From this length on, copying a fragment costs more than waiting for the BTL to read it.
+const WORTH_LENDING: usize = 128 << 10;
+
+/// Appends fragments as far as credit allows. The origin buffer is free once it is done.
 pub(super) fn advance(
     context: &mut Context<'_>,
     checked: &Checked<'_>,
     task: &mut Task,
 ) -> Result<Progress> {
-    advance_to(context, checked, task, checked.operation.len)
+    // Like RDMA, lending has the kernel read the program's pages.
+    let lends = context.endpoint.interface().gathers
+        && checked.operation.len >= WORTH_LENDING
+        && matches!(checked.operation.origin, Operand::Run(_))
+        && !checked.operation.action.fetches()
+        && context.window.table.kind(context.window.table.peer(context.peer.rank)).rdma.is_some();
+    match advance_to(context, checked, task, (checked.operation.len, lends))? {
+        Progress::Done if lends && context.peer.outstanding.has_transfers() => Ok(Progress::Waits),
+        progress => Ok(progress),
+    }
 }
 
 /// As [`advance`], but no further than byte `end`. Each caller gets a copy, so that `advance` pays nothing.
@@ -37,7 +49,7 @@ pub(crate) fn advance_to(
     context: &mut Context<'_>,
     checked: &Checked<'_>,
     task: &mut Task,
-    end: usize,
+    (end, lends): (usize, bool),
 ) -> Result<Progress> {
     let Operation { action, len: total, .. } = checked.operation;
     let room = context.endpoint.state.max_fragment;
@@ -60,7 +72,7 @@ pub(crate) fn advance_to(
                 Some(Partial { layout, count: count as u64, position })
             }
         };
-        send(context, checked, checked.operation.slice(task.done, len), part);
+        send(context, checked, checked.operation.slice(task.done, len), part, lends);
         task.done += len;
     }
     Ok(Progress::Done)
@@ -81,11 +93,13 @@ pub(crate) fn try_send_whole(context: &mut Context<'_>, checked: &Checked<'_>) -
     else {
         return false;
     };
-    let is_whole = checked.target.shape.is_none() && len <= context.endpoint.state.max_fragment;
+    let is_whole = checked.target.shape.is_none()
+        && len < WORTH_LENDING
+        && len <= context.endpoint.state.max_fragment;
     let is_sent = is_whole && may_send(context, checked, len);
     if is_sent {
         let (origin, result) = (Operand::Run(origin), Operand::Run(result));
-        send(context, checked, Operation { action, origin, compare, result, len }, None);
+        send(context, checked, Operation { action, origin, compare, result, len }, None, false);
     }
     is_sent
 }
@@ -103,10 +117,11 @@ fn send(
     checked: &Checked<'_>,
     slice: Operation<'_>,
     part: Option<Partial>,
+    lends: bool,
 ) {
     let (Operation { action, result, len, .. }, total) = (slice, checked.operation.len);
     context.select_window();
-    let (endpoint, outstanding) = (&mut context.endpoint, &mut context.peer.outstanding);
+    let (endpoint, outstanding) = (&context.endpoint, &context.peer.outstanding);
     let is_last = part.is_none_or(|part| part.position as usize + len == total);
     let piggyback = match checked.notify {
         Some(counter) if is_last => Piggyback::Notify { counter },
@@ -123,12 +138,17 @@ fn send(
     };
     let fragment =
         Fragment { action, offset: checked.target.offset, len: len as u32, part, piggyback };
-    endpoint.append_with(
-        Record::Command(Command::Fragment(fragment)),
-        #[inline(always)]
-        // SAFETY: the payload has the action's operand length, and checked buffers are readable.
-        move |payload| unsafe { slice.pack(payload.as_mut_ptr()) },
-    );
+    let (record, lent) = (Record::Command(Command::Fragment(fragment)), slice.origin.run(len));
+    // SAFETY: checked buffers are readable, and `advance` outlasts the transfer.
+    if !lent.is_some_and(|data| lends && unsafe { context.send_in_place(record, data) }) {
+        context.endpoint.append_with(
+            record,
+            #[inline(always)]
+            // SAFETY: the payload has the action's operand length.
+            move |payload| unsafe { slice.pack(payload.as_mut_ptr()) },
+        );
+    }
+    let (endpoint, outstanding) = (&mut context.endpoint, &mut context.peer.outstanding);
     if action.fetches() {
         // A lone fetch is likely to be awaited next. Where sending is cheap, it need not wait for that.
         if outstanding.is_idle() && endpoint.interface().has_doorbells

@@ -154,7 +154,7 @@ fn send(
     let end = chunk.start + chunk.len;
     match inner.protocol {
         Protocol::Mapped => Ok(mapped::advance_part(context, &on_host, chunk.start..end)),
-        Protocol::Message => message::advance_to(context, &on_host, inner, end),
+        Protocol::Message => message::advance_to(context, &on_host, inner, (end, false)),
         Protocol::NicAtomic => nic_atomic::advance(context, &on_host, inner),
         other => unreachable!("{} is not chosen for copies", other.name()),
     }

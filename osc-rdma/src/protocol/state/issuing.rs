@@ -7,6 +7,7 @@ use crate::{
     btl::{Btl, BtlError, Posted, Token},
     completion::{Access, Counters, FlushLevel, Holds, Touched},
     operation::Operand,
+    span::Span,
     wire::{Command, Record, Reply},
     worker::interface::InterfaceId,
 };
@@ -134,14 +135,40 @@ impl Context<'_> {
         holds: Holds,
         start: impl FnOnce(&mut dyn Btl, Token) -> Result<Posted, BtlError>,
     ) -> Result<Posted, BtlError> {
-        self.endpoint.note_use(interface);
-        let token = Token(self.queues.transfers.vacant_key() as u64);
+        let token = self.next_token();
         let posted = start(&mut *self.endpoint.interfaces[interface].btl, token);
+        self.endpoint.note_use(interface);
         if posted == Ok(Posted::Pending) {
-            let peer = Some((self.peer.slot, self.peer.outstanding.start_transfer(holds)));
-            self.queues.transfers.insert(Transfer { peer, endpoint: self.peer.endpoint, len });
-            self.endpoint.state.transfers.start(len);
+            self.track(len, holds);
         }
         posted
+    }
+
+    /// Sends a record whose payload the BTL reads in place, and returns whether it has.
+    ///
+    /// # Safety
+    /// `payload` must stay readable until the peer has no transfers.
+    pub(crate) unsafe fn send_in_place(&mut self, record: Record, payload: Span) -> bool {
+        // The kernel would fail on a page that the program opens only on a fault.
+        // SAFETY: the caller's promise.
+        let is_sent = unsafe {
+            payload.touch_pages();
+            self.endpoint.send_in_place(record, payload, self.next_token())
+        };
+        if is_sent {
+            self.endpoint.note_use(self.endpoint.state.interface);
+            self.track(payload.len(), Holds::buffer(true));
+        }
+        is_sent
+    }
+
+    fn next_token(&self) -> Token {
+        Token(self.queues.transfers.vacant_key() as u64)
+    }
+
+    fn track(&mut self, len: usize, holds: Holds) {
+        let peer = Some((self.peer.slot, self.peer.outstanding.start_transfer(holds)));
+        self.queues.transfers.insert(Transfer { peer, endpoint: self.peer.endpoint, len });
+        self.endpoint.state.transfers.start(len);
     }
 }

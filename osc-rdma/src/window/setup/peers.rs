@@ -166,7 +166,10 @@ impl WireUp<'_> {
                 }),
             mapped_regions: (self.engine.shared_memory.clone())
                 .filter(|_| flavor == Flavor::Dynamic)
-                .map(|memory| MappedRegions::new(memory, neighbours.len())),
+                .map(|memory| {
+                    let own = neighbours.partition_point(|&rank| (rank as usize) < ranks.rank());
+                    MappedRegions::new(memory, neighbours.len(), own as u32)
+                }),
             is_busy: false.into(),
             lock_waits: Default::default(),
         })

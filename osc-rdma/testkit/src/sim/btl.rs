@@ -324,7 +324,9 @@ unsafe impl Btl for SimBtl {
         };
         let waiting = || {
             count(to, |item| matches!(item, Item::Arrive(_)))
-                + count(self.index, |item| matches!(item, Item::Depart { .. }))
+                + count(self.index, |item| {
+                    matches!(item, Item::Depart { .. } | Item::Gather { .. })
+                })
         };
         let has_room = state.behavior.queue == usize::MAX || waiting() < state.behavior.queue;
         let buffer = (has_room && !state.refuses()).then(|| vec![SPOILED; len]);
@@ -354,6 +356,22 @@ unsafe impl Btl for SimBtl {
         } else {
             state.enqueue(to, Item::Arrive(bytes));
         }
+        Ok(())
+    }
+
+    fn gathers(&self) -> bool {
+        self.network.reach == Reach::Anywhere && self.offload().is_none()
+    }
+
+    unsafe fn send_with(&mut self, _: PeerId, tail: Span, token: Token) -> Result<(), BtlError> {
+        let (to, bytes) = self.reserved.take().expect("a send follows a reserve");
+        let (len, mut state) = (bytes.len() + tail.len(), self.enter());
+        assert!(len <= self.capabilities().max_message, "a message of {len} bytes");
+        let counts = state.counts(self.rank);
+        counts.messages += 1;
+        counts.bytes += len;
+        counts.gathered += tail.len();
+        state.enqueue(self.index, Item::Gather { to, bytes, tail, token });
         Ok(())
     }
 
@@ -455,6 +473,12 @@ unsafe impl Btl for SimBtl {
         loop {
             match state.next_due(self.index)? {
                 Item::Depart { to, bytes } => state.enqueue(to, Item::Arrive(bytes)),
+                Item::Gather { to, mut bytes, tail, token } => {
+                    // SAFETY: the tail is lent until the transfer's event.
+                    bytes.extend(unsafe { gather(&[tail]) });
+                    state.enqueue(to, Item::Arrive(bytes));
+                    state.enqueue(self.index, Item::End(token, Ok(())));
+                }
                 Item::Start(token, transfer) => {
                     let outcome = transfer.carry_out(&mut state, self.rank);
                     state.enqueue(self.index, Item::End(token, outcome));
@@ -479,8 +503,9 @@ unsafe impl Btl for SimBtl {
     }
 
     fn is_drained(&self) -> bool {
-        let needs_polling =
-            |(_, item): &(u16, Item)| matches!(item, Item::Depart { .. } | Item::Start(..));
+        let needs_polling = |(_, item): &(u16, Item)| {
+            matches!(item, Item::Depart { .. } | Item::Gather { .. } | Item::Start(..))
+        };
         !self.enter().interfaces[self.index].queue.iter().any(needs_polling)
     }
 

@@ -61,6 +61,8 @@ pub struct Counts {
     pub messages: usize,
     /// Their bytes.
     pub bytes: usize,
+    /// Those that it has read from the program's buffers.
+    pub gathered: usize,
     /// The writes and reads that it has started.
     pub transfers: usize,
     /// The bytes of the longest.
@@ -103,7 +105,17 @@ pub(super) enum Action {
 
 /// A step that is taken when its interface is polled.
 pub(super) enum Item {
-    Depart { to: usize, bytes: Vec<u8> },
+    Depart {
+        to: usize,
+        bytes: Vec<u8>,
+    },
+    /// A message whose tail has yet to be read.
+    Gather {
+        to: usize,
+        bytes: Vec<u8>,
+        tail: Span,
+        token: Token,
+    },
     Arrive(Vec<u8>),
     Start(Token, Transfer),
     End(Token, Result<(), BtlError>),

@@ -230,3 +230,32 @@ fn the_first_fetch_on_each_of_many_windows_returns_with_its_result() {
         windows.into_iter().try_for_each(TestWindow::free)
     });
 }
+
+#[test]
+fn a_long_accumulate_is_read_in_place_and_before_its_call_returns() {
+    const WORDS: usize = 17_000;
+    for seed in seeds(3) {
+        let simulation =
+            Simulation::seeded(Topology::RanksPerHost(1), [Behavior::HOSTILE; 2], seed);
+        Job::new(&simulation, 2).run_seeded(seed, |rank| {
+            let window = rank.window(Flavor::Private, WORDS)?;
+            window.active().fence(false)?;
+            for operation in [Op::Replace, Op::Sum] {
+                let origin = rank.words(&[3; WORDS]);
+                // SAFETY: the buffer lives as long as the job.
+                unsafe {
+                    window.accumulate(
+                        origin.buffer(),
+                        window.target(rank.after(1), 0, WORDS),
+                        operation,
+                    )
+                }?;
+                origin.scribble();
+            }
+            window.active().fence(true)?;
+            assert!(window.local() == [6; WORDS], "seed {seed}");
+            assert!(simulation.far.counts(rank.index).gathered > 0, "seed {seed}");
+            window.free()
+        });
+    }
+}
