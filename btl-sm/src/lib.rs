@@ -11,6 +11,7 @@ mod doorbell;
 mod heap;
 mod host;
 mod ring;
+mod silence;
 mod sync;
 mod transport;
 

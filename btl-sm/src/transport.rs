@@ -28,6 +28,7 @@ use crate::{
     cma::{self, Probe, ProbeTarget, Process},
     doorbell::Doorbell,
     ring::{CELL, Claim, MAX_MESSAGE, Receiver, Ring, Sender},
+    silence::Silence,
 };
 
 /// Names the layout of [`Mailbox`] and [`Address`], so that only builds that agree on it connect.
@@ -41,9 +42,6 @@ const RDMA_THRESHOLD: usize = 8 << 10;
 
 /// The kernel copies this much in about 40 microseconds, during which the caller serves no peer.
 const RDMA_STEP: usize = 256 << 10;
-
-/// A rank that polls between naps never looks away. So many short copies by the kernel cost as much as waking it once.
-const COPIES_PER_SILENCE: u8 = 16;
 
 /// A rank that waits in MPI polls at least this often.
 const POLL_PATIENCE: Duration = Duration::from_micros(3);
@@ -231,8 +229,7 @@ struct Peer {
     process: Result<Process, BtlError>,
     /// A probe that failed before the peer admitted us.
     early_probe: Option<Probe>,
-    /// For how many more copies it counts as away, since its progress thread had to be woken.
-    suspicions: u8,
+    silence: Silence,
 }
 
 impl Peer {
@@ -374,7 +371,7 @@ unsafe impl Btl for Sm {
             sender: Sender::default(),
             process,
             early_probe,
-            suspicions: 0,
+            silence: Silence::default(),
         }))
     }
 
@@ -448,7 +445,7 @@ unsafe impl Btl for Sm {
     fn ring_doorbell(&mut self, peer: PeerId) {
         if let Ok(peer) = self.peers.get(peer) {
             if peer.mailbox.get().doorbell.ring() {
-                peer.suspicions = COPIES_PER_SILENCE;
+                peer.silence.note_wake_up();
             }
             // It may turn out to be away, which counts only if it can be attached to.
             peer.process();
@@ -457,8 +454,7 @@ unsafe impl Btl for Sm {
 
     fn is_away(&mut self, peer: PeerId) -> bool {
         self.peers.get(peer).is_ok_and(|peer| {
-            let is_suspect = peer.suspicions > 0;
-            peer.suspicions -= u8::from(is_suspect);
+            let is_suspect = peer.silence.count_copy();
             peer.process.is_ok() && (is_suspect || peer.mailbox.get().is_away.load(Relaxed) != 0)
         })
     }
