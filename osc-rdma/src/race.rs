@@ -10,9 +10,12 @@ const PAUSE_PER_WASTE: f32 = 64.0;
 const LEAST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
-/// The runs of a trial. The first meets cold caches, and so counts only if it is long.
+/// The runs of a trial. The first meets cold caches, and so counts only if it is too long for them.
 const TRIAL_RUNS: u8 = 2;
-const LONG_RUN: Duration = Duration::from_micros(250);
+const LONG_RUN: Duration = Duration::from_millis(8);
+
+/// The first trial waits for so many runs, so that a few operations all go the usual way.
+const FIRST_PAUSE_RUNS: f32 = 8.0;
 
 /// The weight of the latest run in the winner's cost.
 const WEIGHT: f32 = 0.125;
@@ -66,9 +69,11 @@ impl Race {
             std::mem::swap(winner, loser);
             self.alternative_leads = !self.alternative_leads;
         }
-        let waste = (*loser - *winner) * len as f32 * f32::from(TRIAL_RUNS);
+        let waste = (*loser - *winner) * f32::from(TRIAL_RUNS);
+        let due = len as f32
+            * if *loser > 0.0 { PAUSE_PER_WASTE * waste } else { FIRST_PAUSE_RUNS * *winner };
         if self.pause >= LONGEST_PAUSE
-            || self.pause >= LEAST_PAUSE && self.pause.as_secs_f32() >= PAUSE_PER_WASTE * waste
+            || self.pause >= LEAST_PAUSE && self.pause.as_secs_f32() >= due
         {
             self.trial_runs = TRIAL_RUNS;
         }
@@ -112,6 +117,13 @@ mod tests {
             }
         };
         assert!(mean(&mut Race::new(false), micros) < 12.0);
+    }
+
+    #[test]
+    fn a_way_whose_first_run_after_the_other_is_slow_still_wins() {
+        let last = std::cell::Cell::new(true);
+        let micros = |way: bool, _| if last.replace(way) || way { 700 } else { 400 };
+        assert!(mean(&mut Race::new(true), micros) < 450.0);
     }
 
     #[test]

@@ -259,6 +259,12 @@ impl<H: Handler> Worker<H> {
         }
     }
 
+    /// As [`Self::progress`], however long it has been idle.
+    #[inline]
+    pub(crate) fn progress_eagerly(&self) {
+        self.progress_if_due(1, false);
+    }
+
     #[inline(never)]
     fn progress_if_due(&self, idle_polls: u32, needs_attention: bool) -> usize {
         let due =

@@ -142,6 +142,7 @@ impl Origin {
     fn serve_poller(&self, is_likely: bool) {
         let pool = &self.worker.pool;
         if !self.is_all_mapped && is_likely {
+            self.worker.progress_eagerly();
             pool.take_break();
         } else if !pool.has_progress_threads() {
             pool.progress();
