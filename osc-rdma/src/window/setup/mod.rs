@@ -173,7 +173,7 @@ fn device(engine: &Engine, hints: Hints) -> Option<&Arc<dyn Device>> {
 fn prepare(
     Arguments { engine, ranks, memory, hints }: Arguments<'_>,
     disp_unit: usize,
-) -> Result<Prepared, Failure> {
+) -> Result<Box<Prepared>, Failure> {
     let disp_unit = u32::try_from(disp_unit).ok().filter(|&unit| unit > 0).ok_or_else(|| {
         Failure::new(
             ErrorClass::Disp,
@@ -199,5 +199,5 @@ fn prepare(
         single_intrinsic: hints.single_intrinsic,
     };
     let own = Own { window: engine.next_window_id(), disp_unit, kind, control, memory: shared };
-    Ok(Prepared { proposal: None, own, info, storage })
+    Ok(Box::new(Prepared { proposal: None, own, info, storage }))
 }

@@ -51,7 +51,7 @@ impl WireUp<'_> {
         let is_whole = ranks.is_small() || survey.elsewhere.is_none();
         let mut peers = Vec::with_capacity(if is_whole { ranks.size() } else { neighbours.len() });
         let mut records = Vec::with_capacity(if is_whole { 0 } else { ranks.size() });
-        let mut kinds = Vec::new();
+        let mut kinds = Vec::with_capacity(1);
         let (mut fabric_regions, mut device_memory) = (Vec::new(), Vec::new());
         let mut local_ranks = neighbours.iter().enumerate().peekable();
 

@@ -33,14 +33,14 @@ use crate::{
 };
 
 /// A window's worker, and its memory's key in each of that worker's BTLs.
-type Registered = (Assignment<Dispatcher>, PerBtl<LocalKey>);
+type Registered = (Assignment<Dispatcher>, Vec<LocalKey>);
 
 /// One for this host's BTL, and then one for the BTL to other hosts if that is another.
 type PerBtl<T> = SmallVec<[T; 2]>;
 
 /// What a window holds for as long as it is served: its registrations, and its mappings of peers.
 pub(in crate::window) struct Bindings {
-    keys: PerBtl<LocalKey>,
+    keys: Vec<LocalKey>,
     mappings: Vec<Allocation>,
     /// A worker that stops drops its own reference, while mapped operations may still use them.
     _range_locks: Arc<ProcessLocks>,
@@ -48,7 +48,7 @@ pub(in crate::window) struct Bindings {
 }
 
 impl Bindings {
-    fn new(keys: PerBtl<LocalKey>, range_locks: &Arc<ProcessLocks>) -> Self {
+    fn new(keys: Vec<LocalKey>, range_locks: &Arc<ProcessLocks>) -> Self {
         let (mappings, device_mappings) = Default::default();
         Self { keys, mappings, _range_locks: range_locks.clone(), device_mappings }
     }
@@ -220,7 +220,10 @@ impl WireUp<'_> {
             }
         };
         let drivers = chosen.iter().map(|&(driver, _)| driver);
-        let mut keys: PerBtl<_> = drivers.zip(interfaces).map(register).collect::<Result<_>>()?;
+        let mut keys = Vec::with_capacity(chosen.len());
+        for pair in drivers.zip(interfaces) {
+            keys.push(register(pair)?);
+        }
         if let (MemoryKind::Device, Some(device), Some(key)) =
             (kind, self.engine.device.as_deref(), keys.last_mut().filter(|key| key.rdma.is_some()))
         {
