@@ -183,6 +183,7 @@ impl Transport {
             },
             if wait_object.wakeup() == Wakeup::Traffic { "sleeps" } else { "polls" },
         );
+        let gathers = quirks.gathers && !local && queue.bulk.is_none() && first.max_ranges() > 2;
         let published = address.to_bytes();
         Ok(Self {
             registry,
@@ -203,7 +204,7 @@ impl Transport {
             last_polls: quirks.last_polls,
             had_event: false,
             later_event: None,
-            gathers: quirks.gathers && !local && first.max_ranges() > 2,
+            gathers,
         })
     }
 

@@ -12,7 +12,8 @@
 //! | `window` | MPI's rules: set-up, epochs, and the check of an operation |
 //! | `engine`, `drivers` | what the windows of a process share |
 //! | `protocol` | the ways to carry an operation out, and the table that chooses one |
-//! | `peers`, `completion` | what set-up has found out about each rank; the accounts of what is under way |
+//! | `peers`, `threads` | what a rank knows of the others; what each of its threads keeps for itself |
+//! | `completion` | the accounts of what is under way |
 //! | `device_rdma` | registering device memory with a NIC |
 //! | `worker`, `platform`, `warnings` | endpoints, order, credit and progress |
 //! | [`memory`] | regions and their kinds; applying an operation, now or later |
@@ -48,6 +49,7 @@ mod statistics;
 #[cfg(target_arch = "x86_64")]
 mod streaming;
 mod sync;
+mod threads;
 mod warnings;
 mod window;
 mod wire;

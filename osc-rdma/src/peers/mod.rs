@@ -1,10 +1,11 @@
 //! What set-up has found out about a window's ranks: their sizes, endpoints, keys and mappings.
 //!
-//! It is read without a worker's lock, and knows of no operation under way.
+//! It is read without a worker's lock, but for `region_keys`, which come later. It knows of no operation under way.
 
 mod kind;
 mod nic_atomics;
 mod peer;
+pub(crate) mod region_keys;
 mod store;
 mod table;
 

@@ -19,7 +19,7 @@ mod state;
 mod target;
 
 pub(crate) use self::{
-    origin::{Except, Exposed, Mode, Origin, Threads},
+    origin::{Except, Exposed, Mode, Origin},
     select::Protocol,
     target::{Dispatcher, Expected},
 };

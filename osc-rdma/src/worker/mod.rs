@@ -10,6 +10,7 @@
 mod batches;
 pub(crate) mod credit;
 mod datatypes;
+pub(crate) mod early;
 pub(crate) mod endpoint;
 pub(crate) mod interface;
 mod monitor;

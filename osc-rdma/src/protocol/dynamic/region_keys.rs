@@ -14,10 +14,8 @@ use crate::{
     completion::{Counters, Holds},
     error::Result,
     memory::device::MemoryKind,
-    protocol::state::{
-        Completion, Context, Resolved,
-        region_keys::{ANSWER_LEN, Exported, Known, MAX_KEYS, RegionKeys, Request},
-    },
+    peers::region_keys::{ANSWER_LEN, Exported, Known, MAX_KEYS, RegionKeys, Request},
+    protocol::state::{Completion, Context, Resolved},
     span::Span,
     wire::{Command, Reader, Reply, Writer},
 };

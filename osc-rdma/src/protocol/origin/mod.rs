@@ -9,7 +9,6 @@ mod regions;
 mod rows;
 mod signals;
 mod start;
-mod thread;
 mod unflushed;
 mod wait;
 
@@ -18,8 +17,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use self::thread::ThreadState;
-pub(crate) use self::{thread::Threads, unflushed::Except};
+pub(crate) use self::unflushed::Except;
 use super::{
     select::Protocol,
     state::{Context, WindowState},
@@ -37,6 +35,7 @@ use crate::{
         process_locks::ProcessLocks, region::Regions,
     },
     peers::{Peer, PeerArray, PeerTable},
+    threads::{ThreadState, Threads},
     warnings::Warnings,
     wire::WindowId,
     worker::{Locked, interface::InterfaceSet, pool::Assignment},
@@ -210,8 +209,13 @@ impl Origin {
     /// request which is still queued may yet decline.
     #[inline]
     pub(crate) fn with_protocol<T>(&self, start: impl FnOnce() -> T) -> (T, Protocol) {
-        self.thread().note_protocol(Protocol::Mapped);
-        (start(), self.thread().last_protocol())
+        self.thread().note_protocol(Protocol::Mapped as u8);
+        (start(), self.last_protocol())
+    }
+
+    #[inline]
+    fn last_protocol(&self) -> Protocol {
+        bytemuck::checked::cast(self.thread().last_protocol())
     }
 
     pub(crate) fn order_accumulates(&self, are_ordered: bool) -> Result<()> {

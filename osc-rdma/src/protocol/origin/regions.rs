@@ -5,10 +5,8 @@ use crate::{
     completion::FlushLevel,
     error::{Awaited, Result},
     memory::device::MemoryKind,
-    protocol::{
-        dynamic::region_keys,
-        state::{WindowState, region_keys::RegionKeys},
-    },
+    peers::region_keys::RegionKeys,
+    protocol::{dynamic::region_keys, state::WindowState},
     span::Span,
     worker::Locked,
 };

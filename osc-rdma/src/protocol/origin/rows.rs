@@ -69,7 +69,7 @@ impl Origin {
                 }
                 unordered.extend((call.action == Action::Put).then_some(rank));
             }
-            observe(rank, rows.len(), self.thread().last_protocol());
+            observe(rank, rows.len(), self.last_protocol());
             started.push(rank);
         }
         for rank in started {

@@ -177,7 +177,7 @@ impl Origin {
                 Ok(())
             },
         )?;
-        self.thread().note_protocol(started.protocol);
+        self.thread().note_protocol(started.protocol as u8);
         self.await_start(rank, peer, checked, mode, (started, key.buffers))?;
         Ok(began.map_or(Ok(()), |began| self.end_race(rank, key, started.protocol, began))?)
     }
@@ -320,7 +320,7 @@ impl Origin {
             let queue = &context.peer.queue;
             // It may have been declined in the queue.
             if let Some(protocol) = queue.last_protocol.filter(|_| queue.dequeued == count) {
-                self.thread().note_protocol(protocol);
+                self.thread().note_protocol(protocol as u8);
             }
             Ok(context.has_dequeued(count))
         })

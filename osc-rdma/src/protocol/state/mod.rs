@@ -3,7 +3,7 @@
 //! | Files | Hold |
 //! |---|---|
 //! | `window`, `peer` | What a worker keeps for a window, and for one of its ranks |
-//! | `task`, `region_keys` | Their parts |
+//! | `task` | An operation that has been started, and its queue |
 //! | `context` | One rank of one window |
 //! | `issuing`, `flushing`, `device_progress` | What an origin does with a context |
 //! | `deferred` | What a target does with it |
@@ -14,7 +14,6 @@ mod device_progress;
 mod flushing;
 mod issuing;
 mod peer;
-pub(super) mod region_keys;
 mod task;
 mod window;
 

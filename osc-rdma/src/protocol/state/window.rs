@@ -4,13 +4,12 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use slab::Slab;
 
-use super::region_keys::RegionKeys;
 use crate::{
     completion::{Finished, Unflushed},
     control::Control,
     error::{Error, Result},
     memory::{ListedRegions, device::DeviceQueue, process_locks::ProcessLocks, region::Regions},
-    peers::PeerTable,
+    peers::{PeerTable, region_keys::RegionKeys},
     warnings::Warnings,
     worker::{endpoint::EndpointId, policy::Policy},
 };

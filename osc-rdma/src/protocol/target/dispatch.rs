@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::{early::Early, locks};
+use super::locks;
 use crate::{
     btl::Token,
     completion::{FlushLevel, RequestId},
@@ -21,7 +21,7 @@ use crate::{
         state::{Completion, Context, PeerState, Queues, Transfer, WindowState},
     },
     wire::{Command, Fragment, Reader, Record, RecordKind, Reply, WindowId},
-    worker::{Handler, endpoint::EndpointId, network::Network},
+    worker::{Handler, early::Early, endpoint::EndpointId, network::Network},
 };
 
 #[derive(Default)]
@@ -191,11 +191,9 @@ impl Dispatcher {
         match record {
             Record::Select { window, rank } => {
                 endpoint.state.selected_in = self.select(from, window, rank as usize);
-                self.early.select(network, from, window, rank as usize);
+                self.early.select(&mut endpoint, window, rank as usize);
             }
-            Record::Command(command) => {
-                self.early.keep(from, command, endpoint.layout_of(&command), payload)
-            }
+            Record::Command(command) => self.early.keep(&endpoint, command, payload),
             _ => endpoint.handle_record(record, payload),
         }
         Some(records)

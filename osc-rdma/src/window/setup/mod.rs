@@ -78,7 +78,8 @@ pub(super) unsafe fn create(
         let mut says = prepared.info.encode(choices);
         proposals_start = says.len();
         prepared.proposal = engine.precedents.find(ranks, prepared.info).and_then(|precedent| {
-            let wire_up = prepared.fit(arguments, &precedent.survey);
+            prepared.fit(arguments, &precedent.survey);
+            let wire_up = prepared.wire_up(arguments, &precedent.survey);
             // SAFETY: the caller's promise, and `Prepared` drops it before the storage.
             Some((unsafe { wire_up.propose(&precedent, &mut says) }?, precedent))
         });
@@ -88,11 +89,12 @@ pub(super) unsafe fn create(
     let agreed = prepared.proposal.take().and_then(|(proposal, precedent)| {
         Some((proposal, precedent.agreed(&said, proposals_start)?, precedent))
     });
-    // SAFETY: in both arms, the caller's promise.
     let (origin, bindings) = match agreed {
-        Some((proposal, published, precedent)) => unsafe {
-            prepared.fit(arguments, &precedent.survey).accept(proposal, &published)
-        },
+        Some((proposal, published, precedent)) => {
+            // SAFETY: the caller's promise.
+            unsafe { prepared.wire_up(arguments, &precedent.survey).accept(proposal, &published) }
+        }
+        // SAFETY: as above.
         None => unsafe { connect(arguments, &mut prepared, Survey::new(engine, ranks, said)?) },
     }?;
     prepared.storage.settle();
@@ -112,7 +114,8 @@ unsafe fn connect(
         prepared.storage.share(engine, ranks, &survey, align)?;
     }
     prepared.own.control = prepared.storage.export_control(engine);
-    let (info, wire_up) = (prepared.info, prepared.fit(arguments, &survey));
+    prepared.fit(arguments, &survey);
+    let (info, wire_up) = (prepared.info, prepared.wire_up(arguments, &survey));
     // SAFETY: the caller's promise.
     let connect = |first| unsafe { wire_up.connect(first) };
     let mut reaches = engine.drivers.iter().map(|driver| driver.reach);
@@ -144,9 +147,8 @@ unsafe fn connect(
 
 impl Prepared {
     /// Fits the storage to where the ranks are, or are expected to be.
-    fn fit<'a>(&'a mut self, arguments: Arguments<'a>, survey: &'a Survey) -> WireUp<'a> {
-        let (Arguments { engine, ranks, memory, hints }, Self { own, storage, .. }) =
-            (arguments, self);
+    fn fit(&mut self, Arguments { engine, memory, .. }: Arguments<'_>, survey: &Survey) {
+        let Self { own, storage, .. } = self;
         let has_neighbours = survey.neighbours.len() > 1;
         match memory {
             Memory::Allocate { align, .. } | Memory::Shared { align, .. }
@@ -159,6 +161,11 @@ impl Prepared {
             }
             _ => {}
         }
+    }
+
+    fn wire_up<'a>(&'a self, arguments: Arguments<'a>, survey: &'a Survey) -> WireUp<'a> {
+        let (Arguments { engine, ranks, memory, hints }, Self { own, storage, .. }) =
+            (arguments, self);
         let range_locks = engine.range_locks.get_or_make(engine.shared_memory.as_deref());
         WireUp { engine, ranks, own, survey, storage, range_locks, flavor: memory.flavor(), hints }
     }

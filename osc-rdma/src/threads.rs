@@ -13,7 +13,6 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     completion::RecentCalls,
-    protocol::select::Protocol,
     statistics::{MAPPED, PathStatistics, Statistics},
     worker::policy::Policy,
 };
@@ -21,37 +20,37 @@ use crate::{
 /// Only its own thread writes it. Others read the counts.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct ThreadState {
+pub(crate) struct ThreadState {
     mapped_operations: AtomicU64,
     mapped_bytes: AtomicU64,
-    /// For a profiler: that of its last operation.
+    /// For a profiler: the code of its last operation's protocol.
     last_protocol: AtomicU8,
     polling_calls: AtomicU32,
     /// The entry of a directory that its last operation on a dynamic window was in.
-    pub(super) last_region: AtomicUsize,
-    pub(super) recent: RecentCalls,
+    pub(crate) last_region: AtomicUsize,
+    pub(crate) recent: RecentCalls,
 }
 
 impl ThreadState {
     #[inline]
-    pub(super) fn count_mapped(&self, bytes: usize) {
+    pub(crate) fn count_mapped(&self, bytes: usize) {
         self.mapped_operations.store(self.mapped_operations.load(Relaxed) + 1, Relaxed);
         self.mapped_bytes.store(self.mapped_bytes.load(Relaxed) + bytes as u64, Relaxed);
     }
 
     #[inline]
-    pub(super) fn note_protocol(&self, protocol: Protocol) {
-        self.last_protocol.store(protocol as u8, Relaxed);
+    pub(crate) fn note_protocol(&self, code: u8) {
+        self.last_protocol.store(code, Relaxed);
     }
 
     #[inline]
-    pub(super) fn last_protocol(&self) -> Protocol {
-        bytemuck::checked::cast(self.last_protocol.load(Relaxed))
+    pub(crate) fn last_protocol(&self) -> u8 {
+        self.last_protocol.load(Relaxed)
     }
 
     /// Counts a flush, unless that is one which should drive progress.
     #[inline(always)]
-    pub(super) fn count_flush_unless_due(&self) -> bool {
+    pub(crate) fn count_flush_unless_due(&self) -> bool {
         let calls = self.polling_calls.load(Relaxed).wrapping_add(1);
         let is_counted = !calls.is_multiple_of(Policy::CALLS_PER_BREAK);
         if is_counted {
@@ -63,7 +62,7 @@ impl ThreadState {
 
     /// Counts a call with which the program may be polling, and returns whether it should drive progress.
     #[inline]
-    pub(super) fn is_due_for_break(&self) -> bool {
+    pub(crate) fn is_due_for_break(&self) -> bool {
         let calls = self.polling_calls.load(Relaxed).wrapping_add(1);
         self.polling_calls.store(calls, Relaxed);
         calls.is_multiple_of(Policy::CALLS_PER_BREAK)
@@ -80,7 +79,7 @@ thread_local! {
 pub(crate) struct Threads {
     id: u64,
     /// For windows whose calls take turns, whichever threads make them.
-    pub(super) serial: Arc<ThreadState>,
+    pub(crate) serial: Arc<ThreadState>,
     /// By the address of the thread's [`LAST_USED`]. A later thread that gets the address gets the state.
     states: Mutex<FxHashMap<usize, Arc<ThreadState>>>,
 }
@@ -92,7 +91,7 @@ impl Threads {
     }
 
     #[inline(never)]
-    pub(super) fn current(&self) -> &ThreadState {
+    pub(crate) fn current(&self) -> &ThreadState {
         let state = LAST_USED.with(|last_used| {
             if last_used.get().0 != self.id {
                 last_used.set((self.id, self.find(ptr::from_ref(last_used).addr())));
