@@ -10,10 +10,18 @@ use crate::{
     windows::{Large, Plain},
 };
 
+/// Keeps the exported function on the stack, since a stall line finds the call's name by it.
+#[inline(always)]
+fn without_tail_call(code: c_int) -> c_int {
+    // SAFETY: it has no instruction.
+    unsafe { std::arch::asm!("", options(nomem, nostack, preserves_flags)) };
+    code
+}
+
 /// Exports calls of the core, with a binding.
 macro_rules! forward {
     ($binding:ty: $($name:ident = $call:ident($($argument:ident: $type:ty),*);)*) => {
-        exports! { $($name($($argument: $type),*) |_| calls::$call::<$binding>($($argument),*);)* }
+        exports! { $($name($($argument: $type),*) |_| without_tail_call(calls::$call::<$binding>($($argument),*));)* }
     };
 }
 
