@@ -82,11 +82,8 @@ const INTEL_TCP: &[(&str, &str)] = &[("FI_PROVIDER", "tcp"), ("I_MPI_PIN", "off"
 
 pub const PEERS: &[Peer] = &[
     Peer { mca: &[OB1, SM_AND_TCP], ..peer(OURS, Library::OpenMpi5) },
-    // On UCX over TCP, MPICH's own `MPI_Finalize` sometimes hangs. `FI_PROVIDER` would hide providers from rsrdma too.
-    Peer {
-        environment: &[("MPIR_CVAR_CH4_NETMOD", "ofi"), ("MPIR_CVAR_OFI_USE_PROVIDER", "tcp")],
-        ..peer(PRELOADED[0], Library::Mpich)
-    },
+    // On UCX over TCP, MPICH's own `MPI_Finalize` sometimes hangs. On `sockets`, a rank's last message may stay unsent.
+    Peer { environment: MPICH_OFI, ..peer(PRELOADED[0], Library::Mpich) },
     Peer {
         environment: &[("I_MPI_OFI_PROVIDER", "tcp"), ("I_MPI_PIN", "off")],
         ..peer(PRELOADED[1], Library::IntelMpi)
