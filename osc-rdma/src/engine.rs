@@ -1,8 +1,11 @@
 //! What the windows of a process share: its drivers, its workers and its kinds of memory.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU32, Ordering::Relaxed},
+use std::{
+    any::Any,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
 };
 
 use crate::{
@@ -15,7 +18,6 @@ use crate::{
     statistics::Statistics,
     threads::Threads,
     warnings::Warnings,
-    window::Precedents,
     wire::WindowId,
     worker::{network::WorkerAddress, pool::Pool},
 };
@@ -26,7 +28,8 @@ pub struct Engine {
     pub(crate) threads: Arc<Threads>,
     pub(crate) unflushed: Arc<Unflushed>,
     pub(crate) range_locks: KeptProcessLocks,
-    pub(crate) precedents: Precedents,
+    /// What set-up keeps of earlier windows. Only it knows the type.
+    pub(crate) precedents: OnceLock<Box<dyn Any + Send + Sync>>,
     pub(crate) warnings: Arc<Warnings>,
     pub(crate) drivers: Drivers,
     pub(crate) host: u64,
@@ -51,7 +54,7 @@ impl Engine {
             pool: Arc::new(Pool::new(runtime, config, WorkerAddress { id, secret }, drivers.len())),
             threads: Arc::new(Threads::new()),
             range_locks: KeptProcessLocks::default(),
-            precedents: Precedents::default(),
+            precedents: OnceLock::new(),
             drivers: Drivers::new(drivers),
             host,
             shared_memory,

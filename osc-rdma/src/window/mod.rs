@@ -22,7 +22,6 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-pub(crate) use self::setup::Precedents;
 use self::{
     active::{Active, ActiveState},
     counters::{Counters, KnownNumbers},

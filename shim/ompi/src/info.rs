@@ -6,23 +6,14 @@ use std::{
 };
 
 use rsrdma_abi::{Info, SUCCESS, Win};
-use rsrdma_shim::{Face, fault::contain, lock, window::Flavor};
+use rsrdma_shim::{fault::contain, lock, window::Flavor};
 
 use crate::{
     abi,
     library::{Series, open_mpi},
     module::{Head, Module, slot},
-    subscriptions::{self, Defaults, Subscriber},
+    subscriptions::{self, Untouched},
 };
-
-/// Subscriptions that another window can take over.
-pub struct Untouched {
-    defaults: Defaults,
-    /// Open MPI adds a key that nobody has subscribed to without a word.
-    keys: Option<usize>,
-    /// What the window had at first, if it has taken over another's.
-    empty: Option<Subscriber>,
-}
 
 /// Has Open MPI offer us the keys of this flavor of window, now and in each `MPI_Win_set_info`.
 ///
@@ -44,22 +35,6 @@ pub unsafe fn subscribe(win: Win, hints: abi::Hints, flavor: Flavor) {
         let untouched =
             |defaults| Untouched { defaults, keys: subscriptions::count_keys(win), empty };
         lock(keys).untouched = defaults.map(untouched);
-    }
-}
-
-/// Keeps the subscriptions for another window, if they are as they began.
-///
-/// # Safety
-/// `win` must be a window that is being freed, and have this head.
-pub unsafe fn unsubscribe(win: Win, head: &Head) {
-    let Some(Untouched { defaults, keys, empty }) = lock(&head.keys).untouched.take() else {
-        return;
-    };
-    // SAFETY: the caller's promise.
-    unsafe {
-        if subscriptions::count_keys(win) == keys && !open_mpi().is_finalizing() {
-            subscriptions::keep(win, defaults, empty);
-        }
     }
 }
 

@@ -12,15 +12,15 @@ use std::{
 
 use rsrdma_abi::Win;
 use rsrdma_shim::{
-    Binding, calls,
+    Binding, calls, lock,
     parameters::settings,
     window::{self, Info, Window},
 };
 
 use crate::{
     abi::{Narrow, OscModule, Widths},
-    info::{self, Untouched},
     library::open_mpi,
+    subscriptions::Untouched,
 };
 
 /// The part of a [`Module`] that exists while the window is still being made.
@@ -140,7 +140,9 @@ unsafe extern "C" fn free(win: Win) -> c_int {
     unsafe {
         let module = slot(win).read().cast::<Module>();
         window::free(&raw mut (*module).window, || {
-            info::unsubscribe(win, &(*module).head);
+            if let Some(untouched) = lock(&(*module).head.keys).untouched.take() {
+                untouched.pass_on(win);
+            }
             slot(win).write(ptr::null_mut());
             drop(Box::from_raw(module));
         })

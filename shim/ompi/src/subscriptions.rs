@@ -11,7 +11,7 @@ use std::{
 };
 
 use rsrdma_abi::Win;
-use rsrdma_shim::{lock, window::Flavor};
+use rsrdma_shim::{Face, lock, window::Flavor};
 
 use crate::{
     abi::{Class, Object},
@@ -38,21 +38,35 @@ pub unsafe fn take_spare(win: Win, defaults: &Defaults) -> Option<Subscriber> {
     Some(spare)
 }
 
-/// Keeps a window's subscriptions, and leaves it `empty` ones.
-///
-/// # Safety
-/// `win` must be a window that is being freed, and whose keys [can be counted](count_keys).
-pub unsafe fn keep(win: Win, defaults: Defaults, empty: Option<Subscriber>) {
-    /// A program that has many windows at once need not have their memory for ever.
-    const MOST: usize = 64;
-    let mut spares = lock(&SPARES);
-    if spares.len() == MOST {
-        spares.remove(0);
+/// Subscriptions that another window can take over.
+pub struct Untouched {
+    pub defaults: Defaults,
+    /// Open MPI adds a key that nobody has subscribed to without a word.
+    pub keys: Option<usize>,
+    /// What the window had at first, if it has taken over another's.
+    pub empty: Option<Subscriber>,
+}
+
+impl Untouched {
+    /// Keeps them if they are as they began, and leaves the window empty ones.
+    ///
+    /// # Safety
+    /// `win` must be their window, which is being freed.
+    pub unsafe fn pass_on(self, win: Win) {
+        /// A program that has many windows at once need not have their memory for ever.
+        const MOST: usize = 64;
+        // SAFETY: the caller's promise.
+        if unsafe { count_keys(win) } != self.keys || open_mpi().is_finalizing() {
+            return;
+        }
+        let (mut spare, mut spares) = (self.empty.unwrap_or_else(Subscriber::new), lock(&SPARES));
+        // SAFETY: as above.
+        unsafe { spare.swap(win) };
+        if spares.len() == MOST {
+            spares.remove(0);
+        }
+        spares.push((self.defaults, spare));
     }
-    let mut spare = empty.unwrap_or_else(Subscriber::new);
-    // SAFETY: the caller's promise.
-    unsafe { spare.swap(win) };
-    spares.push((defaults, spare));
 }
 
 /// Precedes the end of Open MPI's classes.

@@ -18,10 +18,9 @@ mod wire_up;
 
 use std::sync::Arc;
 
-pub(crate) use self::precedent::Precedents;
 use self::{
     modex::{RankInfo, Survey, digest},
-    precedent::Precedent,
+    precedent::{Precedent, Precedents},
     round::{Failure, exchange},
     wire_up::{Proposal, WireUp},
 };
@@ -77,12 +76,13 @@ pub(super) unsafe fn create(
         let choices = engine.drivers.iter().map(|driver| driver.choice().map_or(0, digest));
         let mut says = prepared.info.encode(choices);
         proposals_start = says.len();
-        prepared.proposal = engine.precedents.find(ranks, prepared.info).and_then(|precedent| {
-            prepared.fit(arguments, &precedent.survey);
-            let wire_up = prepared.wire_up(arguments, &precedent.survey);
-            // SAFETY: the caller's promise, and `Prepared` drops it before the storage.
-            Some((unsafe { wire_up.propose(&precedent, &mut says) }?, precedent))
-        });
+        prepared.proposal =
+            Precedents::of(engine).find(ranks, prepared.info).and_then(|precedent| {
+                prepared.fit(arguments, &precedent.survey);
+                let wire_up = prepared.wire_up(arguments, &precedent.survey);
+                // SAFETY: the caller's promise, and `Prepared` drops it before the storage.
+                Some((unsafe { wire_up.propose(&precedent, &mut says) }?, precedent))
+            });
         (prepared, says)
     });
     let (mut prepared, said) = exchange(ranks, RankInfo::LEN, prepared)?;
@@ -126,7 +126,7 @@ unsafe fn connect(
             let is_plain = !matches!(memory, Memory::Shared { .. }) && !survey.has_device_memory;
             drop(wire_up);
             if let Some(published) = published.filter(|_| is_plain) {
-                engine.precedents.keep(ranks, Precedent::new(ranks, info, survey, published));
+                Precedents::of(engine).keep(ranks, Precedent::new(ranks, info, survey, published));
             }
             Ok((origin, bindings))
         }

@@ -14,6 +14,7 @@ use super::{
     published::{Published, Record},
 };
 use crate::{
+    engine::Engine,
     platform::Collective,
     wire::{Columns, Reader, Writer},
 };
@@ -103,9 +104,14 @@ impl Precedent {
 
 /// The latest first, each with the [label](Collective::label) of its ranks.
 #[derive(Default)]
-pub(crate) struct Precedents(Mutex<VecDeque<(usize, Arc<Precedent>)>>);
+pub(super) struct Precedents(Mutex<VecDeque<(usize, Arc<Precedent>)>>);
 
 impl Precedents {
+    pub(super) fn of(engine: &Engine) -> &Self {
+        let kept = engine.precedents.get_or_init(|| Box::<Self>::default());
+        kept.downcast_ref().expect("only set-up keeps anything there")
+    }
+
     /// The likeliest one. Programs also make a new communicator of the same ranks for each window.
     pub(super) fn find(&self, ranks: &dyn Collective, info: RankInfo) -> Option<Arc<Precedent>> {
         let (all, kind) = (self.lock(), (ranks.rank(), ranks.size(), info));
