@@ -23,6 +23,7 @@ use serde::{Deserialize, Serialize};
 use crate::Outcome;
 
 const LIST: &str = "share/rsrdma/installed.json";
+const COMPONENTS: &str = "lib/openmpi";
 const MODULES: &str = "share/modulefiles";
 
 const INSTALL_EXAMPLES: &str = "\
@@ -67,7 +68,10 @@ impl Content {
 
     /// Replaces `path` in one step, so that running jobs keep the old file whole.
     fn write(&self, path: &Path, mode: u32) -> io::Result<()> {
-        let draft = path.with_file_name(format!(".rsrdma-draft-{}", process::id()));
+        // `MPI_Init` fails if a name goes while it lists the components.
+        let is_component = path.parent().is_some_and(|folder| folder.ends_with(COMPONENTS));
+        let folder = if is_component { ".." } else { "." };
+        let draft = path.with_file_name(format!("{folder}/.rsrdma-draft-{}", process::id()));
         let written = match self {
             Self::File(bytes) => fs::write(&draft, bytes)
                 .and_then(|()| fs::set_permissions(&draft, Permissions::from_mode(mode))),
@@ -116,7 +120,7 @@ type Entry = (PathBuf, Content, u32);
 fn entries(prefix: &Path, cli: clap::Command) -> Result<Vec<Entry>, Box<dyn Error>> {
     let code = |name: PathBuf, bytes: &[u8]| (name, Content::File(bytes.into()), 0o755);
     let text = |name: &str, bytes: &[u8]| (name.into(), Content::File(bytes.into()), 0o644);
-    let (components, command) = (Path::new("lib/openmpi"), env::current_exe()?);
+    let (components, command) = (Path::new(COMPONENTS), env::current_exe()?);
     let mut entries = vec![
         code("bin/rsrdma".into(), &fs::read(&command).map_err(cannot("read", &command))?),
         code(Path::new("lib").join(PRELOADED.name), PRELOADED.bytes),

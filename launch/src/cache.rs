@@ -56,7 +56,7 @@ fn unpack_into(cache: &Path, library: &Carried) -> io::Result<PathBuf> {
     let build = concat!(env!("CARGO_PKG_VERSION"), "-", env!("RSRDMA_DIGEST"));
     let folder = cache.join(build);
     make_private(&folder)?;
-    publish(&folder, library)?;
+    publish(&cache, &folder, library)?;
     if library.name != COMPONENT.name {
         return Ok(folder);
     }
@@ -66,13 +66,14 @@ fn unpack_into(cache: &Path, library: &Carried) -> io::Result<PathBuf> {
     }
 }
 
-fn publish(folder: &Path, &Carried { name, bytes }: &Carried) -> io::Result<()> {
+fn publish(cache: &Path, folder: &Path, &Carried { name, bytes }: &Carried) -> io::Result<()> {
     let library = folder.join(name);
     let is_whole = || fs::read(&library).is_ok_and(|found| found == bytes);
     if is_whole() {
         return Ok(());
     }
-    let (file, draft) = mkstemp(&folder.join(".draft-XXXXXX"))?;
+    // Another rank's `MPI_Init` may be listing the folder, and fails if a name goes meanwhile.
+    let (file, draft) = mkstemp(&cache.join(".draft-XXXXXX"))?;
     let published = fs::File::from(file).write_all(bytes).and_then(|()| {
         // The first writer wins: on NFS, replacing a file kills the processes that have it mapped.
         if fs::hard_link(&draft, &library).is_ok() || is_whole() {

@@ -10,9 +10,21 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use rsrdma_harness::{Hosts, InTime, Job, Mpi, rsrdma_binary, source_root, wait_in_time};
 use serde_json::{Value, json};
 use tempfile::TempDir;
+
+/// Open MPI lists a folder of components and then looks at each name. If one has gone by then, `MPI_Init` fails.
+fn assert_new_names_stay(folder: &Path, write: impl FnOnce()) {
+    let watcher = Inotify::init(InitFlags::IN_NONBLOCK).unwrap();
+    watcher.add_watch(folder, AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO).unwrap();
+    write();
+    for event in watcher.read_events().expect("something is written there") {
+        let path = folder.join(event.name.unwrap());
+        assert!(path.exists(), "{} came and went", path.display());
+    }
+}
 
 /// The command, for a user with this home directory and no settings.
 fn rsrdma(home: &TempDir) -> Command {
@@ -159,6 +171,17 @@ mod exec {
             "a folder, the component and its link"
         );
         assert_eq!(seen, [succeeds(rsrdma(&home).args(["exec", "sh", "-c", CHECKSUM]))].into());
+    }
+
+    #[test]
+    fn unpacking_does_not_disturb_a_rank_that_is_starting() {
+        let home = TempDir::new().unwrap();
+        let path = succeeds(rsrdma(&home).args(["exec", "printenv", PATH]));
+        let folder = Path::new(path.split(':').next().unwrap());
+        fs::remove_file(folder.join("mca_osc_rsrdma.so")).unwrap();
+        assert_new_names_stay(folder, || {
+            succeeds(rsrdma(&home).args(["exec", "--share-heap", "true"]));
+        });
     }
 
     #[test]
@@ -338,6 +361,16 @@ mod settings {
 
 mod install {
     use super::*;
+
+    #[test]
+    fn does_not_disturb_the_jobs_of_the_open_mpi_in_its_prefix() {
+        let home = TempDir::new().unwrap();
+        let components = home.path().join("mpi/lib/openmpi");
+        fs::create_dir_all(&components).unwrap();
+        assert_new_names_stay(&components, || {
+            succeeds(rsrdma(&home).args(["install", "--prefix", "mpi"]));
+        });
+    }
 
     #[test]
     fn uninstall_removes_exactly_what_was_written() {
