@@ -38,12 +38,13 @@ const PATTERNS: [&str; 12] = [
 ];
 
 /// Cases of progress, threads and set-up, which count in no mean.
-const SIDE_CASES: [&str; 14] = [
+const SIDE_CASES: [&str; 15] = [
     "passive",
     "put-arrival",
     "burst-arrival",
     "fetch-add-beside-put",
     "fetch-add-beside-get",
+    "fetch-add-beside-accumulate",
     "turns",
     "threads-put",
     "threads-accumulate",

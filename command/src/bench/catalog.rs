@@ -123,6 +123,7 @@ pub const CASES: &[Case] = {
         case(Progress, "burst-arrival", &[2 * KIB], "the same for the last of a burst of 8 B puts, with flush_local after each", progress::burst_arrival),
         case(Progress, "fetch-add-beside-put", &[64 * MIB], "mean time of the target's fetch-adds while the origin repeats a put", progress::fetch_add_beside_puts),
         case(Progress, "fetch-add-beside-get", &[64 * MIB], "the same while it repeats a get", progress::fetch_add_beside_gets),
+        case(Progress, "fetch-add-beside-accumulate", &[64 * MIB], "the same while it repeats an accumulate", progress::fetch_add_beside_accumulates),
         case(Progress, "get-from-computing", &[8], "mean time of a get every 100 us from a target that computes for 20 ms", progress::get_from_computing),
         case(Progress, "turns", &[0], "get, put, and signal the other rank, which polls between naps; per turn", progress::turns),
 

@@ -9,6 +9,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::transfers::{THROTTLED_BYTES, THROTTLED_WINDOW};
 use crate::wire::Record;
 
 /// The credit that a fragment costs beyond its data, so that tiny ones are bounded too.
@@ -66,10 +67,13 @@ fn take(left: &AtomicUsize, amount: impl Fn(usize) -> usize) -> usize {
 
 /// The credit that a peer has given to this worker.
 pub(crate) struct Credit {
-    /// The floor, the floor with the loan, and the most that the BTL can use.
-    floor: usize,
+    /// The floor, the loan on top of it, and the most that the BTL can use.
+    floor: u32,
+    loan: u32,
+    most: u32,
+    /// How many more bytes are to move with little under way, and the credit that may be used meanwhile.
+    throttled: u32,
     limit: usize,
-    most: usize,
     /// Credit spent so far, the part of it that has been asked back, and the part that has come back.
     spent: u64,
     asked: u64,
@@ -82,8 +86,25 @@ pub(crate) struct Credit {
 impl Credit {
     pub(super) fn new(floor: Floor, most: usize) -> Self {
         let floor = floor.bytes().min(most);
-        let (spent, asked, returned, requests, wants_loan) = Default::default();
-        Self { floor, limit: floor, most, spent, asked, returned, requests, wants_loan }
+        let (limit, floor, most) = (floor, floor as u32, most.try_into().unwrap_or(u32::MAX));
+        let (loan, throttled, spent, asked, returned, requests, wants_loan) = Default::default();
+        Self { floor, loan, most, throttled, limit, spent, asked, returned, requests, wants_loan }
+    }
+
+    fn fit_limit(&mut self) {
+        let granted = (self.floor + self.loan) as usize;
+        self.limit = if self.throttled > 0 { granted.min(THROTTLED_WINDOW) } else { granted };
+    }
+
+    /// Whether data queues on its way, because the link or the peer is slower than this sender.
+    #[inline]
+    pub(super) fn is_backed_up(&self) -> bool {
+        self.requests > 1
+    }
+
+    pub(super) fn throttle(&mut self) {
+        self.throttled = THROTTLED_BYTES;
+        self.fit_limit();
     }
 
     /// The longest data of which two fragments can be under way.
@@ -106,7 +127,8 @@ impl Credit {
     /// Notes that it has run out, and returns whether that takes another [`Self::request`].
     #[inline]
     pub(super) fn run_out(&mut self) -> bool {
-        let starts_to_want = !self.wants_loan && self.limit < self.most;
+        let starts_to_want =
+            !self.wants_loan && self.limit < self.most as usize && self.throttled == 0;
         self.wants_loan |= starts_to_want;
         starts_to_want || self.requests == 0
     }
@@ -114,15 +136,17 @@ impl Credit {
     pub(super) fn request(&mut self) -> Record {
         (self.asked, self.requests) = (self.spent, self.requests + 1);
         let wanted = if self.wants_loan || self.has_loan() { self.most - self.floor } else { 0 };
-        Record::CreditRequest { spent: self.spent, wanted: wanted.try_into().unwrap_or(u32::MAX) }
+        Record::CreditRequest { spent: self.spent, wanted }
     }
 
     /// Takes in an answer, and returns whether one was due.
     pub(super) fn handle_return(&mut self, spent: u64, loan: u32) -> bool {
         let is_due = self.requests > 0 && (self.returned..=self.asked).contains(&spent);
         if is_due {
+            self.throttled = u64::from(self.throttled).saturating_sub(spent - self.returned) as u32;
             (self.returned, self.requests) = (spent, self.requests - 1);
-            self.limit = self.most.min(self.floor + loan as usize);
+            self.loan = loan.min(self.most - self.floor);
+            self.fit_limit();
             self.wants_loan &= self.requests > 0;
         }
         is_due
@@ -130,7 +154,7 @@ impl Credit {
 
     #[inline]
     fn has_loan(&self) -> bool {
-        self.limit > self.floor
+        self.loan > 0
     }
 
     /// Whether it has a loan that no further answer will remind it of.
@@ -143,7 +167,8 @@ impl Credit {
     pub(super) fn release(&mut self) -> bool {
         let is_unused = self.spent == self.returned;
         if is_unused {
-            self.limit = self.floor;
+            self.loan = 0;
+            self.fit_limit();
         }
         is_unused
     }

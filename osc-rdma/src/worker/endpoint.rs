@@ -317,16 +317,24 @@ impl EndpointMut<'_> {
             && self.interface().btl.is_polling(peer)
     }
 
-    /// Sends the replies to a packet. Without a NIC they share a socket with transfers.
+    /// Whether a small operation would wait behind bulk data, were it sent now.
     #[inline]
-    pub(super) fn push_replies(&mut self) {
-        if self.state.transfers.are_under_way()
-            && self.state.batched > 0
-            && self.interface().offload.is_none()
-        {
-            self.state.transfers.throttle();
+    pub(crate) fn has_bulk(&self) -> bool {
+        self.state.transfers.are_under_way() || self.state.credit.is_backed_up()
+    }
+
+    /// Keeps little bulk data under way for a while, unless a NIC carries it. A second socket would not help: the time
+    /// passes in the kernel's copies, and in the link's one queue.
+    #[cold]
+    pub(crate) fn throttle(&mut self) {
+        if self.interface().offload.is_some() {
+            return;
         }
-        self.push();
+        self.state.transfers.throttle();
+        if self.state.credit.is_backed_up() {
+            self.state.credit.throttle();
+            self.fit_fragments();
+        }
     }
 
     /// Wakes the peer's progress thread for a message whose answer this worker does not wait for.
@@ -359,6 +367,12 @@ impl EndpointMut<'_> {
         }
         // Behind a backlog the batch may as well go on filling.
         if self.is_congested() { self.list() } else { self.push() }
+    }
+
+    /// The bytes in its batch.
+    #[inline]
+    pub(crate) fn batched(&self) -> usize {
+        self.state.batched
     }
 
     #[inline]

@@ -369,7 +369,7 @@ impl<H: Handler> Locked<H> {
             }
             match endpoint.state.next_early() {
                 Some(next) => early = next,
-                None => return endpoint.push_replies(),
+                None => return endpoint.push(),
             }
             records = Reader(&early);
         }

@@ -5,9 +5,9 @@ use crate::race::Race;
 /// How many steps an endpoint keeps under way. A message waits behind no more than those.
 const MAX_STEPS: usize = 4;
 
-/// Once a reply has waited behind transfers, so many bytes move in steps of this length.
-const THROTTLED_BYTES: u32 = 8 << 20;
-const THROTTLED_STEP: usize = 64 << 10;
+/// Once a small operation has waited behind bulk data, so many bytes move with no more than the window under way.
+pub(super) const THROTTLED_BYTES: u32 = 8 << 20;
+pub(super) const THROTTLED_WINDOW: usize = 256 << 10;
 
 /// Copies have a race from this size on, another from four times that, and so on.
 const FIRST_RACED: usize = 8 << 10;
@@ -25,7 +25,7 @@ pub(crate) struct Transfers {
 
 impl Transfers {
     fn step(&self, usual: usize) -> usize {
-        if self.throttled > 0 { usual.min(THROTTLED_STEP) } else { usual }
+        if self.throttled > 0 { usual.min(THROTTLED_WINDOW / MAX_STEPS) } else { usual }
     }
 
     /// How much of an operation on `total` bytes one transfer should move, on a BTL with this step.
@@ -49,7 +49,7 @@ impl Transfers {
     }
 
     #[inline]
-    pub(super) fn are_under_way(&self) -> bool {
+    pub(crate) fn are_under_way(&self) -> bool {
         self.bytes > 0
     }
 

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use super::updates::FLOAT_REPLACE;
 use super::{Outcome, Trial, fetches};
 use crate::bench::array::{Array, Place, Requests};
-use crate::bench::datatype::Shape;
+use crate::bench::datatype::{Op, Shape};
 use crate::bench::timer::{self, FEWEST_SAMPLES, Timing};
+use crate::bench::window::Window;
 use crate::world::{ORIGIN, World};
 
 /// How long a rank stays outside MPI. A wait that ends only when it returns shows as this.
@@ -99,11 +100,19 @@ impl Clock {
 }
 
 pub fn fetch_add_beside_puts(trial: &Trial) -> Outcome {
+    fetch_add_beside_writes(trial, |window| window.put())
+}
+
+pub fn fetch_add_beside_accumulates(trial: &Trial) -> Outcome {
+    fetch_add_beside_writes(trial, |window| window.accumulate(Op::Replace.handle()))
+}
+
+fn fetch_add_beside_writes(trial: &Trial, write: impl Fn(&Window<f32>)) -> Outcome {
     let mut wait = Ok(0.0);
     FLOAT_REPLACE.checked(trial, Shape::dense::<f32>(trial.bytes), |window| {
         wait = trial.under_lock_all(window, || {
             fetch_add_beside(trial, || {
-                window.put();
+                write(window);
                 window.flush();
             })
         });

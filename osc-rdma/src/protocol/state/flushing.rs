@@ -44,6 +44,12 @@ impl Context<'_> {
                 if flush.level == FlushLevel::Remote {
                     self.confirm();
                 }
+                // Then the transfers in its way are another window's.
+                if self.endpoint.state.transfers.are_under_way()
+                    && !self.peer.outstanding.has_transfers()
+                {
+                    self.endpoint.throttle();
+                }
                 *flush.counters.insert(self.peer.outstanding.counters(flush.level))
             }
         };

@@ -18,6 +18,7 @@ use crate::{
     protocol::{
         dynamic::region_keys,
         protocols::{self, indexed, message},
+        select::WORTH_SHARING,
         state::{Completion, Context, PeerState, Queues, Transfer, WindowState},
     },
     wire::{Command, Fragment, Reader, Record, RecordKind, Reply, WindowId},
@@ -211,7 +212,20 @@ impl Handler for Dispatcher {
         while let Some(kind) = Record::peek(records) {
             let selected = network.endpoint(from).state.selected_in;
             records = match selected.filter(|_| kind != RecordKind::ForEndpoint) {
-                Some(slot) => handle_records(&mut self.context(network, slot), records)?,
+                Some(slot) => {
+                    let mut context = self.context(network, slot);
+                    // A bare flush ends long messages, as when both ranks stream.
+                    let is_small = records.0.len() < WORTH_SHARING && kind != RecordKind::Flush;
+                    let batched = context.endpoint.batched();
+                    let rest = handle_records(&mut context, records)?;
+                    if context.endpoint.has_bulk()
+                        && is_small
+                        && context.endpoint.batched() > batched
+                    {
+                        context.endpoint.throttle();
+                    }
+                    rest
+                }
                 None => self.handle_other_record(network, from, records)?,
             };
         }

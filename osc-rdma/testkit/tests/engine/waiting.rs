@@ -25,8 +25,8 @@ const STEPS: usize = 4096;
 const WORDS: usize = STEPS * STEP / 8;
 
 /// A host for each rank. `immediate` is as in [`Behavior`].
-fn with_short_steps(seed: u64, immediate: u8) -> Simulation {
-    let capabilities = Capabilities { rdma_step: STEP, ..Behavior::CALM.capabilities };
+fn with_steps(rdma_step: usize, seed: u64, immediate: u8) -> Simulation {
+    let capabilities = Capabilities { rdma_step, ..Behavior::CALM.capabilities };
     let behavior = Behavior { capabilities, immediate, ..Behavior::CALM };
     Simulation::seeded(Topology::RanksPerHost(1), [behavior; 2], seed)
 }
@@ -66,7 +66,7 @@ fn wait_all(rank: &Rank, mut pending: HashSet<u64>) {
 #[test]
 fn a_rank_serves_small_operations_between_the_steps_of_a_large_put() {
     for (seed, immediate) in seeds(3).flat_map(|seed| [(seed, 0), (seed, 100)]) {
-        let simulation = with_short_steps(seed, immediate);
+        let simulation = with_steps(STEP, seed, immediate);
         let steps = || simulation.far.counts(0).transfers;
         let job = Job::new(&simulation, 3).configure(|_, config| config.helper_thread = false);
         job.run_seeded(seed, |rank| {
@@ -94,7 +94,7 @@ fn a_rank_serves_small_operations_between_the_steps_of_a_large_put() {
 /// Whatever is posted is ahead of every other peer's traffic, in the NIC and on the target's link.
 #[test]
 fn only_a_few_steps_of_a_large_put_are_posted_at_a_time() {
-    let simulation = with_short_steps(0, 0);
+    let simulation = with_steps(STEP, 0, 0);
     simulation.far.inject(0, Fault::Congestion);
     Job::new(&simulation, 3).run_seeded(0, |rank| {
         let window = rank.window(Flavor::Private, WORDS)?;
@@ -118,6 +118,75 @@ fn only_a_few_steps_of_a_large_put_are_posted_at_a_time() {
         assert!(rank.index != 1 || window.local() == vec![1; WORDS]);
         window.free()
     });
+}
+
+/// The target polls only while it waits for a fetch, so what arrives meanwhile was ahead of the answer.
+#[test]
+fn little_of_a_large_accumulate_is_ahead_of_the_answers_to_its_target() {
+    const MIB: usize = 1 << 20;
+    const WORDS: usize = 6 * MIB / 8;
+    let capabilities = Capabilities { max_in_flight: 2 * MIB, ..Behavior::CALM.capabilities };
+    for seed in seeds(2) {
+        let behavior = Behavior { capabilities, ..Behavior::CALM };
+        let simulation = Simulation::seeded(Topology::RanksPerHost(1), [behavior; 2], seed);
+        let job = Job::new(&simulation, 2).configure(|_, config| config.helper_thread = false);
+        job.run_seeded(seed, |rank| {
+            let window = rank.window(Flavor::Private, WORDS)?;
+            window.passive().lock_all(true)?;
+            if rank.index == 0 {
+                window.update(1, 0, Op::Sum, &vec![1; WORDS])?;
+            } else {
+                rank.compute_until(|| simulation.far.counts(0).bytes > 3 * MIB / 2);
+                let arrived_by_an_answer = || -> Result<usize> {
+                    window.flushed(0, window.fetch(0, 0, Op::Sum, &[1])?)?;
+                    Ok(8 * window.local().partition_point(|&word| word == 1))
+                };
+                let mut arrived = arrived_by_an_answer()?;
+                assert!(arrived < 3 * MIB, "RSRDMA_TEST_SEED={seed}: {arrived} bytes");
+                while arrived < 8 * WORDS {
+                    let ahead = arrived_by_an_answer()? - arrived;
+                    assert!(ahead <= MIB / 2, "RSRDMA_TEST_SEED={seed}: {ahead} bytes were ahead");
+                    arrived += ahead;
+                }
+            }
+            window.passive().unlock_all()?;
+            rank.barrier();
+            assert!(rank.index == 0 || window.local() == vec![1; WORDS]);
+            window.free()
+        });
+    }
+}
+
+#[test]
+fn a_large_put_takes_shorter_steps_once_another_window_has_waited_behind_it() {
+    let step = Behavior::CALM.capabilities.rdma_step;
+    let (steps, words) = (16, 16 * step / 8);
+    for fetches in [false, true] {
+        let simulation = with_steps(step, 0, 0);
+        Job::new(&simulation, 2).run_seeded(0, |rank| {
+            let table = rank.window(Flavor::Private, words)?;
+            let counter = rank.window(Flavor::Private, 1)?;
+            table.passive().lock_all(true).and(counter.passive().lock_all(true))?;
+            if rank.index == 0 {
+                let (origin, mut pending) = (rank.words(&vec![1; words]).buffer(), HashSet::new());
+                simulation.far.inject(0, Fault::Congestion);
+                // SAFETY: the origin lives as long as the job.
+                unsafe {
+                    request(&table, Call::Put { origin }, table.target(1, 0, words), &mut pending)
+                }?;
+                if fetches {
+                    counter.flushed(1, counter.fetch(1, 0, Op::Sum, &[1])?)?;
+                }
+                simulation.far.mend(0, Fault::Congestion);
+                wait_all(rank, pending);
+                assert_eq!(simulation.far.counts(0).transfers > steps, fetches);
+            }
+            table.passive().unlock_all().and(counter.passive().unlock_all())?;
+            rank.barrier();
+            assert!(rank.index == 0 || table.local() == vec![1; words]);
+            table.free().and(counter.free())
+        });
+    }
 }
 
 /// Nothing reaches the target until all calls have returned, so one that waited would stall. Each has far
