@@ -89,6 +89,8 @@ pub(super) unsafe fn portable<C: Combine<T>, T: Packed>(
     unsafe {
         // A lone element skips the loop's set-up.
         if len == T::SIZE {
+            // On a neighbour's page, a load's first fault maps the fifteen around it too. A store's does not.
+            target.read_volatile();
             return C::combine(T::read(target), T::read(origin)).write(target);
         }
         for index in 0..len / T::SIZE {
