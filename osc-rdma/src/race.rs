@@ -14,8 +14,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const TRIAL_RUNS: u8 = 2;
 const LONG_RUN: Duration = Duration::from_millis(8);
 
-/// The first trial waits for so many runs, so that a few operations all go the usual way.
-const FIRST_PAUSE_RUNS: f32 = 8.0;
+/// The first trial waits for as long as so many runs take, so that it is not compared with a single one.
+const FIRST_PAUSE_RUNS: f32 = 1.5;
 
 /// The weight of the latest run in the winner's cost.
 const WEIGHT: f32 = 0.125;
